@@ -1,0 +1,50 @@
+"""Converts one node, with the checks that every op shares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from openvino import Node
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._symbolic import Expr, expr
+from ov_mlir_ext.converters.elements import element_of, type_name
+from ov_mlir_ext.converters.linalg import require_shape
+from ov_mlir_ext.converters.registry import REGISTRY, Entry, Refusal
+from ov_mlir_ext.converters.values import Value
+
+
+def entry_for(node: Node) -> Entry:
+    """The registry's entry, if the node's ports are of a kind that it covers."""
+    entry, version = REGISTRY.get(node.get_type_name()), str(node.get_type_info().version_id)
+    if entry is None or not version.startswith(("opset", "ie_internal_opset")):
+        raise Refusal(f"{node.get_type_name()} has no converter")
+    for port in [*node.inputs(), *node.outputs()]:
+        element_of(port.get_element_type())
+        if port.get_partial_shape().rank.is_dynamic:
+            raise Refusal("one of its tensors has a dynamic rank")
+    data_type = type_name(node.get_input_element_type(1 if entry.name == "Select" else 0))
+    if data_type not in entry.types:
+        raise Refusal(f"{entry.name} isn't supported for {data_type}")
+    for source in node.input_values():
+        is_packed = element_of(source.get_element_type()).dtype is DType.I4
+        if is_packed and source.get_node().get_type_name() != "Constant":
+            raise Refusal("it reads a 4-bit tensor that isn't a constant")
+    return entry
+
+
+def convert_node(node: Node, inputs: Sequence[Value]) -> list[Value]:
+    results = entry_for(node).convert(node, *inputs)
+    results = results if isinstance(results, list) else [results]
+    return [
+        with_static_sizes(result, [expr(d.get_length()) if d.is_static else None for d in output.get_partial_shape()])
+        for result, output in zip(results, node.outputs(), strict=True)
+    ]
+
+
+def with_static_sizes(value: Value, sizes: Sequence[Expr | None]) -> Value:
+    """Takes over the sizes that another analysis knows to be constant."""
+    if len(sizes) != value.rank:
+        raise Refusal("the rank of its result depends on a dynamic dimension")
+    shape = [size if size and size.constant is not None else own for own, size in zip(value.shape, sizes, strict=True)]
+    return require_shape(value, shape, "a tensor doesn't have the size that the model declares")

@@ -1,0 +1,163 @@
+"""Ops that compute each element on its own."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from openvino import Node
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext.converters.elements import F32, element_of
+from ov_mlir_ext.converters.linalg import Body, elementwise, in_f32
+from ov_mlir_ext.converters.numbers import Number
+from ov_mlir_ext.converters.registry import ANY, BOOLEAN, FLOAT, INTEGER, NUMERIC, Refusal, attribute, converts
+from ov_mlir_ext.converters.values import Value
+
+
+def _broadcasting(node: Node, body: Body, *operands: Value) -> Value:
+    if str(attribute(node, "auto_broadcast", "numpy")).lower() not in ("numpy", "none", "explicit"):
+        raise Refusal("it broadcasts by PaddlePaddle's rules")
+    return elementwise(body, *operands, element=element_of(node.get_output_element_type(0)))
+
+
+def _formula(name: str, body: Body, types: tuple[str, ...] = NUMERIC) -> None:
+    converts(name, types=types)(lambda node, *operands: _broadcasting(node, body, *operands))
+
+
+def _math(op: str) -> Callable[[Number], Number]:
+    """On integers, the result is rounded to the nearest, as OpenVINO's specifications ask."""
+    return lambda x: x.apply(op) if x.element.is_float else x.to(F32).apply(op).apply("math.round").to(x.element)
+
+
+def _comparison(relation: str) -> Body:
+    return lambda a, b: a.compare(relation, b)
+
+
+def _absolute(x: Number) -> Number:
+    return x if x.element.unsigned else x.apply("math.absf" if x.element.is_float else "math.absi")
+
+
+def _floor_mod(a: Number, b: Number) -> Number:
+    left = a.remainder(b)
+    return (left + b).where(left.compare("ne", 0) & (left.compare("lt", 0) ^ b.compare("lt", 0)), left)
+
+
+def sigmoid(x: Number) -> Number:
+    return 1 / ((-x).apply("math.exp") + 1)
+
+
+for _name, _op in {
+    "Exp": "exp",
+    "Log": "log",
+    "Sqrt": "sqrt",
+    "Tanh": "tanh",
+    "Erf": "erf",
+    "Sin": "sin",
+    "Cos": "cos",
+}.items():
+    _formula(_name, _math(f"math.{_op}"), FLOAT)
+for _name, _relation in {
+    "Equal": "eq",
+    "NotEqual": "ne",
+    "Less": "lt",
+    "LessEqual": "le",
+    "Greater": "gt",
+    "GreaterEqual": "ge",
+}.items():
+    _formula(_name, _comparison(_relation), ANY)
+for _name, _operator in {"And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Not": operator.invert}.items():
+    _formula(f"Logical{_name}", _operator, BOOLEAN)
+    _formula(f"Bitwise{_name}", _operator, INTEGER + BOOLEAN)
+_formula("BitwiseLeftShift", lambda a, b: a.apply("arith.shli", b), INTEGER)
+_formula("BitwiseRightShift", operator.rshift, INTEGER)
+_formula("Add", operator.add)
+_formula("Subtract", operator.sub)
+_formula("Multiply", operator.mul)
+_formula("SquaredDifference", lambda a, b: (a - b) * (a - b))
+_formula("Maximum", Number.maximum)
+_formula("Minimum", Number.minimum)
+_formula("Mod", Number.remainder)
+_formula("FloorMod", _floor_mod)
+_formula("Negative", operator.neg)
+_formula("Abs", _absolute)
+_formula("Ceiling", lambda x: x.apply("math.ceil") if x.element.is_float else x)
+_formula("Floor", lambda x: x.apply("math.floor") if x.element.is_float else x)
+_formula("Relu", lambda x: x.like(0).where(x.compare("lt", 0), x))
+_formula("Sigmoid", sigmoid, FLOAT)
+_formula("Select", lambda condition, a, b: a.where(condition, b), ANY)
+
+
+@converts("Divide", types=NUMERIC, limits="An integer divided by 0 is left as it is.")
+def divide(node: Node, a: Value, b: Value) -> Value:
+    floors = not a.element.is_float and attribute(node, "m_pythondiv")
+    return _broadcasting(node, operator.floordiv if floors else operator.truediv, a, b)
+
+
+_FIXED_POWERS: dict[float, Callable[[Number], Number]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    -1: lambda x: 1 / x,
+    0.5: lambda x: x.apply("math.sqrt"),
+    -0.5: lambda x: x.apply("math.rsqrt"),
+}
+
+
+def _integer_power(base: Number, exponent: Number) -> Number:
+    """By squaring. Any base but 0, 1 and -1 overflows long before the exponent's six lowest bits run out."""
+    result, square = base.like(1), base
+    for bit in range(6):
+        result, square = (result * square).where((exponent & (1 << bit)).compare("ne", 0), result), square * square
+    is_small = (exponent >> 6).compare("eq", 0)
+    return result.where(is_small | _absolute(base).compare("eq", 1), 0)
+
+
+@converts("Power", types=NUMERIC)
+def power(node: Node, base: Value, exponent: Value) -> Value:
+    if not base.element.is_float:
+        return _broadcasting(node, _integer_power, base, exponent)
+    fixed = (
+        _FIXED_POWERS.get(exponent.known.item()) if exponent.known is not None and exponent.known.size == 1 else None
+    )
+    return _broadcasting(node, lambda x, y: fixed(x) if fixed else x.apply("math.powf", y), base, exponent)
+
+
+@converts("Swish", types=FLOAT)
+def swish(node: Node, x: Value, beta: Value | None = None) -> Value:
+    if beta is None:
+        return elementwise(lambda v: v * sigmoid(v), x)
+    return elementwise(lambda v, b: v * sigmoid(v * b), x, beta)
+
+
+@converts("Gelu", types=FLOAT)
+def gelu(node: Node, x: Value) -> Value:
+    if str(attribute(node, "approximation_mode", "erf")).lower() == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and doesn't cancel for negative u.
+        return elementwise(in_f32(lambda v: v * sigmoid(v * (v * v * 0.044715 + 1) * math.sqrt(8 / math.pi))), x)
+    return elementwise(in_f32(lambda v: v * ((v * math.sqrt(0.5)).apply("math.erf") * 0.5 + 0.5)), x)
+
+
+@converts("Clamp", types=NUMERIC)
+def clamp(node: Node, x: Value) -> Value:
+    low, high = float(attribute(node, "min")), float(attribute(node, "max"))
+    if x.element.is_float:
+        low, high = (math.copysign(math.inf, v) if abs(v) > 3.4028234e38 else v for v in (low, high))
+        return elementwise(in_f32(lambda v: v.maximum(low).minimum(high)), x)
+    least, most = x.element.limits
+    low, high = math.ceil(min(max(low, least), most)), math.floor(min(max(high, least), most))
+    return elementwise(lambda v: v.maximum(low).minimum(high), x)
+
+
+@converts("Convert", types=(*ANY, "u4", "i4"), limits="4-bit types only as the source, and only from constants.")
+def convert(node: Node, x: Value) -> Value:
+    element = element_of(node.get_output_element_type(0))
+    if element.dtype is DType.I4:
+        raise Refusal("it converts to a 4-bit type")
+    return elementwise(lambda v: v.to(element), x, element=element)
+
+
+@converts("ConvertLike")
+def convert_like(node: Node, x: Value, like: Value) -> Value:
+    return elementwise(lambda v: v.to(like.element), x, element=like.element)

@@ -1,0 +1,136 @@
+"""Converts one partition into the text of an MLIR function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ov_mlir_ext._symbolic import Expr, Symbol, call, expr, from_atom, product, size, total
+from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
+from ov_mlir_ext.converters.elements import BOOL, Element
+from ov_mlir_ext.converters.survey import PortKey, Role, Survey
+from ov_mlir_ext.converters.values import Value, known_value
+from ov_mlir_ext.converters.writer import Writer, quoted
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A packed argument is a constant narrower than f32, which enters as i32 words so that no plugin widens it."""
+
+    port: PortKey
+    is_constant: bool
+    is_packed: bool
+
+
+@dataclass(frozen=True)
+class ConvertedFunction:
+    """Locations in the text are numbers into `nodes`, so that equal layers have equal text."""
+
+    text: str
+    arguments: list[Argument]
+    nodes: list[int]
+
+
+def location_label(number: int) -> str:
+    return f"node {number}"
+
+
+def _marks(element: Element, is_packed: bool = False) -> str:
+    marks = ["ov_mlir_ext.packed"] * is_packed + ["ov_mlir_ext.unsigned"] * (element.unsigned and element is not BOOL)
+    return f" {{{', '.join(marks)}}}" if marks else ""
+
+
+def convert_partition(
+    survey: Survey, name: str, members: Sequence[int], results: Sequence[PortKey]
+) -> ConvertedFunction:
+    conversion = _Conversion(survey)
+    inside = set(members)
+    for port in dict.fromkeys(port for member in members for port in survey.sources[member]):
+        if port[0] not in inside and survey.roles[port[0]] in (Role.COMPUTES, Role.NATIVE):
+            conversion.declare(port)
+    for member in members:
+        conversion.convert(member)
+    outputs = [conversion.values[port] for port in results]
+    writer = conversion.writer
+    writer.location = ""
+    writer.line(f"return {', '.join(v.name for v in outputs)} : {', '.join(v.type for v in outputs)}")
+    returned = ", ".join(value.type + _marks(value.element) for value in outputs)
+    header = f"func.func @{quoted(name)}({', '.join(conversion.parameters)}) -> ({returned}) {{"
+    return ConvertedFunction("\n".join([header, *writer.lines, "}", ""]), conversion.arguments, conversion.converted)
+
+
+class _Conversion:
+    """The survey's sizes are in terms of the whole model. Here they are put in terms of this function's arguments."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.writer = survey, Writer()
+        self.values: dict[PortKey, Value] = {}
+        self.arguments: list[Argument] = []
+        self.parameters: list[str] = []
+        self.converted: list[int] = []
+        self._sizes: dict[Expr, Expr] = {}
+
+    def _add_argument(self, argument: Argument) -> str:
+        surveyed, name = self.survey.values[argument.port], f"%arg{len(self.arguments)}"
+        self.arguments.append(argument)
+        self.parameters.append(f"{name}: {surveyed.type}{_marks(surveyed.element, argument.is_packed)}")
+        return name
+
+    def declare(self, port: PortKey) -> None:
+        surveyed, writer = self.survey.values[port], self.writer
+        name = self._add_argument(Argument(port, is_constant=False, is_packed=False))
+        for axis, extent in enumerate(surveyed.shape):
+            if extent.constant is not None:
+                continue
+            own = size(f"size{len(writer.dimensions)}")
+            writer.dimensions[own.symbol] = (name, surveyed.type, axis)
+            if self._sizes.setdefault(extent, own) is not own:
+                holds = writer.op(f"arith.cmpi eq, {writer(own)}, {writer(self._sizes[extent])} : index")
+                writer.line(f'cf.assert {holds}, "two inputs differ in a dimension that they share"')
+        self.values[port] = Value.named(
+            writer, name, surveyed.element, [self._local(extent) for extent in surveyed.shape]
+        )
+
+    def _local(self, extent: Expr) -> Expr:
+        if extent.constant is not None:
+            return extent
+        if extent not in self._sizes:
+            atom = extent.atom
+            if isinstance(atom, Symbol):  # no argument has this size yet, so its first tensor becomes one
+                self.declare(self.survey.size_origins[atom][0])
+            elif atom is not None:
+                self._sizes[extent] = call(atom.function, *map(self._local, atom.arguments))
+            else:
+                terms = (product(self._local(from_atom(a)) for a in atoms) * k for atoms, k in extent.terms)
+                self._sizes[extent] = total(terms)
+        return self._sizes[extent]
+
+    def _value(self, port: PortKey) -> Value:
+        if port in self.values:
+            return self.values[port]
+        surveyed, known = self.survey.values[port], self.survey.values[port].known
+        if known is not None and known.dtype == object:
+            local = np.array([self._local(expr(item)) for item in known.flat], dtype=object).reshape(known.shape)
+            self.values[port] = known_value(self.writer, local, surveyed.element)
+        elif known is not None and known.size <= 1:
+            self.values[port] = known_value(self.writer, known, surveyed.element)
+        elif known is not None or self.survey.nodes[port[0]].get_type_name() == "Constant":
+            argument = Argument(port, is_constant=True, is_packed=surveyed.element.dtype.bits < 32)
+            self.values[port] = Value(
+                self.writer, surveyed.element, surveyed.shape, lambda: self._add_argument(argument), known
+            )
+        else:
+            self.convert(port[0])
+        return self.values[port]
+
+    def convert(self, position: int) -> None:
+        inputs = [self._value(port) for port in self.survey.sources[position]]
+        self.writer.location = f" loc({quoted(location_label(len(self.converted)))})"
+        self.converted.append(position)
+        for n, result in enumerate(convert_node(self.survey.nodes[position], inputs)):
+            surveyed = self.survey.values[position, n].shape
+            self.values[position, n] = with_static_sizes(result, surveyed)
+            for extent, own in zip(surveyed, self.values[position, n].shape, strict=True):
+                self._sizes.setdefault(extent, own)

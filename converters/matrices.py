@@ -1,0 +1,113 @@
+"""MatMul and Convolution: both are one sum of products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from openvino import Node
+
+from ov_mlir_ext._symbolic import ZERO, Expr, ceil_divide, expr, less, maximum
+from ov_mlir_ext.converters.linalg import (
+    Indexed,
+    broadcast_shape,
+    filled,
+    generic,
+    loop_names,
+    mixed,
+    require_shape,
+    retyped,
+    stretched,
+    summed_as,
+)
+from ov_mlir_ext.converters.numbers import Number
+from ov_mlir_ext.converters.registry import FLOAT, NUMERIC, Refusal, attribute, converts
+from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.converters.writer import tensor_type
+
+
+def _contract(a: Indexed, b: Indexed, shape: Sequence[Expr], loops: int) -> Value:
+    """The first loops are the result's axes."""
+    element = summed_as(a[0].element)
+    zeros = filled(shape, Number.constant(a[0].writer, 0, element))
+    sums = generic(
+        [a, b], (zeros, loop_names(len(shape))), loops, lambda x, y, total: total + x.to(element) * y.to(element)
+    )
+    return retyped(sums, a[0].element)
+
+
+def _common_size(a: Expr, b: Expr) -> Expr:
+    return b if a.constant is None and b.constant is not None else a
+
+
+@converts("MatMul", types=NUMERIC, limits="Integer types run without tiles.")
+def matmul(node: Node, a: Value, b: Value) -> Value:
+    # A vector has only the summed axis, and ignores its transpose flag.
+    a_depth = -2 if a.rank > 1 and attribute(node, "transpose_a") else -1
+    b_depth = -2 if b.rank > 1 and not attribute(node, "transpose_b") else -1
+    batch, depth = broadcast_shape(a.shape[:-2], b.shape[:-2]), _common_size(a.shape[a_depth], b.shape[b_depth])
+    shape = [*batch, *(x.shape[-3 - axis] for x, axis in ((a, a_depth), (b, b_depth)) if x.rank > 1)]
+    loops = loop_names(len(shape) + 1)
+
+    def operand(x: Value, depth_axis: int, outer_loop: str) -> Indexed:
+        own = list(x.shape)
+        own[depth_axis] = depth
+        x = require_shape(x, own, "the inputs of a MatMul differ in the summed dimension")
+        last = [loops[-1]] if x.rank == 1 else [outer_loop, loops[-1]] if depth_axis == -1 else [loops[-1], outer_loop]
+        return stretched(x, [*batch, *own[-2:]], [*loops[: len(batch)], *last])
+
+    return _contract(
+        operand(a, a_depth, loops[len(batch)]), operand(b, b_depth, loops[len(shape) - 1]), shape, len(loops)
+    )
+
+
+def _padding(
+    node: Node, extents: Sequence[Expr], spans: Sequence[int], strides: Sequence[int]
+) -> list[tuple[Expr, Expr]]:
+    mode = str(attribute(node, "auto_pad")).lower()
+    if mode == "valid":
+        return [(ZERO, ZERO)] * len(extents)
+    if not mode.startswith("same"):
+        return [
+            (expr(a), expr(b)) for a, b in zip(attribute(node, "pads_begin"), attribute(node, "pads_end"), strict=True)
+        ]
+    totals = [maximum((ceil_divide(n, s) - 1) * s + k - n, 0) for n, k, s in zip(extents, spans, strides, strict=True)]
+    return [(t // 2, t - t // 2) if mode == "same_upper" else (t - t // 2, t // 2) for t in totals]
+
+
+def _padded(x: Value, padding: Sequence[tuple[Expr, Expr]]) -> Value:
+    if all(amount is ZERO for pair in padding for amount in pair):
+        return x
+    writer, shape = x.writer, [extent + low + high for extent, (low, high) in zip(x.shape, padding, strict=True)]
+    zero, (lows, highs) = Number.constant(writer, 0, x.element), zip(*padding, strict=True)
+    opening = f"tensor.pad {x.name} low{mixed(writer, lows)} high{mixed(writer, highs)}"
+    with writer.region(opening, f": {x.type} to {tensor_type(shape, x.element)}") as name:
+        writer.line(f"^bb0({', '.join(writer.fresh_name() + ': index' for _ in shape)}):")
+        writer.line(f"tensor.yield {zero.name} : {x.element}")
+    return Value.named(writer, name, x.element, shape)
+
+
+@converts("Convolution", types=FLOAT, limits="The kernel's shape is static, and padding isn't negative.")
+def convolution(node: Node, x: Value, weights: Value) -> Value:
+    window = [extent.constant for extent in weights.shape[2:] if extent.constant]
+    if len(window) != x.rank - 2:
+        raise Refusal("the shape of its kernel is dynamic or empty")
+    strides, dilations = attribute(node, "strides"), attribute(node, "dilations")
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True)]
+    padding = _padding(node, x.shape[2:], spans, strides)
+    if any(amount.bounds[0] < 0 and amount.constant is not None for pair in padding for amount in pair):
+        raise Refusal("its padding is negative")
+    x = require_shape(
+        x, [x.shape[0], weights.shape[1], *x.shape[2:]], "a Convolution's input has the wrong number of channels"
+    )
+    x = _padded(x, [(ZERO, ZERO)] * 2 + padding)
+    for extent, span in zip(x.shape[2:], spans, strict=True):
+        x.writer.require(less(span - 1, extent), "a Convolution's input is smaller than its kernel")
+    shape = [
+        x.shape[0],
+        weights.shape[0],
+        *((n - k) // s + 1 for n, k, s in zip(x.shape[2:], spans, strides, strict=True)),
+    ]
+    loops = loop_names(2 * x.rank - 1)
+    (image, feature, *places), (channel, *taps) = loops[: x.rank], loops[x.rank :]
+    reads = [f"{p} * {s} + {t} * {d}" for p, s, t, d in zip(places, strides, taps, dilations, strict=True)]
+    return _contract((x, [image, channel, *reads]), (weights, [feature, channel, *taps]), shape, len(loops))

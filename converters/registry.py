@@ -1,0 +1,49 @@
+"""The one list of supported ops. Conversion, `explain`, the coverage page and the conformance run all read it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ov_mlir_ext.converters.values import Value
+
+FLOAT = ("f32", "f16", "bf16")
+INTEGER = ("i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64")
+NUMERIC = FLOAT + INTEGER
+BOOLEAN = ("boolean",)
+ANY = NUMERIC + BOOLEAN
+
+Converter = Callable[..., "Value | list[Value]"]
+
+
+class Refusal(Exception):  # noqa: N818  (it is an answer, not an error)
+    """Why a node stays native. The message completes "… because"."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`types` are those of the op's first data input."""
+
+    name: str
+    convert: Converter
+    types: tuple[str, ...]
+    limits: str
+
+
+REGISTRY: dict[str, Entry] = {}
+
+
+def converts(*names: str, types: tuple[str, ...] = ANY, limits: str = "") -> Callable[[Converter], Converter]:
+    """Registers a function that takes the node and its inputs, and returns its outputs or raises `Refusal`."""
+
+    def register(convert: Converter) -> Converter:
+        REGISTRY.update({name: Entry(name, convert, types, limits) for name in names})
+        return convert
+
+    return register
+
+
+def attribute(node: Any, name: str, default: Any = None) -> Any:
+    return node.get_attributes().get(name, default)

@@ -1,0 +1,121 @@
+"""Converts a whole model once, for nothing but the answers: which nodes convert, and what every size is.
+
+A node that passes here converts inside any partition, so a refusal never comes after matching.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+import openvino as ov
+from openvino import Node, Output
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._symbolic import Symbol, expr, size
+from ov_mlir_ext.converters.convert import convert_node, entry_for
+from ov_mlir_ext.converters.elements import element_of, numbers_in
+from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
+from ov_mlir_ext.converters.registry import Refusal
+from ov_mlir_ext.converters.values import Value, known_value
+from ov_mlir_ext.converters.writer import Writer
+
+PortKey = tuple[int, int]  # a node's position, and the number of its output
+
+
+class Role(Enum):
+    COMPUTES = auto()  # it can join a partition
+    CONSTANT = auto()  # it depends on constants alone, so each partition that needs it takes a copy
+    HOST = auto()  # its small result is known on the host
+    NATIVE = auto()
+
+
+@dataclass
+class Survey:
+    """Nodes are named by their position in `nodes`, which is a topological order."""
+
+    nodes: list[Node]
+    roles: list[Role] = field(default_factory=list)
+    sources: list[list[PortKey]] = field(default_factory=list)
+    refusals: dict[int, str] = field(default_factory=dict)
+    values: dict[PortKey, Value] = field(default_factory=dict)
+    size_origins: dict[Symbol, tuple[PortKey, int]] = field(default_factory=dict)
+
+    def output(self, port: PortKey) -> Output:
+        return self.nodes[port[0]].output(port[1])
+
+    def dependencies(self, position: int) -> list[int]:
+        """The nodes that must run before this one's partition. Shape arithmetic needs only where its sizes begin."""
+        found = []
+        for port in self.sources[position]:
+            known = self.values[port].known if self.roles[port[0]] is Role.HOST else None
+            if known is None:
+                found.append(port[0])
+            elif known.dtype == object:
+                found += [self.size_origins[symbol][0][0] for item in known.flat for symbol in item.symbols]
+        return sorted(set(found))
+
+
+def survey(model: ov.Model) -> Survey:
+    result, writer = Survey(list(model.get_ordered_ops())), Writer()
+    positions = {node.get_instance_id(): n for n, node in enumerate(result.nodes)}
+    for position, node in enumerate(result.nodes):
+        sources = [
+            (positions[source.get_node().get_instance_id()], source.get_index()) for source in node.input_values()
+        ]
+        result.sources.append(sources)
+        try:
+            role, outputs = _visit(result, writer, node, sources)
+            result.values.update({(position, n): value for n, value in enumerate(outputs)})
+        except Refusal as refusal:
+            role, result.refusals[position] = Role.NATIVE, str(refusal)
+            _declare_outputs(result, writer, position)
+        result.roles.append(role)
+        writer.lines.clear()
+    return result
+
+
+def _visit(result: Survey, writer: Writer, node: Node, sources: list[PortKey]) -> tuple[Role, list[Value]]:
+    if node.get_type_name() == "Constant":
+        return Role.CONSTANT, [_constant(writer, node)]
+    entry_for(node)
+    inputs = [result.values[port] for port in sources]
+    if (folded := fold(node, inputs)) is not None:
+        elements = [element_of(output.get_element_type()) for output in node.outputs()]
+        return Role.HOST, [known_value(writer, *pair) for pair in zip(folded, elements, strict=True)]
+    outputs = convert_node(node, inputs)
+    if node.get_type_name() == "ShapeOf":
+        return Role.HOST, outputs
+    outputs = [Value.named(writer, "%result", output.element, output.shape) for output in outputs]
+    is_constant = all(
+        result.roles[port[0]] is Role.CONSTANT or (value.known is not None and value.known.dtype != object)
+        for port, value in zip(sources, inputs, strict=True)
+    )
+    return Role.CONSTANT if is_constant else Role.COMPUTES, outputs
+
+
+def _constant(writer: Writer, node: ov.op.Constant) -> Value:
+    element, shape = element_of(node.get_element_type()), tuple(node.get_output_shape(0))
+    is_small = np.prod(shape) <= MOST_KNOWN_ELEMENTS and element.dtype is not DType.I4
+    known = numbers_in(np.array(node.get_data()), element).reshape(shape) if is_small else None
+    return Value(writer, element, tuple(map(expr, shape)), lambda: "%constant", known)
+
+
+def _declare_outputs(result: Survey, writer: Writer, position: int) -> None:
+    """Each dynamic dimension of a native node gets a symbol of its own."""
+    for n, output in enumerate(result.nodes[position].outputs()):
+        declared = output.get_partial_shape()
+        try:
+            element = element_of(output.get_element_type())
+        except Refusal:
+            continue
+        if declared.rank.is_static:
+            shape = [
+                expr(d.get_length()) if d.is_static else size(f"node{position}_{n}_{axis}")
+                for axis, d in enumerate(declared)
+            ]
+            result.size_origins |= {
+                e.symbol: ((position, n), axis) for axis, e in enumerate(shape) if e.constant is None
+            }
+            result.values[position, n] = Value.named(writer, "%native", element, shape)

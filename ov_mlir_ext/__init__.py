@@ -1,0 +1,26 @@
+"""Compiles parts of OpenVINO models through MLIR into OpenCL kernels.
+
+The names below are the whole public interface. Every submodule is private.
+"""
+
+from ov_mlir_ext._core import Core
+from ov_mlir_ext._errors import CompileError, ConfigError, DeviceError, InputError, MLIRError
+from ov_mlir_ext._explain import Explanation, explain
+from ov_mlir_ext._function import compile_mlir
+from ov_mlir_ext._op import MLIROp
+from ov_mlir_ext._transform import transform
+
+__version__ = "0.1.0"
+__all__ = [
+    "CompileError",
+    "ConfigError",
+    "Core",
+    "DeviceError",
+    "Explanation",
+    "InputError",
+    "MLIRError",
+    "MLIROp",
+    "compile_mlir",
+    "explain",
+    "transform",
+]

@@ -1,0 +1,65 @@
+"""Which OpenCL device runs an op: that of an OpenVINO remote context, or else the best one around."""
+
+from __future__ import annotations
+
+import logging
+import re
+from functools import cache
+
+import openvino as ov
+import pyopencl as cl
+
+from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._errors import ConfigError
+from ov_mlir_ext.runtime import discovery
+from ov_mlir_ext.runtime.device import Device
+
+_made_queues: dict[tuple[int, int], cl.CommandQueue] = {}
+
+
+def handle_in(parameters: dict[str, ov.OVAny], name: str) -> int:
+    """A pointer among a remote object's parameters, which Python can get at only as text."""
+    text = parameters[name].astype(str) if name in parameters else ""
+    return int(text, 16) if re.fullmatch(r"(0x)?[0-9a-fA-F]+", text) else 0
+
+
+def device_of_context(context: ov.RemoteContext) -> Device:
+    """On the context's own queue. The plugin's default context has none, so it gets one of ours."""
+    parameters = context.get_params() if isinstance(context, ov.RemoteContext) else {}
+    if not handle_in(parameters, "OCL_CONTEXT"):
+        raise ConfigError(f"the context must be an OpenCL remote context of the GPU plugin, not {context!r}")
+    if queue := handle_in(parameters, "OCL_QUEUE"):
+        return Device.of(cl.CommandQueue.from_int_ptr(queue))
+    adopted = cl.Context.from_int_ptr(handle_in(parameters, "OCL_CONTEXT"))
+    number = int(parameters["OCL_CONTEXT_DEVICE_ID"].astype(str)) if "OCL_CONTEXT_DEVICE_ID" in parameters else 0
+    key = (adopted.int_ptr, number)
+    if key not in _made_queues:
+        _made_queues[key] = cl.CommandQueue(adopted, adopted.devices[number])
+    return Device.of(_made_queues[key])
+
+
+def default_device() -> Device:
+    return device_named(settings.variable("OV_MLIR_DEVICE"))
+
+
+@cache
+def device_named(name: str | None) -> Device:
+    """ "GPU" and "GPU.N" are OpenVINO's devices. `discovery.named_device` has the other spellings."""
+    device = _plugin_device(name or "GPU")
+    if device is None:
+        found = discovery.named_device(name) if name else discovery.best_device()
+        device = Device.of(cl.CommandQueue(cl.Context([found])))
+    if device.info.is_cpu:
+        level = logging.INFO if name else logging.WARNING
+        settings.log.log(level, "MLIR kernels run on a CPU, %s, which is far slower than a GPU", device.label)
+    return device
+
+
+def _plugin_device(name: str) -> Device | None:
+    if not re.fullmatch(r"GPU(\.\d+)?", name.upper()):
+        return None
+    try:
+        return device_of_context(ov.Core().get_default_context(name.upper()))
+    except RuntimeError as error:  # how OpenVINO says that the plugin, its driver or the device is missing
+        settings.log.debug("the GPU plugin has no device %s: %s", name, error)
+        return None

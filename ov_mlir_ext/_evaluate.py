@@ -1,0 +1,97 @@
+"""Runs an MLIROp on OpenVINO's tensors, host or remote."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import openvino as ov
+import pyopencl as cl
+
+from ov_mlir_ext._devices import handle_in
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._errors import InputError
+from ov_mlir_ext._ports import packed_words, static_shape, storage_type
+from ov_mlir_ext._stored import StoredFunction
+from ov_mlir_ext.converters.elements import raw_bytes
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.executable import Data, Executable
+
+Tensor = ov.Tensor | ov.RemoteTensor
+
+
+def constant_inputs(node: ov.Node) -> dict[int, ov.op.Constant]:
+    sources = (value.get_node() for value in node.input_values())
+    return {n: source for n, source in enumerate(sources) if isinstance(source, ov.op.Constant)}
+
+
+class Evaluator:
+    """A port that a Constant feeds is read from that Constant, once; the tensor given for it isn't looked at."""
+
+    def __init__(self, node: ov.Node, function: StoredFunction, device: Device) -> None:
+        self.device, self._function, self._interface = device, function, function.interface
+        self._constants = constant_inputs(node)
+        self._port_types = [port.get_element_type() for port in (*node.inputs(), *node.outputs())]
+        self._executables: dict[tuple[str, ...], Executable] = {}
+        self._lock = threading.Lock()
+
+    def run(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        interface = self._interface
+        if (len(inputs), len(outputs)) != (len(interface.inputs), len(interface.outputs)):
+            counts = f"{len(interface.inputs)} inputs and {len(interface.outputs)} outputs"
+            raise InputError(f"{interface.name} has {counts}, but got {len(inputs)} and {len(outputs)}")
+        executable = self._executable([*inputs, *outputs])
+        plan = executable.plan(tuple(map(self._shape, range(len(inputs)), inputs)))
+        for n, (tensor, shape) in enumerate(zip(outputs, plan.output_shapes, strict=True)):
+            if tuple(tensor.get_shape()) != shape:
+                if isinstance(tensor, ov.RemoteTensor):
+                    raise InputError(
+                        f"{interface.name}: output {n} needs the shape {list(shape)}, not {tensor.get_shape()}"
+                    )
+                tensor.shape = ov.Shape(shape)
+        sources = [None if n in self._constants else self._data(tensor) for n, tensor in enumerate(inputs)]
+        results = [self._data(tensor) for tensor in outputs]
+        if events := executable.run(plan, sources, results):
+            events[-1].wait()
+        for tensor, result in zip(outputs, results, strict=True):
+            if isinstance(result, np.ndarray) and result.size and not tensor.is_continuous():
+                tensor.data[...] = result.view(tensor.data.dtype).reshape(tensor.data.shape)
+
+    def _shape(self, position: int, tensor: Tensor) -> tuple[int, ...]:
+        port = self._interface.inputs[position]
+        if position in self._constants:
+            return static_shape(port) if port.packed else tuple(self._constants[position].get_output_shape(0))
+        if port.packed and tuple(tensor.get_shape()) != (packed_words(port),):
+            raise InputError(f"{self._interface.name}: input {position} must hold {packed_words(port)} words")
+        return static_shape(port) if port.packed else tuple(tensor.get_shape())
+
+    def _executable(self, tensors: Sequence[Tensor]) -> Executable:
+        types = [
+            own if n in self._constants or isinstance(tensor, ov.RemoteTensor) else tensor.get_element_type()
+            for n, (tensor, own) in enumerate(zip(tensors, self._port_types, strict=True))
+        ]
+        key = tuple(type_.get_type_name() for type_ in types)
+        with self._lock:
+            if key not in self._executables:
+                self._executables[key] = self._compile(types)
+            return self._executables[key]
+
+    def _compile(self, types: Sequence[ov.Type]) -> Executable:
+        name, inputs, outputs = self._interface.name, self._interface.inputs, self._interface.outputs
+        stored: list[DType] = [storage_type(port, types[n], f"{name}: input {n}") for n, port in enumerate(inputs)]
+        written = [storage_type(port, types[len(inputs) + n], f"{name}: output {n}") for n, port in enumerate(outputs)]
+        program = self._function.compile(self.device.info, frozenset(self._constants), tuple(stored), tuple(written))
+        return Executable(program, self.device, {n: raw_bytes(constant) for n, constant in self._constants.items()})
+
+    def _data(self, tensor: Tensor) -> Data:
+        if not isinstance(tensor, ov.RemoteTensor):
+            return np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
+        parameters = tensor.get_params()
+        kind = parameters["SHARED_MEM_TYPE"].astype(str)
+        if kind != "OCL_BUFFER":
+            raise InputError(f"evaluate takes remote tensors of the kind OCL_BUFFER, not {kind}")
+        if handle_in(parameters, "OCL_CONTEXT") != self.device.context.int_ptr:
+            raise InputError("a remote tensor belongs to another context than the op: pass its context to transform")
+        handle = handle_in(parameters, "MEM_HANDLE")
+        return cl.Buffer.from_int_ptr(handle) if handle and tensor.get_byte_size() else np.empty(0, np.uint8)

@@ -1,0 +1,103 @@
+"""Decides what happens to each node of a model. `transform` carries that out, and `explain` reports it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import openvino as ov
+
+from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._errors import ConfigError
+from ov_mlir_ext.converters.registry import REGISTRY
+from ov_mlir_ext.converters.survey import PortKey, Role, Survey, survey
+from ov_mlir_ext.patterns.graph import Graph, Partition
+from ov_mlir_ext.patterns.partition import find_partitions
+from ov_mlir_ext.patterns.spec import DEFAULT_PATTERNS, Pattern, parse_patterns
+
+PLUMBING = ("Parameter", "Result", "Constant")
+
+
+@dataclass(frozen=True)
+class Matching:
+    """`survivors` are the nodes that stay in the model. `results` are each partition's outputs that something reads."""
+
+    survey: Survey
+    patterns: list[Pattern]
+    partitions: list[Partition]
+    results: list[list[PortKey]]
+    survivors: set[int]
+    held_back: dict[int, str]
+
+    def reason(self, position: int) -> str:
+        """Why a survivor stays native."""
+        node, role = self.survey.nodes[position], self.survey.roles[position]
+        if refusal := self.survey.refusals.get(position) or self.held_back.get(position):
+            return refusal
+        if role is Role.HOST:
+            return "it is arithmetic on shapes or small constants that a native node or an output needs"
+        if role is Role.CONSTANT:
+            return "it is a constant expression that a native node or an output needs"
+        is_named = any(node.get_type_name() in pattern.ops for pattern in self.patterns)
+        return "it isn't in a group that fits a pattern" if is_named else "no pattern asks for it"
+
+
+def read_patterns(text: str | None) -> list[Pattern]:
+    text = settings.patterns_variable() if text is None else text
+    if not isinstance(text, str | None):
+        raise ConfigError(f'patterns must be a string such as "*" or "name=Op,Op", not {text!r}')
+    return parse_patterns(DEFAULT_PATTERNS if text is None else text, REGISTRY)
+
+
+def as_model(model: object) -> ov.Model:
+    if isinstance(model, ov.Model):
+        return model
+    if isinstance(model, ov._pyopenvino.Model):  # what ov.compile_model passes on
+        return ov.Model(model)
+    raise TypeError(f"expected an openvino.Model, not {type(model).__name__}")
+
+
+def match(model: ov.Model, patterns: list[Pattern]) -> Matching:
+    found = survey(model)
+    types = [node.get_type_name() for node in found.nodes]
+    feeds = [list(dict.fromkeys(port[0] for port in sources)) for sources in found.sources]
+    held_back = dict.fromkeys(_cache_updates(types, feeds), "it updates a state, which the plugin keeps in place")
+    supported = {n for n, role in enumerate(found.roles) if role is Role.COMPUTES} - held_back.keys()
+    needs = [found.dependencies(n) if n in supported else own for n, own in enumerate(feeds)]
+    partitions = find_partitions(Graph(types, feeds, needs, supported), patterns)
+
+    owner = {member: n for n, partition in enumerate(partitions) for member in partition.members}
+    survivors, results = _what_is_read(found, owner)
+    live = [(partition, sorted(results[n])) for n, partition in enumerate(partitions) if results[n]]
+    return Matching(found, patterns, [p for p, _ in live], [ports for _, ports in live], survivors, held_back)
+
+
+def _what_is_read(found: Survey, owner: dict[int, int]) -> tuple[set[int], dict[int, set[PortKey]]]:
+    """The native nodes that are still needed, and the outputs that each partition must give."""
+    results: dict[int, set[PortKey]] = defaultdict(set)
+    fed = {port[0] for sources in found.sources for port in sources}
+    alive = set(range(len(found.nodes))) - fed
+    for position in reversed(range(len(found.nodes))):
+        if position in owner and position in alive:
+            found_inside = (Role.HOST, Role.CONSTANT)
+            ports = [port for port in found.sources[position] if found.roles[port[0]] not in found_inside]
+            alive.update(n for n in found.dependencies(position) if found.roles[n] is Role.NATIVE)
+        else:
+            ports = found.sources[position] if position in alive else []
+        for port in ports:
+            alive.add(port[0])
+            if port[0] in owner and owner[port[0]] != owner.get(position):
+                results[owner[port[0]]].add(port)
+    return alive - owner.keys(), results
+
+
+def _cache_updates(types: list[str], feeds: list[list[int]]) -> Iterator[int]:
+    """ReadValue, Gather, Concat, Assign: the GPU plugin turns this chain into an append in place."""
+    for assign in (n for n, type_ in enumerate(types) if type_ == "Assign"):
+        concat = feeds[assign][0]
+        past = feeds[concat][0] if types[concat] == "Concat" else None
+        if past is not None and types[past] == "ReadValue":
+            yield concat
+        elif past is not None and types[past] == "Gather" and types[feeds[past][0]] == "ReadValue":
+            yield from (concat, past)

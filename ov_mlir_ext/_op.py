@@ -1,0 +1,79 @@
+"""The custom operation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import openvino as ov
+
+from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._devices import default_device
+from ov_mlir_ext._errors import CompileError
+from ov_mlir_ext._evaluate import Evaluator, Tensor
+from ov_mlir_ext._ports import infer_shapes, output_type, storage_type
+from ov_mlir_ext._stored import StoredFunction
+from ov_mlir_ext.runtime.device import Device
+
+
+class MLIROp(ov.Op):
+    """An MLIR function as a node. `transform` makes these; pass the class to `Core.add_extension` to read them back.
+
+    `evaluate` takes host tensors, or remote tensors of the op's context, and returns once the results are written.
+    """
+
+    class_type_info = ov.DiscreteTypeInfo("MLIROp", "ov_mlir_ext")
+
+    def __init__(
+        self,
+        inputs: Sequence[ov.Output] | None = None,
+        *,
+        _function: StoredFunction | None = None,
+        _device: Device | None = None,
+    ) -> None:
+        self._function, self._device = _function, _device
+        self._evaluator: Evaluator | None = None
+        super().__init__(self, None if inputs is None else list(inputs))
+
+    @property
+    def _stored(self) -> StoredFunction:
+        if self._function is None:
+            raise CompileError("this MLIROp holds no MLIR: `transform` and `read_model` make ones that do")
+        return self._function
+
+    def visit_attributes(self, visitor: ov.AttributeVisitor) -> bool:
+        before = (
+            self._function.to_attributes()
+            if self._function
+            else dict.fromkeys(["format_version", "mlir", "options"], "")
+        )
+        attributes = dict(before)
+        visitor.on_attributes(attributes)  # a reader writes into the dict
+        if attributes != before:
+            self._function, self._evaluator = StoredFunction.from_attributes(attributes), None
+        return True
+
+    def validate_and_infer_types(self) -> None:
+        interface = self._stored.interface
+        shapes = infer_shapes(interface, [port.get_partial_shape() for port in self.inputs()])
+        types = [port.get_element_type() for port in self.inputs()]
+        for n, (port, type_) in enumerate(zip(interface.inputs, types, strict=True)):
+            storage_type(port, type_, f"{interface.name}: input {n}")
+        self._evaluator = None
+        self.set_output_size(len(shapes))
+        for n, (port, shape) in enumerate(zip(interface.outputs, shapes, strict=True)):
+            self.set_output_type(n, output_type(port, types), shape)
+
+    def clone_with_new_inputs(self, new_inputs: Sequence[ov.Output]) -> MLIROp:
+        return type(self)(new_inputs, _function=self._function, _device=self._device)
+
+    def has_evaluate(self) -> bool:
+        return True
+
+    def evaluate(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *_: Any) -> bool:
+        device, evaluator = self._device or default_device(), self._evaluator
+        if evaluator is None or evaluator.device is not device:
+            settings.apply_debug_switch()
+            evaluator = self._evaluator = Evaluator(self, self._stored, device)
+        evaluator.run(list(outputs), list(inputs))
+        return True

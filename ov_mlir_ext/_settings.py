@@ -1,0 +1,54 @@
+"""Environment variables, and the parsing that they share with config keys. Variables are read at each use."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+
+from ov_mlir_ext._errors import ConfigError
+
+log = logging.getLogger("ov_mlir_ext")
+
+_ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+PRECISIONS = (None, "f16", "f32")
+
+
+def parse_switch(value: object, name: str) -> bool:
+    text = str(value).strip().lower()
+    if text not in _ON + _OFF:
+        raise ConfigError(f"{name} is {value!r}, but must be one of {', '.join(_ON)} or {', '.join(_OFF)}")
+    return text in _ON
+
+
+def variable(name: str) -> str | None:
+    """An empty variable counts as unset."""
+    return os.environ.get(name, "").strip() or None
+
+
+def switch(name: str) -> bool:
+    return parse_switch(variable(name) or "0", name)
+
+
+def patterns_variable() -> str | None:
+    """Empty means every op in our spelling, and the default in upstream's."""
+    return os.environ.get("OV_MLIR_PATTERNS", variable("OV_GPU_MLIR_PATTERNS"))
+
+
+def dump_folder() -> Path | None:
+    folder = variable("OV_MLIR_DUMP_DIR")
+    return Path(folder).expanduser() if folder else None
+
+
+def check_precision(precision: str | None) -> None:
+    if precision not in PRECISIONS:
+        raise ConfigError(f'precision is {precision!r}, but must be "f16", "f32" or None')
+
+
+def apply_debug_switch() -> None:
+    if switch("OV_MLIR_DEBUG"):
+        log.setLevel(logging.DEBUG)
+        if not log.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
+            log.addHandler(handler)

@@ -1,0 +1,73 @@
+"""What an MLIROp holds, which is also what an IR file stores. docs/architecture.md defines the format."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._errors import CompileError
+from ov_mlir_ext._program import DeviceInfo, Interface, Program
+from ov_mlir_ext.compiler import pipeline
+from ov_mlir_ext.compiler.dump import Dump
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.targets import choose_target
+from ov_mlir_ext.converters.writer import quoted
+
+FORMAT_VERSION = "1"
+
+
+@dataclass(frozen=True)
+class StoredFunction:
+    """`node_names` are what the text's locations "node 0", "node 1", … stand for."""
+
+    text: str
+    precision: str | None = None
+    node_names: tuple[str, ...] = ()
+
+    def to_attributes(self) -> dict[str, str]:
+        options = json.dumps({"precision": self.precision, "nodes": self.node_names})
+        return {"format_version": FORMAT_VERSION, "mlir": self.text, "options": options}
+
+    @staticmethod
+    def from_attributes(attributes: Mapping[str, str]) -> StoredFunction:
+        if attributes["format_version"] != FORMAT_VERSION:
+            raise CompileError(
+                f"this MLIROp has format_version {attributes['format_version']!r}, but this release of ov-mlir-ext "
+                f"reads only {FORMAT_VERSION!r}. A newer release may read it."
+            )
+        try:
+            options = json.loads(attributes["options"])
+            precision, names = options["precision"], tuple(map(str, options["nodes"]))
+            settings.check_precision(precision)
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise CompileError(f"this MLIROp's options are damaged: {error!r}") from None
+        return StoredFunction(attributes["mlir"], precision, names)
+
+    @property
+    def interface(self) -> Interface:
+        return pipeline.interface_of(self.text)
+
+    def _named_text(self) -> str:
+        def name(match: re.Match[str]) -> str:
+            number = int(match[1])
+            return f"loc({quoted(self.node_names[number])})" if number < len(self.node_names) else match[0]
+
+        return re.sub(r'loc\("node (\d{1,9})"\)', name, self.text)
+
+    def compile(
+        self,
+        device: DeviceInfo,
+        constants: frozenset[int] = frozenset(),
+        input_types: tuple[DType, ...] | None = None,
+        output_types: tuple[DType, ...] | None = None,
+    ) -> Program:
+        target = choose_target(device, settings.variable("OV_MLIR_TARGET"))
+        options = Options(target, self.precision, constants, input_types, output_types)
+        if (folder := settings.dump_folder()) is None:
+            return pipeline.compile_cached(self.text, options)
+        text = self._named_text()
+        return pipeline.compile_text(text, options, Dump(folder, self.interface.name, text + repr(options)))

@@ -1,0 +1,110 @@
+"""Replaces the matched parts of a model with MLIROps."""
+
+from __future__ import annotations
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._devices import device_of_context
+from ov_mlir_ext._matching import PLUMBING, Matching, as_model, match, read_patterns
+from ov_mlir_ext._op import MLIROp
+from ov_mlir_ext._stored import StoredFunction
+from ov_mlir_ext.converters.elements import raw_bytes
+from ov_mlir_ext.converters.function import Argument, convert_partition
+from ov_mlir_ext.converters.survey import PortKey, Role, Survey
+from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.runtime.device import Bytes, Device
+
+
+def transform(
+    model: ov.Model, patterns: str | None = None, precision: str | None = None, context: ov.RemoteContext | None = None
+) -> ov.Model:
+    """A new model in which each match of `patterns` is an MLIROp. `model` is untouched.
+
+    `patterns` defaults to OV_MLIR_PATTERNS, and then to attention alone; "*" takes every supported op.
+    `precision` "f16" allows f16 matrix operands, "f32" computes narrower models in f32, and None keeps their types.
+    `context` binds the ops' `evaluate` to a GPU remote context and its queue.
+    """
+    settings.check_precision(precision)
+    device = None if context is None else device_of_context(context)
+    return rewrite(as_model(model), read_patterns(patterns), precision, device)
+
+
+def rewrite(model: ov.Model, patterns: list[Pattern], precision: str | None, device: Device | None) -> ov.Model:
+    settings.apply_debug_switch()
+    result = model.clone()
+    matching = match(result, patterns)
+    survey, constants = matching.survey, _Constants(matching.survey)
+    replacements = []
+    for partition, ports in zip(matching.partitions, matching.results, strict=True):
+        converted = convert_partition(survey, partition.name, partition.members, ports)
+        names = tuple(survey.nodes[n].get_friendly_name() for n in converted.nodes)
+        inputs = [constants.output(a) if a.is_constant else survey.output(a.port) for a in converted.arguments]
+        op = MLIROp(inputs, _function=StoredFunction(converted.text, precision, names), _device=device)
+        last = survey.nodes[ports[-1][0]]
+        op.set_friendly_name(last.get_friendly_name())
+        copy_rt_info(last, op)
+        replacements += [(survey.output(port), op.output(n)) for n, port in enumerate(ports)]
+        settings.log.debug("matched %r: %s", partition.name, ", ".join(map(repr, names)))
+    for old, new in replacements:  # last, since this also reconnects the ops that read one another
+        replace_output(old, new)
+    _log_refusals(matching)
+    result.validate_nodes_and_infer_types()
+    return result
+
+
+def replace_output(old: ov.Output, new: ov.Output) -> None:
+    if new.get_element_type() != old.get_element_type():
+        converted = ops.convert(new, old.get_element_type())
+        converted.set_friendly_name(f"{new.get_node().get_friendly_name()}/convert{new.get_index()}")
+        new = converted.output(0)
+    names = old.get_names()
+    for reader in old.get_target_inputs():
+        reader.replace_source_output(new)
+    new.add_names(names)
+    copy_rt_info(old, new)
+
+
+def copy_rt_info(source: ov.Node | ov.Output, destination: ov.Node | ov.Output) -> None:
+    for key, value in source.get_rt_info().items():
+        destination.get_rt_info()[key] = value
+
+
+def words_constant(data: Bytes) -> ov.op.Constant:
+    """Bytes as i32 words, which no plugin retypes."""
+    tensor = ov.Tensor(ov.Type.i32, ov.Shape([-(-data.size // 4)]))
+    own = tensor.data.view(np.uint8)
+    own[: data.size], own[data.size :] = data, 0
+    return ov.op.Constant(tensor, shared_memory=True)
+
+
+class _Constants:
+    """Makes each constant once, however many partitions read it."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._made: dict[PortKey, ov.Output] = {}
+
+    def output(self, argument: Argument) -> ov.Output:
+        port, survey = argument.port, self._survey
+        if port not in self._made:
+            constant, value = survey.nodes[port[0]], survey.values[port]
+            if survey.roles[port[0]] is Role.HOST:
+                constant = ops.constant(value.known, value.element.ov_type)
+            if argument.is_packed:
+                constant = words_constant(raw_bytes(constant))
+                constant.set_friendly_name(f"{survey.nodes[port[0]].get_friendly_name()}/packed{port[1]}")
+            self._made[port] = constant.output(0)
+        return self._made[port]
+
+
+def _log_refusals(matching: Matching) -> None:
+    asked = {op for pattern in matching.patterns for op in pattern.ops}
+    takes_all = any(not pattern.ops for pattern in matching.patterns)
+    for position in sorted(matching.survivors):
+        node = matching.survey.nodes[position]
+        if node.get_type_name() in asked or (takes_all and node.get_type_name() not in PLUMBING):
+            reason = matching.reason(position)
+            settings.log.debug("%s %r stays native: %s", node.get_type_name(), node.get_friendly_name(), reason)

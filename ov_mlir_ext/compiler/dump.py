@@ -1,0 +1,45 @@
+"""Writes each stage of a compilation into a folder."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._program import Launch
+from ov_mlir_ext._shapes import describe
+from ov_mlir_ext.compiler.graph import Tensor
+from ov_mlir_ext.compiler.kernels import Job
+
+
+def _quoted(origins: Sequence[str]) -> str:
+    """Names as one line of ASCII that can't end, or continue, the comment around it."""
+    return json.dumps(list(origins)).replace("*/", "*\\u002f").replace("??", "?\\u003f")
+
+
+class Dump:
+    """A subfolder of `root`, named after the function and a hash of `identity`."""
+
+    def __init__(self, root: Path, name: str, identity: str) -> None:
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+        self.folder = root / f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:64]}-{digest}"
+
+    def write(self, name: str, text: str) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(text, encoding="utf-8")
+
+    def write_jobs(self, name: str, jobs: Sequence[Job], storage: Mapping[Tensor, DType]) -> None:
+        lines = (
+            f"{n}: {type(job.computation).__name__} -> {storage[job.result].value}{describe(job.result.shape)} "
+            f"from {_quoted(job.origins)}\n"
+            for n, job in enumerate(jobs)
+        )
+        self.write(name, "".join(lines))
+
+    def write_kernel(self, position: int, launch: Launch, scheduled: str) -> None:
+        stem = f"{position:03}-{launch.kernel.kind}"
+        self.write(f"4-scheduled-{stem}.mlir", scheduled)
+        self.write(f"5-kernel-{stem}.cl", f"// from {_quoted(launch.origins)}\n{launch.kernel.source}")

@@ -1,0 +1,74 @@
+"""Chooses the type of each kernel's matrix operands, and has them stored in that type."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext.compiler.graph import Tensor
+from ov_mlir_ext.compiler.kernels import Attention, Contraction, Job
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.outline import plain_map
+from ov_mlir_ext.compiler.scalar import Scalar
+
+# With fewer rows than this, a kernel reads its other operand about once, so converting it first only adds a pass.
+_FEWEST_ROWS_WORTH_A_COPY = 256
+
+
+def narrow_operands(
+    jobs: list[Job],
+    storage: dict[Tensor, DType],
+    ports: Collection[Tensor],
+    fixed: Collection[Tensor],
+    options: Options,
+) -> list[Job]:
+    """Updates `storage`. Only matrix operands are narrowed: masks and residual streams keep their range.
+
+    `ports` can't change their type, so they get a narrow copy, which for a constant is made just once.
+    """
+    result: list[Job] = []
+    copies: dict[tuple[Tensor, DType], Tensor] = {}
+
+    def narrowed(operand: Scalar, dtype: DType, reuse: float) -> Scalar:
+        load = operand.unwidened
+        if load.op != "load" or storage[load.detail] is dtype:
+            return operand
+        source: Tensor = load.detail
+        if source not in ports and storage[source] is DType.F32:
+            storage[source] = dtype
+            return operand
+        if source not in fixed and reuse < _FEWEST_ROWS_WORTH_A_COPY:
+            return operand
+        if (source, dtype) not in copies:
+            copy = copies[source, dtype] = source.copy()
+            storage[copy] = dtype
+            result.append(Job(plain_map(copy), copy, job.origins[:1]))
+        return copies[source, dtype].load(load.indices)
+
+    for job in jobs:
+        own = job.computation
+        if isinstance(own, Contraction):
+            dtype = _operand_type([own.left, own.right], options)
+            if dtype is not DType.F32:
+                left = narrowed(own.left, dtype, own.column.extent.bounds[1])
+                right = narrowed(own.right, dtype, own.row.extent.bounds[1])
+                own = dataclasses.replace(own, left=left, right=right, operand_type=dtype)
+        elif isinstance(own, Attention):
+            dtype = _operand_type([own.query, own.key, own.value], options)
+            if dtype is not DType.F32:
+                key, value = (narrowed(operand, dtype, own.row.extent.bounds[1]) for operand in (own.key, own.value))
+                is_read_once = own.query.unwidened.op != "load" or own.query.unwidened.detail in ports
+                query = own.query if is_read_once else narrowed(own.query, dtype, 1)
+                own = dataclasses.replace(own, query=query, key=key, value=value, operand_type=dtype)
+        result.append(dataclasses.replace(job, computation=own))
+    return result
+
+
+def _operand_type(operands: list[Scalar], options: Options) -> DType:
+    declared = {operand.unwidened.dtype for operand in operands}
+    if options.precision == "f32":
+        return DType.F32
+    if len(declared) == 1 and declared <= set(options.target.matrix_types):
+        return declared.pop()
+    return DType.F16 if options.precision == "f16" and DType.F16 in options.target.matrix_types else DType.F32

@@ -1,0 +1,22 @@
+"""All that affects a compilation, besides the text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext.compiler.targets import Target
+
+
+@dataclass(frozen=True)
+class Options:
+    """`input_types` and `output_types` say how the ports are stored, where a host doesn't keep to the text.
+
+    `constants` are the positions of the inputs that are the same in every call.
+    """
+
+    target: Target
+    precision: str | None = None
+    constants: frozenset[int] = frozenset()
+    input_types: tuple[DType, ...] | None = None
+    output_types: tuple[DType, ...] | None = None

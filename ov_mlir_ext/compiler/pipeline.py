@@ -1,0 +1,134 @@
+"""The whole compiler on one page: simplify, read, fuse, schedule, emit."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._program import Buffer, Interface, Kernel, Launch, Program
+from ov_mlir_ext._symbolic import Expr
+from ov_mlir_ext.compiler import graph, mlir, read_linalg, read_tensor  # noqa: F401  (they register their rules)
+from ov_mlir_ext.compiler.arguments import Request, bind_arguments
+from ov_mlir_ext.compiler.dump import Dump
+from ov_mlir_ext.compiler.emit import emit
+from ov_mlir_ext.compiler.fuse import fuse
+from ov_mlir_ext.compiler.graph import Function, Tensor
+from ov_mlir_ext.compiler.idioms import recognise_attention
+from ov_mlir_ext.compiler.kernels import Job, RowReduction
+from ov_mlir_ext.compiler.operands import narrow_operands
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.outline import outline
+from ov_mlir_ext.compiler.read import read
+from ov_mlir_ext.compiler.schedules import schedule
+from ov_mlir_ext.compiler.siblings import merge_siblings
+from ov_mlir_ext.compiler.simplify import simplify
+from ov_mlir_ext.compiler.targets import Target
+
+
+@lru_cache(maxsize=256)
+def interface_of(text: str) -> Interface:
+    """The function's ports and shape rules. This needs no device."""
+    return read(simplify(text)).interface
+
+
+@lru_cache(maxsize=256)
+def compile_cached(text: str, options: Options) -> Program:
+    return compile_text(text, options)
+
+
+def compile_text(text: str, options: Options, dump: Dump | None = None) -> Program:
+    module = simplify(text)
+    if dump:
+        dump.write("1-input.mlir", text)
+        dump.write("2-simplified.mlir", mlir.to_text(module))
+    function = read(module)
+    _separate_outputs(function)
+    recognise_attention(function)
+
+    constants = {function.inputs[n] for n in options.constants}
+    constants.update(tensor for tensor in graph.in_order(function.outputs) if tensor.data is not None)
+    jobs = outline(fuse(function, constants))
+    jobs = merge_siblings(jobs, function.outputs, _fixed(jobs, constants, function))
+    storage = _storage(function, jobs, constants, options)
+    ports = {*function.inputs, *function.outputs, *constants}
+    jobs = narrow_operands(jobs, storage, ports, _fixed(jobs, constants, function), options)
+    if dump:
+        dump.write_jobs("3-fused.txt", jobs, storage)
+    return _assemble(function, jobs, storage, constants, options, dump)
+
+
+def _separate_outputs(function: Function) -> None:
+    """Each output is a buffer of its own, so an input, or a tensor that is returned twice, is copied."""
+    for n, tensor in enumerate(function.outputs):
+        if tensor.body is None or tensor in function.outputs[:n]:
+            function.outputs[n] = tensor.copy()
+
+
+def _fixed(jobs: Sequence[Job], constants: Collection[Tensor], function: Function) -> set[Tensor]:
+    """The tensors that are the same in every call."""
+    fixed = set(constants)
+    for job in jobs:
+        if fixed.issuperset(job.sources) and not job.depends_on_sizes and job.result not in function.outputs:
+            fixed.add(job.result)
+    return fixed
+
+
+def _storage(
+    function: Function, jobs: Sequence[Job], constants: Collection[Tensor], options: Options
+) -> dict[Tensor, DType]:
+    fixed = _fixed(jobs, constants, function)
+    storage = {tensor: tensor.dtype for tensor in [*function.inputs, *constants]}
+    for job in jobs:
+        tensor = job.result
+        is_bare_sum = (
+            tensor.body is not None and tensor.body.op == "reduce" and isinstance(job.computation, RowReduction)
+        )
+        keeps_f32 = is_bare_sum or (options.precision == "f32" and tensor not in fixed)
+        storage[tensor] = DType.F32 if tensor.dtype.is_float and keeps_f32 else tensor.dtype
+    storage = {t: {DType.INDEX: DType.I64}.get(dtype, dtype) for t, dtype in storage.items()}
+    storage |= {job.result: DType.I32 for job in jobs if job.result.dtype is DType.I4}
+    storage |= zip(function.inputs, options.input_types or [t.dtype for t in function.inputs], strict=True)
+    storage |= zip(function.outputs, options.output_types or [t.dtype for t in function.outputs], strict=True)
+    return storage
+
+
+@lru_cache(maxsize=1024)
+def _kernel(request: Request, target: Target) -> tuple[Kernel, Expr, bool]:
+    """Equal layers, also of different functions, are scheduled once."""
+    scheduled = schedule(request, target)
+    return emit(scheduled, target), scheduled.groups, scheduled.reads_sizes
+
+
+def _assemble(
+    function: Function,
+    jobs: Sequence[Job],
+    storage: dict[Tensor, DType],
+    constants: Collection[Tensor],
+    options: Options,
+    dump: Dump | None,
+) -> Program:
+    interface, fixed = function.interface, _fixed(jobs, constants, function)
+    sizes = tuple(source.symbol for source in interface.sizes)
+    unsigned = {tensor for tensor, port in zip(function.outputs, interface.outputs, strict=True) if port.unsigned}
+    numbers = {tensor: n for n, tensor in enumerate(function.inputs)}
+    setup: list[Launch] = []
+    launches: list[Launch] = []
+    for position, job in enumerate(jobs):
+        request, sources = bind_arguments(job, storage, job.result in unsigned, sizes if job.depends_on_sizes else ())
+        kernel, groups, reads_sizes = _kernel(request, options.target)
+        *inputs, output = (numbers.setdefault(tensor, len(numbers)) for tensor in [*sources, job.result])
+        launch = Launch(kernel, tuple(inputs), output, groups, reads_sizes, job.origins)
+        (setup if job.result in fixed else launches).append(launch)
+        if dump:
+            dump.write_kernel(position, launch, mlir.to_text(schedule(request, options.target, job.origins).module))
+    return Program(
+        interface,
+        buffers=tuple(Buffer(storage[tensor], tensor.elements, tensor.data) for tensor in numbers),
+        outputs=tuple(numbers[tensor] for tensor in function.outputs),
+        constants=frozenset(numbers[tensor] for tensor in constants if tensor in numbers),
+        setup=tuple(setup),
+        launches=tuple(launches),
+        index_ranges=tuple({tensor.elements: None for tensor in [*numbers, *graph.in_order(function.outputs)]}),
+        target=options.target.name,
+    )

@@ -1,0 +1,231 @@
+"""The attention kernel. A work-group takes a tile of queries through the keys, with a running softmax.
+
+Scores never leave registers and local memory, so memory is linear in the lengths.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._symbolic import ONE, ZERO, Expr, ceil_divide, less, maximum, minimum
+from ov_mlir_ext.compiler.kernels import Attention, with_scalars
+from ov_mlir_ext.compiler.runs import lane_of, run_width
+from ov_mlir_ext.compiler.scalar import PRODUCT, Scalar
+from ov_mlir_ext.compiler.schedules.builder import Registers, Val
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, held, store_at
+from ov_mlir_ext.compiler.schedules.sizing import fastest, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.tiles import Operand, Tile, TileCopy, TileLayout, load_now, pipelined
+from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit
+from ov_mlir_ext.compiler.targets import Tiling
+
+_LOG2_E = math.log2(math.e)
+_NEVER = -math.inf
+
+
+@dataclass(frozen=True)
+class _Layouts:
+    query: TileLayout
+    key: TileLayout
+    value: TileLayout
+
+
+def _operands(kernel: Attention) -> tuple[Operand, Operand, Operand]:
+    return (
+        Operand(kernel.query, kernel.row, kernel.depth),
+        Operand(kernel.key, kernel.position, kernel.depth),
+        Operand(kernel.value, kernel.column, kernel.position),
+    )
+
+
+def _layouts(kernel: Attention, unit: Unit, tiling: Tiling) -> _Layouts:
+    (_, key, value), dtype = _operands(kernel), kernel.operand_type
+    depth, columns = unit.padded(max(typical(kernel.depth.extent), 1), typical(kernel.column.extent))
+    return _Layouts(
+        TileLayout(dtype, tiling.rows, depth),
+        TileLayout(dtype, tiling.columns, depth, key.lies_along_outer),
+        TileLayout(dtype, columns, tiling.columns, value.lies_along_outer),
+    )
+
+
+def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
+    def fits(tiling: Tiling) -> bool:
+        unit = Unit.make(b, kernel.operand_type, tiling)
+        layouts = _layouts(kernel, unit, tiling)
+        streamed = tiling.stages * (layouts.key.bytes + layouts.value.bytes)
+        operands = max(streamed, layouts.query.bytes) if tiling.holds_query else streamed + layouts.query.bytes
+        needed = operands + unit.operand_bytes(tiling.rows, tiling.columns)
+        return (
+            max(layouts.query.depth, layouts.value.outer) <= tiling.largest_head
+            and max(needed, unit.result_bytes(tiling.rows, layouts.value.outer)) <= b.target.local_memory
+            and unit.group_size <= b.target.max_group_size
+        )
+
+    return fastest(
+        b,
+        filter(fits, Unit.candidates(b.target, kernel.operand_type).attention),
+        groups=lambda tiling: typical(kernel.batch.extent, 4) * tiles_over(typical(kernel.row.extent), tiling.rows),
+        area=lambda tiling: tiling.rows,
+    )
+
+
+def _plain_scale(score: Scalar) -> float | None:
+    """The factor, if the score is just the product times a positive constant."""
+    if score is PRODUCT:
+        return 1.0
+    if score.op in ("arith.extf", "retype"):
+        return _plain_scale(score.operands[0])
+    if score.op != "arith.mulf":
+        return None
+    for product, factor in (score.operands, score.operands[::-1]):
+        inner, number = _plain_scale(product), factor.unwidened.number
+        if inner and number is not None and 0 < number < math.inf:
+            return inner * number
+    return None
+
+
+class _RunningSoftmax:
+    """Each row's largest score so far, and its sum of weights relative to that.
+
+    With a plain scale, that scale and the change to base 2 fold into one multiply-add for each weight. Otherwise
+    the largest score is subtracted first: a mask of -3e38 would overflow if it were scaled.
+    """
+
+    def __init__(self, b: KernelBuilder, unit: Unit, rows: int, plain_scale: float | None) -> None:
+        self.b, self.unit, self.plain_scale = b, unit, plain_scale
+        self.top, self.sums = b.registers(rows).fill(_NEVER), b.registers(rows).fill(0)
+
+    def _exp2(self, x: Val) -> Val:
+        if self.unit.dtype is DType.F32:
+            return self.b.arithmetic("math.exp2", x)
+        power: Val = self.b.primitive("fast_exp2", [x], DType.F32)
+        return power
+
+    def _finite(self, top: Val) -> Val:
+        return self.b.select(top.equals(_NEVER), 0, top)
+
+    def _weight(self, score: Val, top: Val) -> Val:
+        """For a score in the units of `top`."""
+        return self._exp2(score - top if self.plain_scale else (score - top) * _LOG2_E)
+
+    def absorb(self, scores: Accumulator, result: Accumulator) -> None:
+        """Turns the scores into weights, and rescales what was summed under an older maximum."""
+        b, factor = self.b, (self.plain_scale or 0) * _LOG2_E
+        highest = b.registers(*self.top.shape).fill(_NEVER)
+        for r in scores.rows():
+            for c in scores.columns():
+                highest[r] = b.arithmetic("arith.maxnumf", highest[r], scores.values[r, c])
+        self.unit.combine_rows(highest, "arith.maxnumf")
+        for r in scores.rows():
+            before = self.top[r]
+            self.top[r] = b.arithmetic("arith.maxnumf", before, highest[r] * factor if factor else highest[r])
+            top = self._finite(self.top[r])
+            fade = self._weight(before, top)
+            self.sums[r] *= fade
+            for c in scores.columns():
+                score = scores.values[r, c]
+                weight = (
+                    self._exp2(b.arithmetic("math.fma", score, factor, -top)) if factor else self._weight(score, top)
+                )
+                scores.values[r, c] = weight
+                self.sums[r] += weight
+            for c in result.columns():
+                result.values[r, c] *= fade
+
+    def normalise(self, result: Accumulator, sinks: Registers | None) -> None:
+        b = self.b
+        self.unit.combine_rows(self.sums, "arith.addf")
+        for r in result.rows():
+            total = self.sums[r]
+            if sinks:
+                total += self._weight(sinks[r] * _LOG2_E if self.plain_scale else sinks[r], self._finite(self.top[r]))
+            inverse = b.select(total.equals(0), 0, 1 / total)  # a query that sees no key gives zeros
+            for c in result.columns():
+                result.values[r, c] *= inverse
+
+
+def build(b: KernelBuilder, kernel: Attention) -> None:
+    tiling = _choose_tiling(b, kernel)
+    unit, row_tiles = Unit.make(b, kernel.operand_type, tiling), ceil_divide(kernel.row.extent, tiling.rows)
+    for group in b.work_groups(kernel.batch.extent * row_tiles, unit.group_size):
+        batch = b.pin(group // row_tiles, kernel.batch.extent)
+        # Later causal tiles see more keys, so they start first.
+        tile = b.pin(row_tiles - 1 - group % row_tiles if kernel.causal else group % row_tiles, row_tiles)
+        own = with_scalars(kernel, partial(at, variables=[kernel.batch], indices=[batch]))
+        _store(b, own, unit, _attend(b, own, unit, tiling, tile * tiling.rows), batch, tile * tiling.rows)
+
+
+def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, first_row: Expr) -> Accumulator:
+    layouts, (query, key, value) = _layouts(kernel, unit, tiling), _operands(kernel)
+    query_tile = Tile.allocate(b, layouts.query)
+    load_now(b, [TileCopy(b, query, query_tile, (first_row, ZERO))])
+    queries = unit.hold(query_tile) if tiling.holds_query else query_tile
+    if tiling.holds_query:
+        b.reuse_local()
+    keys = TileCopy(b, key, Tile.allocate(b, layouts.key, tiling.stages), (ZERO, ZERO), (tiling.columns, 0))
+    values = TileCopy(b, value, Tile.allocate(b, layouts.value, tiling.stages), (ZERO, ZERO), (0, tiling.columns))
+
+    result = unit.accumulator(layouts.query, layouts.value)
+    plain_scale = _plain_scale(kernel.score) if unit.dtype is not DType.F32 else None
+    softmax = _RunningSoftmax(b, unit, result.values.shape[0], plain_scale)
+    all_steps = ceil_divide(kernel.position.extent, tiling.columns)
+    steps = minimum(all_steps, ceil_divide(first_row + tiling.rows, tiling.columns)) if kernel.causal else all_steps
+    for step, stage in pipelined(b, [keys, values], steps, all_steps, tiling.stages):
+        scores = unit.accumulator(layouts.query, layouts.key)
+        unit.multiply(scores, queries, keys.tile.at_stage(stage))
+        if not plain_scale:
+            _compute_scores(b, kernel, scores, first_row, step * tiling.columns)
+        _hide_keys(b, kernel, scores, first_row, step * tiling.columns)
+        softmax.absorb(scores, result)
+        unit.multiply(result, unit.as_operand(scores), values.tile.at_stage(stage))
+    softmax.normalise(result, _sinks(b, kernel, result, first_row))
+    return result
+
+
+def _nearest_row(b: KernelBuilder, kernel: Attention, row: Expr) -> Expr:
+    """Rows past the end are computed like the last one, and not stored."""
+    return b.pin(minimum(row, kernel.row.extent - 1), kernel.row.extent)
+
+
+def _compute_scores(b: KernelBuilder, kernel: Attention, scores: Accumulator, first_row: Expr, first_key: Expr) -> None:
+    width = run_width(kernel.position.extent, scores.run)
+    runs = kernel.position.extent // width
+    for r in scores.rows():
+        row = _nearest_row(b, kernel, first_row + scores.row(r))
+        for c in scores.columns(width):
+            run = b.pin(minimum((first_key + scores.column(c)) // width, runs - 1), runs)
+            score = at(kernel.score, [kernel.row, kernel.position], [row, run * width + lane_of(width)])
+            computed = b.evaluate(score.replace(PRODUCT, held(scores.read(r, c, width))), width)
+            for lane in range(width):
+                scores.values[r, c + lane] = computed[lane]
+
+
+def _hide_keys(b: KernelBuilder, kernel: Attention, scores: Accumulator, first_row: Expr, first_key: Expr) -> None:
+    """Only a tile at the end of the keys, or on the causal diagonal, pays for this."""
+    length, last_key = kernel.position.extent, first_key + scores.shape[1] - 1
+    on_diagonal = less(first_row, last_key) if kernel.causal else ZERO
+    for _ in b.when(maximum(less(length - 1, last_key), on_diagonal)):
+        for r in scores.rows():
+            end = minimum(length, first_row + scores.row(r) + 1) if kernel.causal else length
+            for c in scores.columns():
+                scores.values[r, c] = b.select(less(first_key + scores.column(c), end), scores.values[r, c], _NEVER)
+
+
+def _sinks(b: KernelBuilder, kernel: Attention, result: Accumulator, first_row: Expr) -> Registers | None:
+    if kernel.sink.number == _NEVER:
+        return None
+    sinks = b.registers(result.values.shape[0])
+    for r in result.rows():
+        sinks[r] = b.evaluate(at(kernel.sink, [kernel.row], [_nearest_row(b, kernel, first_row + result.row(r))]))
+    return sinks
+
+
+def _store(b: KernelBuilder, kernel: Attention, unit: Unit, result: Accumulator, batch: Expr, first_row: Expr) -> None:
+    rows, columns = kernel.row.extent, kernel.column.extent
+    for tile_row, column, run in unit.results(result, run_width(columns)):
+        for _ in b.when(less(first_row + tile_row, rows) * less(column, columns)):
+            start = b.pin(column // run.width, columns // run.width) * run.width
+            place = [batch, b.pin(first_row + tile_row, rows), start + lane_of(run.width)]
+            b.write(store_at(kernel.store, [kernel.batch, kernel.row, kernel.column], place, run), run.width, ONE)

@@ -1,0 +1,389 @@
+"""Builds a kernel's MLIR. Indices stay `Expr` until an op needs one; data is `Val`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._shapes import flatten
+from ov_mlir_ext._symbolic import (
+    LARGEST_SIZE,
+    ONE,
+    ZERO,
+    Call,
+    Expr,
+    Monomial,
+    Symbol,
+    Translator,
+    equal,
+    expr,
+    maximum,
+    variable,
+)
+from ov_mlir_ext.compiler import mlir
+from ov_mlir_ext.compiler.arguments import Request
+from ov_mlir_ext.compiler.mlir import ir
+from ov_mlir_ext.compiler.targets import Target
+
+FULLY = 0
+_LOCAL = "#gpu.address_space<workgroup>"
+_INDEX_OPS = {"add": "arith.addi", "mul": "arith.muli", "min": "arith.minsi", "max": "arith.maxsi", "xor": "arith.xori"}
+_EQUAL, _NOT_EQUAL, _AT_LEAST, _FLOAT_EQUAL = 0, 1, 5, 1
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    kind: str
+    module: Any
+    inputs: tuple[DType, ...]
+    output: DType
+    group_size: int
+    groups: Expr
+    local_bytes: int
+    reads_sizes: bool
+    calls_primitives: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Val:
+    """A scalar or vector in a register. The operators are for floats."""
+
+    builder: Builder
+    value: mlir.Value
+    dtype: DType
+    width: int = 1
+
+    def __add__(self, other: Val | float) -> Val:
+        return self.builder.arithmetic("arith.addf", self, other)
+
+    def __sub__(self, other: Val | float) -> Val:
+        return self.builder.arithmetic("arith.subf", self, other)
+
+    def __mul__(self, other: Val | float) -> Val:
+        return self.builder.arithmetic("arith.mulf", self, other)
+
+    def __rtruediv__(self, other: float) -> Val:
+        return self.builder.arithmetic("arith.divf", other, self)
+
+    def __neg__(self) -> Val:
+        return self.builder.arithmetic("arith.negf", self)
+
+    def equals(self, number: float) -> Val:
+        return self.builder.arithmetic("arith.cmpf", self, number, dtype=DType.BOOL, predicate=_FLOAT_EQUAL)
+
+    def __getitem__(self, lane: int) -> Val:
+        if self.width == 1:
+            return self
+        return self.builder.op("vector.extract", [self], self.dtype, static_position=ir.DenseI64ArrayAttr.get([lane]))
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A flat buffer in global or local memory."""
+
+    builder: Builder
+    value: mlir.Value
+    dtype: DType
+
+    def load(self, offset: Expr, width: int = 1) -> Val:
+        """`offset` must be a multiple of `width`."""
+        return self.builder.op("vector.load" if width > 1 else "memref.load", [self, offset], self.dtype, width)
+
+    def store(self, offset: Expr, value: Val) -> None:
+        self.builder.statement("vector.store" if value.width > 1 else "memref.store", [value, self, offset])
+
+
+@dataclass(frozen=True)
+class Registers:
+    """A work-item's own array. It stays in registers only if the loops that index it are unrolled."""
+
+    memory: Memory
+    shape: tuple[int, ...]
+    width: int
+
+    def _offset(self, at: Expr | int | tuple[Expr | int, ...]) -> Expr:
+        return flatten([expr(i) for i in (at if isinstance(at, tuple) else [at])], [expr(n) for n in self.shape])
+
+    def __getitem__(self, at: Expr | int | tuple[Expr | int, ...]) -> Val:
+        return self.memory.builder.op("memref.load", [self.memory, self._offset(at)], self.memory.dtype, self.width)
+
+    def __setitem__(self, at: Expr | int | tuple[Expr | int, ...], value: Val | float) -> None:
+        builder = self.memory.builder
+        stored = builder.widen(value, self.width, self.memory.dtype)
+        builder.statement("memref.store", [stored, self.memory, self._offset(at)])
+
+    def fill(self, value: Val | float) -> Registers:
+        for n in self.memory.builder.unrolled(math.prod(self.shape)):
+            Registers(self.memory, (math.prod(self.shape),), self.width)[n] = value
+        return self
+
+
+Operand = Val | Memory | Expr
+
+
+class Builder(Translator[Val]):
+    """Loops are generators: `for i in builder.loop(n)` runs its body once, and that becomes the loop's region."""
+
+    def __init__(self, kind: str, request: Request, target: Target) -> None:
+        super().__init__()
+        self.kind, self.request, self.target = kind, request, target
+        self.group_size, self.thread, self.groups = 1, ZERO, ZERO
+        self.scoped: list[dict[Any, Val]] = [self.known]
+        self._symbols: dict[Symbol, Val] = {}
+        self._ages: dict[Symbol, int] = {}
+        self._local_top = self._local_peak = 0
+        self._primitives: dict[str, Any] = {}
+        self._sizes: Memory | None = None
+        self.module = ir.Module.create()
+        self._function = self._declare(kind, ir.FunctionType.get([], []), "public")
+        dtypes = [*request.inputs, request.output]
+        self._entry = self._function.regions[0].blocks.append(*map(self._buffer_type, dtypes))
+        self._block = self._entry
+        *self.inputs, self.output = (Memory(self, v, t) for v, t in zip(self._entry.arguments, dtypes, strict=True))
+
+    def finish(self) -> Scheduled:
+        self.statement("func.return", [])
+        signature = ir.FunctionType.get([argument.type for argument in self._entry.arguments], [])
+        self._function.attributes["function_type"] = ir.TypeAttr.get(signature)
+        mlir.run_passes(self.module, "canonicalize, cse")
+        inputs = self.request.inputs + (DType.I32,) * (self._sizes is not None)
+        return Scheduled(
+            self.kind,
+            self.module,
+            inputs,
+            self.request.output,
+            self.group_size,
+            self.groups,
+            self._local_peak,
+            reads_sizes=self._sizes is not None,
+            calls_primitives=bool(self._primitives),
+        )
+
+    # Ops
+
+    def _declare(self, name: str, signature: Any, visibility: str) -> mlir.Operation:
+        attributes = {
+            "sym_name": ir.StringAttr.get(name),
+            "sym_visibility": ir.StringAttr.get(visibility),
+            "function_type": ir.TypeAttr.get(signature),
+        }
+        return ir.Operation.create(
+            "func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(self.module.body)
+        )
+
+    def _buffer_type(self, dtype: DType) -> Any:
+        return ir.Type.parse(f"memref<?x{dtype.value}>")
+
+    def _type(self, dtype: DType, width: int = 1) -> Any:
+        return ir.Type.parse(dtype.value if width == 1 else f"vector<{width}x{dtype.value}>")
+
+    def statement(
+        self, name: str, operands: Sequence[Operand], results: Sequence[Any] = (), regions: int = 0, **attributes: Any
+    ) -> mlir.Operation:
+        values = [(self(operand) if isinstance(operand, Expr) else operand).value for operand in operands]
+        return ir.Operation.create(
+            name, results, values, attributes, regions=regions, ip=ir.InsertionPoint(self._block)
+        )
+
+    def op(self, name: str, operands: Sequence[Operand], dtype: DType, width: int = 1, **attributes: Any) -> Val:
+        return Val(
+            self, self.statement(name, operands, [self._type(dtype, width)], **attributes).results[0], dtype, width
+        )
+
+    def number(self, value: float, dtype: DType = DType.F32) -> Val:
+        type_ = self._type(dtype)
+        attribute = ir.FloatAttr.get(type_, value) if dtype.is_float else ir.IntegerAttr.get(type_, int(value))
+        return self.op("arith.constant", [], dtype, value=attribute)
+
+    def widen(self, value: Val | float, width: int, dtype: DType = DType.F32) -> Val:
+        value = value if isinstance(value, Val) else self.number(value, dtype)
+        return value if value.width == width else self.op("vector.broadcast", [value], value.dtype, width)
+
+    def vector(self, parts: Sequence[Val]) -> Val:
+        return parts[0] if len(parts) == 1 else self.op("vector.from_elements", parts, parts[0].dtype, len(parts))
+
+    def arithmetic(
+        self, name: str, *operands: Val | float, dtype: DType | None = None, predicate: int | None = None
+    ) -> Val:
+        """Scalars are broadcast. Unless given, the result's type is that of the last operand."""
+        width = max(operand.width if isinstance(operand, Val) else 1 for operand in operands)
+        values = [self.widen(operand, width) for operand in operands]
+        attributes = {} if predicate is None else {"predicate": ir.IntegerAttr.get(self._type(DType.I64), predicate)}
+        return self.op(name, values, dtype or values[-1].dtype, width, **attributes)
+
+    def select(self, condition: Val | Expr, then: Val | float, otherwise: Val | float) -> Val:
+        return self.arithmetic("arith.select", self.truth(condition), then, otherwise)
+
+    def convert_float(self, value: Val, dtype: DType) -> Val:
+        """From or to f32."""
+        if value.dtype is dtype:
+            return value
+        return self.arithmetic("arith.extf" if dtype is DType.F32 else "arith.truncf", value, dtype=dtype)
+
+    def primitive(self, name: str, operands: Sequence[Operand] = (), dtype: DType | None = None, width: int = 1) -> Any:
+        """Calls a function of the target's .cl file. The result is a `Val` if it has a type."""
+        results = [self._type(dtype, width)] if dtype else []
+        call = self.statement("func.call", operands, results, callee=ir.FlatSymbolRefAttr.get(f"mlir_{name}"))
+        if name not in self._primitives:
+            signature = ir.FunctionType.get([operand.type for operand in call.operands], results)
+            self._primitives[name] = self._declare(f"mlir_{name}", signature, "private")
+        return Val(self, call.results[0], dtype, width) if dtype else None
+
+    # Indices
+
+    def constant(self, value: int) -> Val:
+        return self.number(value, DType.INDEX)
+
+    def symbol(self, symbol: Symbol) -> Val:
+        return self._symbols[symbol]
+
+    def apply(self, function: str, *arguments: Expr) -> Val:
+        first = arguments[0]
+        if function == "floordiv":
+            divisor = arguments[1]
+            is_signed = first.bounds[0] < 0 or divisor.bounds[0] < 0
+            # Index arithmetic may be hoisted out of the loop that an empty dimension skips, so 0 never divides.
+            safe = maximum(divisor, 1) if divisor.bounds[0] >= 0 else divisor + equal(divisor, 0)
+            return self.op("arith.floordivsi" if is_signed else "arith.divui", [first, safe], DType.INDEX)
+        if function == "select":
+            return self.op("arith.select", [self.truth(first), *arguments[1:]], DType.INDEX)
+        if function in ("zero", "nonnegative"):
+            holds = self._compare_to_zero(first, _EQUAL if function == "zero" else _AT_LEAST)
+            return self.op("arith.select", [holds, ONE, ZERO], DType.INDEX)
+        return self.op(_INDEX_OPS[function], arguments, DType.INDEX)
+
+    def lateness(self, term: tuple[Monomial, int]) -> float:
+        """Terms of inner loops come last, so that the sum of the others is computed outside them."""
+        return max((self._ages.get(s, -1) for atom in term[0] for s in atom.symbols), default=math.inf)
+
+    def _compare_to_zero(self, value: Expr, predicate: int) -> Val:
+        return self.arithmetic("arith.cmpi", self(value), self(0), dtype=DType.BOOL, predicate=predicate)
+
+    def truth(self, condition: Val | Expr) -> Val:
+        if isinstance(condition, Val):
+            return condition
+        if len(condition.terms) == 1 and condition.terms[0][1] == 1 and condition.terms[0][0]:
+            atoms = condition.terms[0][0]
+            if all(isinstance(atom, Call) and atom.function == "nonnegative" for atom in atoms):
+                tests = [
+                    self._compare_to_zero(atom.arguments[0], _AT_LEAST) for atom in atoms if isinstance(atom, Call)
+                ]
+                return reduce(lambda a, b: self.arithmetic("arith.andi", a, b), tests)
+        return self._compare_to_zero(condition, _NOT_EQUAL)
+
+    def pin(self, value: Val | Expr, extent: Expr | int) -> Expr:
+        """A variable for `value`, with the promise that it is below `extent`."""
+        if isinstance(value, Expr) and value.constant is not None:
+            return value
+        pinned = variable(f"k{len(self._symbols)}", extent)
+        if pinned is not ZERO:
+            known = self(value) if isinstance(value, Expr) else value
+            self._ages[pinned.symbol] = len(self._symbols)
+            self._symbols[pinned.symbol] = known
+        return pinned
+
+    # Control
+
+    @contextmanager
+    def _inside(self, block: Any) -> Iterator[None]:
+        outer, marks = self._block, [len(memo) for memo in self.scoped]
+        self._block = block
+        yield
+        self._block = outer
+        for memo, mark in zip(self.scoped, marks, strict=True):
+            while len(memo) > mark:
+                memo.popitem()
+
+    def loop(
+        self, stop: Expr | int, start: Expr = ZERO, step: Expr | Val = ONE, unroll: int | None = None
+    ) -> Iterator[Expr]:
+        stop = expr(stop)
+        if stop is ZERO:
+            return
+        if stop is ONE and start is ZERO:
+            yield ZERO
+            return
+        attributes = {} if unroll is None else {"unroll": ir.IntegerAttr.get(self._type(DType.I64), unroll)}
+        loop = self.statement("scf.for", [start, stop, step], regions=1, **attributes)
+        block = loop.regions[0].blocks.append(self._type(DType.INDEX))
+        with self._inside(block):
+            yield self.pin(Val(self, block.arguments[0], DType.INDEX), stop)
+            self.statement("scf.yield", [])
+
+    def unrolled(self, count: int) -> Iterator[Expr]:
+        return self.loop(count, unroll=FULLY)
+
+    def when(self, condition: Expr | Val) -> Iterator[None]:
+        """`for _ in builder.when(c)`: a `with` couldn't skip the body for a condition that never holds."""
+        if condition is ONE:
+            yield
+        elif condition is not ZERO:
+            branch = self.statement("scf.if", [self.truth(condition)], regions=2)
+            with self._inside(branch.regions[0].blocks.append()):
+                yield
+                self.statement("scf.yield", [])
+
+    def branch(
+        self, condition: Expr, then: Callable[[], Val], otherwise: Callable[[], Val], dtype: DType, width: int
+    ) -> Val:
+        """Computes only the side that `condition` picks."""
+        if condition.constant is not None:
+            return self.widen((otherwise if condition is ZERO else then)(), width)
+        branch = self.statement("scf.if", [self.truth(condition)], [self._type(dtype, width)], regions=2)
+        for region, side in zip(branch.regions, (then, otherwise), strict=True):
+            with self._inside(region.blocks.append()):
+                self.statement("scf.yield", [self.widen(side(), width)])
+        return Val(self, branch.results[0], dtype, width)
+
+    def barrier(self) -> None:
+        self.statement("gpu.barrier", [])
+
+    def work_groups(self, count: Expr, size: int) -> Iterator[Expr]:
+        """The kernel's outermost loop. With a dynamic count, however many groups were launched share the work."""
+        self.groups, self.group_size = count, size
+        self._load_sizes()
+        x = ir.Attribute.parse("#gpu.dim<x>")
+        self.thread = self.pin(self.op("gpu.thread_id", [], DType.INDEX, dimension=x), size)
+        group = self.op("gpu.block_id", [], DType.INDEX, dimension=x)
+        if count.constant is not None:
+            yield from [] if count is ZERO else [self.pin(group, count)]
+            return
+        stride = self.op("gpu.grid_dim", [], DType.INDEX, dimension=x)
+        for index in self.loop(count, self.pin(group, LARGEST_SIZE), stride):
+            yield index
+            if self._local_peak:
+                self.barrier()
+
+    def _load_sizes(self) -> None:
+        if self.request.sizes:
+            argument = self._entry.add_argument(self._buffer_type(DType.I32), ir.Location.current)
+            self._sizes = Memory(self, argument, DType.I32)
+            for position, symbol in enumerate(self.request.sizes):
+                self._symbols[symbol] = self.op("arith.index_cast", [self._sizes.load(expr(position))], DType.INDEX)
+
+    # Memory
+
+    def registers(self, *shape: int, dtype: DType = DType.F32, width: int = 1) -> Registers:
+        type_ = ir.MemRefType.get([math.prod(shape)], self._type(dtype, width))
+        allocation = self.statement("memref.alloca", [], [type_], operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
+        return Registers(Memory(self, allocation.results[0], dtype), shape, width)
+
+    def local(self, dtype: DType, count: int) -> Memory:
+        arena = self.statement("gpu.dynamic_shared_memory", [], [ir.Type.parse(f"memref<?xi8, {_LOCAL}>")]).results[0]
+        type_ = ir.Type.parse(f"memref<?x{dtype.value}, {_LOCAL}>")
+        view = self.statement(
+            "memref.view", [Memory(self, arena, DType.I8), expr(self._local_top), expr(count)], [type_]
+        )
+        self._local_top += -(-dtype.bytes_for(count) // 128) * 128
+        self._local_peak = max(self._local_peak, self._local_top)
+        return Memory(self, view.results[0], dtype)
+
+    def reuse_local(self) -> None:
+        """Waits for all work-items, and then hands out local memory from its start again."""
+        self.barrier()
+        self._local_top = 0

@@ -1,0 +1,77 @@
+"""The contraction kernel: a work-group multiplies its way along one tile of the result."""
+
+from __future__ import annotations
+
+from ov_mlir_ext._shapes import unflatten
+from ov_mlir_ext._symbolic import ONE, ZERO, Expr, ceil_divide, less, product
+from ov_mlir_ext.compiler.kernels import Contraction
+from ov_mlir_ext.compiler.runs import lane_of, run_width
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, store_at
+from ov_mlir_ext.compiler.schedules.sizing import fastest, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.tiles import Operand, Tile, TileCopy, TileLayout, pipelined
+from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit
+from ov_mlir_ext.compiler.targets import Tiling
+
+
+def _operands(kernel: Contraction, batch: Expr) -> tuple[Operand, Operand]:
+    left, right = (at(value, [kernel.batch], [batch]) for value in (kernel.left, kernel.right))
+    return Operand(left, kernel.row, kernel.depth), Operand(right, kernel.column, kernel.depth)
+
+
+def _layouts(kernel: Contraction, tiling: Tiling) -> tuple[TileLayout, TileLayout]:
+    left, right = _operands(kernel, kernel.batch)
+    return (
+        TileLayout(kernel.operand_type, tiling.rows, tiling.step, left.lies_along_outer),
+        TileLayout(kernel.operand_type, tiling.columns, tiling.step, right.lies_along_outer),
+    )
+
+
+def _choose_tiling(b: KernelBuilder, kernel: Contraction) -> Tiling:
+    def fits(tiling: Tiling) -> bool:
+        unit = Unit.make(b, kernel.operand_type, tiling)
+        operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, tiling))
+        needed = max(operands, unit.result_bytes(tiling.rows, tiling.columns))
+        return needed <= b.target.local_memory and unit.group_size <= b.target.max_group_size
+
+    batch, rows, columns = typical(kernel.batch.extent, 4), typical(kernel.row.extent), typical(kernel.column.extent)
+    return fastest(
+        b,
+        filter(fits, Unit.candidates(b.target, kernel.operand_type).contraction),
+        groups=lambda tiling: batch * tiles_over(rows, tiling.rows) * tiles_over(columns, tiling.columns),
+        area=lambda tiling: tiling.rows * tiling.columns,
+    )
+
+
+def build(b: KernelBuilder, kernel: Contraction) -> None:
+    tiling = _choose_tiling(b, kernel)
+    unit, layouts = Unit.make(b, kernel.operand_type, tiling), _layouts(kernel, tiling)
+    grid = [
+        kernel.batch.extent,
+        ceil_divide(kernel.row.extent, tiling.rows),
+        ceil_divide(kernel.column.extent, tiling.columns),
+    ]
+    steps = ceil_divide(kernel.depth.extent, tiling.step)
+    for group in b.work_groups(product(grid), unit.group_size):
+        batch, row_tile, column_tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
+        corner = row_tile * tiling.rows, column_tile * tiling.columns
+        left, right = (
+            TileCopy(b, operand, Tile.allocate(b, layout, tiling.stages), (start, ZERO), (0, tiling.step))
+            for operand, layout, start in zip(_operands(kernel, batch), layouts, corner, strict=True)
+        )
+        sums = unit.accumulator(*layouts)
+        for _, stage in pipelined(b, [left, right], steps, steps, tiling.stages):
+            unit.multiply(sums, left.tile.at_stage(stage), right.tile.at_stage(stage))
+        _store(b, kernel, unit, sums, batch, corner)
+
+
+def _store(
+    b: KernelBuilder, kernel: Contraction, unit: Unit, sums: Accumulator, batch: Expr, corner: tuple[Expr, Expr]
+) -> None:
+    rows = kernel.row.extent
+    for tile_row, tile_column, run in unit.results(sums, min(run_width(r.column.extent) for r in kernel.ranges)):
+        row = corner[0] + tile_row
+        for part in kernel.ranges:
+            column, runs = (corner[1] + tile_column - part.first) // run.width, part.column.extent // run.width
+            for _ in b.when(less(row, rows) * less(-1, column) * less(column, runs)):
+                place = [batch, b.pin(row, rows), b.pin(column, runs) * run.width + lane_of(run.width)]
+                b.write(store_at(part.store, [kernel.batch, kernel.row, part.column], place, run), run.width, ONE)

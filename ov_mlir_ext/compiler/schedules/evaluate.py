@@ -1,0 +1,124 @@
+"""Clones fused computations into a kernel, for one element or for a run of neighbours at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._shapes import binding
+from ov_mlir_ext._symbolic import Expr, Symbol, expr
+from ov_mlir_ext.compiler.arguments import Request
+from ov_mlir_ext.compiler.kernels import Store
+from ov_mlir_ext.compiler.runs import is_run, lane_of
+from ov_mlir_ext.compiler.scalar import PRODUCT, Scalar, node, resize
+from ov_mlir_ext.compiler.schedules.builder import Builder, Val
+from ov_mlir_ext.compiler.targets import Target
+
+_INTEGER_CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arith.extui", "arith.trunci")
+
+
+def computed_as(dtype: DType) -> DType:
+    """Narrow floats are computed in f32, and rounded only by an explicit `truncf` or a store."""
+    return DType.F32 if dtype.is_float else {DType.INDEX: DType.I64, DType.I4: DType.I32}.get(dtype, dtype)
+
+
+def held(value: Val) -> Scalar:
+    """A value in a register, as a part of a computation."""
+    return node("value", value.dtype, indices=[lane_of(value.width)], detail=value)
+
+
+def at(value: Scalar, variables: Sequence[Expr], indices: Sequence[Expr]) -> Scalar:
+    return value.substitute(binding(variables, indices))
+
+
+def store_at(store: Store, variables: Sequence[Expr], indices: Sequence[Expr], product: Val | None = None) -> Store:
+    values = binding(variables, indices)
+    value = store.value.substitute(values)
+    return Store(value.replace(PRODUCT, held(product)) if product else value, store.offset.substitute(values))
+
+
+def aligned_start(offset: Expr, width: int) -> Expr | None:
+    """Where a run starts, if its lanes are neighbours in memory and it is aligned to its own size."""
+    start = offset - lane_of(width)
+    return start if is_run(offset, lane_of(width)) and start.factor % width == 0 else None
+
+
+def _lanes(width: int) -> list[dict[Symbol, Expr]]:
+    return [binding([lane_of(width)], [expr(n)]) for n in range(width)]
+
+
+class KernelBuilder(Builder):
+    """A computation that depends on `lane_of(width)` gives a vector. Each is computed once in a scope."""
+
+    def __init__(self, kind: str, request: Request, target: Target) -> None:
+        super().__init__(kind, request, target)
+        self._computed: dict[Scalar, Val] = {}
+        self.scoped.append(self._computed)
+
+    def evaluate(self, value: Scalar, width: int = 1) -> Val:
+        return self.widen(self._value(value, width), width)
+
+    def write(self, store: Store, width: int, only_if: Expr) -> None:
+        """Computes first and then branches, so the indices must be valid even where nothing is stored."""
+        value, dtype = store.value, self.output.dtype
+        if value.op == "arith.truncf" and value.dtype is dtype:
+            value = value.operands[0]
+        if dtype.is_float:
+            result = self.convert_float(self.evaluate(value, width), dtype)
+        else:
+            result = self.evaluate(resize(value, dtype, self.request.output_is_unsigned), width)
+        for _ in self.when(only_if):
+            if start := aligned_start(store.offset, width):
+                self.output.store(start, result)
+            else:
+                for n, lane in enumerate(_lanes(width)):
+                    self.output.store(store.offset.substitute(lane), result[n])
+
+    def _value(self, value: Scalar, width: int) -> Val:
+        if value not in self._computed:
+            self._computed[value] = self._compute(value, width if value.depends_on(lane_of(width)) else 1)
+        return self._computed[value]
+
+    def _lane_by_lane(self, value: Scalar, width: int) -> Val:
+        return self.vector([self._value(value.substitute(lane), 1) for lane in _lanes(width)])
+
+    def _compute(self, value: Scalar, width: int) -> Val:
+        lane, dtype = lane_of(width), computed_as(value.dtype)
+        match value.op:
+            case "constant":
+                return self.number(float(value.detail) if dtype.is_float else int(value.detail), dtype)
+            case "value":
+                register: Val = value.detail
+                return register if width > 1 else register[value.indices[0].constant or 0]
+            case "index" if width == 1:
+                return self.op("arith.index_cast", value.indices, dtype)
+            case "load" if start := aligned_start(value.indices[0], width):
+                loaded = self.inputs[value.detail.position].load(start, width)
+                return self.convert_float(loaded, dtype) if dtype.is_float else loaded
+            case "choose" if not value.indices[0].depends_on(lane):
+                then, otherwise = value.operands
+                sides = lambda: self._value(then, width), lambda: self._value(otherwise, width)
+                return self.branch(value.indices[0], *sides, dtype, width)
+            case "let" if not value.operands[0].depends_on(lane):
+                return self._look_up(value, width)
+            case "index" | "load" | "choose" | "let":
+                return self._lane_by_lane(value, width)
+        operands = [self._value(operand, width) for operand in value.operands]
+        if value.op in ("arith.extf", "retype", "nibble") or (
+            value.op in _INTEGER_CASTS and operands[0].dtype is dtype
+        ):
+            return operands[0]
+        if value.op == "arith.truncf":
+            return self.convert_float(self.convert_float(operands[0], value.dtype), dtype)
+        if value.op.startswith("arith.index_cast"):
+            widening = "arith.extui" if value.op.endswith("ui") else "arith.extsi"
+            return self.arithmetic(widening if dtype is DType.I64 else "arith.trunci", *operands, dtype=dtype)
+        return self.arithmetic(value.op, *operands, dtype=dtype, predicate=value.detail)
+
+    def _look_up(self, let: Scalar, width: int) -> Val:
+        (position, element), (index,) = let.operands, let.indices
+        last = self.op("arith.index_cast", [index.extent - 1], DType.I64)
+        clamped = self.arithmetic("arith.minsi", self._value(position, 1), last)
+        clamped = self.arithmetic("arith.maxsi", clamped, self.number(0, DType.I64))
+        pinned = self.pin(self.op("arith.index_cast", [clamped], DType.INDEX), index.extent)
+        return self._value(at(element, [index], [pinned]), width)

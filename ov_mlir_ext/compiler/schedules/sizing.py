@@ -1,0 +1,58 @@
+"""Estimates that the schedules choose their shapes by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from ov_mlir_ext._errors import CompileError
+from ov_mlir_ext._symbolic import Expr
+from ov_mlir_ext.compiler.scalar import Scalar
+from ov_mlir_ext.compiler.schedules.builder import Builder
+from ov_mlir_ext.compiler.targets import Tiling
+
+_TYPICAL_DYNAMIC_SIZE = 1024
+_BYTES_AN_ACCESS = 16
+
+
+def typical(extent: Expr, dynamic: int = _TYPICAL_DYNAMIC_SIZE) -> int:
+    """The extent, or a guess at one that is known only at run time."""
+    return extent.constant if extent.constant is not None else int(min(extent.bounds[1], extent.factor * dynamic))
+
+
+def tiles_over(extent: int, tile: int) -> int:
+    return -(-extent // tile)
+
+
+def round_up(extent: int, multiple: int) -> int:
+    return tiles_over(extent, multiple) * multiple
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def group_size_up_to(b: Builder, wanted: int) -> int:
+    return min(wanted, 1 << b.target.max_group_size.bit_length() - 1)
+
+
+def widest_run(b: Builder, value: Scalar) -> int:
+    """As many elements as make one full access to the widest of the big tensors that a kernel touches."""
+    loads = value.find("load")
+    most = max((len(load.symbols) for load in loads), default=0)
+    widths = [load.dtype.bits for load in loads if len(load.symbols) == most]
+    return min(8, _BYTES_AN_ACCESS * 8 // max(b.output.dtype.bits, *widths, 8))
+
+
+def fastest(
+    b: Builder, candidates: Iterable[Tiling], groups: Callable[[Tiling], int], area: Callable[[Tiling], int]
+) -> Tiling:
+    """The tiling whose busiest compute unit finishes first."""
+
+    def time(tiling: Tiling) -> float:
+        return tiles_over(groups(tiling), b.target.compute_units) * area(tiling) / tiling.speed
+
+    best = min(candidates, key=time, default=None)
+    if best is None:
+        limits = f"{b.target.local_memory} bytes of local memory and work-groups of {b.target.max_group_size}"
+        raise CompileError(f"no {b.kind} kernel fits a device with {limits}")
+    return best

@@ -1,0 +1,40 @@
+#ifdef WIDE_INDEX
+typedef long mlir_index;
+typedef ulong mlir_uindex;
+#else
+typedef int mlir_index;
+typedef uint mlir_uindex;
+#endif
+
+#ifndef MLIR_UNROLL
+#define MLIR_UNROLL _Pragma("unroll")
+#endif
+#define MLIR_INLINE static inline __attribute__((always_inline))
+
+MLIR_INLINE mlir_index mlir_floor_divide(mlir_index a, mlir_index b) { return a / b - (a % b != 0 && (a ^ b) < 0); }
+
+/* The GPU plugin may hand over a float input as half, and any input at an odd offset. */
+#define MLIR_HALVES(in, at) ((const __global half*)in + at)
+#define MLIR_READ(type, access, n, in, at) \
+  (in##_ALIGNED ? as_##type(*(const __global access*)(in + at)) : vload##n(0, in + at))
+#define MLIR_READ_FLOAT(in, at) (in##_HALF ? vload_half(0, MLIR_HALVES(in, at)) : in[at])
+#define MLIR_READ_FLOATS(n, in, at) \
+  (in##_HALF ? vload_half##n(0, MLIR_HALVES(in, at)) : MLIR_READ(float##n, float##n, n, in, at))
+
+/* Conversions between float and the bits of f16 and bf16. They round to nearest even and keep NaN. */
+#define MLIR_CONVERSIONS(width, n) \
+  MLIR_INLINE float##n mlir_from_f16_##width(ushort##n bits) { return vload_half##n(0, (const half*)&bits); } \
+  MLIR_INLINE ushort##n mlir_to_f16_##width(float##n x) { \
+    ushort##n bits; \
+    vstore_half##n(x, 0, (half*)&bits); \
+    return bits; \
+  } \
+  MLIR_INLINE float##n mlir_from_bf16_##width(ushort##n bits) { return as_float##n(convert_uint##n(bits) << 16); } \
+  MLIR_INLINE ushort##n mlir_to_bf16_##width(float##n x) { \
+    uint##n bits = as_uint##n(x); \
+    return convert_ushort##n(select(bits + 0x7fffu + (bits >> 16 & 1u), bits | 0x400000u, isnan(x)) >> 16); \
+  }
+MLIR_CONVERSIONS(1, )
+MLIR_CONVERSIONS(2, 2)
+MLIR_CONVERSIONS(4, 4)
+MLIR_CONVERSIONS(8, 8)

@@ -1,0 +1,59 @@
+"""What the schedules know about a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+
+from ov_mlir_ext._dtypes import DType
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A work-group computes `rows` x `columns` results, going `step` deep at a time through `stages` buffers.
+
+    Its workers (sub-groups on a matrix unit, else work-items) stand in a grid of `workers`. For attention, `columns`
+    are the keys of one step. `speed` is the share of the best tiling's throughput, on a full device.
+    """
+
+    rows: int
+    columns: int
+    workers: tuple[int, int]
+    step: int = 0
+    stages: int = 2
+    speed: float = 1.0
+    largest_head: int = 256
+    holds_query: bool = False
+
+
+@dataclass(frozen=True)
+class Tilings:
+    """The candidates for each kind of kernel."""
+
+    attention: tuple[Tiling, ...] = ()
+    contraction: tuple[Tiling, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """`primitives` names the .cl file with what `matrix_types` and `exchange_width` promise."""
+
+    name: str
+    local_memory: int
+    max_group_size: int
+    compute_units: int
+    build_options: str
+    scalar_tilings: Tilings
+    primitives: str | None = None
+    exchange_width: int = 1
+    matrix_types: tuple[DType, ...] = ()
+    matrix_tilings: Tilings = Tilings()
+
+    def prelude(self, with_primitives: bool) -> str:
+        return _read("common.cl") + (_read(self.primitives) if with_primitives and self.primitives else "")
+
+
+@cache
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -1,0 +1,54 @@
+/* Tensor-core primitives in PTX, for compute capability 8.0 and up. nvidia_twin.cl says what each one does. */
+#define MLIR_BEGIN_KERNEL(group_size)
+#define MLIR_SHARED(pointer) ((uint)(size_t)(pointer))
+
+#define MLIR_MATRIX_PRIMITIVES(type) \
+  MLIR_INLINE float4 mlir_mma_##type(int4 a, int b0, int b1, float4 c) { \
+    float c0 = c.x, c1 = c.y, c2 = c.z, c3 = c.w; \
+    __asm__("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32" \
+            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+            : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) \
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1)); \
+    return (float4)(c0, c1, c2, c3); \
+  } \
+  MLIR_INLINE int mlir_pack_##type(float low, float high) { \
+    int packed; \
+    __asm__("cvt.rn." #type "x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low)); \
+    return packed; \
+  }
+MLIR_MATRIX_PRIMITIVES(f16)
+MLIR_MATRIX_PRIMITIVES(bf16)
+
+#define MLIR_LOAD_MATRICES(name, flag) \
+  MLIR_INLINE int4 name(const __local ushort* tile, mlir_index at) { \
+    int a, b, c, d; \
+    __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4" flag ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) \
+                     : "r"(MLIR_SHARED(tile) + 2 * (uint)at) \
+                     : "memory"); \
+    return (int4)(a, b, c, d); \
+  }
+MLIR_LOAD_MATRICES(mlir_load_matrices, "")
+MLIR_LOAD_MATRICES(mlir_load_matrices_transposed, ".trans")
+
+MLIR_INLINE void mlir_copy_async(__local ushort* tile, mlir_index to, const __global ushort* in, mlir_index from,
+                                 int inside) {
+  __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                   :
+                   : "r"(MLIR_SHARED(tile) + 2 * (uint)to), "l"(in + from), "r"(inside ? 16 : 0)
+                   : "memory");
+}
+#define mlir_commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")
+#define mlir_await_copies(pending) __asm__ volatile("cp.async.wait_group %0;" ::"n"((int)(pending)) : "memory")
+
+MLIR_INLINE float mlir_exchange(float x, mlir_index distance) {
+  float other;
+  __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(other) : "f"(x), "r"((int)distance));
+  return other;
+}
+
+MLIR_INLINE float mlir_fast_exp2(float x) {
+  float power;
+  __asm__("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}

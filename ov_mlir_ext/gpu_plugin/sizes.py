@@ -1,0 +1,122 @@
+"""Dynamic sizes inside the plugin's graph.
+
+The plugin builds a custom layer again for each new shape. So layers see only flat buffers, padded to a capacity
+that doubles when it is outgrown, and read the true sizes from a small tensor. Shape inference can't read that
+tensor's values, so its *shape* tells the rest: [doublings + 1, failed check + 1, 1, number of sizes].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from ov_mlir_ext._program import Program
+from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, Translator, from_atom, select
+
+_LEAST_CAPACITY = 64
+_MOST_IDLE_ELEMENTS = 2**24  # the least capacity shrinks where one position is a large tensor by itself
+
+
+def integers(*values: int) -> ov.Node:
+    return ops.constant(np.array(values, np.int32))
+
+
+_OPS: dict[str, Callable[..., ov.Node]] = {
+    "add": ops.add,
+    "mul": ops.multiply,
+    "min": ops.minimum,
+    "max": ops.maximum,
+}
+
+
+class Sizes(Translator[ov.Node]):
+    """Expressions as native nodes of one i32 element each, which the plugin runs on the host when a shape changes."""
+
+    def __init__(self, program: Program, inputs: Sequence[ov.Output]) -> None:
+        super().__init__()
+        self._program, self._inputs = program, inputs
+        self._sources = {source.symbol: source for source in program.interface.sizes}
+        self._doublings: dict[Expr, ov.Node] = {}
+        self._tensors: dict[Expr | None, ov.Output] = {}
+        self._largest_factor: dict[Expr, int] = {}
+        for buffer in program.buffers:
+            if buffer.elements.constant is None:
+                positions = _positions(buffer.elements)
+                self._largest_factor[positions] = max(self._largest_factor.get(positions, 1), buffer.elements.factor)
+
+    def constant(self, value: int) -> ov.Node:
+        return integers(max(-LARGEST_SIZE, min(value, LARGEST_SIZE)))
+
+    def symbol(self, symbol: Symbol) -> ov.Node:
+        source = self._sources[symbol]
+        return ops.gather(ops.shape_of(self._inputs[source.input], "i32"), integers(source.axis), 0)
+
+    def apply(self, function: str, *arguments: Expr) -> ov.Node:
+        first, *others = map(self, arguments)
+        if function == "floordiv":
+            divisor = ops.select(ops.equal(others[0], self(0)), self(1), others[0])
+            if min(argument.bounds[0] for argument in arguments) < 0:  # the plugin's Divide may round towards zero
+                first = ops.subtract(first, ops.floor_mod(first, divisor))
+            return ops.divide(first, divisor)
+        if function == "select":
+            return ops.select(ops.not_equal(first, self(0)), *others)
+        if function in ("zero", "nonnegative"):
+            return ops.select(
+                (ops.equal if function == "zero" else ops.greater_equal)(first, self(0)), self(1), self(0)
+            )
+        return _OPS[function](first, *others)
+
+    def shape(self, extents: Sequence[Expr]) -> ov.Node:
+        return ops.concat([self(extent) for extent in extents], 0) if extents else integers()
+
+    def least_elements(self, elements: Expr) -> int:
+        if elements.constant is not None:
+            return elements.constant
+        return elements.factor * self._least_positions(_positions(elements))
+
+    def _least_positions(self, positions: Expr) -> int:
+        room = max(_MOST_IDLE_ELEMENTS // self._largest_factor[positions], 1)
+        return min(_LEAST_CAPACITY, 1 << room.bit_length() - 1)
+
+    def _steps(self, positions: Expr) -> list[int]:
+        least = self._least_positions(positions)
+        return [least << n for n in range(32 - least.bit_length())]
+
+    def doublings(self, elements: Expr) -> ov.Node:
+        positions = _positions(elements)
+        if positions not in self._doublings:
+            outgrown = ops.select(
+                ops.greater(self(positions), integers(*self._steps(positions)[:-1])), self(1), self(0)
+            )
+            self._doublings[positions] = ops.reduce_sum(outgrown, integers(0), keep_dims=True)
+        return self._doublings[positions]
+
+    def capacity(self, elements: Expr) -> ov.Node:
+        positions = ops.gather(integers(*self._steps(_positions(elements))), self.doublings(elements), 0)
+        return ops.multiply(positions, self(elements.factor))
+
+    @cached_property
+    def _failed_check(self) -> Expr:
+        failed = ZERO
+        for number, check in reversed(list(enumerate(self._program.interface.checks, 1))):
+            failed = select(check.holds, failed, number)
+        return failed
+
+    def tensor(self, elements: Expr) -> ov.Output:
+        """The last input of a layer that writes this many elements."""
+        key = None if elements.constant is not None else _positions(elements)
+        if key not in self._tensors:
+            rows = self(1) if key is None else ops.add(self.doublings(elements), self(1))
+            shape = ops.concat([rows, self(self._failed_check + 1), integers(1, len(self._sources))], 0)
+            self._tensors[key] = ops.broadcast(
+                self.shape([from_atom(symbol) for symbol in self._sources]), shape
+            ).output(0)
+        return self._tensors[key]
+
+
+def _positions(elements: Expr) -> Expr:
+    return elements // elements.factor

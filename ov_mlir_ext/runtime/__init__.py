@@ -1,0 +1,1 @@
+"""Builds a `Program`'s kernels and enqueues them. Private. It knows neither MLIR nor OpenVINO."""

@@ -1,0 +1,91 @@
+"""A command queue, with the kernels and scratch memory that all programs on it share."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import numpy.typing as npt
+import pyopencl as cl
+
+from ov_mlir_ext._errors import DeviceError
+from ov_mlir_ext._program import WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext.runtime.discovery import describe_device, label
+
+Bytes = npt.NDArray[np.uint8]
+
+_SMALLEST_BUFFER = 64  # OpenCL has no empty buffers
+_HEADROOM = 1.5
+
+
+class Device:
+    """Hold `lock` from taking scratch memory until the last command that uses it is enqueued."""
+
+    _open: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
+    _opening = threading.Lock()
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self.queue, self.context, self.label = queue, queue.context, label(queue.device)
+        self.info = describe_device(queue.device)
+        self.is_in_order = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        self.lock = threading.RLock()
+        self._largest_buffer: int = queue.device.max_mem_alloc_size
+        self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
+        self._scratch: dict[int, cl.Buffer] = {}
+
+    @classmethod
+    def of(cls, queue: cl.CommandQueue) -> Device:
+        with cls._opening:
+            device = cls._open.get(queue.int_ptr) or cls(queue)
+            cls._open[queue.int_ptr] = device
+            return device
+
+    def build(self, kernels: Iterable[Kernel], wide_index: bool) -> dict[Kernel, cl.Kernel]:
+        wanted = list(dict.fromkeys(kernels))
+        with self.lock:
+            missing = [kernel for kernel in wanted if (kernel, wide_index) not in self._kernels]
+            if missing:
+                with warnings.catch_warnings(), ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
+                    warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
+                    programs = list(pool.map(lambda kernel: self._build(kernel, wide_index), missing))
+                for kernel, program in zip(missing, programs, strict=True):
+                    self._kernels[kernel, wide_index] = cl.Kernel(program, kernel.kind)
+            return {kernel: self._kernels[kernel, wide_index] for kernel in wanted}
+
+    def _build(self, kernel: Kernel, wide_index: bool) -> cl.Program:
+        options = kernel.options.split() + [WIDE_INDEX_OPTION] * wide_index
+        try:
+            return cl.Program(self.context, kernel.source).build(options, devices=[self.queue.device])
+        except cl.Error as error:
+            raise DeviceError(f"a {kernel.kind} kernel failed to build on {self.label}:\n{error}") from None
+
+    def allocate(self, size: int) -> cl.Buffer:
+        if size > self._largest_buffer:
+            raise DeviceError(
+                f"a buffer of {size} bytes is needed, but {self.label} allows at most {self._largest_buffer}"
+            )
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, _SMALLEST_BUFFER))
+
+    def upload(self, data: Bytes) -> cl.Buffer:
+        buffer = self.allocate(data.nbytes)
+        if data.nbytes:
+            cl.enqueue_copy(self.queue, buffer, data, is_blocking=True)
+        return buffer
+
+    def scratch(self, slot: int, size: int) -> cl.Buffer:
+        """A slot that has had to grow once gets headroom, since sizes that grow tend to keep growing."""
+        current = self._scratch.get(slot)
+        if current is None or current.size < size:
+            roomy = max(size, min(int(current.size * _HEADROOM), self._largest_buffer)) if current else size
+            current = self._scratch[slot] = self.allocate(roomy)
+        return current
+
+    def keep_order(self) -> None:
+        """Makes the next command wait for all before it."""
+        if not self.is_in_order:
+            cl.enqueue_barrier(self.queue)

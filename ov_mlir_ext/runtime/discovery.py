@@ -1,0 +1,77 @@
+"""Finds OpenCL devices and describes them."""
+
+from __future__ import annotations
+
+import re
+
+import pyopencl as cl
+
+from ov_mlir_ext._errors import ConfigError, DeviceError
+from ov_mlir_ext._program import DeviceInfo
+
+
+def all_devices() -> dict[str, cl.Device]:
+    """By their numbers, as PLATFORM:DEVICE."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # the loader reports "no platforms" as an error
+        return {}
+    found = {}
+    for p, platform in enumerate(platforms):
+        try:
+            found |= {f"{p}:{d}": device for d, device in enumerate(platform.get_devices()) if device.available}
+        except cl.Error:  # a driver without its hardware
+            continue
+    return found
+
+
+def is_cpu(device: cl.Device) -> bool:
+    return bool(device.type & cl.device_type.CPU)
+
+
+def label(device: cl.Device) -> str:
+    return f"{device.name.strip()} ({device.platform.name.strip()})"
+
+
+def best_device() -> cl.Device:
+    """A GPU before a CPU, a discrete one before an integrated one, and PoCL last."""
+    devices = all_devices().values()
+    if not devices:
+        raise DeviceError(
+            "no OpenCL device was found: install your GPU's OpenCL driver, or `pyopencl[pocl]` for the CPU"
+        )
+
+    def merit(device: cl.Device) -> tuple[bool, bool, bool, int]:
+        is_pocl = "Portable Computing Language" in device.platform.name
+        return not is_cpu(device), not device.host_unified_memory, not is_pocl, device.max_compute_units
+
+    return max(devices, key=merit)
+
+
+def named_device(name: str) -> cl.Device:
+    """`name` is PLATFORM:DEVICE, "cpu", "pocl", or a part of the name of a device or its platform."""
+    devices, wanted = all_devices(), name.strip().lower()
+    wanted = {"pocl": "portable computing language"}.get(wanted, wanted)
+    for number, device in devices.items():
+        if re.fullmatch(r"\d+(:\d+)?", wanted):
+            matches = number in (wanted, f"{wanted}:0")
+        else:
+            matches = {"cpu": is_cpu(device), "gpu": not is_cpu(device)}.get(wanted, wanted in label(device).lower())
+        if matches:
+            return device
+    listed = "; ".join(f"{number} = {label(device)}" for number, device in devices.items()) or "none"
+    raise ConfigError(f"OV_MLIR_DEVICE: no OpenCL device matches {name!r}. The devices are: {listed}")
+
+
+def describe_device(device: cl.Device) -> DeviceInfo:
+    capability = None
+    if "cl_nv_device_attribute_query" in device.extensions.split():
+        capability = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
+    return DeviceInfo(
+        local_memory=device.local_mem_size,
+        max_group_size=device.max_work_group_size,
+        compute_units=device.max_compute_units,
+        is_cpu=is_cpu(device),
+        exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        nvidia_capability=capability,
+    )

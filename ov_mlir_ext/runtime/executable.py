@@ -1,0 +1,149 @@
+"""A program that is ready to run on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import numpy as np
+import pyopencl as cl
+
+from ov_mlir_ext._errors import InputError
+from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Launch, Program
+from ov_mlir_ext._shapes import SizeValues
+from ov_mlir_ext.runtime.device import Bytes, Device
+from ov_mlir_ext.runtime.memory_plan import assign_slots
+
+Data = Bytes | cl.Buffer
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class _Step:
+    kernel: cl.Kernel
+    buffers: tuple[int, ...]
+    global_size: tuple[int]
+    local_size: tuple[int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that follows from the input shapes."""
+
+    output_shapes: Shapes
+    byte_sizes: tuple[int, ...]
+    steps: tuple[_Step, ...]
+    sizes: cl.Buffer | None
+    slots: dict[frozenset[int], tuple[dict[int, int], list[int]]]
+
+
+_SIZES = -1
+
+
+def _steps(device: Device, launches: Sequence[Launch], values: SizeValues, wide_index: bool) -> tuple[_Step, ...]:
+    kernels = device.build((launch.kernel for launch in launches), wide_index)
+    return tuple(
+        _Step(
+            kernels[launch.kernel],
+            (*launch.inputs, *[_SIZES] * launch.reads_sizes, launch.output),
+            (values(launch.groups) * launch.kernel.group_size,),
+            (launch.kernel.group_size,),
+        )
+        for launch in launches
+        if values(launch.groups)
+    )
+
+
+def _enqueue(device: Device, step: _Step, buffers: Mapping[int, cl.Buffer]) -> cl.Event:
+    device.keep_order()
+    step.kernel.set_args(*[buffers[n] for n in step.buffers])
+    return cl.enqueue_nd_range_kernel(device.queue, step.kernel, step.global_size, step.local_size)
+
+
+def prepare_constants(
+    program: Program, device: Device, constants: Mapping[int, Data], wanted: frozenset[int]
+) -> dict[int, cl.Buffer]:
+    """Uploads constants and runs `setup`. A weight that is converted leaves the device as soon as that is done."""
+    spelled = {n: np.frombuffer(b.data, np.uint8) for n, b in enumerate(program.buffers) if b.data is not None}
+    sources, values = {**constants, **spelled}, SizeValues({})
+    last_use = {buffer: n for n, launch in enumerate(program.setup) for buffer in launch.inputs}
+    buffers: dict[int, cl.Buffer] = {}
+
+    def fetch(numbers: Sequence[int]) -> None:
+        for n in set(numbers) - buffers.keys():
+            source = sources[n]
+            buffers[n] = device.upload(source) if isinstance(source, np.ndarray) else source
+
+    is_wide = any(values(program.buffers[n].elements) > NARROW_INDEX_LIMIT for n in {*last_use, *wanted})
+    with device.lock:
+        device.build((launch.kernel for launch in program.setup), is_wide)
+        for position, launch in enumerate(program.setup):
+            fetch(launch.inputs)
+            buffers[launch.output] = device.allocate(program.byte_size(launch.output, values))
+            for step in _steps(device, [launch], values, is_wide):
+                _enqueue(device, step, buffers).wait()
+            for n in launch.inputs:
+                if last_use[n] == position and n not in wanted:
+                    del buffers[n]
+        fetch(list(wanted))
+    return {n: buffers[n] for n in wanted}
+
+
+def _plan(program: Program, device: Device, shapes: Shapes) -> Plan:
+    interface = program.interface
+    values = interface.bind(shapes)
+    sizes = np.array([shapes[source.input][source.axis] for source in interface.sizes], np.int32)
+    return Plan(
+        output_shapes=tuple(tuple(map(values, port.shape)) for port in interface.outputs),
+        byte_sizes=tuple(program.byte_size(n, values) for n in range(len(program.buffers))),
+        steps=_steps(device, program.launches, values, program.needs_wide_index(values)),
+        sizes=cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=sizes) if sizes.size else None,
+        slots={},
+    )
+
+
+class Executable:
+    """Safe to call from several threads. Host data goes through scratch memory; buffers are used in place."""
+
+    def __init__(self, program: Program, device: Device, constants: Mapping[int, Data]) -> None:
+        self.program, self.device = program, device
+        self._resident = prepare_constants(program, device, constants, program.resident)
+        self._read = {n for launch in program.launches for n in launch.inputs} - program.resident
+        self.plan = lru_cache(maxsize=64)(partial(_plan, program, device))
+
+    def run(self, plan: Plan, inputs: Sequence[Data | None], outputs: Sequence[Data]) -> list[cl.Event]:
+        """Enqueues everything. The results are there when the last event is complete, and the events keep host data alive."""
+        device, program = self.device, self.program
+        ports = {n: data for n, data in enumerate(inputs) if data is not None and n in self._read}
+        ports.update(zip(program.outputs, outputs, strict=True))
+        buffers = {n: data for n, data in ports.items() if not isinstance(data, np.ndarray)}
+        for n, buffer in buffers.items():
+            if buffer.size < plan.byte_sizes[n]:
+                raise InputError(f"a device buffer has {buffer.size} bytes, but its tensor needs {plan.byte_sizes[n]}")
+        slots, capacities = self._slots(plan, frozenset(buffers))
+        buffers |= self._resident
+        if plan.sizes is not None:
+            buffers[_SIZES] = plan.sizes
+        copies = [
+            (n, data[: plan.byte_sizes[n]]) for n, data in ports.items() if isinstance(data, np.ndarray) and data.size
+        ]
+        with device.lock:
+            scratch = [device.scratch(slot, size) for slot, size in enumerate(capacities)]
+            buffers |= {n: scratch[slot] for n, slot in slots.items()}
+            device.keep_order()
+            events = [self._copy(buffers[n], data) for n, data in copies if n < len(inputs)]
+            events += [_enqueue(device, step, buffers) for step in plan.steps]
+            events += [self._copy(data, buffers[n]) for n, data in copies if n >= len(inputs)]
+        return events
+
+    def _copy(self, destination: Data, source: Data) -> cl.Event:
+        self.device.keep_order()
+        return cl.enqueue_copy(self.device.queue, destination, source, is_blocking=False)
+
+    def _slots(self, plan: Plan, given: frozenset[int]) -> tuple[dict[int, int], list[int]]:
+        if given not in plan.slots:
+            needed = {*self._read, *(launch.output for launch in self.program.launches)} - given
+            sizes = {n: plan.byte_sizes[n] for n in needed}
+            plan.slots[given] = assign_slots(self.program.launches, sizes, self.program.outputs)
+        return plan.slots[given]

@@ -1,0 +1,40 @@
+"""Lets buffers whose lifetimes don't overlap share memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ov_mlir_ext._program import Launch
+
+
+def assign_slots(
+    launches: Sequence[Launch], sizes: Mapping[int, int], kept: Sequence[int]
+) -> tuple[dict[int, int], list[int]]:
+    """The slot of each buffer in `sizes`, and the size of each slot, largest first.
+
+    Buffers that no launch writes are there from the start, and those in `kept` stay to the end.
+    """
+    last_use = {buffer: n for n, launch in enumerate(launches) for buffer in launch.inputs}
+    last_use |= dict.fromkeys(kept, len(launches))
+    slots: dict[int, int] = {}
+    capacities: list[int] = []
+    free: list[int] = []
+
+    def place(buffer: int) -> None:
+        size = sizes[buffer]
+        if not free:
+            free.append(len(capacities))
+            capacities.append(0)
+        slot = min(free, key=lambda slot: (capacities[slot] < size, abs(capacities[slot] - size)))
+        free.remove(slot)
+        slots[buffer], capacities[slot] = slot, max(capacities[slot], size)
+
+    for buffer in sorted(sizes.keys() - {launch.output for launch in launches}):
+        place(buffer)
+    for n, launch in enumerate(launches):
+        if launch.output in sizes:
+            place(launch.output)
+        free += [slots[buffer] for buffer in launch.inputs if buffer in slots and last_use[buffer] == n]
+    # Programs share the device's slots by number, so all of them put their largest first.
+    rank = {slot: n for n, slot in enumerate(sorted(range(len(capacities)), key=lambda slot: -capacities[slot]))}
+    return {buffer: rank[slot] for buffer, slot in slots.items()}, sorted(capacities, reverse=True)
