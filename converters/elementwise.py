@@ -136,7 +136,7 @@ def gelu(node: Node, x: Value) -> Value:
     if str(attribute(node, "approximation_mode", "erf")).lower() == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and doesn't cancel for negative u.
         return elementwise(in_f32(lambda v: v * sigmoid(v * (v * v * 0.044715 + 1) * math.sqrt(8 / math.pi))), x)
-    return elementwise(in_f32(lambda v: v * ((v * math.sqrt(0.5)).apply("math.erf") * 0.5 + 0.5)), x)
+    return elementwise(in_f32(lambda v: v * 0.5 * ((v * math.sqrt(0.5)).apply("math.erf") + 1)), x)
 
 
 @converts("Clamp", types=NUMERIC)

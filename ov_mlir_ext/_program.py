@@ -33,6 +33,7 @@ class DeviceInfo:
     max_group_size: int = 256
     compute_units: int = 32
     is_cpu: bool = False
+    vector_width: int = 1
     exact_division: bool = False
     nvidia_capability: tuple[int, int] | None = None
 

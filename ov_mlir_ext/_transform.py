@@ -45,7 +45,8 @@ def rewrite(model: ov.Model, patterns: list[Pattern], precision: str | None, dev
         op = MLIROp(inputs, _function=StoredFunction(converted.text, precision, names), _device=device)
         last = survey.nodes[ports[-1][0]]
         op.set_friendly_name(last.get_friendly_name())
-        copy_rt_info(last, op)
+        for member in partition.members:
+            _copy_rt_info(survey.nodes[member], op)
         replacements += [(survey.output(port), op.output(n)) for n, port in enumerate(ports)]
         settings.log.debug("matched %r: %s", partition.name, ", ".join(map(repr, names)))
     for old, new in replacements:  # last, since this also reconnects the ops that read one another
@@ -61,15 +62,16 @@ def replace_output(old: ov.Output, new: ov.Output) -> None:
         converted.set_friendly_name(f"{new.get_node().get_friendly_name()}/convert{new.get_index()}")
         new = converted.output(0)
     names = old.get_names()
-    for reader in old.get_target_inputs():
-        reader.replace_source_output(new)
+    old.replace(new)
     new.add_names(names)
-    copy_rt_info(old, new)
 
 
-def copy_rt_info(source: ov.Node | ov.Output, destination: ov.Node | ov.Output) -> None:
-    for key, value in source.get_rt_info().items():
-        destination.get_rt_info()[key] = value
+def _copy_rt_info(source: ov.Node, destination: ov.Node) -> None:
+    """Plain values. The rest are the marks of OpenVINO's own passes, which Python can't copy and which fit no new op."""
+    for key, entry in source.get_rt_info().items():
+        value = entry.value if isinstance(entry, ov.OVAny) else entry
+        if isinstance(value, str | int | float | list | dict):
+            destination.set_rt_info(value, key)
 
 
 def words_constant(data: Bytes) -> ov.op.Constant:

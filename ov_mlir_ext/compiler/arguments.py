@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._shapes import flatten
 from ov_mlir_ext._symbolic import Symbol, variable
+from ov_mlir_ext.compiler.algebra import cheaper
 from ov_mlir_ext.compiler.graph import Tensor
 from ov_mlir_ext.compiler.kernels import Argument, Computation, Job, with_scalars
 from ov_mlir_ext.compiler.scalar import Scalar, arithmetic, constant, index_value, node, resize
@@ -39,7 +40,7 @@ def bind_arguments(
             *outside, inside = scalar.operands
             return scalar.with_parts([*outside, inside.substitute({old.symbol: new})], [new])
         if scalar.op != "load":
-            return scalar
+            return cheaper(scalar)
         tensor: Tensor = scalar.detail
         argument = Argument(positions.setdefault(tensor, len(positions)), _addressable(storage[tensor]))
         offset = flatten(scalar.indices, tensor.shape)

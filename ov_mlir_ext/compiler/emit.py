@@ -110,6 +110,11 @@ def _bitcast(p: _Printer, operation: Operation, vector: CValue) -> str:
     return f"as_{_c_type(operation.results[0].type)}({vector})"
 
 
+@_prints("math.fma")
+def _multiply_add(p: _Printer, operation: Operation, a: CValue, b: CValue, c: CValue) -> str:
+    return f"{'mad' if 'contract' in str(operation.attributes['fastmath']) else 'fma'}({a}, {b}, {c})"
+
+
 @_prints("arith.floordivsi")
 def _floor_divide(p: _Printer, operation: Operation, a: CValue, b: CValue) -> str:
     return f"mlir_floor_divide({a}, {b})"
@@ -145,7 +150,11 @@ def _same_memory(p: _Printer, operation: Operation, memory: CValue) -> None:
 @_prints("memref.alloca")
 def _registers(p: _Printer, operation: Operation) -> None:
     array = p.name(operation.results[0], prefix="registers")
-    p.line(f"{array.type} {array}[{operation.results[0].type.shape[0]}];")
+    p.line(f"{array.type} {array}[{operation.results[0].type.shape[0]}] __attribute__((aligned(64)));")
+
+
+def _address_space(memory: CValue) -> str:
+    return {"out": "__global", "til": "__local", "reg": "__private"}[memory.code[:3]]
 
 
 def _is_input(memory: CValue) -> bool:
@@ -172,7 +181,7 @@ def _access_type(type_: CType) -> str:
 def _load_vector(p: _Printer, operation: Operation, memory: CValue, offset: CValue) -> str:
     type_ = _c_type(operation.results[0].type)
     if not _is_input(memory):
-        return f"as_{type_}(*(__local {_access_type(type_)}*)({memory} + {offset}))"
+        return f"as_{type_}(*({_address_space(memory)} {_access_type(type_)}*)({memory} + {offset}))"
     if type_.dtype is DType.F32:
         return f"MLIR_READ_FLOATS({type_.width}, {memory}, {offset})"
     return f"MLIR_READ({type_}, {_access_type(type_)}, {type_.width}, {memory}, {offset})"
@@ -180,7 +189,7 @@ def _load_vector(p: _Printer, operation: Operation, memory: CValue, offset: CVal
 
 @_prints("vector.store")
 def _store_vector(p: _Printer, operation: Operation, value: CValue, memory: CValue, offset: CValue) -> None:
-    space, access = "__global" if memory.code == "out" else "__local", _access_type(value.type)
+    space, access = _address_space(memory), _access_type(value.type)
     p.line(f"*({space} {access}*)({memory} + {offset}) = as_{access}({value});")
 
 

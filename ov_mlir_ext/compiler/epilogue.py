@@ -39,7 +39,7 @@ def grow_epilogue(
     """The longest epilogue with a single result, which a kernel can store in runs along one of `store_axes`."""
     places, values = {anchor: anchor.axes}, {anchor: PRODUCT}
     best = Epilogue((anchor,), anchor.axes, PRODUCT)
-    last = anchor
+    last, is_turned = anchor, False
     waiting: list[tuple[int, Tensor]] = []
     while last not in outputs and len(places) <= _MOST_MEMBERS:
         for user in users[last]:
@@ -53,8 +53,10 @@ def grow_epilogue(
         values[last] = body.rewrite(lambda s: values.get(s.detail, s) if s.op == "load" else s)
         places[last] = place
         grown = Epilogue(tuple(places), place, values[last])
-        if not waiting and (last in outputs or any(advances_along(grown.offset, axis) for axis in store_axes)):
-            best = grown
+        # A view costs its readers nothing, so it is no reason to store along the other axis.
+        allowed = store_axes[-1:] if last.is_view and not is_turned else store_axes
+        if not waiting and (last in outputs or any(advances_along(grown.offset, axis) for axis in allowed)):
+            best, is_turned = grown, not advances_along(grown.offset, store_axes[-1])
     return best
 
 

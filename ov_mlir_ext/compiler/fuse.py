@@ -93,7 +93,7 @@ class _Fusion:
         epilogues: dict[Tensor, Epilogue] = {}
         for tensor in reversed(self.order):
             if matrix_product := as_matrix_product(tensor):
-                store_axes = [matrix_product.rows[-1], matrix_product.columns[-1]]
+                store_axes = sorted([matrix_product.rows[-1], matrix_product.columns[-1]], key=tensor.axes.index)
             elif tensor.body is not None and tensor.body.op == "attention":
                 store_axes = [tensor.body.indices[1]]
             else:

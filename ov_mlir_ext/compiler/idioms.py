@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ov_mlir_ext._shapes import Indices
 from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._shapes import Indices
 from ov_mlir_ext._symbolic import ZERO, Expr
 from ov_mlir_ext.compiler import graph
 from ov_mlir_ext.compiler.graph import Function, Tensor

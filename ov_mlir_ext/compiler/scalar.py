@@ -9,6 +9,7 @@ Besides the `arith` and `math` ops, under their MLIR names, a node is one of:
     let           `operands[1]`, with the variable `indices[0]` set to `operands[0]`, clamped to its range
     reduce        `operands[0]` combined by the op `detail` over the variable `indices[0]`
     retype        a float that is declared narrower than `operands[0]`, but needn't be rounded
+    multiply_add  a * b + c, fused or not
     nibble        the 4-bit `operands[0]` as an i32 from 0 to 15
     attention     see `graph.attention`
     product       the matrix product's element, inside an epilogue or a score

@@ -50,7 +50,7 @@ class Layer:
         """An input may be a view into a larger buffer, so each pointer starts at its INPUTn_OFFSET."""
         kernel, macros, parameters, pointers = self.kernel, [], [], []
         for n, dtype in enumerate(kernel.inputs):
-            macros.append(f"#define in{n}_ALIGNED (INPUT{n}_OFFSET % 8 == 0)\n")
+            macros.append(f"#define in{n}_ALIGNED (INPUT{n}_OFFSET % 16 == 0)\n")
             if dtype is DType.F32:
                 macros.append(f"#define in{n}_HALF {f'(sizeof(INPUT{n}_TYPE) == 2)' if n in self.retyped else 0}\n")
             parameters.append(f"const __global INPUT{n}_TYPE* restrict input{n}")
@@ -82,8 +82,11 @@ class OutputRule:
     elements_a_group: int = 0
     least_groups: int = 1
     failures: Sequence[str] | None = None
+    exact_shape: Sequence[int] | None = None
 
     def shape(self, last_input: ov.PartialShape) -> ov.PartialShape:
+        if self.exact_shape:
+            return ov.PartialShape(list(self.exact_shape))
         elements, groups = self.elements, 1
         if self.failures is not None:
             if last_input.is_dynamic:

@@ -12,7 +12,7 @@ import pyopencl as cl
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._evaluate import constant_inputs
 from ov_mlir_ext._op import MLIROp
-from ov_mlir_ext._ports import plugin_type, storage_type
+from ov_mlir_ext._ports import plugin_type, static_shape, storage_type
 from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Launch, Port, Program
 from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext._symbolic import ZERO
@@ -36,6 +36,10 @@ def lower(model: ov.Model, device: Device, runs_in_f16: bool) -> list[Layer]:
             replace_output(op.output(n), output)
         layers |= dict.fromkeys(lowering.layers)
         op.set_arguments([])  # OpenVINO never frees a Python op, and this one would keep its weights alive
+    for node in model.get_ops():
+        # A layer may inherit the name of a node that the plugin removes, and that name goes into a C comment.
+        if not (name := node.get_friendly_name()).isprintable():
+            node.set_friendly_name(repr(name))
     model.validate_nodes_and_infer_types()
     return list(layers)
 
@@ -109,6 +113,9 @@ class _Lowering:
             rule = replace(
                 rule, failures=[f"{program.interface.name}: {check.message}" for check in program.interface.checks]
             )
+        elif is_result:  # a Reshape between a layer and a model's output would cost a copy
+            shape = static_shape(program.interface.outputs[program.outputs.index(launch.output)])
+            rule = replace(rule, exact_shape=shape if len(shape) <= 4 else None)
         if launch.groups.constant is None:
             large = SizeValues({source.symbol: _LARGE_SIZE for source in program.interface.sizes})
             each = max(large(buffer.elements) // max(large(launch.groups), 1), 1)
@@ -123,13 +130,17 @@ class _Lowering:
         node = op_class(layer.type_name)(inputs or [_flat(integers(0).output(0))], rule)
         node.set_friendly_name(f"{self.name}_{position}_{kernel.kind}")
         # The plugin retypes what reads a float, but not our output, so it needs a Convert to work on.
-        return ops.convert(node, ov.Type.f32).output(0) if type_.is_real() else node.output(0)
+        return (
+            ops.convert(node, ov.Type.f32, name=f"{node.get_friendly_name()}_result") if type_.is_real() else node
+        ).output(0)
 
     def _result(self, number: int, port: Port) -> ov.Output:
         value, elements = self.buffers[number], self.program.buffers[number].elements
         if elements is ZERO:
             zero = ops.constant(0, plugin_type(port))
             return ops.broadcast(zero, self.sizes.shape(port.shape)).output(0)
+        if elements.constant is not None and value.get_partial_shape() == ov.PartialShape(list(static_shape(port))):
+            return value
         if value.get_partial_shape().is_dynamic:
             flat = ops.reshape(value, integers(-1), False)
             value = ops.strided_slice(flat, integers(0), self.sizes(elements), integers(1), [0], [0]).output(0)

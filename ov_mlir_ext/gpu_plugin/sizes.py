@@ -7,7 +7,7 @@ tensor's values, so its *shape* tells the rest: [doublings + 1, failed check + 1
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ov_mlir_ext._program import Program
-from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, Translator, from_atom, select
+from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, Translator, equal, from_atom, select
 
 _LEAST_CAPACITY = 64
 _MOST_IDLE_ELEMENTS = 2**24  # the least capacity shrinks where one position is a large tensor by itself
@@ -23,14 +23,6 @@ _MOST_IDLE_ELEMENTS = 2**24  # the least capacity shrinks where one position is 
 
 def integers(*values: int) -> ov.Node:
     return ops.constant(np.array(values, np.int32))
-
-
-_OPS: dict[str, Callable[..., ov.Node]] = {
-    "add": ops.add,
-    "mul": ops.multiply,
-    "min": ops.minimum,
-    "max": ops.maximum,
-}
 
 
 class Sizes(Translator[ov.Node]):
@@ -58,17 +50,25 @@ class Sizes(Translator[ov.Node]):
     def apply(self, function: str, *arguments: Expr) -> ov.Node:
         first, *others = map(self, arguments)
         if function == "floordiv":
-            divisor = ops.select(ops.equal(others[0], self(0)), self(1), others[0])
+            divisor = self(arguments[1] + equal(arguments[1], 0))
             if min(argument.bounds[0] for argument in arguments) < 0:  # the plugin's Divide may round towards zero
                 first = ops.subtract(first, ops.floor_mod(first, divisor))
             return ops.divide(first, divisor)
         if function == "select":
-            return ops.select(ops.not_equal(first, self(0)), *others)
-        if function in ("zero", "nonnegative"):
-            return ops.select(
-                (ops.equal if function == "zero" else ops.greater_equal)(first, self(0)), self(1), self(0)
-            )
-        return _OPS[function](first, *others)
+            return self(arguments[2] + arguments[0] * (arguments[1] - arguments[2]))
+        if function == "zero":
+            either_sign = ops.add(self._is_positive(first), self._is_positive(self(-arguments[0])))
+            return ops.subtract(self(1), either_sign)
+        if function == "nonnegative":
+            return self._is_positive(self(arguments[0] + 1))
+        if function in ("min", "max"):  # the plugin would rewrite max(x, k * x) to a PRelu, which fails on integers
+            excess = ops.maximum(self(arguments[0] - arguments[1]), self(0))
+            return ops.subtract(first, excess) if function == "min" else ops.add(others[0], excess)
+        return (ops.add if function == "add" else ops.multiply)(first, *others)
+
+    def _is_positive(self, value: ov.Node) -> ov.Node:
+        """1 or 0. After a comparison the plugin computes on the device, and shape inference doesn't wait for that."""
+        return ops.subtract(ops.maximum(value, self(0)), ops.maximum(ops.subtract(value, self(1)), self(0)))
 
     def shape(self, extents: Sequence[Expr]) -> ov.Node:
         return ops.concat([self(extent) for extent in extents], 0) if extents else integers()
@@ -89,9 +89,7 @@ class Sizes(Translator[ov.Node]):
     def doublings(self, elements: Expr) -> ov.Node:
         positions = _positions(elements)
         if positions not in self._doublings:
-            outgrown = ops.select(
-                ops.greater(self(positions), integers(*self._steps(positions)[:-1])), self(1), self(0)
-            )
+            outgrown = self._is_positive(ops.subtract(self(positions), integers(*self._steps(positions)[:-1])))
             self._doublings[positions] = ops.reduce_sum(outgrown, integers(0), keep_dims=True)
         return self._doublings[positions]
 

@@ -72,6 +72,7 @@ def describe_device(device: cl.Device) -> DeviceInfo:
         max_group_size=device.max_work_group_size,
         compute_units=device.max_compute_units,
         is_cpu=is_cpu(device),
+        vector_width=device.native_vector_width_float,
         exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         nvidia_capability=capability,
     )

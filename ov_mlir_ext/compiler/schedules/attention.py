@@ -16,13 +16,15 @@ from ov_mlir_ext.compiler.runs import lane_of, run_width
 from ov_mlir_ext.compiler.scalar import PRODUCT, Scalar
 from ov_mlir_ext.compiler.schedules.builder import Registers, Val
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, held, store_at
-from ov_mlir_ext.compiler.schedules.sizing import fastest, tiles_over, typical
-from ov_mlir_ext.compiler.schedules.tiles import Operand, Tile, TileCopy, TileLayout, load_now, pipelined
-from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit
+from ov_mlir_ext.compiler.schedules.sizing import fastest, power_of_two_above, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
+from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
 
 _LOG2_E = math.log2(math.e)
 _NEVER = -math.inf
+_CACHED_BYTES = 32 * 2**20
+_MOST_LAG = 5.0  # of the running maximum behind the true one, so weights stay below e**5
 
 
 @dataclass(frozen=True)
@@ -41,21 +43,20 @@ def _operands(kernel: Attention) -> tuple[Operand, Operand, Operand]:
 
 
 def _layouts(kernel: Attention, unit: Unit, tiling: Tiling) -> _Layouts:
-    (_, key, value), dtype = _operands(kernel), kernel.operand_type
+    _, key, value = _operands(kernel)
     depth, columns = unit.padded(max(typical(kernel.depth.extent), 1), typical(kernel.column.extent))
     return _Layouts(
-        TileLayout(dtype, tiling.rows, depth),
-        TileLayout(dtype, tiling.columns, depth, key.lies_along_outer),
-        TileLayout(dtype, columns, tiling.columns, value.lies_along_outer),
+        unit.layout(tiling.rows, depth, lies_along_outer=False, is_right=False),
+        unit.layout(tiling.columns, depth, key.lies_along_outer, is_right=True),
+        unit.layout(columns, tiling.columns, value.lies_along_outer, is_right=True),
     )
 
 
 def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
     def fits(tiling: Tiling) -> bool:
-        unit = Unit.make(b, kernel.operand_type, tiling)
+        unit = make_unit(b, kernel.operand_type, tiling)
         layouts = _layouts(kernel, unit, tiling)
-        streamed = tiling.stages * (layouts.key.bytes + layouts.value.bytes)
-        operands = max(streamed, layouts.query.bytes) if tiling.holds_query else streamed + layouts.query.bytes
+        operands = layouts.query.bytes + tiling.stages * (layouts.key.bytes + layouts.value.bytes)
         needed = operands + unit.operand_bytes(tiling.rows, tiling.columns)
         return (
             max(layouts.query.depth, layouts.value.outer) <= tiling.largest_head
@@ -65,7 +66,7 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
 
     return fastest(
         b,
-        filter(fits, Unit.candidates(b.target, kernel.operand_type).attention),
+        filter(fits, tilings_for(b.target, kernel.operand_type).attention),
         groups=lambda tiling: typical(kernel.batch.extent, 4) * tiles_over(typical(kernel.row.extent), tiling.rows),
         area=lambda tiling: tiling.rows,
     )
@@ -93,9 +94,9 @@ class _RunningSoftmax:
     the largest score is subtracted first: a mask of -3e38 would overflow if it were scaled.
     """
 
-    def __init__(self, b: KernelBuilder, unit: Unit, rows: int, plain_scale: float | None) -> None:
+    def __init__(self, b: KernelBuilder, unit: Unit, result: Accumulator, plain_scale: float | None) -> None:
         self.b, self.unit, self.plain_scale = b, unit, plain_scale
-        self.top, self.sums = b.registers(rows).fill(_NEVER), b.registers(rows).fill(0)
+        self.top, self.sums = (b.registers(result.values.shape[0], width=result.vector).fill(x) for x in (_NEVER, 0))
 
     def _exp2(self, x: Val) -> Val:
         if self.unit.dtype is DType.F32:
@@ -113,26 +114,30 @@ class _RunningSoftmax:
     def absorb(self, scores: Accumulator, result: Accumulator) -> None:
         """Turns the scores into weights, and rescales what was summed under an older maximum."""
         b, factor = self.b, (self.plain_scale or 0) * _LOG2_E
-        highest = b.registers(*self.top.shape).fill(_NEVER)
+        highest, width = b.registers(*self.top.shape, width=scores.vector).fill(_NEVER), scores.vector
         for r in scores.rows():
-            for c in scores.columns():
-                highest[r] = b.arithmetic("arith.maxnumf", highest[r], scores.values[r, c])
+            for c in scores.columns(width):
+                highest[r] = b.arithmetic("arith.maxnumf", highest[r], scores.read(r, c, width))
         self.unit.combine_rows(highest, "arith.maxnumf")
+        lag = b.registers(1).fill(_NEVER)
         for r in scores.rows():
-            before = self.top[r]
-            self.top[r] = b.arithmetic("arith.maxnumf", before, highest[r] * factor if factor else highest[r])
+            highest[r] = highest[r] * factor if factor else highest[r]
+            lag[0] = b.arithmetic("arith.maxnumf", lag[0], highest[r][0] - self.top[r][0])
+        # Any reference near the maximum gives the same softmax, so most steps can skip the rescaling.
+        for _ in b.when(lag[0].exceeds(_MOST_LAG)):
+            for r in scores.rows():
+                before = self.top[r]
+                self.top[r] = b.arithmetic("arith.maxnumf", before, highest[r])
+                fade = self._weight(before, self._finite(self.top[r]))
+                self.sums[r] *= fade
+                result.scale_row(r, fade)
+        for r in scores.rows():
             top = self._finite(self.top[r])
-            fade = self._weight(before, top)
-            self.sums[r] *= fade
-            for c in scores.columns():
-                score = scores.values[r, c]
-                weight = (
-                    self._exp2(b.arithmetic("math.fma", score, factor, -top)) if factor else self._weight(score, top)
-                )
-                scores.values[r, c] = weight
+            for c in scores.columns(width):
+                score = scores.read(r, c, width)
+                weight = self._exp2(b.multiply_add(score, factor, -top)) if factor else self._weight(score, top)
+                scores.write(r, c, weight)
                 self.sums[r] += weight
-            for c in result.columns():
-                result.values[r, c] *= fade
 
     def normalise(self, result: Accumulator, sinks: Registers | None) -> None:
         b = self.b
@@ -141,45 +146,63 @@ class _RunningSoftmax:
             total = self.sums[r]
             if sinks:
                 total += self._weight(sinks[r] * _LOG2_E if self.plain_scale else sinks[r], self._finite(self.top[r]))
-            inverse = b.select(total.equals(0), 0, 1 / total)  # a query that sees no key gives zeros
-            for c in result.columns():
-                result.values[r, c] *= inverse
+            result.scale_row(r, b.select(total.equals(0), 0, 1 / total))  # a query that sees no key gives zeros
 
 
 def build(b: KernelBuilder, kernel: Attention) -> None:
     tiling = _choose_tiling(b, kernel)
-    unit, row_tiles = Unit.make(b, kernel.operand_type, tiling), ceil_divide(kernel.row.extent, tiling.rows)
+    unit, row_tiles = make_unit(b, kernel.operand_type, tiling), ceil_divide(kernel.row.extent, tiling.rows)
     for group in b.work_groups(kernel.batch.extent * row_tiles, unit.group_size):
-        batch = b.pin(group // row_tiles, kernel.batch.extent)
-        # Later causal tiles see more keys, so they start first.
-        tile = b.pin(row_tiles - 1 - group % row_tiles if kernel.causal else group % row_tiles, row_tiles)
+        batch, tile = _place(b, kernel, group, row_tiles)
+        unit.live_rows = kernel.row.extent - tile * tiling.rows
         own = with_scalars(kernel, partial(at, variables=[kernel.batch], indices=[batch]))
         _store(b, own, unit, _attend(b, own, unit, tiling, tile * tiling.rows), batch, tile * tiling.rows)
 
 
+def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) -> tuple[Expr, Expr]:
+    """The head and the tile of queries for a work-group. Neighbours share their keys, through the cache.
+
+    Later causal tiles take longer. They go first, for as many heads as the cache holds, so that short ones end the run.
+    """
+    heads = kernel.batch.extent
+    if not kernel.causal:
+        return b.pin(group // row_tiles, heads), b.pin(group % row_tiles, row_tiles)
+    a_head = typical(kernel.position.extent) * (typical(kernel.depth.extent) + typical(kernel.column.extent))
+    together = power_of_two_above(_CACHED_BYTES // kernel.operand_type.bytes_for(a_head) // 2 + 1)
+    first, within = group // (row_tiles * together) * together, group % (row_tiles * together)
+    count = minimum(together, heads - first)
+    count = b.pin(count - 1, together) + 1
+    return b.pin(first + within % count, heads), b.pin(row_tiles - 1 - within // count, row_tiles)
+
+
 def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, first_row: Expr) -> Accumulator:
     layouts, (query, key, value) = _layouts(kernel, unit, tiling), _operands(kernel)
-    query_tile = Tile.allocate(b, layouts.query)
-    load_now(b, [TileCopy(b, query, query_tile, (first_row, ZERO))])
-    queries = unit.hold(query_tile) if tiling.holds_query else query_tile
-    if tiling.holds_query:
-        b.reuse_local()
     keys = TileCopy(b, key, Tile.allocate(b, layouts.key, tiling.stages), (ZERO, ZERO), (tiling.columns, 0))
     values = TileCopy(b, value, Tile.allocate(b, layouts.value, tiling.stages), (ZERO, ZERO), (0, tiling.columns))
+    all_steps = ceil_divide(kernel.position.extent, tiling.columns)
+    steps = minimum(all_steps, ceil_divide(first_row + tiling.rows, tiling.columns)) if kernel.causal else all_steps
+    pipeline, query_tile = Pipeline(b, [keys, values], steps, all_steps, tiling.stages), Tile.allocate(b, layouts.query)
+    pipeline.prime(once=[TileCopy(b, query, query_tile, (first_row, ZERO))])
+    if tiling.holds_query:
+        pipeline.arrive(ZERO)
+    queries = unit.hold(query_tile) if tiling.holds_query else query_tile
 
     result = unit.accumulator(layouts.query, layouts.value)
     plain_scale = _plain_scale(kernel.score) if unit.dtype is not DType.F32 else None
-    softmax = _RunningSoftmax(b, unit, result.values.shape[0], plain_scale)
-    all_steps = ceil_divide(kernel.position.extent, tiling.columns)
-    steps = minimum(all_steps, ceil_divide(first_row + tiling.rows, tiling.columns)) if kernel.causal else all_steps
-    for step, stage in pipelined(b, [keys, values], steps, all_steps, tiling.stages):
+    softmax = _RunningSoftmax(b, unit, result, plain_scale)
+    for step in b.loop(steps, unroll=1):
+        first_key, stage = b.pin(step, all_steps) * tiling.columns, pipeline.stage(step)
+        pipeline.arrive(step)
         scores = unit.accumulator(layouts.query, layouts.key)
         unit.multiply(scores, queries, keys.tile.at_stage(stage))
+        pipeline.start_ahead(step)
         if not plain_scale:
-            _compute_scores(b, kernel, scores, first_row, step * tiling.columns)
-        _hide_keys(b, kernel, scores, first_row, step * tiling.columns)
+            _compute_scores(b, kernel, scores, first_row, first_key)
+        _hide_keys(b, kernel, scores, first_row, first_key)
         softmax.absorb(scores, result)
         unit.multiply(result, unit.as_operand(scores), values.tile.at_stage(stage))
+        pipeline.finish_ahead(step)
+    pipeline.drain()
     softmax.normalise(result, _sinks(b, kernel, result, first_row))
     return result
 
@@ -197,9 +220,7 @@ def _compute_scores(b: KernelBuilder, kernel: Attention, scores: Accumulator, fi
         for c in scores.columns(width):
             run = b.pin(minimum((first_key + scores.column(c)) // width, runs - 1), runs)
             score = at(kernel.score, [kernel.row, kernel.position], [row, run * width + lane_of(width)])
-            computed = b.evaluate(score.replace(PRODUCT, held(scores.read(r, c, width))), width)
-            for lane in range(width):
-                scores.values[r, c + lane] = computed[lane]
+            scores.write(r, c, b.evaluate(score.replace(PRODUCT, held(scores.read(r, c, width))), width))
 
 
 def _hide_keys(b: KernelBuilder, kernel: Attention, scores: Accumulator, first_row: Expr, first_key: Expr) -> None:
@@ -224,7 +245,7 @@ def _sinks(b: KernelBuilder, kernel: Attention, result: Accumulator, first_row: 
 
 def _store(b: KernelBuilder, kernel: Attention, unit: Unit, result: Accumulator, batch: Expr, first_row: Expr) -> None:
     rows, columns = kernel.row.extent, kernel.column.extent
-    for tile_row, column, run in unit.results(result, run_width(columns)):
+    for tile_row, column, run in unit.results(result, run_width(columns, 16)):
         for _ in b.when(less(first_row + tile_row, rows) * less(column, columns)):
             start = b.pin(column // run.width, columns // run.width) * run.width
             place = [batch, b.pin(first_row + tile_row, rows), start + lane_of(run.width)]

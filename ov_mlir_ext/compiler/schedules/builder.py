@@ -33,7 +33,7 @@ from ov_mlir_ext.compiler.targets import Target
 FULLY = 0
 _LOCAL = "#gpu.address_space<workgroup>"
 _INDEX_OPS = {"add": "arith.addi", "mul": "arith.muli", "min": "arith.minsi", "max": "arith.maxsi", "xor": "arith.xori"}
-_EQUAL, _NOT_EQUAL, _AT_LEAST, _FLOAT_EQUAL = 0, 1, 5, 1
+_EQUAL, _NOT_EQUAL, _AT_LEAST, _FLOAT_EQUAL, _FLOAT_GREATER = 0, 1, 5, 1, 2
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,9 @@ class Val:
 
     def equals(self, number: float) -> Val:
         return self.builder.arithmetic("arith.cmpf", self, number, dtype=DType.BOOL, predicate=_FLOAT_EQUAL)
+
+    def exceeds(self, number: float) -> Val:
+        return self.builder.arithmetic("arith.cmpf", self, number, dtype=DType.BOOL, predicate=_FLOAT_GREATER)
 
     def __getitem__(self, lane: int) -> Val:
         if self.width == 1:
@@ -216,6 +219,14 @@ class Builder(Translator[Val]):
         attributes = {} if predicate is None else {"predicate": ir.IntegerAttr.get(self._type(DType.I64), predicate)}
         return self.op(name, values, dtype or values[-1].dtype, width, **attributes)
 
+    def multiply_add(self, a: Val | float, b: Val | float, c: Val | float) -> Val:
+        """Fused where the hardware has that, and never emulated."""
+        width = max(operand.width if isinstance(operand, Val) else 1 for operand in (a, b, c))
+        flags = ir.Attribute.parse("#arith.fastmath<contract>")
+        return self.op(
+            "math.fma", [self.widen(operand, width) for operand in (a, b, c)], DType.F32, width, fastmath=flags
+        )
+
     def select(self, condition: Val | Expr, then: Val | float, otherwise: Val | float) -> Val:
         return self.arithmetic("arith.select", self.truth(condition), then, otherwise)
 
@@ -316,7 +327,8 @@ class Builder(Translator[Val]):
             self.statement("scf.yield", [])
 
     def unrolled(self, count: int) -> Iterator[Expr]:
-        return self.loop(count, unroll=FULLY)
+        """A loop over registers. A serial target keeps those in memory, and its compiler unrolls what pays."""
+        return self.loop(count, unroll=None if self.target.is_serial else FULLY)
 
     def when(self, condition: Expr | Val) -> Iterator[None]:
         """`for _ in builder.when(c)`: a `with` couldn't skip the body for a condition that never holds."""
@@ -341,7 +353,8 @@ class Builder(Translator[Val]):
         return Val(self, branch.results[0], dtype, width)
 
     def barrier(self) -> None:
-        self.statement("gpu.barrier", [])
+        if not self.target.is_serial:
+            self.statement("gpu.barrier", [])
 
     def work_groups(self, count: Expr, size: int) -> Iterator[Expr]:
         """The kernel's outermost loop. With a dynamic count, however many groups were launched share the work."""
@@ -374,6 +387,8 @@ class Builder(Translator[Val]):
         return Registers(Memory(self, allocation.results[0], dtype), shape, width)
 
     def local(self, dtype: DType, count: int) -> Memory:
+        if self.target.is_serial:
+            return self.registers(count, dtype=dtype).memory
         arena = self.statement("gpu.dynamic_shared_memory", [], [ir.Type.parse(f"memref<?xi8, {_LOCAL}>")]).results[0]
         type_ = ir.Type.parse(f"memref<?x{dtype.value}, {_LOCAL}>")
         view = self.statement(

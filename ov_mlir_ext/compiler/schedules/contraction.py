@@ -8,8 +8,8 @@ from ov_mlir_ext.compiler.kernels import Contraction
 from ov_mlir_ext.compiler.runs import lane_of, run_width
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, store_at
 from ov_mlir_ext.compiler.schedules.sizing import fastest, tiles_over, typical
-from ov_mlir_ext.compiler.schedules.tiles import Operand, Tile, TileCopy, TileLayout, pipelined
-from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit
+from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
+from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
 
 
@@ -18,25 +18,25 @@ def _operands(kernel: Contraction, batch: Expr) -> tuple[Operand, Operand]:
     return Operand(left, kernel.row, kernel.depth), Operand(right, kernel.column, kernel.depth)
 
 
-def _layouts(kernel: Contraction, tiling: Tiling) -> tuple[TileLayout, TileLayout]:
+def _layouts(kernel: Contraction, unit: Unit, tiling: Tiling) -> tuple[TileLayout, TileLayout]:
     left, right = _operands(kernel, kernel.batch)
     return (
-        TileLayout(kernel.operand_type, tiling.rows, tiling.step, left.lies_along_outer),
-        TileLayout(kernel.operand_type, tiling.columns, tiling.step, right.lies_along_outer),
+        unit.layout(tiling.rows, tiling.step, left.lies_along_outer, is_right=False),
+        unit.layout(tiling.columns, tiling.step, right.lies_along_outer, is_right=True),
     )
 
 
 def _choose_tiling(b: KernelBuilder, kernel: Contraction) -> Tiling:
     def fits(tiling: Tiling) -> bool:
-        unit = Unit.make(b, kernel.operand_type, tiling)
-        operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, tiling))
+        unit = make_unit(b, kernel.operand_type, tiling)
+        operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, unit, tiling))
         needed = max(operands, unit.result_bytes(tiling.rows, tiling.columns))
         return needed <= b.target.local_memory and unit.group_size <= b.target.max_group_size
 
     batch, rows, columns = typical(kernel.batch.extent, 4), typical(kernel.row.extent), typical(kernel.column.extent)
     return fastest(
         b,
-        filter(fits, Unit.candidates(b.target, kernel.operand_type).contraction),
+        filter(fits, tilings_for(b.target, kernel.operand_type).contraction),
         groups=lambda tiling: batch * tiles_over(rows, tiling.rows) * tiles_over(columns, tiling.columns),
         area=lambda tiling: tiling.rows * tiling.columns,
     )
@@ -44,7 +44,8 @@ def _choose_tiling(b: KernelBuilder, kernel: Contraction) -> Tiling:
 
 def build(b: KernelBuilder, kernel: Contraction) -> None:
     tiling = _choose_tiling(b, kernel)
-    unit, layouts = Unit.make(b, kernel.operand_type, tiling), _layouts(kernel, tiling)
+    unit = make_unit(b, kernel.operand_type, tiling)
+    layouts = _layouts(kernel, unit, tiling)
     grid = [
         kernel.batch.extent,
         ceil_divide(kernel.row.extent, tiling.rows),
@@ -54,13 +55,16 @@ def build(b: KernelBuilder, kernel: Contraction) -> None:
     for group in b.work_groups(product(grid), unit.group_size):
         batch, row_tile, column_tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
         corner = row_tile * tiling.rows, column_tile * tiling.columns
+        unit.live_rows = kernel.row.extent - corner[0]
         left, right = (
             TileCopy(b, operand, Tile.allocate(b, layout, tiling.stages), (start, ZERO), (0, tiling.step))
             for operand, layout, start in zip(_operands(kernel, batch), layouts, corner, strict=True)
         )
+        pipeline = Pipeline(b, [left, right], steps, steps, tiling.stages)
+        pipeline.prime()
         sums = unit.accumulator(*layouts)
-        for _, stage in pipelined(b, [left, right], steps, steps, tiling.stages):
-            unit.multiply(sums, left.tile.at_stage(stage), right.tile.at_stage(stage))
+        unit.multiply_all(sums, left.tile, right.tile, pipeline)
+        pipeline.drain()
         _store(b, kernel, unit, sums, batch, corner)
 
 
@@ -68,7 +72,7 @@ def _store(
     b: KernelBuilder, kernel: Contraction, unit: Unit, sums: Accumulator, batch: Expr, corner: tuple[Expr, Expr]
 ) -> None:
     rows = kernel.row.extent
-    for tile_row, tile_column, run in unit.results(sums, min(run_width(r.column.extent) for r in kernel.ranges)):
+    for tile_row, tile_column, run in unit.results(sums, min(run_width(r.column.extent, 16) for r in kernel.ranges)):
         row = corner[0] + tile_row
         for part in kernel.ranges:
             column, runs = (corner[1] + tile_column - part.first) // run.width, part.column.extent // run.width

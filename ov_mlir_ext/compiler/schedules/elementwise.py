@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from ov_mlir_ext._shapes import axes, unflatten
+from collections.abc import Iterator
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._shapes import Indices, axes, unflatten
 from ov_mlir_ext._symbolic import ONE, ZERO, Expr, ceil_divide, less, minimum, product
 from ov_mlir_ext.compiler.kernels import Map, Store
 from ov_mlir_ext.compiler.runs import advances_along, lane_of, run_width
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, held, store_at
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, computed_as, held, store_at
 from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, typical, widest_run
 
 _GROUP_SIZE = 256
+_SQUARE = 64
+_SERIAL_RUNS = 512
 _ELEMENTS_TO_FILL_A_UNIT = 32 * 1024
 
 
 def build(b: KernelBuilder, kernel: Map) -> None:
     varying = [axis for axis in axes(kernel.shape) if axis is not ZERO]
-    read_along = _transposed_axis(kernel, varying) if b.target.max_group_size >= _GROUP_SIZE else None
+    dtype = computed_as(kernel.store.value.dtype)
+    fits = dtype.bytes_for(_SQUARE * (_SQUARE + 1)) <= b.target.local_memory
+    read_along = _transposed_axis(kernel, varying) if fits and dtype is not DType.BOOL else None
     if read_along is None:
         _in_order(b, kernel)
     else:
@@ -28,16 +35,24 @@ def _in_order(b: KernelBuilder, kernel: Map) -> None:
     runs = elements // width
     # A second run keeps more loads in flight, once there is work enough for the whole device.
     each = 2 if typical(elements) > _ELEMENTS_TO_FILL_A_UNIT * b.target.compute_units else 1
+    if b.target.is_serial:
+        for group in b.work_groups(ceil_divide(runs, _SERIAL_RUNS), size):
+            for run in b.loop(minimum(runs, (group + 1) * _SERIAL_RUNS), group * _SERIAL_RUNS):
+                b.write(_run_store(kernel, b.pin(run, runs), width), width, ONE)
+        return
     for group in b.work_groups(ceil_divide(runs, size * each), size):
         pending = []
         for n in range(each):
             wanted = (group * each + n) * size + b.thread
-            offset = b.pin(minimum(wanted, runs - 1), runs) * width + lane_of(width)
-            store = store_at(kernel.store, axes(kernel.shape), unflatten(offset, kernel.shape))
+            store = _run_store(kernel, b.pin(minimum(wanted, runs - 1), runs), width)
             b.evaluate(store.value, width)
             pending.append((store, less(wanted, runs)))
         for store, is_inside in pending:
             b.write(store, width, is_inside)
+
+
+def _run_store(kernel: Map, run: Expr, width: int) -> Store:
+    return store_at(kernel.store, axes(kernel.shape), unflatten(run * width + lane_of(width), kernel.shape))
 
 
 def _transposed_axis(kernel: Map, varying: list[Expr]) -> Expr | None:
@@ -51,24 +66,41 @@ def _transposed_axis(kernel: Map, varying: list[Expr]) -> Expr | None:
 
 
 def _in_blocks(b: KernelBuilder, kernel: Map, varying: list[Expr], read_along: Expr) -> None:
-    """Each work-item reads a small square by columns and writes it by rows, so both ways move whole runs."""
+    """A square goes into local memory by columns and out by rows, so that both ways move whole lines."""
     write_along, others = varying[-1], [axis for axis in varying[:-1] if axis is not read_along]
-    widest = widest_run(b, kernel.store.value)
-    down, across = run_width(read_along.extent, widest), run_width(write_along.extent, widest)
-    blocks = [read_along.extent // down, write_along.extent // across]
-    grid = [*(axis.extent for axis in others), *(ceil_divide(count, 16) for count in blocks)]
-    for group in b.work_groups(product(grid), _GROUP_SIZE):
-        *outer, tile_down, tile_across = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
-        # 32 neighbours cover 4 x 8 blocks, so that each access of theirs uses whole memory sectors.
-        row = tile_down * 16 + b.thread // 64 * 4 + b.thread // 8 % 4
-        column = tile_across * 16 + b.thread // 32 % 2 * 8 + b.thread % 8
-        for _ in b.when(less(row, blocks[0]) * less(column, blocks[1])):
-            top, left = b.pin(row, blocks[0]) * down, b.pin(column, blocks[1]) * across
-            variables = [*others, read_along, write_along]
-            columns = [
-                b.evaluate(at(kernel.store.value, variables, [*outer, top + lane_of(down), left + n]), down)
-                for n in range(across)
-            ]
+    variables, extents = [*others, read_along, write_along], [read_along.extent, write_along.extent]
+    down, across = (run_width(extent, widest_run(b, kernel.store.value)) for extent in extents)
+    grid = [*(axis.extent for axis in others), *(ceil_divide(extent, _SQUARE) for extent in extents)]
+    for group in b.work_groups(product(grid), group_size_up_to(b, _GROUP_SIZE)):
+        *outer, top, left = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
+        board = b.local(computed_as(kernel.store.value.dtype), _SQUARE * (_SQUARE + 1))
+
+        def place(
+            row: Expr, column: Expr, widths: tuple[int, int], outer: list[Expr] = outer, corner: Indices = (top, left)
+        ) -> list[Expr]:
+            """Past an edge, the nearest run inside."""
+            starts = [start * _SQUARE + own for start, own in zip(corner, (row, column), strict=True)]
+            pairs = zip(starts, extents, widths, strict=True)
+            return [*outer, *(b.pin(minimum(i // w, n // w - 1), n // w) * w + lane_of(w) for i, n, w in pairs)]
+
+        for column, row in _square_runs(b, down):
+            run = b.evaluate(at(kernel.store.value, variables, place(row, column, (down, 1))), down)
             for n in range(down):
-                run = Store(held(b.vector([column[n] for column in columns])), kernel.store.offset)
-                b.write(store_at(run, variables, [*outer, top + n, left + lane_of(across)]), across, ONE)
+                board.store((row + n) * (_SQUARE + 1) + column, run[n])
+        b.barrier()
+        for row, column in _square_runs(b, across):
+            run = b.vector([board.load(row * (_SQUARE + 1) + column + n) for n in range(across)])
+            inside = less(top * _SQUARE + row, extents[0]) * less(left * _SQUARE + column, extents[1])
+            b.write(
+                store_at(Store(held(run), kernel.store.offset), variables, place(row, column, (1, across))),
+                across,
+                inside,
+            )
+
+
+def _square_runs(b: KernelBuilder, width: int) -> Iterator[tuple[Expr, Expr]]:
+    """This work-item's runs, as a line and a position in it."""
+    in_a_line = _SQUARE // width
+    for n in b.unrolled(_SQUARE * in_a_line // b.group_size):
+        piece = n * b.group_size + b.thread
+        yield piece // in_a_line, piece % in_a_line * width

@@ -108,6 +108,8 @@ class KernelBuilder(Builder):
             value.op in _INTEGER_CASTS and operands[0].dtype is dtype
         ):
             return operands[0]
+        if value.op == "multiply_add":
+            return self.multiply_add(*operands)
         if value.op == "arith.truncf":
             return self.convert_float(self.convert_float(operands[0], value.dtype), dtype)
         if value.op.startswith("arith.index_cast"):

@@ -37,6 +37,8 @@ def group_size_up_to(b: Builder, wanted: int) -> int:
 
 def widest_run(b: Builder, value: Scalar) -> int:
     """As many elements as make one full access to the widest of the big tensors that a kernel touches."""
+    if b.target.is_serial:
+        return b.target.vector_width
     loads = value.find("load")
     most = max((len(load.symbols) for load in loads), default=0)
     widths = [load.dtype.bits for load in loads if len(load.symbols) == most]

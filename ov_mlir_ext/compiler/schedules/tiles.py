@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import ZERO, Expr, expr, less, variable, xor
+from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, less, variable, xor
 from ov_mlir_ext.compiler.runs import advances_along, lane_of, run_width
 from ov_mlir_ext.compiler.scalar import Scalar
-from ov_mlir_ext.compiler.schedules.builder import FULLY, Builder, Memory, Val
+from ov_mlir_ext.compiler.schedules.builder import Builder, Memory, Val
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start, at
 from ov_mlir_ext.compiler.schedules.sizing import tiles_over
 
@@ -36,14 +37,15 @@ class Operand:
 class TileLayout:
     """Lines follow the operand's layout in global memory: along `depth`, or along `outer` if `transposed`.
 
-    Reading 16 bytes from each of 8 lines must touch every bank once. So lines of whole 128 bytes permute their
-    16-byte pieces by the line's number, and others are padded.
+    Reading 16 bytes from each of 8 lines must touch every bank once. So 16-bit tiles permute the 16-byte pieces of a
+    line by its number, which keeps asynchronous copies dense, and f32 tiles are padded.
     """
 
     dtype: DType
     outer: int
     depth: int
     transposed: bool = False
+    piece_bytes: int = 16
 
     @property
     def lines(self) -> int:
@@ -55,15 +57,11 @@ class TileLayout:
 
     @property
     def piece(self) -> int:
-        return 128 // self.dtype.bits
-
-    @property
-    def is_swizzled(self) -> bool:
-        return self.dtype.bits == 16 and self.length % 64 == 0
+        return self.piece_bytes * 8 // self.dtype.bits
 
     @property
     def pitch(self) -> int:
-        return self.length if self.is_swizzled else self.length + self.piece
+        return self.length if self.dtype.bits == 16 else self.length + self.piece
 
     @property
     def elements(self) -> int:
@@ -74,8 +72,10 @@ class TileLayout:
         return self.dtype.bytes_for(self.elements)
 
     def offset(self, line: Expr, position: Expr) -> Expr:
-        if self.is_swizzled:
-            position = position // 64 * 64 + xor(position // 8 % 8, line % 8) * 8 + position % 8
+        if self.dtype.bits == 16:
+            ways = math.gcd(self.length // 8, 8)  # this many of 8 lines would start in the same bank
+            piece = xor(position // 8 % ways, line // (8 // ways) % ways)
+            position = position // (8 * ways) * (8 * ways) + piece * 8 + position % 8
         return line * self.pitch + position
 
 
@@ -116,7 +116,7 @@ class TileCopy:
         self.b, self.operand, self.tile, self.origin, self.advance = b, operand, tile, origin, advance
         layout = tile.layout
         self._along = operand.outer if layout.transposed else operand.depth
-        self._width = run_width(self._along.extent, min(layout.piece, layout.length))
+        self._width = run_width(self._along.extent, math.gcd(layout.piece, layout.length))
         self._rounds = tiles_over(layout.lines * layout.length // self._width, b.group_size)
         self.is_async = self._is_plain_copy()
         fits = advance != (0, 0) and self._rounds * self._width <= _MOST_PREFETCHED and not self.is_async
@@ -133,7 +133,8 @@ class TileCopy:
         """This work-item's runs: a number for each, and its place in the tile as (outer, depth)."""
         b, layout = self.b, self.tile.layout
         in_a_line = layout.length // self._width
-        for n in b.loop(self._rounds, unroll=FULLY if self.is_async or self._held or self._rounds <= 16 else 8):
+        in_registers = self.is_async or self._held or self._rounds <= 16
+        for n in b.unrolled(self._rounds) if in_registers or b.target.is_serial else b.loop(self._rounds, unroll=16):
             piece = n * b.group_size + b.thread
             for _ in b.when(less(piece, layout.lines * in_a_line)):
                 line, position = piece // in_a_line, piece % in_a_line * self._width
@@ -141,14 +142,14 @@ class TileCopy:
                     line = b.pin(line, layout.lines)
                 yield (n, position, line) if layout.transposed else (n, line, position)
 
-    def start(self, step: Expr, stage: Expr) -> None:
+    def start(self, step: Expr, stage: Expr, wanted: Expr) -> None:
         b, operand, tile, width = self.b, self.operand, self.tile.at_stage(stage), self._width
         for n, outer, depth in self._pieces():
             place = [
                 origin + step * advance + own
                 for origin, advance, own in zip(self.origin, self.advance, (outer, depth), strict=True)
             ]
-            inside = less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
+            inside = wanted * less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
             place[0 if tile.layout.transposed else 1] += lane_of(width)
             value = at(operand.value, [operand.outer, operand.depth], place)
             if self.is_async:
@@ -171,54 +172,64 @@ class TileCopy:
         tile.memory.store(tile.offset(outer, depth), self.b.convert_float(run, tile.layout.dtype))
 
 
-def load_now(b: KernelBuilder, copies: Sequence[TileCopy], step: Expr = ZERO) -> None:
-    for copy in copies:
-        copy.start(step, ZERO)
-    for copy in copies:
-        copy.finish(ZERO)
-    if any(copy.is_async for copy in copies):
-        b.primitive("commit_copies")
-        b.primitive("await_copies", [ZERO])
-    b.barrier()
+class Pipeline:
+    """Brings in the tiles of later steps while a loop works on those of one step, for one barrier a step.
 
-
-def pipelined(
-    b: KernelBuilder, copies: Sequence[TileCopy], steps: Expr, limit: Expr, stages: int
-) -> Iterator[tuple[Expr, Expr]]:
-    """A loop that gives each step, up to `steps` of at most `limit`, with the stage that holds its tiles.
-
-    The tiles of later steps load meanwhile, at the price of one barrier a step.
+    Each step calls `arrive`, `start_ahead` and `finish_ahead`. There are `steps` of them, and `limit` at most.
     """
-    if stages == 1:
-        for step in b.loop(steps, unroll=1):
-            step = b.pin(step, limit)  # noqa: PLW2901
-            b.barrier()
-            load_now(b, copies, step)
-            yield step, ZERO
-        return
-    is_async = any(copy.is_async for copy in copies)
 
-    def start(step: Expr, stage: Expr) -> None:
-        for _ in b.when(less(step, steps)):
-            for copy in copies:
-                copy.start(b.pin(step, limit), stage)
-        if is_async:
-            b.primitive("commit_copies")
+    def __init__(self, b: KernelBuilder, copies: Sequence[TileCopy], steps: Expr, limit: Expr, stages: int) -> None:
+        self.b, self.copies, self.steps, self.limit, self.stages = b, copies, steps, limit, stages
+        self._is_async = any(copy.is_async for copy in copies)
 
-    def finish(step: Expr, stage: Expr) -> None:
-        for _ in b.when(less(step, steps)):
-            for copy in copies:
+    def prime(self, once: Sequence[TileCopy] = ()) -> None:
+        """Loads the first stages, and with the very first, the tiles that are needed `once`."""
+        for early in range(self.stages - 1):
+            self._start(expr(early), expr(early), once if early == 0 else ())
+            self._finish(expr(early), expr(early))
+        if self.stages == 1:
+            for copy in once:
+                copy.start(ZERO, ZERO, ONE)
+
+    def stage(self, step: Expr) -> Expr:
+        return self.b.pin(step % self.stages, self.stages)
+
+    def arrive(self, step: Expr) -> None:
+        """Afterwards this step's tiles can be read, and those of the step before may be overwritten."""
+        if self.stages == 1:
+            self.b.barrier()
+            self._start(step, ZERO)
+            self._finish(step, ZERO)
+        if self._is_async:
+            self.b.primitive("await_copies", [expr(max(self.stages - 2, 0))])
+        self.b.barrier()
+
+    def start_ahead(self, step: Expr) -> None:
+        if self.stages > 1:
+            self._start(step + self.stages - 1, self.stage(step + self.stages - 1))
+
+    def finish_ahead(self, step: Expr) -> None:
+        if self.stages > 1:
+            self._finish(step + self.stages - 1, self.stage(step + self.stages - 1))
+
+    def drain(self) -> None:
+        """Copies past the last step write zeros, which must land before the memory is used for anything else."""
+        if self._is_async:
+            self.b.primitive("await_copies", [ZERO])
+
+    def _start(self, step: Expr, stage: Expr, once: Sequence[TileCopy] = ()) -> None:
+        wanted, step = less(step, self.steps), self.b.pin(step, self.limit)
+        for copy in self.copies:
+            # A branch would keep the compiler from spreading asynchronous copies between the multiplications.
+            for _ in self.b.when(ONE if copy.is_async else wanted):
+                copy.start(step, stage, wanted if copy.is_async else ONE)
+        for copy in once:
+            copy.start(ZERO, ZERO, ONE)
+        self._is_async |= any(copy.is_async for copy in once)
+        if self._is_async:
+            self.b.primitive("commit_copies")
+
+    def _finish(self, step: Expr, stage: Expr) -> None:
+        for _ in self.b.when(less(step, self.steps)):
+            for copy in self.copies:
                 copy.finish(stage)
-
-    for early in b.unrolled(stages - 1):
-        start(early, early)
-        finish(early, early)
-    for step in b.loop(steps, unroll=1):
-        if is_async:
-            b.primitive("await_copies", [expr(stages - 2)])
-        b.barrier()
-        ahead = step + stages - 1
-        stage_ahead = b.pin(ahead % stages, stages)
-        start(ahead, stage_ahead)
-        yield b.pin(step, limit), b.pin(step % stages, stages)
-        finish(ahead, stage_ahead)

@@ -49,6 +49,12 @@ class Target:
     exchange_width: int = 1
     matrix_types: tuple[DType, ...] = ()
     matrix_tilings: Tilings = Tilings()
+    vector_width: int = 0
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether a work-group is one work-item with wide vectors, and its "local memory" is on the stack."""
+        return self.vector_width > 0
 
     def prelude(self, with_primitives: bool) -> str:
         return _read("common.cl") + (_read(self.primitives) if with_primitives and self.primitives else "")

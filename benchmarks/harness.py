@@ -1,0 +1,151 @@
+"""Timing on one NVIDIA card, for our kernels, the GPU plugin and PyTorch. Every time is a median, in milliseconds."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import pyopencl as cl
+import torch
+
+import ov_mlir_ext
+from ov_mlir_ext._devices import default_device
+from ov_mlir_ext._evaluate import constant_inputs
+from ov_mlir_ext.converters.elements import raw_bytes
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.executable import Executable
+
+REPEATS = 30
+OURS = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*"}
+
+
+@cache
+def core() -> ov_mlir_ext.Core:
+    return ov_mlir_ext.Core()
+
+
+@cache
+def profiling_device() -> Device:
+    queue = default_device().queue
+    return Device.of(cl.CommandQueue(queue.context, queue.device, cl.command_queue_properties.PROFILING_ENABLE))
+
+
+def relative_error(actual: np.ndarray, expected: torch.Tensor) -> float:
+    wanted = expected.double()
+    return float((torch.from_numpy(actual).to(wanted.device).double() - wanted).norm() / wanted.norm())
+
+
+def check(actual: np.ndarray, expected: torch.Tensor, tolerance: float) -> float:
+    error = relative_error(actual, expected)
+    if not error <= tolerance:
+        raise SystemExit(f"wrong result: the relative error is {error:.1e}, above {tolerance:.0e}")
+    return error
+
+
+def torch_time(function: Callable[[], Any]) -> float:
+    """Device time of one call. Calls are queued back to back, so launch latency is hidden where it can be."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
+    with torch.inference_mode():
+        for _ in range(5):
+            function()
+        for mark in marks:
+            function()
+            mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False))
+
+
+def torch_kernel_time(function: Callable[[], Any]) -> float:
+    """As `torch_time`, but replayed from a CUDA graph, so that a short kernel isn't timed by Python's speed."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.inference_mode():
+        function()
+        with torch.cuda.graph(graph):
+            for _ in range(4):
+                function()
+    return torch_time(graph.replay) / 4
+
+
+def kernel_times(
+    model: ov.Model, inputs: Sequence[np.ndarray], precision: str | None = None
+) -> tuple[list[float], np.ndarray]:
+    """Each kernel's time for a model that becomes one MLIROp, on buffers of the model's own types, and the first result."""
+    device, rewritten = profiling_device(), ov_mlir_ext.transform(model, "*", precision)
+    (op,) = (node for node in rewritten.get_ops() if isinstance(node, ov_mlir_ext.MLIROp))
+    constants = {n: raw_bytes(constant) for n, constant in constant_inputs(op).items()}
+    executable = Executable(op._stored.compile(device.info, frozenset(constants)), device, constants)
+    given = {
+        parameter.get_friendly_name(): array
+        for parameter, array in zip(rewritten.get_parameters(), inputs, strict=True)
+    }
+    arrays = [given.get(value.get_node().get_friendly_name()) for value in op.input_values()]
+    ports = executable.program.interface.inputs
+    plan = executable.plan(
+        tuple(
+            tuple(d.constant or 0 for d in p.shape) if a is None else a.shape
+            for p, a in zip(ports, arrays, strict=True)
+        )
+    )
+    buffers = [None if array is None else device.upload(array.reshape(-1).view(np.uint8)) for array in arrays]
+    outputs = [device.allocate(plan.byte_sizes[n]) for n in executable.program.outputs]
+    runs = [executable.run(plan, buffers, outputs) for _ in range(5 + REPEATS)][5:]
+    result = np.empty(plan.output_shapes[0], model.get_output_element_type(0).to_dtype())
+    cl.enqueue_copy(device.queue, result, outputs[0])
+    times = [
+        statistics.median((e.profile.end - e.profile.start) / 1e6 for e in events) for events in zip(*runs, strict=True)
+    ]
+    return times, result
+
+
+class PluginRun:
+    """A model compiled for the GPU plugin, with its inputs and outputs on the device."""
+
+    def __init__(self, model: ov.Model, inputs: Sequence[np.ndarray], config: dict[str, Any]) -> None:
+        for n, port in enumerate([*model.inputs, *model.outputs]):
+            port.get_tensor().add_names({f"port{n}"})  # remote tensors are set by name
+        started = time.perf_counter()
+        compiled = core().compile_model(model, "GPU", config)
+        self.compile_seconds = time.perf_counter() - started
+        self.request, context = compiled.create_infer_request(), core().get_default_context("GPU")
+        self._inputs = [
+            context.create_tensor(p.get_element_type(), ov.Shape(a.shape), {})
+            for p, a in zip(compiled.inputs, inputs, strict=True)
+        ]
+        self._outputs = [
+            context.create_tensor(port.get_element_type(), port.get_shape(), {}) for port in compiled.outputs
+        ]
+        self._result = ov.Tensor(compiled.outputs[0].get_element_type(), compiled.outputs[0].get_shape())
+        for tensor, array in zip(self._inputs, inputs, strict=True):
+            tensor.copy_from(ov.Tensor(array))
+        for port, tensor in zip([*compiled.inputs, *compiled.outputs], [*self._inputs, *self._outputs], strict=True):
+            self.request.set_tensor(port.get_any_name(), tensor)
+
+    def _infer(self) -> float:
+        started = time.perf_counter()
+        ov._pyopenvino.InferRequest.start_async(self.request, {}, None)  # `infer` would copy the outputs to the host
+        self.request.wait()
+        return (time.perf_counter() - started) * 1e3
+
+    def wall_time(self, repeats: int = REPEATS) -> float:
+        return statistics.median([self._infer() for _ in range(2 + repeats)][2:])
+
+    def profile(self, repeats: int = REPEATS) -> list[tuple[str, str, float]]:
+        """Node, kernel and mean time of all that ran on the device, native nodes too. This needs PERF_COUNT."""
+        self.wall_time(repeats)
+        ran = (info for info in self.request.get_profiling_info() if info.real_time.total_seconds())
+        return [(info.node_name, info.exec_type, info.real_time.total_seconds() * 1e3) for info in ran]
+
+    def result(self) -> np.ndarray:
+        self._outputs[0].copy_to(self._result)
+        return self._result.data
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n{torch.cuda.get_device_name()}, OpenVINO {ov.__version__.split('-')[0]}, PyTorch {torch.__version__}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(row) + " |")

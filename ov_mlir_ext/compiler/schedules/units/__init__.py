@@ -1,0 +1,23 @@
+"""The ways to multiply tiles. The attention and contraction schedules are written once, against all of them."""
+
+from __future__ import annotations
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext.compiler.schedules.builder import Builder
+from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
+from ov_mlir_ext.compiler.schedules.units.scalar import ScalarUnit
+from ov_mlir_ext.compiler.schedules.units.tensor_cores import TensorCores
+from ov_mlir_ext.compiler.schedules.units.vectors import VectorUnit
+from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
+
+__all__ = ["Accumulator", "Unit", "make_unit", "tilings_for"]
+
+
+def tilings_for(target: Target, dtype: DType) -> Tilings:
+    return target.scalar_tilings if dtype is DType.F32 else target.matrix_tilings
+
+
+def make_unit(b: Builder, dtype: DType, tiling: Tiling) -> Unit:
+    if dtype is not DType.F32:
+        return TensorCores(b, dtype, tiling)
+    return VectorUnit(b, dtype, tiling) if b.target.is_serial else ScalarUnit(b, dtype, tiling)

@@ -1,0 +1,151 @@
+"""NVIDIA's mma.sync."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._symbolic import ZERO, Expr, expr, less
+from ov_mlir_ext.compiler.schedules.builder import Registers, Val
+from ov_mlir_ext.compiler.schedules.exchange import combine_across
+from ov_mlir_ext.compiler.schedules.sizing import round_up, tiles_over
+from ov_mlir_ext.compiler.schedules.tiles import Pipeline, Tile, TileLayout
+from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
+
+
+class TensorCores(Unit):
+    """Sub-groups of 32 multiply 16x16 by 16x8. targets/nvidia_twin.cl has the lane layouts."""
+
+    @property
+    def group_size(self) -> int:
+        return 32 * self.workers[0] * self.workers[1]
+
+    def padded(self, depth: int, columns: int) -> tuple[int, int]:
+        return round_up(depth, 16), round_up(columns, 16)
+
+    def _corner(self, rows: int, columns: int) -> tuple[Expr, Expr]:
+        worker = self.b.thread // 32
+        return worker // self.workers[1] * (rows // self.workers[0]), worker % self.workers[1] * (
+            columns // self.workers[1]
+        )
+
+    def accumulator(self, left: TileLayout, right: TileLayout) -> Accumulator:
+        lane, (top, first) = self.b.thread % 32, self._corner(left.outer, right.outer)
+        values = self.b.registers(left.outer // self.workers[0] // 8, right.outer // self.workers[1] // 4).fill(0)
+        return Accumulator(
+            values,
+            (left.outer, right.outer),
+            row=lambda r: top + r * 8 + lane // 4,
+            column=lambda c: first + c // 2 * 8 + lane % 4 * 2 + c % 2,
+            run=2,
+        )
+
+    def _fragments(self, tile: Tile, outer: Expr, depth: Expr, is_left: bool) -> Val:
+        """A 16x16 block as four 8x8 matrices: one left fragment, or two right ones."""
+        lane = self.b.thread % 32
+        minor, major = lane // 8 % 2 * 8, lane // 16 * 8
+        outer, depth = (outer + minor, depth + major) if is_left else (outer + major, depth + minor)
+        if tile.layout.transposed:
+            name, offset = "load_matrices_transposed", tile.offset(outer, depth + lane % 8)
+        else:
+            name, offset = "load_matrices", tile.offset(outer + lane % 8, depth)
+        fragments: Val = self.b.primitive(name, [tile.memory, offset], DType.I32, 4)
+        return fragments
+
+    def _registers(self, tile: Tile, side: int, steps: int) -> Registers:
+        return self.b.registers(tile.layout.outer // self.workers[side] // 16, steps, dtype=DType.I32, width=4)
+
+    def _load(self, held: Registers, slot: Expr | int, tile: Tile, k: Expr | int, side: int) -> None:
+        """This worker's fragments at the `k`th 16 of the tile's depth."""
+        start = self._corner(tile.layout.outer, tile.layout.outer)[side]
+        for n in self.b.unrolled(held.shape[0]):
+            held[n, slot] = self._fragments(tile, start + n * 16, expr(k) * 16, is_left=side == 0)
+
+    def hold(self, left: Tile) -> Registers:
+        held = self._registers(left, 0, left.layout.depth // 16)
+        for k in self.b.unrolled(held.shape[1]):
+            self._load(held, k, left, k, 0)
+        return held
+
+    def _multiply_column(self, into: Accumulator, left: Registers, slot: Expr | int, pair: Val, n: Expr) -> None:
+        """Adds to the `n`th 16 of the worker's columns."""
+        b, sums = self.b, into.values
+        for m in b.unrolled(left.shape[0]):
+            for half in range(2):
+                places = [(2 * m + i, 4 * n + 2 * half + j) for i in range(2) for j in range(2)]
+                operands = [left[m, slot], pair[2 * half], pair[2 * half + 1], b.vector([sums[p] for p in places])]
+                result = b.primitive(f"mma_{self.dtype.value}", operands, DType.F32, 4)
+                for lane, place in enumerate(places):
+                    sums[place] = result[lane]
+
+    def multiply(self, into: Accumulator, left: Tile | Registers, right: Tile) -> None:
+        b, (_, first) = self.b, self._corner(*into.shape)
+        for k in b.unrolled(right.layout.depth // 16):
+            held, slot = (self._registers(left, 0, 1), ZERO) if isinstance(left, Tile) else (left, k)
+            if isinstance(left, Tile):
+                self._load(held, slot, left, k, 0)
+            for n in b.unrolled(into.values.shape[1] // 4):
+                self._multiply_column(into, held, slot, self._fragments(right, first + n * 16, k * 16, False), n)
+
+    def multiply_all(self, into: Accumulator, left: Tile, right: Tile, pipeline: Pipeline) -> None:
+        """Fragments are loaded one multiplication ahead, across the barrier too, so the tensor cores never wait."""
+        b, depth = self.b, right.layout.depth // 16
+        assert depth % 2 == 0
+        assert pipeline.stages > 1
+        held = [self._registers(tile, side, 2) for side, tile in enumerate((left, right))]
+
+        def load(stage: Expr, k: Expr) -> None:
+            for side, tile in enumerate((left, right)):
+                self._load(held[side], k % 2, tile.at_stage(stage), k, side)
+
+        pipeline.arrive(ZERO)
+        load(ZERO, ZERO)
+        for step in b.loop(pipeline.steps, unroll=1):
+            stage = pipeline.stage(step)
+            for k in range(depth):
+                if k + 1 < depth:
+                    load(stage, expr(k + 1))
+                else:
+                    pipeline.finish_ahead(step)
+                    pipeline.arrive(step + 1)
+                    load(pipeline.stage(step + 1), ZERO)
+                if k == 0:
+                    pipeline.start_ahead(step)
+                for n in b.unrolled(held[1].shape[0]):
+                    self._multiply_column(into, held[0], k % 2, held[1][n, k % 2], n)
+
+    def as_operand(self, values: Accumulator) -> Registers:
+        """Two neighbouring result fragments have the layout of one left fragment, so nothing changes lanes."""
+        b, sums = self.b, values.values
+        held = b.registers(sums.shape[0] // 2, sums.shape[1] // 4, dtype=DType.I32, width=4)
+        for m in b.unrolled(held.shape[0]):
+            for k in b.unrolled(held.shape[1]):
+                pairs = [[sums[2 * m + i, 4 * k + j], sums[2 * m + i, 4 * k + j + 1]] for j in (0, 2) for i in (0, 1)]
+                held[m, k] = b.vector([b.primitive(f"pack_{self.dtype.value}", pair, DType.I32) for pair in pairs])
+        return held
+
+    def operand_bytes(self, rows: int, columns: int) -> int:
+        return 0
+
+    def combine_rows(self, values: Registers, combiner: str) -> None:
+        combine_across(self.b, values, combiner, lanes=4)
+
+    def result_bytes(self, rows: int, columns: int) -> int:
+        return rows * (columns + 8) * 4
+
+    def results(self, values: Accumulator, widest: int) -> Iterator[tuple[Expr, Expr, Val]]:
+        """A lane holds only pairs, so the tile goes through local memory to be stored in whole lines."""
+        b, (rows, columns), width = self.b, values.shape, min(widest, 4)
+        b.reuse_local()
+        pitch = columns + 8
+        board = b.local(DType.F32, rows * pitch)
+        for r in values.rows():
+            for c in values.columns(2):
+                board.store(values.row(r) * pitch + values.column(c), values.read(r, c, 2))
+        b.barrier()
+        in_a_row = columns // width
+        for n in b.loop(tiles_over(rows * in_a_row, b.group_size), unroll=4):
+            piece = n * b.group_size + b.thread
+            for _ in b.when(less(piece, rows * in_a_row)):
+                row, column = piece // in_a_row, piece % in_a_row * width
+                yield row, column, board.load(row * pitch + column, width)

@@ -1,0 +1,199 @@
+"""One row for each behaviour of each op: how to build it, and what NumPy says it gives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset15 as ops
+from numpy.lib.stride_tricks import sliding_window_view
+
+Array = np.ndarray
+Shapes = Sequence[tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """References get float64 or int64 arrays. In the dynamic variant, all but the `static` last axes are dynamic.
+
+    `values` is "any", "positive", or "nonzero". `extra` are inputs of fixed type and value, which come last.
+    """
+
+    op: str
+    build: Callable[..., Any]
+    reference: Callable[..., Any]
+    shapes: Shapes = ((3, 20),)
+    values: str = "any"
+    static: int = 0
+    extra: Sequence[Array] = ()
+
+
+def _i(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def _like(x: ov.Node, value: float) -> ov.Node:
+    return ops.constant(value, x.get_element_type())
+
+
+def _size(x: ov.Node, axis: int) -> ov.Node:
+    return ops.gather(ops.shape_of(x), _i(axis), 0)
+
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def _softmax(x: Array, axis: int) -> Array:
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return np.asarray(weights / weights.sum(axis, keepdims=True))
+
+
+def _divide(a: Array, b: Array) -> Array:
+    return np.asarray(a / b if a.dtype.kind == "f" else a // b)
+
+
+def _mean(x: Array, axis: int) -> Array:
+    return np.asarray(x.mean(axis) if x.dtype.kind == "f" else np.trunc(x.mean(axis)))
+
+
+def _centred(x: Array, axis: int | tuple[int, ...]) -> Array:
+    return np.asarray(x - x.mean(axis, keepdims=True))
+
+
+def _convolve(x: Array, w: Array, strides: Sequence[int], pads: Sequence[tuple[int, int]], dilation: int = 1) -> Array:
+    spatial = tuple(range(2, x.ndim))
+    windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), *pads]), [(k - 1) * dilation + 1 for k in w.shape[2:]], spatial)
+    windows = windows[(..., *(slice(None, None, s) for s in [*strides, *[dilation] * len(strides)]))]
+    summed = np.tensordot(windows, w, ([1, *range(x.ndim, windows.ndim)], [1, *spatial]))
+    return np.moveaxis(summed, -1, 1)
+
+
+def _take(x: Array, indices: Array, axis: int) -> Array:
+    inside = (-x.shape[axis] <= indices) & (indices < x.shape[axis])
+    return np.asarray(x.take(indices * inside, axis) * inside.reshape(inside.shape + (1,) * (x.ndim - axis - 1)))
+
+
+def _rms(x: ov.Node, gamma: ov.Node) -> ov.Node:
+    """Python has no builder for the internal op, but OpenVINO's own pass makes one."""
+    from openvino._pyopenvino.op.internal import _RMS  # noqa: PLC0415
+
+    return _RMS(x.output(0), gamma.output(0), 1e-3)
+
+
+_PAIR = ((2, 1, 12), (3, 12))
+_UNARY: dict[str, tuple[Any, Any]] = {
+    "Abs": (ops.abs, np.abs),
+    "Ceiling": (ops.ceiling, np.ceil),
+    "Floor": (ops.floor, np.floor),
+    "Negative": (ops.negative, np.negative),
+    "Relu": (ops.relu, lambda x: np.maximum(x, 0)),
+    "Exp": (ops.exp, np.exp),
+    "Tanh": (ops.tanh, np.tanh),
+    "Erf": (ops.erf, _erf),
+    "Sin": (ops.sin, np.sin),
+    "Cos": (ops.cos, np.cos),
+    "Sigmoid": (ops.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    "LogicalNot": (ops.logical_not, np.logical_not),
+    "BitwiseNot": (ops.bitwise_not, np.invert),
+}
+_BINARY: dict[str, tuple[Any, Any]] = {
+    "Add": (ops.add, np.add),
+    "Subtract": (ops.subtract, np.subtract),
+    "Multiply": (ops.multiply, np.multiply),
+    "SquaredDifference": (ops.squared_difference, lambda a, b: (a - b) ** 2),
+    "Maximum": (ops.maximum, np.maximum),
+    "Minimum": (ops.minimum, np.minimum),
+    "Equal": (ops.equal, np.equal),
+    "NotEqual": (ops.not_equal, np.not_equal),
+    "Less": (ops.less, np.less),
+    "LessEqual": (ops.less_equal, np.less_equal),
+    "Greater": (ops.greater, np.greater),
+    "GreaterEqual": (ops.greater_equal, np.greater_equal),
+    "LogicalAnd": (ops.logical_and, np.logical_and),
+    "LogicalOr": (ops.logical_or, np.logical_or),
+    "LogicalXor": (ops.logical_xor, np.logical_xor),
+    "BitwiseAnd": (ops.bitwise_and, np.bitwise_and),
+    "BitwiseOr": (ops.bitwise_or, np.bitwise_or),
+    "BitwiseXor": (ops.bitwise_xor, np.bitwise_xor),
+}
+_CUBE = ((4, 6, 10),)
+_INDICES = np.array([[0, -1, 5], [-6, 6, -7]])
+_CHOICES = np.arange(36).reshape(3, 12) % 5 < 2
+
+# fmt: off
+CASES = [
+    *(Case(op, *pair) for op, pair in _UNARY.items()),
+    *(Case(op, *pair, shapes=_PAIR) for op, pair in _BINARY.items()),
+    Case("Log", ops.log, np.log, values="positive"),
+    Case("Sqrt", ops.sqrt, np.sqrt, values="positive"),
+    Case("Divide", ops.divide, _divide, _PAIR, "nonzero"),
+    Case("Mod", ops.mod, np.fmod, _PAIR, "nonzero"),
+    Case("FloorMod", ops.floor_mod, np.mod, _PAIR, "nonzero"),
+    Case("Power", ops.power, np.power, _PAIR, "positive"),
+    Case("Power", lambda x: ops.power(x, _like(x, 3)), lambda x: x**3),
+    Case("BitwiseLeftShift", ops.bitwise_left_shift, np.left_shift, _PAIR, "positive"),
+    Case("BitwiseRightShift", lambda x: ops.bitwise_right_shift(x, _like(x, 1)), lambda x: x >> 1),
+    Case("Swish", lambda x: ops.swish(x, _like(x, 1.5)), lambda x: x / (1 + np.exp(-1.5 * x))),
+    Case("Gelu", lambda x: ops.gelu(x, "erf"), lambda x: x / 2 * (1 + _erf(x / 2**0.5))),
+    Case("Gelu", lambda x: ops.gelu(x, "tanh"),
+         lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))),
+    Case("Clamp", lambda x: ops.clamp(x, 1, 3), lambda x: x.clip(1, 3)),
+    Case("Select", lambda a, b, c: ops.select(c, a, b), lambda a, b, c: np.where(c, a, b), _PAIR, extra=[_CHOICES]),
+    Case("Convert", lambda x: [ops.convert(x, t) for t in ("f16", "i32", "boolean")],
+         lambda x: [x.astype(np.float16), np.trunc(x * 1), x != 0]),
+    Case("ConvertLike", ops.convert_like, lambda x, _: np.trunc(x * 1), extra=[np.zeros(1, np.int32)]),
+
+    Case("ReduceSum", lambda x: ops.reduce_sum(x, _i(0, -1), True), lambda x: x.sum((0, 2), keepdims=True), _CUBE),
+    Case("ReduceProd", lambda x: ops.reduce_prod(x, _i(0)), lambda x: x.prod(0), _CUBE),
+    Case("ReduceMax", lambda x: ops.reduce_max(x, _i(1)), lambda x: x.max(1), _CUBE),
+    Case("ReduceMin", lambda x: ops.reduce_min(x, _i(0, 1, 2)), np.min, _CUBE),
+    Case("ReduceMean", lambda x: ops.reduce_mean(x, _i(-1)), lambda x: _mean(x, -1), ((3, 300),)),
+    Case("ReduceLogicalAnd", lambda x: ops.reduce_logical_and(x, _i(0)), lambda x: x.all(0)),
+    Case("ReduceLogicalOr", lambda x: ops.reduce_logical_or(x, _i(1)), lambda x: x.any(1), ((20, 3),)),
+    Case("Softmax", lambda x: ops.softmax(x, -1), lambda x: _softmax(x, -1), ((5, 333),)),
+    Case("Softmax", lambda x: ops.softmax(x, 1), lambda x: _softmax(x, 1), _CUBE),
+    Case("MVN", lambda x: ops.mvn(x, _i(-1), True, 0.01, "inside_sqrt"),
+         lambda x: _centred(x, -1) / np.sqrt(x.var(-1, keepdims=True) + 0.01), ((7, 384),)),
+    Case("MVN", lambda x: ops.mvn(x, _i(0, 2), True, 0.5, "outside_sqrt"),
+         lambda x: _centred(x, (0, 2)) / (x.std((0, 2), keepdims=True) + 0.5), _CUBE),
+    Case("RMS", _rms, lambda x, g: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-3) * g, ((5, 96), (96,))),
+
+    Case("MatMul", lambda a, b: ops.matmul(a, b, False, True), lambda a, b: a @ b.T, ((2, 70, 136), (72, 136)), static=1),
+    Case("MatMul", lambda a, b: ops.matmul(a, b, True, False), lambda a, b: a.mT @ b, ((2, 1, 9, 17), (3, 9, 24))),
+    Case("MatMul", lambda a, b: ops.matmul(a, b, True, False), np.matmul, ((9,), (3, 9, 5))),
+    Case("Convolution", lambda x, w: ops.convolution(x, ops.reshape(w, _i(8, 3, 4, 4), False), [4, 4], [0, 0], [0, 0], [1, 1]),
+         lambda x, w: _convolve(x, w, [4, 4], [(0, 0)] * 2), ((2, 3, 16, 12), (8, 3, 4, 4))),
+    Case("Convolution", lambda x, w: ops.convolution(x, w, [2], [1], [2], [2]),
+         lambda x, w: _convolve(x, w, [2], [(1, 2)], dilation=2), ((2, 5, 30), (6, 5, 3)), static=1),
+    Case("ScaledDotProductAttention", ops.scaled_dot_product_attention,
+         lambda q, k, v: _softmax(q @ k.mT / 8, -1) @ v, ((2, 70, 64), (2, 90, 64), (1, 90, 24)), static=1),
+
+    Case("Reshape", lambda x: ops.reshape(x, _i(0, -1, 5), True), lambda x: x.reshape(4, -1, 5), _CUBE),
+    Case("Transpose", lambda x: ops.transpose(x, _i(2, 0, 1)), lambda x: x.transpose(2, 0, 1), ((2, 70, 24),)),
+    Case("Squeeze", lambda x: ops.squeeze(x, _i(-2)), lambda x: x[:, 0], ((3, 1, 4),)),
+    Case("Unsqueeze", lambda x: ops.unsqueeze(x, _i(-1, 0)), lambda x: x[None, ..., None]),
+    Case("Concat", lambda *xs: ops.concat(list(xs), -1), lambda *xs: np.concatenate(xs, -1), ((3, 8), (3, 0), (3, 5))),
+    Case("Slice", lambda x: ops.slice(x, _i(-1, 1), _i(-(2**63), 2**63 - 1), _i(-3, 2), _i(-1, 0)),
+         lambda x: x[1::2, :, ::-3], _CUBE),
+    Case("StridedSlice", lambda x: ops.strided_slice(x, _i(-1, 0, 0, 0), _i(0, 0, 0, -2), _i(1, 1, 1, 3), [0, 0, 0, 1],
+                                                     [0] * 4, [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0]),
+         lambda x: x[-1, None, ..., :-2:3], _CUBE),
+    Case("Split", lambda x: ops.split(x, 1, 3).outputs(), lambda x: np.split(x, 3, 1), _CUBE),
+    Case("VariadicSplit", lambda x: ops.variadic_split(x, -1, _i(3, -1, 2)).outputs(),
+         lambda x: np.split(x, [3, 8], -1), _CUBE),
+    Case("Broadcast", lambda x: ops.broadcast(x, _i(2, 1, 4), broadcast_spec="BIDIRECTIONAL"),
+         lambda x: np.broadcast_to(x, (2, 3, 4)), ((3, 1),)),
+    Case("Broadcast", lambda x: ops.broadcast(x, _i(3, 2, 20), _i(0, 2), "EXPLICIT"), lambda x: x[:, None].repeat(2, 1)),
+    Case("Tile", lambda x: ops.tile(x, _i(2, 1, 3)), lambda x: np.tile(x, (2, 1, 3))),
+    Case("Gather", lambda x, i: ops.gather(x, i, 1), lambda x, i: _take(x, i, 1), _CUBE, extra=[_INDICES]),
+    Case("Gather", lambda x, i: ops.gather(x, i, -1, 1), lambda x, i: np.take_along_axis(x, i, -1), ((2, 7),),
+         extra=[_INDICES.astype(np.int32)]),
+    Case("Range", lambda x: ops.add(x, ops.range(1, ops.squeeze(ops.add(_size(x, 1), _size(x, 1))), 2, x.get_element_type())),
+         lambda x: x + np.arange(1, 40, 2)),
+    Case("ShapeOf", lambda x: ops.reshape(x, ops.concat([_size(x, 1), _size(x, 0)], 0), False), lambda x: x.reshape(20, 3)),
+]
+# fmt: on

@@ -1,0 +1,34 @@
+"""Writes docs/coverage.md from the registry: `python -m ov_mlir_ext.conformance.coverage > docs/coverage.md`."""
+
+from __future__ import annotations
+
+from ov_mlir_ext.converters.registry import BOOLEAN, FLOAT, INTEGER, REGISTRY
+
+_KINDS = {"float": FLOAT, "integer": INTEGER, "boolean": BOOLEAN, "4-bit": ("u4", "i4")}
+_INTRODUCTION = f"""\
+# Coverage
+
+This page is generated from the op registry by `python -m ov_mlir_ext.conformance.coverage > docs/coverage.md`.
+
+- `ov_mlir_ext.explain(model, "*")` says what converts in your model, and why the rest doesn't.
+- `ov-mlir conformance --json result.json` runs every row below on your device, against NumPy.
+
+Float means {", ".join(FLOAT)}. Integer means {", ".join(INTEGER)}.
+Every op takes static and dynamic dimensions, but needs a static rank. The bodies of If and Loop stay native.
+Attention written out as MatMul, elementwise ops, Softmax and MatMul gets the attention kernel too.
+
+| op | types | limits and notes |
+| --- | --- | --- |
+"""
+
+
+def coverage_page() -> str:
+    rows = (
+        f"| {name} | {', '.join(kind for kind, types in _KINDS.items() if types[0] in entry.types)} | {entry.limits} |\n"
+        for name, entry in sorted(REGISTRY.items())
+    )
+    return _INTRODUCTION + "".join(rows)
+
+
+if __name__ == "__main__":
+    print(coverage_page(), end="")
