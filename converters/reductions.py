@@ -85,9 +85,15 @@ def mean_variance_normalisation(node: Node, x: Value, axes: Value | None = None)
     return elementwise(lambda v, scale: (v * scale).to(x.element, rounds=False), centred, inverse, element=x.element)
 
 
-@converts("RMS", types=FLOAT, limits="OpenVINO's internal op. The decomposed form fuses into the same kernel.")
+@converts(
+    "RMS",
+    types=FLOAT,
+    limits="OpenVINO's internal op, along the last axis. The decomposed form fuses into the same kernel.",
+)
 def root_mean_square(node: Node, x: Value, gamma: Value | None = None) -> Value:
     epsilon = float(attribute(node, "epsilon"))
+    if attribute(node, "axis", -1) not in (-1, x.rank - 1):
+        raise Refusal("it normalises along another axis than the last")
     mean = _mean_keeping_dims(elementwise(lambda v: v.to(F32) * v.to(F32), x, element=F32), [x.rank - 1])
     result = elementwise(lambda v, m: v.to(F32) * (m + epsilon).apply("math.rsqrt"), x, mean)
     if gamma is not None:

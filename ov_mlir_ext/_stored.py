@@ -14,10 +14,14 @@ from ov_mlir_ext._program import DeviceInfo, Interface, Program
 from ov_mlir_ext.compiler import pipeline
 from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.options import Options
-from ov_mlir_ext.compiler.targets import choose_target
+from ov_mlir_ext.compiler.targets import Target, choose_target
 from ov_mlir_ext.converters.writer import quoted
 
 FORMAT_VERSION = "1"
+
+
+def target_for(device: DeviceInfo) -> Target:
+    return choose_target(device, settings.variable("OV_MLIR_TARGET"))
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,7 @@ class StoredFunction:
         input_types: tuple[DType, ...] | None = None,
         output_types: tuple[DType, ...] | None = None,
     ) -> Program:
-        target = choose_target(device, settings.variable("OV_MLIR_TARGET"))
-        options = Options(target, self.precision, constants, input_types, output_types)
+        options = Options(target_for(device), self.precision, constants, input_types, output_types)
         if (folder := settings.dump_folder()) is None:
             return pipeline.compile_cached(self.text, options)
         text = self._named_text()

@@ -66,7 +66,9 @@ def _centred(x: Array, axis: int | tuple[int, ...]) -> Array:
 
 def _convolve(x: Array, w: Array, strides: Sequence[int], pads: Sequence[tuple[int, int]], dilation: int = 1) -> Array:
     spatial = tuple(range(2, x.ndim))
-    windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), *pads]), [(k - 1) * dilation + 1 for k in w.shape[2:]], spatial)
+    windows = sliding_window_view(
+        np.pad(x, [(0, 0), (0, 0), *pads]), [(k - 1) * dilation + 1 for k in w.shape[2:]], spatial
+    )
     windows = windows[(..., *(slice(None, None, s) for s in [*strides, *[dilation] * len(strides)]))]
     summed = np.tensordot(windows, w, ([1, *range(x.ndim, windows.ndim)], [1, *spatial]))
     return np.moveaxis(summed, -1, 1)
@@ -77,11 +79,23 @@ def _take(x: Array, indices: Array, axis: int) -> Array:
     return np.asarray(x.take(indices * inside, axis) * inside.reshape(inside.shape + (1,) * (x.ndim - axis - 1)))
 
 
-def _rms(x: ov.Node, gamma: ov.Node) -> ov.Node:
-    """Python has no builder for the internal op, but OpenVINO's own pass makes one."""
-    from openvino._pyopenvino.op.internal import _RMS  # noqa: PLC0415
+_RMS_IR = """<net name="rms" version="11"><layers>
+<layer id="0" name="x" type="Parameter" version="opset1"><data shape="1" element_type="{type}"/>
+<output><port id="0" precision="FP32"><dim>1</dim></port></output></layer>
+<layer id="1" name="rms" type="RMS" version="ie_internal_opset"><data epsilon="0.001" output_type="{type}"/>
+<input><port id="0"/><port id="1"/></input><output><port id="2" precision="FP32"><dim>1</dim></port></output></layer>
+<layer id="2" name="y" type="Result" version="opset1"><input><port id="0"/></input></layer></layers><edges>
+<edge from-layer="0" from-port="0" to-layer="1" to-port="0"/><edge from-layer="0" from-port="0" to-layer="1" to-port="1"/>
+<edge from-layer="1" from-port="2" to-layer="2" to-port="0"/></edges></net>"""
 
-    return _RMS(x.output(0), gamma.output(0), 1e-3)
+
+def _rms(x: ov.Node, gamma: ov.Node) -> ov.Node:
+    """Python has no builder for the internal op, but IR files can hold it."""
+    model = ov.Core().read_model(_RMS_IR.format(type=x.get_element_type().get_type_name()).encode())
+    node = model.get_ordered_ops()[1]
+    node.set_arguments([x, gamma])
+    node.validate_and_infer_types()
+    return node
 
 
 _PAIR = ((2, 1, 12), (3, 12))

@@ -1,0 +1,66 @@
+"""MatMul against cuBLAS, and the memory-bound kernels against a plain copy. Needs an NVIDIA card."""
+
+from __future__ import annotations
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import torch
+from harness import check, kernel_times, print_table, torch_kernel_time
+from torch.nn import functional
+
+MATMULS = [(4096, 768, 3072), (8858, 1536, 6144), (4096, 4096, 4096), (1024, 1536, 1536)]
+ROWS, COLUMNS = 32768, 3072  # 200 MB in f16, several times the L2
+
+
+def matmul(m: int, k: int, n: int, dtype: torch.dtype) -> list[str]:
+    a, b = (torch.randn(rows, k, device="cuda", dtype=dtype) for rows in (m, n))
+    peer, arrays = torch_kernel_time(lambda: a @ b.T), [a.cpu().numpy(), b.cpu().numpy()]
+    parameters = [ops.parameter(array.shape, array.dtype) for array in arrays]
+    (time,), result = kernel_times(ov.Model([ops.matmul(*parameters, False, True)], parameters), arrays)
+    check(result, a.double() @ b.double().T, 2e-3 if dtype == torch.half else 2e-5)
+    return [f"{m}×{k}×{n}", arrays[0].dtype.name, f"{peer:.4f}", f"{time:.4f}", f"{time / peer:.2f}×"]
+
+
+def memory_bound(dtype: torch.dtype) -> dict[str, str]:
+    x, gain = torch.randn(ROWS, COLUMNS, device="cuda", dtype=dtype), torch.randn(COLUMNS, device="cuda", dtype=dtype)
+    copy = torch.empty_like(x)
+    copy_time, array, g = torch_kernel_time(lambda: copy.copy_(x)), x.cpu().numpy(), gain.cpu().numpy()
+    last, x, gain = np.array([-1]), x.float(), gain.float()
+
+    def rms_norm(p: ov.Node) -> ov.Node:
+        return (
+            p
+            / ops.sqrt(ops.reduce_mean(ops.power(p, np.array(2, g.dtype)), last, True) + np.array(1 / 1024, g.dtype))
+            * g
+        )
+
+    cases = {
+        "bias and GELU": (lambda p: ops.gelu(p + g, "erf"), lambda: functional.gelu(x + gain)),
+        "LayerNorm": (
+            lambda p: ops.mvn(p, last, True, 1e-5, "inside_sqrt") * g + g,
+            lambda: functional.layer_norm(x, [COLUMNS], gain, gain),
+        ),
+        "RMS norm": (rms_norm, lambda: functional.rms_norm(x, [COLUMNS], gain, 1 / 1024)),
+        "softmax": (lambda p: ops.softmax(p, -1), lambda: x.softmax(-1)),
+        "transpose": (lambda p: ops.transpose(p, np.array([1, 0])), lambda: x.T),
+    }
+    shares = {"copy": f"{2 * array.nbytes / copy_time / 1e9:.2f} TB/s"}
+    for name, (build, reference) in cases.items():
+        parameter = ops.parameter(array.shape, array.dtype)
+        (time,), result = kernel_times(ov.Model([build(parameter)], [parameter]), [array])
+        check(result, reference(), 2e-3 if dtype == torch.half else 2e-5)
+        shares[name] = f"{copy_time / time:.0%}"
+    return shares
+
+
+def main() -> None:
+    torch.backends.cuda.matmul.allow_tf32 = False
+    rows = [*(matmul(*shape, torch.half) for shape in MATMULS), matmul(4096, 4096, 4096, torch.float)]
+    print_table(["M×K×N", "type", "cuBLAS", "ours", "ratio"], rows)
+    half, single = memory_bound(torch.half), memory_bound(torch.float)
+    print_table(["kernel", "f16", "f32"], [[name, half[name], single[name]] for name in half])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""The `ov-mlir` command. Its flags are public; this package isn't."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ov_mlir_ext._errors import ConfigError, MLIRError
+from ov_mlir_ext.cli.conformance import conformance
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            raise click.UsageError(str(error)) from None
+        except (MLIRError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, commands=[conformance], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ov-mlir-ext")
+def main() -> None:
+    """Compile OpenVINO models through MLIR into OpenCL kernels.
+
+    The exit status is 0 on success, 1 on a failure, and 2 on wrong usage.
+    """

@@ -1,0 +1,61 @@
+"""`ov-mlir conformance`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import TextIO
+
+import click
+
+from ov_mlir_ext._devices import default_device
+from ov_mlir_ext._stored import target_for
+from ov_mlir_ext.conformance.run import failure_of, variants
+from ov_mlir_ext.converters.registry import REGISTRY
+
+
+@click.command(
+    epilog="\b\nExamples:\n  ov-mlir conformance --json result.json\n  ov-mlir conformance --op MatMul --quick"
+)
+@click.option(
+    "--op",
+    "ops",
+    multiple=True,
+    type=click.Choice(sorted(REGISTRY), case_sensitive=False),
+    metavar="OP",
+    help="Only this op. May be repeated.",
+)
+@click.option("--quick", is_flag=True, help="Two variants of each case, instead of every type.")
+@click.option(
+    "--json",
+    "json_file",
+    type=click.File("w", lazy=False),
+    help="Write each result to this file, or - for standard output.",
+)
+def conformance(ops: tuple[str, ...], quick: bool, json_file: TextIO | None) -> None:
+    """Run every supported op on this machine's device, against NumPy."""
+    device, results = default_device(), []
+    chosen = [variant for variant in variants(quick=quick) if not ops or variant.case.op in ops]
+    with click.progressbar(chosen, label=device.label, file=sys.stderr, item_show_func=lambda v: v and str(v)) as bar:
+        for variant in bar:
+            failure = failure_of(variant)
+            results.append(
+                {
+                    "op": variant.case.op,
+                    "type": variant.type,
+                    "dynamic": variant.is_dynamic,
+                    "passed": not failure,
+                    "failure": failure,
+                }
+            )
+    failed = [
+        (variant, result["failure"]) for variant, result in zip(chosen, results, strict=True) if result["failure"]
+    ]
+    if json_file:
+        json.dump(
+            {"device": device.label, "target": target_for(device.info).name, "results": results}, json_file, indent=1
+        )
+    for variant, message in failed:
+        click.echo(f"{variant}: {message}", err=True)
+    click.echo(f"{len(results) - len(failed)} of {len(results)} cases pass", err=bool(json_file))
+    sys.exit(1 if failed else 0)

@@ -1,0 +1,137 @@
+"""Runs a model by either route, and makes sure that our kernels did the work."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import openvino as ov
+import pyopencl as cl
+import pytest
+
+import ov_mlir_ext
+from ov_mlir_ext.conformance.run import tensor_of
+
+
+@cache
+def core():
+    return ov_mlir_ext.Core()
+
+
+def has_gpu():
+    return any(name.startswith("GPU") for name in core().available_devices)
+
+
+def has_f16():
+    return "FP16" in core().get_property("GPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def has_cpu_plugin():
+    return "CPU" in core().available_devices
+
+
+needs_cpu_plugin = pytest.mark.skipif(not has_cpu_plugin(), reason="no CPU plugin")
+
+
+@contextmanager
+def launches():
+    """The queue and the kernel's name, for each kernel that pyopencl enqueues meanwhile."""
+    seen, enqueue = [], cl.enqueue_nd_range_kernel
+
+    def spy(queue, kernel, *arguments):
+        seen.append((queue, kernel.function_name))
+        return enqueue(queue, kernel, *arguments)
+
+    with mock.patch.object(cl, "enqueue_nd_range_kernel", spy):
+        yield seen
+
+
+def mlir_ops(model):
+    return [node for node in model.get_ordered_ops() if isinstance(node, ov_mlir_ext.MLIROp)]
+
+
+def as_array(tensor):
+    if tensor.get_element_type() == ov.Type.bf16:
+        return np.asarray(tensor.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return tensor.data.copy()
+
+
+class Session:
+    """One infer request. `kernels` names the kinds of kernel that the last call ran."""
+
+    def __init__(self, model, route, patterns):
+        self.route, self.kernels, self.request = route, [], None
+        if route.launcher == "plugin":
+            if not has_f16() and any(port.get_element_type() == ov.Type.f16 for port in model.inputs + model.outputs):
+                pytest.skip("the plugin has no f16 ports on this device")
+            config = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": patterns, "PERF_COUNT": True}
+            config["INFERENCE_PRECISION_HINT"] = route.precision
+            self.request = core().compile_model(model, "GPU", config).create_infer_request()
+            return
+        self.model = ov_mlir_ext.transform(model, patterns, route.precision)
+        if has_cpu_plugin():
+            self.request = (
+                core().compile_model(self.model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
+            )
+        elif model.get_sinks():
+            pytest.skip("states need the CPU plugin")
+
+    def __call__(self, *arrays):
+        inputs = [tensor_of(np.asarray(array)) for array in arrays]
+        with launches() as seen:
+            if self.request:
+                self.request.infer(inputs)
+                outputs = self.request.output_tensors
+            else:
+                outputs = ov.TensorVector([ov.Tensor(port.get_element_type(), [0]) for port in self.model.outputs])
+                self.model.evaluate(outputs, inputs)
+        self.kernels = [name for _, name in seen]
+        if self.route.launcher == "plugin":
+            profile = [info.exec_type for info in self.request.get_profiling_info()]
+            self.kernels = [name.split("__")[0].split("_")[-1] for name in profile if name.startswith("mlir_")]
+        results = [as_array(output) for output in outputs]
+        assert self.kernels or not any(result.size for result in results), "no MLIR kernel ran"
+        return results
+
+
+@dataclass(frozen=True)
+class Route:
+    launcher: str
+    target: str | None
+    precision: str
+
+    def __str__(self):
+        return f"{self.launcher}-{self.target or 'default'}-{self.precision}"
+
+    def open(self, model, patterns="*"):
+        return Session(model, self, patterns)
+
+    def run(self, model, *arrays, patterns="*"):
+        return self.open(model, patterns)(*arrays)
+
+    def check(self, actual, expected, tolerance=None):
+        """Integers are exact. Floats are within the relative L2 error that their precision promises."""
+        expected = np.asarray(expected)
+        assert actual.shape == expected.shape
+        if expected.dtype.kind != "f":
+            np.testing.assert_array_equal(actual, expected)
+            return
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(actual[~finite], expected[~finite])
+        tolerance = tolerance or (2e-3 if self.precision == "f16" or actual.dtype == np.float16 else 2e-5)
+        assert np.linalg.norm(actual[finite] - expected[finite]) <= tolerance * np.linalg.norm(expected[finite])
+
+
+EVALUATE = Route("evaluate", None, "f32")
+PLUGIN = Route("plugin", None, "f32")
+ROUTES = [
+    EVALUATE,
+    Route("evaluate", "portable", "f32"),
+    pytest.param(Route("evaluate", "nvidia", "f16"), marks=pytest.mark.gpu),
+    pytest.param(PLUGIN, marks=pytest.mark.gpu),
+    pytest.param(Route("plugin", "nvidia", "f16"), marks=[pytest.mark.gpu, pytest.mark.slow]),
+]
+both_launchers = pytest.mark.parametrize(
+    "route", [EVALUATE, pytest.param(PLUGIN, marks=pytest.mark.gpu)], ids=str, indirect=True
+)

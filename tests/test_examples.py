@@ -1,0 +1,30 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BY_BOTH_ROUTES = pytest.mark.parametrize("launcher", ["evaluate", pytest.param("plugin", marks=pytest.mark.gpu)])
+
+
+def difference_printed_by(example):
+    result = subprocess.run([sys.executable, ROOT / "examples" / example], check=True, capture_output=True, text=True)
+    return float(re.search(r"largest difference .*: (\S+)", result.stdout)[1]), result.stdout
+
+
+@BY_BOTH_ROUTES
+def test_the_tiny_example(launcher):
+    difference, output = difference_printed_by("attention.py")
+    assert "partition 0 (sdpa)" in output
+    assert difference < 1e-5
+
+
+@pytest.mark.slow
+@BY_BOTH_ROUTES
+def test_the_minilm_example(launcher):
+    difference, output = difference_printed_by("embed_sentences.py")
+    assert "on MLIR: 6 ScaledDotProductAttention" in output
+    assert launcher == "evaluate" or "inside the GPU plugin" in output
+    assert difference < 1e-3

@@ -1,0 +1,123 @@
+import sys
+
+import numpy as np
+import openvino as ov
+import pytest
+
+import ov_mlir_ext
+from support.models import attention, model_of, normal, sdpa, small_attention
+from support.routes import PLUGIN, core
+
+pytestmark = pytest.mark.gpu
+F32 = {"INFERENCE_PRECISION_HINT": "f32", "PERF_COUNT": True}
+ON = {"GPU_ENABLE_MLIR": True, **F32}
+
+
+def our_kernels(compiled, arrays, expected):
+    request = compiled.create_infer_request()
+    PLUGIN.check(request.infer(arrays)[0], expected)
+    return [info.exec_type for info in request.get_profiling_info() if info.exec_type.startswith("mlir_")]
+
+
+@pytest.mark.parametrize("device", ["GPU", "GPU.0", "context"])
+def test_the_variable_switches_the_gpu(monkeypatch, device):
+    monkeypatch.setenv("OV_GPU_ENABLE_MLIR", "ON")
+    model, arrays, expected = small_attention()
+    compiled = core().compile_model(model, core().get_default_context("GPU") if device == "context" else device, F32)
+    assert type(compiled) is ov.CompiledModel
+    (kernel,) = our_kernels(compiled, arrays, expected)
+    assert kernel.startswith("mlir_sdpa_")
+
+
+def test_a_stored_op_compiles_whatever_the_switch_says(tmp_path):
+    model, arrays, expected = small_attention()
+    ov.save_model(ov_mlir_ext.transform(model, "mine=ScaledDotProductAttention"), tmp_path / "model.xml")
+    compiled = core().compile_model(tmp_path / "model.xml", "GPU", F32 | {"GPU_ENABLE_MLIR": False})
+    assert our_kernels(compiled, arrays, expected)[0].startswith("mlir_mine_")
+
+
+def test_the_default_precision_reads_whatever_type_the_plugin_gives():
+    model, arrays, expected = small_attention()
+    request = core().compile_model(model, "GPU", {"GPU_ENABLE_MLIR": True, "PERF_COUNT": True}).create_infer_request()
+    PLUGIN.check(request.infer(arrays)[0], expected, tolerance=2e-3)
+    assert any(info.exec_type.startswith("mlir_") for info in request.get_profiling_info())
+
+
+@pytest.mark.parametrize("dynamic", [(), (0, 2)])
+def test_a_repeated_shape_calls_no_python(dynamic):
+    model, arrays, expected = small_attention(dynamic)
+    session, calls = PLUGIN.open(model), []
+    session(*arrays)
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_filename))
+    try:
+        result = session.request.infer(arrays)[0]
+    finally:
+        sys.setprofile(None)
+    PLUGIN.check(result, expected)
+    assert calls
+    assert not [name for name in calls if "ov_mlir_ext" in name]
+
+
+def test_names_stay_text():
+    model, arrays, expected = small_attention()
+    for node in model.get_ordered_ops()[3:]:
+        node.set_friendly_name(f"{node.get_type_name()}\n#error */ \"<'\\")
+    compiled = core().compile_model(model, "GPU", ON | {"MLIR_PATTERNS": 'a"<b\n*/=ScaledDotProductAttention'})
+    assert our_kernels(compiled, arrays, expected)
+
+
+class Twice(ov.Op):
+    class_type_info = ov.DiscreteTypeInfo("Twice", "tests")
+
+    def __init__(self, inputs=None):
+        super().__init__(self, inputs)
+
+    def validate_and_infer_types(self):
+        self.set_output_type(0, self.get_input_element_type(0), self.get_input_partial_shape(0))
+
+    def clone_with_new_inputs(self, inputs):
+        return Twice(inputs)
+
+    def visit_attributes(self, visitor):
+        return True
+
+
+USERS_LAYER = """<?xml version="1.0"?>
+<CustomLayer name="Twice" type="SimpleGPU" version="1">
+  <Kernel entry="twice"><Source filename="kernels/twice.cl"/></Kernel>
+  <Buffers><Tensor arg-index="0" type="input" port-index="0"/><Tensor arg-index="1" type="output" port-index="0"/></Buffers>
+  <WorkSizes global="B*F*Y*X"/>
+</CustomLayer>"""
+
+
+@pytest.mark.parametrize("by_property", [False, True])
+def test_a_users_config_file_works_beside_ours(tmp_path, by_property):
+    (tmp_path / "kernels").mkdir()
+    source = (
+        "__kernel void twice(const __global float* x, __global float* y) { int i = get_global_id(0); y[i] = 2 * x[i]; }"
+    )
+    (tmp_path / "kernels" / "twice.cl").write_text(source)
+    (tmp_path / "layers.xml").write_text(USERS_LAYER)
+    arrays = [normal(1, 2, 8, 16, seed=n) for n in range(3)]
+    model, own, config = (
+        model_of(lambda *x: Twice([sdpa(*x)]), *arrays),
+        ov_mlir_ext.Core(),
+        {"CONFIG_FILE": str(tmp_path / "layers.xml")},
+    )
+    if by_property:
+        own.set_property("GPU", config)
+    assert our_kernels(
+        own.compile_model(model, "GPU", ON if by_property else ON | config), arrays, 2 * attention(*arrays)
+    )
+
+
+@pytest.mark.parametrize("dynamic", [(), (2,)])
+def test_cache_dir_gives_the_right_result_the_second_time(tmp_path, dynamic):
+    for scale in (0.5, 0.5, 0.125):
+        arrays = [normal(1, 2, 8, 16, seed=n) for n in range(3)]
+        extras = [np.array(value, np.float32) for value in (0, scale)]
+        model = model_of(
+            lambda *x, extras=extras: ov.opset13.scaled_dot_product_attention(*x, *extras), *arrays, dynamic=dynamic
+        )
+        compiled = ov_mlir_ext.Core().compile_model(model, "GPU", ON | {"CACHE_DIR": str(tmp_path)})
+        assert our_kernels(compiled, arrays, attention(*arrays, scale=scale))
