@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def torch_time(function: Callable[[], Any]) -> float:
             function()
             mark.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False))
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks))
 
 
 def torch_kernel_time(function: Callable[[], Any]) -> float:
@@ -74,7 +75,7 @@ def torch_kernel_time(function: Callable[[], Any]) -> float:
 def kernel_times(
     model: ov.Model, inputs: Sequence[np.ndarray], precision: str | None = None
 ) -> tuple[list[float], np.ndarray]:
-    """Each kernel's time for a model that becomes one MLIROp, on buffers of the model's own types, and the first result."""
+    """Each kernel's time, on buffers of the model's own types, and the first result. It must become one MLIROp."""
     device, rewritten = profiling_device(), ov_mlir_ext.transform(model, "*", precision)
     (op,) = (node for node in rewritten.get_ops() if isinstance(node, ov_mlir_ext.MLIROp))
     constants = {n: raw_bytes(constant) for n, constant in constant_inputs(op).items()}

@@ -25,7 +25,7 @@ def measure(name: str, show_profile: bool) -> dict[str, float]:
     network, inputs = network.eval().cuda(), [x.cuda() for x in inputs]
     with torch.no_grad():
         for vector in (p for p in network.parameters() if p.ndim == 1):
-            vector += torch.randn_like(vector) / 50  # OpenVINO would drop biases of 0 and gains of 1
+            vector.add_(torch.randn_like(vector) / 50)  # OpenVINO would drop biases of 0 and gains of 1
         expected = first(network(*inputs)).clone()
         model = ov.convert_model(
             network.cpu(), example_input=tuple(x.cpu() for x in inputs), input=[list(x.shape) for x in inputs]

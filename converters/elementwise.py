@@ -67,7 +67,8 @@ for _name, _relation in {
     "GreaterEqual": "ge",
 }.items():
     _formula(_name, _comparison(_relation), ANY)
-for _name, _operator in {"And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Not": operator.invert}.items():
+_LOGIC: dict[str, Body] = {"And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Not": operator.invert}
+for _name, _operator in _LOGIC.items():
     _formula(f"Logical{_name}", _operator, BOOLEAN)
     _formula(f"Bitwise{_name}", _operator, INTEGER + BOOLEAN)
 _formula("BitwiseLeftShift", lambda a, b: a.apply("arith.shli", b), INTEGER)

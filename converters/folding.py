@@ -46,7 +46,7 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "LogicalNot": lambda a: 1 - a,
     "Select": select,
 }
-_REDUCTIONS = {"ReduceProd": np.prod, "ReduceSum": np.sum}
+_REDUCTIONS: dict[str, Callable[..., object]] = {"ReduceProd": np.prod, "ReduceSum": np.sum}
 # Concat moves all its inputs, and the others their first.
 _MOVEMENTS = {"Concat", "Gather", "Reshape", "Squeeze", "Unsqueeze", "Slice", "StridedSlice", "Broadcast", "Transpose"}
 _MOVEMENTS |= {"Split", "VariadicSplit", "Tile"}
@@ -61,13 +61,16 @@ def fold(node: Node, inputs: Sequence[Value]) -> list[np.ndarray] | None:
     ):
         return None
     elements = [element_of(output.get_element_type()) for output in node.outputs()]
+    is_numeric = all(array.dtype != object for array in known)
+    if is_numeric and elements[0].is_float and np.prod(list(shapes[0].to_shape())) > 1:
+        return None  # small weights stay as narrow as they are stored
     if any(e.dtype in (DType.I4, DType.BF16) for e in (*elements, *(value.element for value in inputs))):
         return (
             known
             if node.get_type_name() == "Convert" and elements[0].dtype is DType.F32 and inputs[0].element.is_float
             else None
         )
-    if all(array.dtype != object for array in known):
+    if is_numeric:
         return _evaluate(node, known, elements)
     return _fold_sizes(node, inputs, known, elements)
 

@@ -1,15 +1,18 @@
-"""MatMul and Convolution: both are one sum of products."""
+"""MatMul, Einsum and Convolution: each is one sum of products."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 from openvino import Node
 
-from ov_mlir_ext._symbolic import ZERO, Expr, ceil_divide, expr, less, maximum
+from ov_mlir_ext._symbolic import ZERO, Expr, broadcast, ceil_divide, expr, less, maximum
 from ov_mlir_ext.converters.linalg import (
     Indexed,
     broadcast_shape,
+    empty,
     filled,
     generic,
     loop_names,
@@ -25,14 +28,16 @@ from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.converters.writer import tensor_type
 
 
-def _contract(a: Indexed, b: Indexed, shape: Sequence[Expr], loops: int) -> Value:
+def _contract(factors: Sequence[Indexed], shape: Sequence[Expr], loops: int) -> Value:
     """The first loops are the result's axes."""
-    element = summed_as(a[0].element)
-    zeros = filled(shape, Number.constant(a[0].writer, 0, element))
-    sums = generic(
-        [a, b], (zeros, loop_names(len(shape))), loops, lambda x, y, total: total + x.to(element) * y.to(element)
-    )
-    return retyped(sums, a[0].element)
+    first = factors[0][0]
+    element = summed_as(first.element)
+
+    def add_product(*numbers: Number) -> Number:
+        return numbers[-1] + reduce(operator.mul, [number.to(element) for number in numbers[:-1]])
+
+    zeros = filled(shape, Number.constant(first.writer, 0, element))
+    return retyped(generic(factors, (zeros, loop_names(len(shape))), loops, add_product), first.element)
 
 
 def _common_size(a: Expr, b: Expr) -> Expr:
@@ -56,8 +61,28 @@ def matmul(node: Node, a: Value, b: Value) -> Value:
         return stretched(x, [*batch, *own[-2:]], [*loops[: len(batch)], *last])
 
     return _contract(
-        operand(a, a_depth, loops[len(batch)]), operand(b, b_depth, loops[len(shape) - 1]), shape, len(loops)
+        [operand(a, a_depth, loops[len(batch)]), operand(b, b_depth, loops[len(shape) - 1])], shape, len(loops)
     )
+
+
+@converts("Einsum", types=NUMERIC, limits="One or two operands, an explicit result, and no ellipsis.")
+def einsum(node: Node, *operands: Value) -> Value:
+    inputs, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
+    if len(operands) > 2 or not arrow or "." in inputs:
+        raise Refusal("it has more than two operands, an ellipsis or an implicit result")
+    subscripts, letters = inputs.split(","), list(dict.fromkeys(result + inputs.replace(",", "")))
+    labelled = [pair for own, x in zip(subscripts, operands, strict=True) for pair in zip(own, x.shape, strict=True)]
+    extents = {letter: broadcast(*(extent for own, extent in labelled if own == letter)) for letter in letters}
+    loops = dict(zip(letters, loop_names(len(letters)), strict=True))
+    indexed = [
+        stretched(x, [extents[c] for c in own], [loops[c] for c in own])
+        for own, x in zip(subscripts, operands, strict=True)
+    ]
+    shape = [extents[letter] for letter in result]
+    if len(letters) > len(result):
+        return _contract(indexed, shape, len(letters))
+    blank = empty(operands[0].writer, shape, operands[0].element)
+    return generic(indexed, (blank, loop_names(len(shape))), len(shape), lambda *x: reduce(operator.mul, x[:-1]))
 
 
 def _padding(
@@ -110,4 +135,4 @@ def convolution(node: Node, x: Value, weights: Value) -> Value:
     loops = loop_names(2 * x.rank - 1)
     (image, feature, *places), (channel, *taps) = loops[: x.rank], loops[x.rank :]
     reads = [f"{p} * {s} + {t} * {d}" for p, s, t, d in zip(places, strides, taps, dilations, strict=True)]
-    return _contract((x, [image, channel, *reads]), (weights, [feature, channel, *taps]), shape, len(loops))
+    return _contract([(x, [image, channel, *reads]), (weights, [feature, channel, *taps])], shape, len(loops))

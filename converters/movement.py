@@ -121,7 +121,7 @@ def _window(extent: Expr, start: Expr | None, stop: Expr | None, step: int) -> W
 
 def _sliced(x: Value, windows: dict[int, Window]) -> Value:
     every = [windows.get(n, (ZERO, extent, 1)) for n, extent in enumerate(x.shape)]
-    starts, shape, steps = ([window[n] for window in every] for n in range(3))
+    starts, shape, steps = zip(*every, strict=True)
     if ZERO in shape:
         return empty(x.writer, shape, x.element)
     if any(step < 0 for _, _, step in every):
@@ -210,6 +210,13 @@ def tile(node: Node, x: Value, repeats: Value) -> Value:
     return reshape(repeated, [count * extent for count, extent in pairs])
 
 
+def _pick(x: Value, before: Indices, index: Number, after: Indices) -> Number:
+    """A negative index counts from the end, and one out of range gives 0."""
+    index, length = index.to(I64), Number.of_size(x.writer, x.shape[len(before)], I64)
+    index = (index + length).where(index.compare("lt", 0), index)
+    return x.at(*before, index, *after).where(index.compare("ge", 0) & index.compare("lt", length), 0)
+
+
 @converts("Gather", limits="The axis is constant. An index out of range gives 0.")
 def gather(node: Node, x: Value, indices: Value, axis: Value) -> Value:
     (along,), batch = axis.axes(x.rank), attribute(node, "batch_dims", 0)
@@ -226,13 +233,20 @@ def gather(node: Node, x: Value, indices: Value, axis: Value) -> Value:
     indices = require_shape(indices, [*x.shape[:batch], *picked], "a Gather's inputs differ in a batch dimension")
 
     def element(at: Indices) -> Number:
-        index = indices.at(*at[:batch], *at[along : along + len(picked)]).to(I64)
-        length = Number.of_size(x.writer, extent, I64)
-        index = (index + length).where(index.compare("lt", 0), index)
-        value = x.at(*at[:along], index, *at[along + len(picked) :])
-        return value.where(index.compare("ge", 0) & index.compare("lt", length), 0)
+        index = indices.at(*at[:batch], *at[along : along + len(picked)])
+        return _pick(x, at[:along], index, at[along + len(picked) :])
 
     return generate([x, indices], shape, x.element, element)
+
+
+@converts("GatherElements", limits="An index out of range gives 0.")
+def gather_elements(node: Node, x: Value, indices: Value) -> Value:
+    along = attribute(node, "axis") % x.rank
+    for axis in set(range(x.rank)) - {along}:
+        x.writer.require(less(indices.shape[axis], x.shape[axis] + 1), "a GatherElements has more indices than data")
+    return generate(
+        [x, indices], indices.shape, x.element, lambda at: _pick(x, at[:along], indices.at(*at), at[along + 1 :])
+    )
 
 
 @converts("Range", types=NUMERIC, limits=f"The step is constant. Each of start and stop {_FROM_SHAPES}")

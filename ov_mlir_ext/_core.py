@@ -20,7 +20,6 @@ from ov_mlir_ext._transform import rewrite
 from ov_mlir_ext.gpu_plugin.config_file import write_config_file
 from ov_mlir_ext.gpu_plugin.lower import lower
 
-_StockCore = ov.Core
 _OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_DEVICE")
 _WATCHED_KEYS = ("INFERENCE_PRECISION_HINT", "EXECUTION_MODE_HINT", "CONFIG_FILE", "CACHE_DIR")
 Config = dict[str, Any]
@@ -44,7 +43,7 @@ def _is_gpu(device: object) -> bool:
     return isinstance(name, str) and re.fullmatch(r"GPU(\.\d+)*", name) is not None
 
 
-class Core(_StockCore):
+class Core(ov.Core):  # type: ignore[misc]
     """An ov.Core that knows MLIROp, and reads GPU_ENABLE_MLIR, MLIR_PATTERNS and MLIR_DEVICE."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -56,7 +55,8 @@ class Core(_StockCore):
         """As ov.Core's, and it also takes our keys."""
         arguments = [*args, *(kwargs[name] for name in ("device_name", "properties", "property") if name in kwargs)]
         if not arguments or len(arguments) != len(args) + len(kwargs) or not isinstance(arguments[-1], Mapping | tuple):
-            return super().set_property(*args, **kwargs)
+            super().set_property(*args, **kwargs)
+            return
         *device, given = arguments
         properties = _plain(dict([given]) if isinstance(given, tuple) else given)
         if "GPU_ENABLE_MLIR" in properties:
@@ -66,7 +66,6 @@ class Core(_StockCore):
         self._given[device[0] if device else ""] |= {
             k: v for k, v in properties.items() if k in _OUR_KEYS + _WATCHED_KEYS
         }
-        return None
 
     def compile_model(
         self,

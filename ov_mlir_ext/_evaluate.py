@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import openvino as ov
@@ -18,7 +19,7 @@ from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
 
-Tensor = ov.Tensor | ov.RemoteTensor
+Tensor: TypeAlias = ov.Tensor | ov.RemoteTensor
 
 
 def constant_inputs(node: ov.Node) -> dict[int, ov.op.Constant]:

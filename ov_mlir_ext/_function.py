@@ -53,7 +53,7 @@ class _Function:
         layouts = [
             (shape, _numpy_type(port)) for shape, port in zip(plan.output_shapes, self._interface.outputs, strict=True)
         ]
-        results = [cl_array.empty(queue, *layout) if on_device else np.empty(*layout) for layout in layouts]
+        results: list[Any] = [cl_array.empty(queue, *layout) if on_device else np.empty(*layout) for layout in layouts]
         if pending := [event for array in on_device for event in array.events]:
             cl.enqueue_barrier(queue, wait_for=pending)
         events = executable.run(plan, inputs, [_data(result) for result in results])

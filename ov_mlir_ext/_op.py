@@ -16,7 +16,7 @@ from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.runtime.device import Device
 
 
-class MLIROp(ov.Op):
+class MLIROp(ov.Op):  # type: ignore[misc]
     """An MLIR function as a node. `transform` makes these; pass the class to `Core.add_extension` to read them back.
 
     `evaluate` takes host tensors, or remote tensors of the op's context, and returns once the results are written.

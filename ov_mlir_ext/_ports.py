@@ -31,7 +31,7 @@ def plugin_type(port: Port) -> ov.Type:
 
 
 def output_type(port: Port, input_types: Sequence[ov.Type]) -> ov.Type:
-    """Plugins retype an op's inputs but not its outputs. So a type that they'd change lasts only as long as an input has it."""
+    """Plugins retype an op's inputs only. So an output keeps a type that they'd change while an input has it."""
     return declared_type(port) if declared_type(port) in input_types else plugin_type(port)
 
 

@@ -67,7 +67,7 @@ def replace_output(old: ov.Output, new: ov.Output) -> None:
 
 
 def _copy_rt_info(source: ov.Node, destination: ov.Node) -> None:
-    """Plain values. The rest are the marks of OpenVINO's own passes, which Python can't copy and which fit no new op."""
+    """Plain values. The rest are the marks of OpenVINO's own passes, which Python can't copy."""
     for key, entry in source.get_rt_info().items():
         value = entry.value if isinstance(entry, ov.OVAny) else entry
         if isinstance(value, str | int | float | list | dict):

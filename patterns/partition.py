@@ -23,7 +23,7 @@ def find_partitions(graph: Graph, patterns: Iterable[Pattern]) -> list[Partition
 
 
 def _largest_groups(graph: Graph, taken: Mapping[int, Partition], name: str) -> list[Partition]:
-    """In linear time, by levels: a path gains one whenever it leaves the free nodes, so no path leads back into a level."""
+    """In linear time, by levels: a path gains one as it leaves the free nodes, so none leads back into a level."""
     free = graph.supported - taken.keys()
     sources: dict[int, set[int]] = defaultdict(set)
     for node in range(len(graph.types)):  # a partition that is already taken counts as one node

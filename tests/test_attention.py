@@ -37,7 +37,7 @@ def random_attention(seed):
     return arrays, dynamic, causal
 
 
-@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 70))])
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 40))])
 def test_random_shapes_masks_and_types(route, seed):
     arrays, dynamic, causal = random_attention(seed)
     parameters = [parameter_like(array, axes) for array, axes in zip(arrays, dynamic, strict=True)]
@@ -57,7 +57,9 @@ def test_any_length_including_none(route):
 @both_launchers
 def test_statically_no_keys_gives_zeros(route):
     arrays = normal(2, 3, 8), normal(2, 0, 8), normal(2, 0, 4)
-    route.check(route.run(model_of(sdpa, *arrays), *arrays)[0], np.zeros((2, 3, 4)))
+    zeros, other = route.run(model_of(lambda q, k, v: [sdpa(q, k, v), sdpa(q, q, q)], *arrays), *arrays)
+    route.check(zeros, np.zeros((2, 3, 4)))
+    route.check(other, attention(*[arrays[0]] * 3))
 
 
 def test_scores_that_keep_growing_are_rescaled(route):

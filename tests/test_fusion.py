@@ -23,7 +23,8 @@ def program_of(model, precision="f16"):
 def test_an_encoder_layer_is_seven_kernels(route, sizes):
     (model, reference), x = encoder(*sizes, weight_type=np.float16), normal(2, 24, 64)
     session = route.open(model)
-    route.check(session(x)[0], reference(x))
+    for _ in range(2):  # the first call also prepares the weights
+        route.check(session(x)[0], reference(x))
     # With f16 operands, one more kernel may narrow the model's input.
     assert (
         sorted(kind for kind in session.kernels if kind != "map")

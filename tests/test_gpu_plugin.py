@@ -36,6 +36,13 @@ def test_a_stored_op_compiles_whatever_the_switch_says(tmp_path):
     assert our_kernels(compiled, arrays, expected)[0].startswith("mlir_mine_")
 
 
+def test_a_dynamic_op_in_a_model_that_was_reshaped_to_static():
+    model, arrays, expected = small_attention(dynamic=(0, 2))
+    rewritten = ov_mlir_ext.transform(model)
+    rewritten.reshape({n: list(array.shape) for n, array in enumerate(arrays)})
+    assert our_kernels(core().compile_model(rewritten, "GPU", F32), arrays, expected)
+
+
 def test_the_default_precision_reads_whatever_type_the_plugin_gives():
     model, arrays, expected = small_attention()
     request = core().compile_model(model, "GPU", {"GPU_ENABLE_MLIR": True, "PERF_COUNT": True}).create_infer_request()
@@ -85,7 +92,8 @@ class Twice(ov.Op):
 USERS_LAYER = """<?xml version="1.0"?>
 <CustomLayer name="Twice" type="SimpleGPU" version="1">
   <Kernel entry="twice"><Source filename="kernels/twice.cl"/></Kernel>
-  <Buffers><Tensor arg-index="0" type="input" port-index="0"/><Tensor arg-index="1" type="output" port-index="0"/></Buffers>
+  <Buffers><Tensor arg-index="0" type="input" port-index="0"/>
+    <Tensor arg-index="1" type="output" port-index="0"/></Buffers>
   <WorkSizes global="B*F*Y*X"/>
 </CustomLayer>"""
 

@@ -65,9 +65,9 @@ class _Fusion:
             if tensor.body is not None and fixed.issuperset(tensor.sources):
                 fixed.add(tensor)
             is_quantised = tensor.body is None and not tensor.dtype.is_float and tensor.dtype.bits <= 8
-            if tensor in fixed and self.costs[tensor] <= 2 * _CHEAP:
-                if is_quantised or not self.dequantised.isdisjoint(tensor.sources):
-                    self.dequantised.add(tensor)
+            has_quantised_part = is_quantised or not self.dequantised.isdisjoint(tensor.sources)
+            if has_quantised_part and tensor in fixed and self.costs[tensor] <= 2 * _CHEAP:
+                self.dequantised.add(tensor)
 
     def run(self) -> list[Group]:
         epilogues, groups = self._epilogues(), []

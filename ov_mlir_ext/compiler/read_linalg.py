@@ -140,7 +140,7 @@ def _softmax(reader: Reader, operation: Operation) -> Tensor:
 
 def _attention_operands(reader: Reader, operation: Operation) -> dict[str, Tensor]:
     attributes = operation.attributes
-    extras = attributes["extras"] if "extras" in attributes else []
+    extras = attributes.get("extras", [])
     names = [str(name).strip('"') for name in extras] if isinstance(extras, ir.ArrayAttr | list) else ["?"]
     if names not in ([], ["mask"], ["sink"], ["mask", "sink"]) or len(operation.operands) != 5 + len(names):
         raise refuse(

@@ -73,7 +73,7 @@ def _merged(family: Sequence[Job]) -> list[Job]:
         )
 
     shape = (expr(start), first.depth.extent)
-    weights = Tensor(shape, first.right.unwidened.dtype, weight(*axes(shape)), origins[0])
+    weights = Tensor(shape, first.right.unwidened.dtype, weight(axes(shape)[0], axes(shape)[1]), origins[0])
     column = variable("column", start)
     right = first.right.replace(first.right.unwidened, weights.load([column, first.depth]))
     merged = dataclasses.replace(first, column=column, right=right, ranges=tuple(ranges))

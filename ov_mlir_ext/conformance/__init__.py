@@ -1,1 +1,1 @@
-"""Runs every entry of the op registry against NumPy, on whatever device is there. Private; see `ov-mlir conformance`."""
+"""Runs every entry of the op registry against NumPy, on whatever device is there. Private."""

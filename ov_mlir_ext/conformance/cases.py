@@ -69,7 +69,8 @@ def _convolve(x: Array, w: Array, strides: Sequence[int], pads: Sequence[tuple[i
     windows = sliding_window_view(
         np.pad(x, [(0, 0), (0, 0), *pads]), [(k - 1) * dilation + 1 for k in w.shape[2:]], spatial
     )
-    windows = windows[(..., *(slice(None, None, s) for s in [*strides, *[dilation] * len(strides)]))]
+    steps = [1, 1, *strides, *[dilation] * len(strides)]
+    windows = windows[tuple(slice(None, None, step) for step in steps)]
     summed = np.tensordot(windows, w, ([1, *range(x.ndim, windows.ndim)], [1, *spatial]))
     return np.moveaxis(summed, -1, 1)
 
@@ -85,7 +86,8 @@ _RMS_IR = """<net name="rms" version="11"><layers>
 <layer id="1" name="rms" type="RMS" version="ie_internal_opset"><data epsilon="0.001" output_type="{type}"/>
 <input><port id="0"/><port id="1"/></input><output><port id="2" precision="FP32"><dim>1</dim></port></output></layer>
 <layer id="2" name="y" type="Result" version="opset1"><input><port id="0"/></input></layer></layers><edges>
-<edge from-layer="0" from-port="0" to-layer="1" to-port="0"/><edge from-layer="0" from-port="0" to-layer="1" to-port="1"/>
+<edge from-layer="0" from-port="0" to-layer="1" to-port="0"/>
+<edge from-layer="0" from-port="0" to-layer="1" to-port="1"/>
 <edge from-layer="1" from-port="2" to-layer="2" to-port="0"/></edges></net>"""
 
 
@@ -138,7 +140,6 @@ _CUBE = ((4, 6, 10),)
 _INDICES = np.array([[0, -1, 5], [-6, 6, -7]])
 _CHOICES = np.arange(36).reshape(3, 12) % 5 < 2
 
-# fmt: off
 CASES = [
     *(Case(op, *pair) for op, pair in _UNARY.items()),
     *(Case(op, *pair, shapes=_PAIR) for op, pair in _BINARY.items()),
@@ -153,14 +154,19 @@ CASES = [
     Case("BitwiseRightShift", lambda x: ops.bitwise_right_shift(x, _like(x, 1)), lambda x: x >> 1),
     Case("Swish", lambda x: ops.swish(x, _like(x, 1.5)), lambda x: x / (1 + np.exp(-1.5 * x))),
     Case("Gelu", lambda x: ops.gelu(x, "erf"), lambda x: x / 2 * (1 + _erf(x / 2**0.5))),
-    Case("Gelu", lambda x: ops.gelu(x, "tanh"),
-         lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))),
+    Case(
+        "Gelu",
+        lambda x: ops.gelu(x, "tanh"),
+        lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    ),
     Case("Clamp", lambda x: ops.clamp(x, 1, 3), lambda x: x.clip(1, 3)),
     Case("Select", lambda a, b, c: ops.select(c, a, b), lambda a, b, c: np.where(c, a, b), _PAIR, extra=[_CHOICES]),
-    Case("Convert", lambda x: [ops.convert(x, t) for t in ("f16", "i32", "boolean")],
-         lambda x: [x.astype(np.float16), np.trunc(x * 1), x != 0]),
+    Case(
+        "Convert",
+        lambda x: [ops.convert(x, t) for t in ("f16", "i32", "boolean")],
+        lambda x: [x.astype(np.float16), np.trunc(x * 1), x != 0],
+    ),
     Case("ConvertLike", ops.convert_like, lambda x, _: np.trunc(x * 1), extra=[np.zeros(1, np.int32)]),
-
     Case("ReduceSum", lambda x: ops.reduce_sum(x, _i(0, -1), True), lambda x: x.sum((0, 2), keepdims=True), _CUBE),
     Case("ReduceProd", lambda x: ops.reduce_prod(x, _i(0)), lambda x: x.prod(0), _CUBE),
     Case("ReduceMax", lambda x: ops.reduce_max(x, _i(1)), lambda x: x.max(1), _CUBE),
@@ -170,44 +176,118 @@ CASES = [
     Case("ReduceLogicalOr", lambda x: ops.reduce_logical_or(x, _i(1)), lambda x: x.any(1), ((20, 3),)),
     Case("Softmax", lambda x: ops.softmax(x, -1), lambda x: _softmax(x, -1), ((5, 333),)),
     Case("Softmax", lambda x: ops.softmax(x, 1), lambda x: _softmax(x, 1), _CUBE),
-    Case("MVN", lambda x: ops.mvn(x, _i(-1), True, 0.01, "inside_sqrt"),
-         lambda x: _centred(x, -1) / np.sqrt(x.var(-1, keepdims=True) + 0.01), ((7, 384),)),
-    Case("MVN", lambda x: ops.mvn(x, _i(0, 2), True, 0.5, "outside_sqrt"),
-         lambda x: _centred(x, (0, 2)) / (x.std((0, 2), keepdims=True) + 0.5), _CUBE),
+    Case(
+        "MVN",
+        lambda x: ops.mvn(x, _i(-1), True, 0.01, "inside_sqrt"),
+        lambda x: _centred(x, -1) / np.sqrt(x.var(-1, keepdims=True) + 0.01),
+        ((7, 384),),
+    ),
+    Case(
+        "MVN",
+        lambda x: ops.mvn(x, _i(0, 2), True, 0.5, "outside_sqrt"),
+        lambda x: _centred(x, (0, 2)) / (x.std((0, 2), keepdims=True) + 0.5),
+        _CUBE,
+    ),
     Case("RMS", _rms, lambda x, g: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-3) * g, ((5, 96), (96,))),
-
-    Case("MatMul", lambda a, b: ops.matmul(a, b, False, True), lambda a, b: a @ b.T, ((2, 70, 136), (72, 136)), static=1),
+    Case(
+        "MatMul", lambda a, b: ops.matmul(a, b, False, True), lambda a, b: a @ b.T, ((2, 70, 136), (72, 136)), static=1
+    ),
     Case("MatMul", lambda a, b: ops.matmul(a, b, True, False), lambda a, b: a.mT @ b, ((2, 1, 9, 17), (3, 9, 24))),
     Case("MatMul", lambda a, b: ops.matmul(a, b, True, False), np.matmul, ((9,), (3, 9, 5))),
-    Case("Convolution", lambda x, w: ops.convolution(x, ops.reshape(w, _i(8, 3, 4, 4), False), [4, 4], [0, 0], [0, 0], [1, 1]),
-         lambda x, w: _convolve(x, w, [4, 4], [(0, 0)] * 2), ((2, 3, 16, 12), (8, 3, 4, 4))),
-    Case("Convolution", lambda x, w: ops.convolution(x, w, [2], [1], [2], [2]),
-         lambda x, w: _convolve(x, w, [2], [(1, 2)], dilation=2), ((2, 5, 30), (6, 5, 3)), static=1),
-    Case("ScaledDotProductAttention", ops.scaled_dot_product_attention,
-         lambda q, k, v: _softmax(q @ k.mT / 8, -1) @ v, ((2, 70, 64), (2, 90, 64), (1, 90, 24)), static=1),
-
+    Case(
+        "Convolution",
+        lambda x, w: ops.convolution(x, ops.reshape(w, _i(8, 3, 4, 4), False), [4, 4], [0, 0], [0, 0], [1, 1]),
+        lambda x, w: _convolve(x, w, [4, 4], [(0, 0)] * 2),
+        ((2, 3, 16, 12), (8, 3, 4, 4)),
+    ),
+    Case(
+        "Convolution",
+        lambda x, w: ops.convolution(x, w, [2], [1], [2], [2]),
+        lambda x, w: _convolve(x, w, [2], [(1, 2)], dilation=2),
+        ((2, 5, 30), (6, 5, 3)),
+        static=1,
+    ),
+    Case(
+        "ScaledDotProductAttention",
+        ops.scaled_dot_product_attention,
+        lambda q, k, v: _softmax(q @ k.mT / 8, -1) @ v,
+        ((2, 70, 64), (2, 90, 64), (1, 90, 24)),
+        static=1,
+    ),
     Case("Reshape", lambda x: ops.reshape(x, _i(0, -1, 5), True), lambda x: x.reshape(4, -1, 5), _CUBE),
     Case("Transpose", lambda x: ops.transpose(x, _i(2, 0, 1)), lambda x: x.transpose(2, 0, 1), ((2, 70, 24),)),
     Case("Squeeze", lambda x: ops.squeeze(x, _i(-2)), lambda x: x[:, 0], ((3, 1, 4),)),
     Case("Unsqueeze", lambda x: ops.unsqueeze(x, _i(-1, 0)), lambda x: x[None, ..., None]),
     Case("Concat", lambda *xs: ops.concat(list(xs), -1), lambda *xs: np.concatenate(xs, -1), ((3, 8), (3, 0), (3, 5))),
-    Case("Slice", lambda x: ops.slice(x, _i(-1, 1), _i(-(2**63), 2**63 - 1), _i(-3, 2), _i(-1, 0)),
-         lambda x: x[1::2, :, ::-3], _CUBE),
-    Case("StridedSlice", lambda x: ops.strided_slice(x, _i(-1, 0, 0, 0), _i(0, 0, 0, -2), _i(1, 1, 1, 3), [0, 0, 0, 1],
-                                                     [0] * 4, [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0]),
-         lambda x: x[-1, None, ..., :-2:3], _CUBE),
+    Case(
+        "Slice",
+        lambda x: ops.slice(x, _i(-1, 1), _i(-(2**63), 2**63 - 1), _i(-3, 2), _i(-1, 0)),
+        lambda x: x[1::2, :, ::-3],
+        _CUBE,
+    ),
+    Case(
+        "StridedSlice",
+        lambda x: ops.strided_slice(
+            x,
+            _i(-1, 0, 0, 0),
+            _i(0, 0, 0, -2),
+            _i(1, 1, 1, 3),
+            [0, 0, 0, 1],
+            [0] * 4,
+            [0, 1, 0, 0],
+            [1, 0, 0, 0],
+            [0, 0, 1, 0],
+        ),
+        lambda x: x[-1, None, ..., :-2:3],
+        _CUBE,
+    ),
     Case("Split", lambda x: ops.split(x, 1, 3).outputs(), lambda x: np.split(x, 3, 1), _CUBE),
-    Case("VariadicSplit", lambda x: ops.variadic_split(x, -1, _i(3, -1, 2)).outputs(),
-         lambda x: np.split(x, [3, 8], -1), _CUBE),
-    Case("Broadcast", lambda x: ops.broadcast(x, _i(2, 1, 4), broadcast_spec="BIDIRECTIONAL"),
-         lambda x: np.broadcast_to(x, (2, 3, 4)), ((3, 1),)),
-    Case("Broadcast", lambda x: ops.broadcast(x, _i(3, 2, 20), _i(0, 2), "EXPLICIT"), lambda x: x[:, None].repeat(2, 1)),
+    Case(
+        "VariadicSplit",
+        lambda x: ops.variadic_split(x, -1, _i(3, -1, 2)).outputs(),
+        lambda x: np.split(x, [3, 8], -1),
+        _CUBE,
+    ),
+    Case(
+        "Broadcast",
+        lambda x: ops.broadcast(x, _i(2, 1, 4), broadcast_spec="BIDIRECTIONAL"),
+        lambda x: np.broadcast_to(x, (2, 3, 4)),
+        ((3, 1),),
+    ),
+    Case(
+        "Broadcast", lambda x: ops.broadcast(x, _i(3, 2, 20), _i(0, 2), "EXPLICIT"), lambda x: x[:, None].repeat(2, 1)
+    ),
     Case("Tile", lambda x: ops.tile(x, _i(2, 1, 3)), lambda x: np.tile(x, (2, 1, 3))),
     Case("Gather", lambda x, i: ops.gather(x, i, 1), lambda x, i: _take(x, i, 1), _CUBE, extra=[_INDICES]),
-    Case("Gather", lambda x, i: ops.gather(x, i, -1, 1), lambda x, i: np.take_along_axis(x, i, -1), ((2, 7),),
-         extra=[_INDICES.astype(np.int32)]),
-    Case("Range", lambda x: ops.add(x, ops.range(1, ops.squeeze(ops.add(_size(x, 1), _size(x, 1))), 2, x.get_element_type())),
-         lambda x: x + np.arange(1, 40, 2)),
-    Case("ShapeOf", lambda x: ops.reshape(x, ops.concat([_size(x, 1), _size(x, 0)], 0), False), lambda x: x.reshape(20, 3)),
+    Case(
+        "Gather",
+        lambda x, i: ops.gather(x, i, -1, 1),
+        lambda x, i: np.take_along_axis(x, i, -1),
+        ((2, 7),),
+        extra=[_INDICES.astype(np.int32)],
+    ),
+    Case(
+        "GatherElements",
+        lambda x, i: ops.gather_elements(x, i, 1),
+        lambda x, i: np.take_along_axis(x, i, 1),
+        ((2, 7),),
+        extra=[_INDICES],
+    ),
+    Case(
+        "Einsum",
+        lambda a, b: ops.einsum([a, b], "bik,kj->jbi"),
+        lambda a, b: np.einsum("bik,kj->jbi", a, b),
+        ((2, 5, 7), (7, 9)),
+    ),
+    Case("Einsum", lambda x: ops.einsum([x], "abc->cab"), lambda x: x.transpose(2, 0, 1), _CUBE),
+    Case(
+        "Range",
+        lambda x: ops.add(x, ops.range(1, ops.squeeze(ops.add(_size(x, 1), _size(x, 1))), 2, x.get_element_type())),
+        lambda x: x + np.arange(1, 40, 2),
+    ),
+    Case(
+        "ShapeOf",
+        lambda x: ops.reshape(x, ops.concat([_size(x, 1), _size(x, 0)], 0), False),
+        lambda x: x.reshape(20, 3),
+    ),
 ]
-# fmt: on

@@ -23,10 +23,10 @@ Attention written out as MatMul, elementwise ops, Softmax and MatMul gets the at
 
 
 def coverage_page() -> str:
-    rows = (
-        f"| {name} | {', '.join(kind for kind, types in _KINDS.items() if types[0] in entry.types)} | {entry.limits} |\n"
-        for name, entry in sorted(REGISTRY.items())
-    )
+    rows = []
+    for name, entry in sorted(REGISTRY.items()):
+        kinds = ", ".join(kind for kind, types in _KINDS.items() if types[0] in entry.types)
+        rows.append(f"| {name} | {kinds} | {entry.limits} |\n")
     return _INTRODUCTION + "".join(rows)
 
 

@@ -51,7 +51,8 @@ def evaluate(model: ov.Model, inputs: Sequence[ov.Tensor]) -> Sequence[ov.Tensor
 
 
 def _numpy_type(name: str) -> np.dtype[np.generic]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bf16" else ELEMENTS[name].ov_type.to_dtype())
+    dtype: np.dtype[np.generic] = np.dtype(ml_dtypes.bfloat16 if name == "bf16" else ELEMENTS[name].ov_type.to_dtype())
+    return dtype
 
 
 def _sample(rng: np.random.Generator, shape: tuple[int, ...], name: str, values: str) -> Array:

@@ -24,7 +24,7 @@ def identifier(text: str) -> str:
 
 @dataclass(frozen=True)
 class Layer:
-    """`retyped` are the inputs whose float type the plugin picks. With no `groups`, the output's first dimension says."""
+    """`retyped` are the inputs whose float type the plugin picks. With no `groups`, the output's shape says."""
 
     kernel: Kernel
     pattern: str
@@ -103,7 +103,7 @@ class OutputRule:
         return ov.PartialShape([groups, 1, 1, max(-(-elements // (groups * self.elements_an_item)), 1)])
 
 
-class LayerOp(ov.Op):
+class LayerOp(ov.Op):  # type: ignore[misc]
     def __init__(self, inputs: Sequence[ov.Output] | None = None, rule: OutputRule | None = None) -> None:
         self._rule = rule
         super().__init__(self, None if inputs is None else list(inputs))

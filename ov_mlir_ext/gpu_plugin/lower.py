@@ -44,6 +44,17 @@ def lower(model: ov.Model, device: Device, runs_in_f16: bool) -> list[Layer]:
     return list(layers)
 
 
+def _with_constant_results_folded(program: Program) -> Program:
+    """The plugin can't build a layer that reads only constants, so such a result is computed with the weights."""
+    fixed, folded = set(program.resident), []
+    for launch in program.launches:
+        if not launch.reads_sizes and fixed.issuperset(launch.inputs):
+            fixed.add(launch.output)
+            folded.append(launch)
+    others = tuple(launch for launch in program.launches if launch.output not in fixed)
+    return replace(program, setup=(*program.setup, *folded), launches=others)
+
+
 class _Lowering:
     def __init__(self, op: MLIROp, name: str, device: Device, runs_in_f16: bool) -> None:
         self.op, self.name, self.device, self.layers = op, name, device, list[Layer]()
@@ -59,13 +70,19 @@ class _Lowering:
             tuple(storage_type(port, type_, interface.name) for port, type_ in zip(ports, types, strict=True))
             for ports, types in ((interface.inputs, input_types), (interface.outputs, self.output_types))
         )
-        self.program: Program = op._stored.compile(device.info, frozenset(self.constants), stored, written)
+        self.program = _with_constant_results_folded(
+            op._stored.compile(device.info, frozenset(self.constants), stored, written)
+        )
         self.sizes = Sizes(self.program, op.input_values())
         self.buffers: dict[int, ov.Output] = {}
 
     def run(self) -> list[ov.Output]:
         for n, data in self._constant_data().items():
-            self.buffers[n] = _flat(words_constant(data if data.size else np.zeros(4, np.uint8)).output(0))
+            if n in self.program.outputs and data.size:
+                type_ = self.output_types[self.program.outputs.index(n)]
+                self.buffers[n] = ops.constant(data.view(type_.to_dtype())).output(0)
+            else:
+                self.buffers[n] = _flat(words_constant(data if data.size else np.zeros(4, np.uint8)).output(0))
         for position, launch in enumerate(self.program.launches):
             self.buffers[launch.output] = self._layer(position, launch)
         return [
@@ -76,7 +93,8 @@ class _Lowering:
         """What `setup` makes of the weights is computed here, once, and enters the model as constants."""
         program, given = self.program, {n: raw_bytes(constant) for n, constant in self.constants.items()}
         untouched = {n: given[n] for n in sorted(program.resident) if n in given}
-        prepared = prepare_constants(program, self.device, given, program.resident - untouched.keys())
+        wanted = program.resident | {launch.output for launch in program.setup if launch.output in program.outputs}
+        prepared = prepare_constants(program, self.device, given, wanted - untouched.keys())
         for n in sorted(prepared):
             untouched[n] = np.empty(program.byte_size(n, SizeValues({})), np.uint8)
             if untouched[n].size:
@@ -127,7 +145,7 @@ class _Lowering:
         is_dynamic = launch.reads_sizes or any(value.get_partial_shape().is_dynamic for value in inputs)
         layer = Layer(kernel, program.interface.name, retyped, launch.groups.constant, is_wide, is_dynamic)
         self.layers.append(layer)
-        node = op_class(layer.type_name)(inputs or [_flat(integers(0).output(0))], rule)
+        node = op_class(layer.type_name)(inputs, rule)
         node.set_friendly_name(f"{self.name}_{position}_{kernel.kind}")
         # The plugin retypes what reads a float, but not our output, so it needs a Convert to work on.
         return (
@@ -141,7 +159,7 @@ class _Lowering:
             return ops.broadcast(zero, self.sizes.shape(port.shape)).output(0)
         if elements.constant is not None and value.get_partial_shape() == ov.PartialShape(list(static_shape(port))):
             return value
-        if value.get_partial_shape().is_dynamic:
+        if elements.constant is None or value.get_partial_shape().is_dynamic:
             flat = ops.reshape(value, integers(-1), False)
             value = ops.strided_slice(flat, integers(0), self.sizes(elements), integers(1), [0], [0]).output(0)
         return ops.reshape(value, self.sizes.shape(port.shape), False).output(0)

@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
 
 import numpy as np
 import numpy.typing as npt
@@ -26,7 +27,7 @@ _HEADROOM = 1.5
 class Device:
     """Hold `lock` from taking scratch memory until the last command that uses it is enqueued."""
 
-    _open: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
+    _open: ClassVar[weakref.WeakValueDictionary[int, Device]] = weakref.WeakValueDictionary()
     _opening = threading.Lock()
 
     def __init__(self, queue: cl.CommandQueue) -> None:

@@ -16,7 +16,7 @@ def all_devices() -> dict[str, cl.Device]:
         platforms = cl.get_platforms()
     except cl.Error:  # the loader reports "no platforms" as an error
         return {}
-    found = {}
+    found: dict[str, cl.Device] = {}
     for p, platform in enumerate(platforms):
         try:
             found |= {f"{p}:{d}": device for d, device in enumerate(platform.get_devices()) if device.available}

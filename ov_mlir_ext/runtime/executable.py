@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import TypeAlias
 
 import numpy as np
 import pyopencl as cl
@@ -15,7 +16,7 @@ from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext.runtime.device import Bytes, Device
 from ov_mlir_ext.runtime.memory_plan import assign_slots
 
-Data = Bytes | cl.Buffer
+Data: TypeAlias = Bytes | cl.Buffer
 Shapes = tuple[tuple[int, ...], ...]
 
 
@@ -113,7 +114,7 @@ class Executable:
         self.plan = lru_cache(maxsize=64)(partial(_plan, program, device))
 
     def run(self, plan: Plan, inputs: Sequence[Data | None], outputs: Sequence[Data]) -> list[cl.Event]:
-        """Enqueues everything. The results are there when the last event is complete, and the events keep host data alive."""
+        """Enqueues all. The results are there once the last event completes; the events keep host data alive."""
         device, program = self.device, self.program
         ports = {n: data for n, data in enumerate(inputs) if data is not None and n in self._read}
         ports.update(zip(program.outputs, outputs, strict=True))
