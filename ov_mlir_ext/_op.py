@@ -22,8 +22,6 @@ class MLIROp(ov.Op):  # type: ignore[misc]
     `evaluate` takes host tensors, or remote tensors of the op's context, and returns once the results are written.
     """
 
-    class_type_info = ov.DiscreteTypeInfo("MLIROp", "ov_mlir_ext")
-
     def __init__(
         self,
         inputs: Sequence[ov.Output] | None = None,
@@ -40,6 +38,10 @@ class MLIROp(ov.Op):  # type: ignore[misc]
         if self._function is None:
             raise CompileError("this MLIROp holds no MLIR: `transform` and `read_model` make ones that do")
         return self._function
+
+    def get_type_info(self) -> ov.DiscreteTypeInfo:
+        """The version is our own, since a source build of OpenVINO may have an internal op of this name."""
+        return ov.DiscreteTypeInfo("MLIROp", "ov_mlir_ext")
 
     def visit_attributes(self, visitor: ov.AttributeVisitor) -> bool:
         before = (

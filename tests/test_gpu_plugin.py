@@ -74,8 +74,6 @@ def test_names_stay_text():
 
 
 class Twice(ov.Op):
-    class_type_info = ov.DiscreteTypeInfo("Twice", "tests")
-
     def __init__(self, inputs=None):
         super().__init__(self, inputs)
 

@@ -13,7 +13,7 @@ from ov_mlir_ext.patterns.graph import Graph
 from ov_mlir_ext.patterns.partition import find_partitions
 from ov_mlir_ext.patterns.spec import EVERYTHING, Pattern, parse_patterns
 from support.models import encoder, integers, model_of, normal
-from support.routes import EVALUATE, both_launchers, mlir_ops
+from support.routes import EVALUATE, both_launchers, mlir_ops, needs_cpu_plugin
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,7 @@ def test_a_shape_that_depends_on_data_stays_native():
     assert outcomes(model, "*") == [("Reshape", "its target shape depends on the data in a tensor")]
 
 
+@needs_cpu_plugin
 def test_a_named_pattern_runs_between_native_nodes():
     (model, reference), x = encoder(-1, -1, layers=1), normal(2, 5, 64)
     patterns = "mart=MatMul,Add,Reshape,Transpose"

@@ -133,4 +133,4 @@ class LayerOp(ov.Op):  # type: ignore[misc]
 @cache
 def op_class(type_name: str) -> type[LayerOp]:
     """The plugin finds a layer by its op's type name, which belongs to the class."""
-    return type(type_name, (LayerOp,), {"class_type_info": ov.DiscreteTypeInfo(type_name, "ov_mlir_ext_layer")})
+    return type(type_name, (LayerOp,), {})

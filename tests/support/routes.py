@@ -20,7 +20,10 @@ def core():
 
 
 def has_gpu():
-    return any(name.startswith("GPU") for name in core().available_devices)
+    try:
+        return bool(core().get_default_context("GPU"))
+    except RuntimeError:
+        return False
 
 
 def has_f16():
