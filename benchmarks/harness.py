@@ -17,6 +17,7 @@ import torch
 import ov_mlir_ext
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._evaluate import constant_inputs
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Executable
@@ -79,7 +80,7 @@ def kernel_times(
     device, rewritten = profiling_device(), ov_mlir_ext.transform(model, "*", precision)
     (op,) = (node for node in rewritten.get_ops() if isinstance(node, ov_mlir_ext.MLIROp))
     constants = {n: raw_bytes(constant) for n, constant in constant_inputs(op).items()}
-    executable = Executable(op._stored.compile(device.info, frozenset(constants)), device, constants)
+    executable = Executable(op._stored.compile(target_for(device), frozenset(constants)), device, constants)
     given = {
         parameter.get_friendly_name(): array
         for parameter, array in zip(rewritten.get_parameters(), inputs, strict=True)

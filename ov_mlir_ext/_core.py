@@ -101,11 +101,7 @@ class Core(ov.Core):  # type: ignore[misc]
             return self.read_model(model.encode() if isinstance(model, str) else model, weights)
         if not isinstance(model, str | bytes | os.PathLike):
             return as_model(model)
-        loaded = self.read_model(os.fsdecode(model))
-        if not os.fsdecode(model).lower().endswith(".xml"):
-            # As convert_model and ovc do. This is what fuses an ONNX file's attention into one node.
-            apply_moc_transformations(loaded, cf=False, smart_reshape=True)
-        return loaded
+        return load_model(self, os.fsdecode(model))
 
     def _lower(self, model: ov.Model, device: Any, name: str, effective: Config) -> Config:
         """Turns the model's MLIROps into custom layers, and returns the config that those need."""
@@ -123,6 +119,14 @@ class Core(ov.Core):  # type: ignore[misc]
             settings.log.info("CACHE_DIR is bypassed: the GPU plugin can't cache custom layers with dynamic shapes")
             config["CACHE_DIR"] = ""
         return config
+
+
+def load_model(core: ov.Core, path: str) -> ov.Model:
+    model = core.read_model(path)
+    if not path.lower().endswith(".xml"):
+        # As convert_model and ovc do. This is what fuses an ONNX file's attention into one node.
+        apply_moc_transformations(model, cf=False, smart_reshape=True)
+    return model
 
 
 def _numbered(name: str, config: Config) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Iterable
 from functools import cache
 
 import openvino as ov
@@ -13,8 +14,6 @@ from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._errors import ConfigError
 from ov_mlir_ext.runtime import discovery
 from ov_mlir_ext.runtime.device import Device
-
-_made_queues: dict[tuple[int, int], cl.CommandQueue] = {}
 
 
 def handle_in(parameters: dict[str, ov.OVAny], name: str) -> int:
@@ -30,12 +29,21 @@ def device_of_context(context: ov.RemoteContext) -> Device:
         raise ConfigError(f"the context must be an OpenCL remote context of the GPU plugin, not {context!r}")
     if queue := handle_in(parameters, "OCL_QUEUE"):
         return Device.of(cl.CommandQueue.from_int_ptr(queue))
-    adopted = cl.Context.from_int_ptr(handle_in(parameters, "OCL_CONTEXT"))
     number = int(parameters["OCL_CONTEXT_DEVICE_ID"].astype(str)) if "OCL_CONTEXT_DEVICE_ID" in parameters else 0
-    key = (adopted.int_ptr, number)
-    if key not in _made_queues:
-        _made_queues[key] = cl.CommandQueue(adopted, adopted.devices[number])
-    return Device.of(_made_queues[key])
+    return _device_in(handle_in(parameters, "OCL_CONTEXT"), number)
+
+
+@cache
+def _device_in(context: int, number: int) -> Device:
+    adopted = cl.Context.from_int_ptr(context)
+    return Device.of(cl.CommandQueue(adopted, adopted.devices[number]))
+
+
+def device_for(tensors: Iterable[ov.Tensor | ov.RemoteTensor]) -> Device:
+    """For an op that isn't bound. Each Core has a default context of its own, so remote tensors say which is meant."""
+    remote = next((tensor for tensor in tensors if isinstance(tensor, ov.RemoteTensor)), None)
+    context = 0 if remote is None else handle_in(remote.get_params(), "OCL_CONTEXT")
+    return _device_in(context, 0) if context else default_device()
 
 
 def default_device() -> Device:

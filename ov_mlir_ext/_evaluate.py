@@ -14,6 +14,7 @@ from ov_mlir_ext._devices import handle_in
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._ports import packed_words, static_shape, storage_type
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.runtime.device import Device
@@ -82,7 +83,9 @@ class Evaluator:
         name, inputs, outputs = self._interface.name, self._interface.inputs, self._interface.outputs
         stored: list[DType] = [storage_type(port, types[n], f"{name}: input {n}") for n, port in enumerate(inputs)]
         written = [storage_type(port, types[len(inputs) + n], f"{name}: output {n}") for n, port in enumerate(outputs)]
-        program = self._function.compile(self.device.info, frozenset(self._constants), tuple(stored), tuple(written))
+        program = self._function.compile(
+            target_for(self.device), frozenset(self._constants), tuple(stored), tuple(written)
+        )
         return Executable(program, self.device, {n: raw_bytes(constant) for n, constant in self._constants.items()})
 
     def _data(self, tensor: Tensor) -> Data:

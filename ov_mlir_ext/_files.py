@@ -14,9 +14,9 @@ import platformdirs
 
 
 @cache
-def _folder() -> Path:
-    """Sources keep their paths from run to run, since those end up in what the driver's own cache hashes."""
-    folder = platformdirs.user_cache_path("ov-mlir-ext") / "layers"
+def folder_for(kind: str) -> Path:
+    """Files keep their paths from run to run, since a source's path ends up in what the driver's own cache hashes."""
+    folder = platformdirs.user_cache_path("ov-mlir-ext") / kind
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -26,11 +26,15 @@ def _folder() -> Path:
     return folder
 
 
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+        partial.write(content)
+    os.replace(partial.name, path)
+
+
 def store_by_content(content: bytes, suffix: str) -> Path:
-    path = _folder() / (hashlib.sha256(content).hexdigest()[:32] + suffix)
+    path = folder_for("layers") / (hashlib.sha256(content).hexdigest()[:32] + suffix)
     if not path.is_file() or path.read_bytes() != content:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(content)
-        os.replace(partial.name, path)
+        write_atomically(path, content)
     return path

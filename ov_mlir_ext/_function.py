@@ -15,6 +15,7 @@ from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._program import Port
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
@@ -33,7 +34,7 @@ def compile_mlir(
     settings.check_precision(precision)
     settings.apply_debug_switch()
     device = default_device() if queue is None else Device.of(queue)
-    return _Function(Executable(StoredFunction(text, precision).compile(device.info), device, {}))
+    return _Function(Executable(StoredFunction(text, precision).compile(target_for(device)), device, {}))
 
 
 def _numpy_type(port: Port) -> np.dtype[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import openvino as ov
 
 from ov_mlir_ext import _settings as settings
-from ov_mlir_ext._devices import default_device
+from ov_mlir_ext._devices import device_for
 from ov_mlir_ext._errors import CompileError
 from ov_mlir_ext._evaluate import Evaluator, Tensor
 from ov_mlir_ext._ports import infer_shapes, output_type, storage_type
@@ -73,7 +73,7 @@ class MLIROp(ov.Op):  # type: ignore[misc]
         return True
 
     def evaluate(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *_: Any) -> bool:
-        device, evaluator = self._device or default_device(), self._evaluator
+        device, evaluator = self._device or device_for([*outputs, *inputs]), self._evaluator
         if evaluator is None or evaluator.device is not device:
             settings.apply_debug_switch()
             evaluator = self._evaluator = Evaluator(self, self._stored, device)

@@ -36,6 +36,8 @@ class DeviceInfo:
     vector_width: int = 1
     exact_division: bool = False
     nvidia_capability: tuple[int, int] | None = None
+    extensions: frozenset[str] = frozenset()
+    least_sub_group: int | None = None
 
 
 @dataclass(frozen=True)
@@ -106,10 +108,12 @@ class Kernel:
     prelude: str
     body: str
     options: str
+    sub_group_size: int | None = None
 
     @property
     def attributes(self) -> str:
-        return f"__attribute__((reqd_work_group_size({self.group_size}, 1, 1)))"
+        sub_group = f" __attribute__((intel_reqd_sub_group_size({self.sub_group_size})))" if self.sub_group_size else ""
+        return f"__attribute__((reqd_work_group_size({self.group_size}, 1, 1))){sub_group}"
 
     @cached_property
     def source(self) -> str:

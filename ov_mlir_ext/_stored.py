@@ -6,22 +6,19 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._errors import CompileError
-from ov_mlir_ext._program import DeviceInfo, Interface, Program
+from ov_mlir_ext._program import Interface, Program
 from ov_mlir_ext.compiler import pipeline
 from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.options import Options
-from ov_mlir_ext.compiler.targets import Target, choose_target
+from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.converters.writer import quoted
 
 FORMAT_VERSION = "1"
-
-
-def target_for(device: DeviceInfo) -> Target:
-    return choose_target(device, settings.variable("OV_MLIR_TARGET"))
 
 
 @dataclass(frozen=True)
@@ -64,13 +61,14 @@ class StoredFunction:
 
     def compile(
         self,
-        device: DeviceInfo,
+        target: Target,
         constants: frozenset[int] = frozenset(),
         input_types: tuple[DType, ...] | None = None,
         output_types: tuple[DType, ...] | None = None,
+        dump_folder: Path | None = None,
     ) -> Program:
-        options = Options(target_for(device), self.precision, constants, input_types, output_types)
-        if (folder := settings.dump_folder()) is None:
+        options = Options(target, self.precision, constants, input_types, output_types)
+        if (folder := dump_folder or settings.dump_folder()) is None:
             return pipeline.compile_cached(self.text, options)
         text = self._named_text()
         return pipeline.compile_text(text, options, Dump(folder, self.interface.name, text + repr(options)))

@@ -2,10 +2,16 @@ import os
 
 import pytest
 
-from support.routes import ROUTES, has_gpu
+from ov_mlir_ext._devices import default_device
+from support.routes import ROUTES, has_cpu_plugin, has_gpu
 
 
 def pytest_runtest_setup(item):
+    """Not at import: some OpenCL loaders cut up their variables, and the workers would inherit that."""
+    if item.get_closest_marker("cpu_plugin") and not has_cpu_plugin():
+        pytest.skip("there is no CPU plugin")
+    if item.get_closest_marker("sub_groups") and default_device().info.least_sub_group is None:
+        pytest.skip("the device has no Intel sub-groups")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("there is no GPU; tests/run presents a CPU as one")
 

@@ -5,18 +5,16 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext._evaluate import constant_inputs
-from ov_mlir_ext._program import DeviceInfo
 from ov_mlir_ext._shapes import SizeValues
+from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.runtime.memory_plan import assign_slots
 from support.models import encoder, integers, model_of, normal
 from support.routes import EVALUATE, mlir_ops
 
-TENSOR_CORES = DeviceInfo(max_group_size=1024, compute_units=132, nvidia_capability=(9, 0))
-
 
 def program_of(model, precision="f16"):
     (op,) = mlir_ops(ov_mlir_ext.transform(model, "*", precision))
-    return op._stored.compile(TENSOR_CORES, frozenset(constant_inputs(op)))
+    return op._stored.compile(offline_target("nvidia"), frozenset(constant_inputs(op)))
 
 
 @pytest.mark.parametrize("sizes", [(2, 24), (-1, -1)])

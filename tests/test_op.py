@@ -98,10 +98,10 @@ def remote(context, array):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_remote_tensors_are_used_in_place(dtype):
+@pytest.mark.parametrize(("dtype", "is_bound"), [(np.float32, True), (np.float16, False)])
+def test_remote_tensors_are_used_in_place(dtype, is_bound):
     context, (model, arrays, expected) = core().get_default_context("GPU"), small_attention(dtype=dtype)
-    (op,) = mlir_ops(ov_mlir_ext.transform(model, context=context))
+    (op,) = mlir_ops(ov_mlir_ext.transform(model, context=context if is_bound else None))
     inputs, output, result = (
         [remote(context, a) for a in arrays],
         remote(context, arrays[0] * 0),
@@ -118,9 +118,8 @@ def test_remote_tensors_are_used_in_place(dtype):
 
 @pytest.mark.gpu
 def test_kernels_are_enqueued_on_the_queue_of_the_given_context():
-    device = cl.Context.from_int_ptr(
-        int(core().get_default_context("GPU").get_params()["OCL_CONTEXT"].astype(str), 16)
-    ).devices[0]
+    default = core().get_default_context("GPU")
+    device = cl.Context.from_int_ptr(int(default.get_params()["OCL_CONTEXT"].astype(str), 16)).devices[0]
     if "NVIDIA" in device.vendor:
         pytest.skip("the plugin can't share a user's context on NVIDIA")
     queue = cl.CommandQueue(cl.Context([device]))
@@ -132,6 +131,6 @@ def test_kernels_are_enqueued_on_the_queue_of_the_given_context():
     with launches() as seen:
         EVALUATE.check(core().compile_model(clone, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(arrays)[0], expected)
     assert [own.int_ptr for own, _ in seen] == [queue.int_ptr]
-    foreign = [remote(core().get_default_context("GPU"), array) for array in arrays]
+    foreign = [remote(default, array) for array in arrays]
     with pytest.raises(ov_mlir_ext.InputError, match="another context"):
         mlir_ops(clone)[0].evaluate([ov.Tensor(arrays[0] * 0)], foreign)

@@ -8,6 +8,7 @@ import click
 
 from ov_mlir_ext._errors import ConfigError, MLIRError
 from ov_mlir_ext.cli.conformance import conformance
+from ov_mlir_ext.cli.dump import dump
 
 
 class _Commands(click.Group):
@@ -20,7 +21,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[conformance], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, commands=[conformance, dump], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="ov-mlir-ext")
 def main() -> None:
     """Compile OpenVINO models through MLIR into OpenCL kernels.

@@ -9,7 +9,7 @@ from typing import TextIO
 import click
 
 from ov_mlir_ext._devices import default_device
-from ov_mlir_ext._stored import target_for
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.conformance.run import failure_of, variants
 from ov_mlir_ext.converters.registry import REGISTRY
 
@@ -52,9 +52,7 @@ def conformance(ops: tuple[str, ...], quick: bool, json_file: TextIO | None) -> 
         (variant, result["failure"]) for variant, result in zip(chosen, results, strict=True) if result["failure"]
     ]
     if json_file:
-        json.dump(
-            {"device": device.label, "target": target_for(device.info).name, "results": results}, json_file, indent=1
-        )
+        json.dump({"device": device.label, "target": target_for(device).name, "results": results}, json_file, indent=1)
     for variant, message in failed:
         click.echo(f"{variant}: {message}", err=True)
     click.echo(f"{len(results) - len(failed)} of {len(results)} cases pass", err=bool(json_file))

@@ -235,9 +235,17 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
         printer.name(argument, name)
     if scheduled.local_bytes:
         printer.line(f"__local uint4 local_memory[{scheduled.local_bytes // 16}] __attribute__((aligned(128)));")
-    if scheduled.calls_primitives:
+    if scheduled.primitives:
         printer.line(f"MLIR_BEGIN_KERNEL({scheduled.group_size})")
     printer.block(block)
-    body = "".join(printer.lines)
-    prelude, options = target.prelude(scheduled.calls_primitives), target.build_options
-    return Kernel(scheduled.kind, scheduled.inputs, scheduled.output, scheduled.group_size, prelude, body, options)
+    multiplies = any(name.startswith("mma") for name in scheduled.primitives)
+    return Kernel(
+        scheduled.kind,
+        scheduled.inputs,
+        scheduled.output,
+        scheduled.group_size,
+        prelude=target.prelude(bool(scheduled.primitives)),
+        body="".join(printer.lines),
+        options=f"{target.build_options} {target.matrix_options * multiplies}".strip(),
+        sub_group_size=target.fixed_sub_group if scheduled.primitives else None,
+    )

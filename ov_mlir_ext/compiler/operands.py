@@ -7,10 +7,11 @@ from collections.abc import Collection
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext.compiler.graph import Tensor
-from ov_mlir_ext.compiler.kernels import Attention, Contraction, Job
+from ov_mlir_ext.compiler.kernels import Attention, Contraction, Job, Map, RowReduction
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.outline import plain_map
 from ov_mlir_ext.compiler.scalar import Scalar
+from ov_mlir_ext.compiler.targets import Tiling
 
 # With fewer rows than this, a kernel reads its other operand about once, so converting it first only adds a pass.
 _FEWEST_ROWS_WORTH_A_COPY = 256
@@ -28,6 +29,7 @@ def narrow_operands(
     `ports` can't change their type, so they get a narrow copy, which for a constant is made just once.
     """
     result: list[Job] = []
+    tilings = options.target.matrix_tilings
     copies: dict[tuple[Tensor, DType], Tensor] = {}
 
     def narrowed(operand: Scalar, dtype: DType, reuse: float) -> Scalar:
@@ -49,25 +51,45 @@ def narrow_operands(
     for job in jobs:
         own = job.computation
         if isinstance(own, Contraction):
-            dtype = _operand_type([own.left, own.right], options)
+            dtype = _operand_type([own.left, own.right], options, tilings.contraction)
             if dtype is not DType.F32:
                 left = narrowed(own.left, dtype, own.column.extent.bounds[1])
                 right = narrowed(own.right, dtype, own.row.extent.bounds[1])
                 own = dataclasses.replace(own, left=left, right=right, operand_type=dtype)
         elif isinstance(own, Attention):
-            dtype = _operand_type([own.query, own.key, own.value], options)
+            dtype = _operand_type([own.query, own.key, own.value], options, tilings.attention)
             if dtype is not DType.F32:
                 key, value = (narrowed(operand, dtype, own.row.extent.bounds[1]) for operand in (own.key, own.value))
                 is_read_once = own.query.unwidened.op != "load" or own.query.unwidened.detail in ports
                 query = own.query if is_read_once else narrowed(own.query, dtype, 1)
                 own = dataclasses.replace(own, query=query, key=key, value=value, operand_type=dtype)
         result.append(dataclasses.replace(job, computation=own))
+    if options.precision == "f16":
+        _narrow_projections(result, storage, ports, fixed)
     return result
 
 
-def _operand_type(operands: list[Scalar], options: Options) -> DType:
+def _narrow_projections(
+    jobs: list[Job], storage: dict[Tensor, DType], ports: Collection[Tensor], fixed: Collection[Tensor]
+) -> None:
+    """A plain projection that becomes an operand after one more kernel, such as a key before its norm."""
+    feeds_an_operand = {
+        source
+        for job in jobs
+        if storage[job.result] is DType.F16 and isinstance(job.computation, Map | RowReduction)
+        for source in job.sources
+    }
+    for job in jobs:
+        own = job.computation
+        if isinstance(own, Contraction) and job.result in feeds_an_operand and job.result not in ports:
+            is_plain = all(load.detail in fixed for part in own.ranges for load in part.store.value.find("load"))
+            if is_plain and own.operand_type is DType.F16 and storage[job.result] is DType.F32:
+                storage[job.result] = DType.F16
+
+
+def _operand_type(operands: list[Scalar], options: Options, tilings: tuple[Tiling, ...]) -> DType:
     declared = {operand.unwidened.dtype for operand in operands}
-    if options.precision == "f32":
+    if options.precision == "f32" or not tilings:
         return DType.F32
     if len(declared) == 1 and declared <= set(options.target.matrix_types):
         return declared.pop()

@@ -19,6 +19,7 @@ from ov_mlir_ext.compiler.kernels import Job, RowReduction
 from ov_mlir_ext.compiler.operands import narrow_operands
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.outline import outline
+from ov_mlir_ext.compiler.packing import pack_weights
 from ov_mlir_ext.compiler.read import read
 from ov_mlir_ext.compiler.schedules import schedule
 from ov_mlir_ext.compiler.siblings import merge_siblings
@@ -53,6 +54,7 @@ def compile_text(text: str, options: Options, dump: Dump | None = None) -> Progr
     storage = _storage(function, jobs, constants, options)
     ports = {*function.inputs, *function.outputs, *constants}
     jobs = narrow_operands(jobs, storage, ports, _fixed(jobs, constants, function), options)
+    jobs = pack_weights(jobs, storage, _fixed(jobs, constants, function), options.target)
     if dump:
         dump.write_jobs("3-fused.txt", jobs, storage)
     return _assemble(function, jobs, storage, constants, options, dump)

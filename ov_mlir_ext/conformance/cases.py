@@ -93,7 +93,9 @@ _RMS_IR = """<net name="rms" version="11"><layers>
 
 def _rms(x: ov.Node, gamma: ov.Node) -> ov.Node:
     """Python has no builder for the internal op, but IR files can hold it."""
-    model = ov.Core().read_model(_RMS_IR.format(type=x.get_element_type().get_type_name()).encode())
+    core = ov.Core()
+    core.get_available_devices()  # loads the plugins, which register the internal ops
+    model = core.read_model(_RMS_IR.format(type=x.get_element_type().get_type_name()).encode())
     node = model.get_ordered_ops()[1]
     node.set_arguments([x, gamma])
     node.validate_and_infer_types()

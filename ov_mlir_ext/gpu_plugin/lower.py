@@ -14,6 +14,7 @@ from ov_mlir_ext._evaluate import constant_inputs
 from ov_mlir_ext._op import MLIROp
 from ov_mlir_ext._ports import plugin_type, static_shape, storage_type
 from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Launch, Port, Program
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext._symbolic import ZERO
 from ov_mlir_ext._transform import replace_output, words_constant
@@ -71,7 +72,7 @@ class _Lowering:
             for ports, types in ((interface.inputs, input_types), (interface.outputs, self.output_types))
         )
         self.program = _with_constant_results_folded(
-            op._stored.compile(device.info, frozenset(self.constants), stored, written)
+            op._stored.compile(target_for(device), frozenset(self.constants), stored, written)
         )
         self.sizes = Sizes(self.program, op.input_values())
         self.buffers: dict[int, ov.Output] = {}

@@ -32,6 +32,7 @@ class Device:
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self.queue, self.context, self.label = queue, queue.context, label(queue.device)
+        self.identity = f"{self.label} {queue.device.version} {queue.device.driver_version}"
         self.info = describe_device(queue.device)
         self.is_in_order = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self.lock = threading.RLock()

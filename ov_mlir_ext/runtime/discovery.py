@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import re
 
 import pyopencl as cl
 
 from ov_mlir_ext._errors import ConfigError, DeviceError
 from ov_mlir_ext._program import DeviceInfo
+
+_SUB_GROUP_SIZES_INTEL = 0x4108
 
 
 def all_devices() -> dict[str, cl.Device]:
@@ -64,8 +68,8 @@ def named_device(name: str) -> cl.Device:
 
 
 def describe_device(device: cl.Device) -> DeviceInfo:
-    capability = None
-    if "cl_nv_device_attribute_query" in device.extensions.split():
+    capability, extensions = None, frozenset(device.extensions.split())
+    if "cl_nv_device_attribute_query" in extensions:
         capability = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
     return DeviceInfo(
         local_memory=device.local_mem_size,
@@ -75,4 +79,15 @@ def describe_device(device: cl.Device) -> DeviceInfo:
         vector_width=device.native_vector_width_float,
         exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         nvidia_capability=capability,
+        extensions=extensions,
+        least_sub_group=_least_sub_group(device) if "cl_intel_required_subgroup_size" in extensions else None,
     )
+
+
+def _least_sub_group(device: cl.Device) -> int | None:
+    """pyopencl doesn't know this query, so it goes to the loader that pyopencl is linked with."""
+    query = ctypes.CDLL(cl._cl.__file__ if os.name != "nt" else "OpenCL.dll").clGetDeviceInfo
+    query.argtypes = [ctypes.c_void_p, ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p]
+    sizes = (ctypes.c_size_t * 16)()
+    status = query(device.int_ptr, _SUB_GROUP_SIZES_INTEL, ctypes.sizeof(sizes), sizes, None)
+    return None if status else min(filter(None, sizes), default=None)

@@ -11,6 +11,8 @@ import pyopencl as cl
 import pytest
 
 import ov_mlir_ext
+from ov_mlir_ext._devices import default_device
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.conformance.run import tensor_of
 
 
@@ -34,7 +36,7 @@ def has_cpu_plugin():
     return "CPU" in core().available_devices
 
 
-needs_cpu_plugin = pytest.mark.skipif(not has_cpu_plugin(), reason="no CPU plugin")
+needs_cpu_plugin = pytest.mark.cpu_plugin
 
 
 @contextmanager
@@ -65,6 +67,7 @@ class Session:
 
     def __init__(self, model, route, patterns):
         self.route, self.kernels, self.request = route, [], None
+        assert route.target in (None, "", target_for(default_device()).name), "the target failed its self-check"
         if route.launcher == "plugin":
             if not has_f16() and any(port.get_element_type() == ov.Type.f16 for port in model.inputs + model.outputs):
                 pytest.skip("the plugin has no f16 ports on this device")
@@ -135,6 +138,8 @@ ROUTES = [
     pytest.param(PLUGIN, marks=pytest.mark.gpu),
     pytest.param(Route("plugin", "nvidia", "f16"), marks=[pytest.mark.gpu, pytest.mark.slow]),
 ]
+INTEL_TARGETS = ["xe2", "xe-hpg", "xe-lp"]
+needs_sub_groups = pytest.mark.sub_groups
 both_launchers = pytest.mark.parametrize(
     "route", [EVALUATE, pytest.param(PLUGIN, marks=pytest.mark.gpu)], ids=str, indirect=True
 )

@@ -15,13 +15,12 @@ from ov_mlir_ext.compiler.kernels import Attention, with_scalars
 from ov_mlir_ext.compiler.runs import lane_of, run_width
 from ov_mlir_ext.compiler.scalar import PRODUCT, Scalar
 from ov_mlir_ext.compiler.schedules.builder import Registers, Val
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, held, store_at
+from ov_mlir_ext.compiler.schedules.evaluate import LOG2_E, KernelBuilder, at, held, store_at
 from ov_mlir_ext.compiler.schedules.sizing import fastest, power_of_two_above, tiles_over, typical
 from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
 
-_LOG2_E = math.log2(math.e)
 _NEVER = -math.inf
 _CACHED_BYTES = 32 * 2**20
 _MOST_LAG = 5.0  # of the running maximum behind the true one, so weights stay below e**5
@@ -96,28 +95,29 @@ class _RunningSoftmax:
 
     def __init__(self, b: KernelBuilder, unit: Unit, result: Accumulator, plain_scale: float | None) -> None:
         self.b, self.unit, self.plain_scale = b, unit, plain_scale
-        self.top, self.sums = (b.registers(result.values.shape[0], width=result.vector).fill(x) for x in (_NEVER, 0))
+        self.top, self.sums = (
+            b.registers(result.values.shape[0], width=result.statistics_width).fill(x) for x in (_NEVER, 0)
+        )
 
     def _exp2(self, x: Val) -> Val:
         if self.unit.dtype is DType.F32:
             return self.b.arithmetic("math.exp2", x)
-        power: Val = self.b.primitive("fast_exp2", [x], DType.F32)
-        return power
+        return self.b.each_lane("fast_exp2", x)
 
     def _finite(self, top: Val) -> Val:
         return self.b.select(top.equals(_NEVER), 0, top)
 
     def _weight(self, score: Val, top: Val) -> Val:
         """For a score in the units of `top`."""
-        return self._exp2(score - top if self.plain_scale else (score - top) * _LOG2_E)
+        return self._exp2(score - top if self.plain_scale else (score - top) * LOG2_E)
 
     def absorb(self, scores: Accumulator, result: Accumulator) -> None:
         """Turns the scores into weights, and rescales what was summed under an older maximum."""
-        b, factor = self.b, (self.plain_scale or 0) * _LOG2_E
-        highest, width = b.registers(*self.top.shape, width=scores.vector).fill(_NEVER), scores.vector
+        b, factor = self.b, (self.plain_scale or 0) * LOG2_E
+        highest, width = b.registers(*self.top.shape, width=scores.statistics_width).fill(_NEVER), scores.vector
         for r in scores.rows():
             for c in scores.columns(width):
-                highest[r] = b.arithmetic("arith.maxnumf", highest[r], scores.read(r, c, width))
+                highest[r] = scores.fold(highest[r], scores.read(r, c, width), "arith.maxnumf")
         self.unit.combine_rows(highest, "arith.maxnumf")
         lag = b.registers(1).fill(_NEVER)
         for r in scores.rows():
@@ -137,7 +137,7 @@ class _RunningSoftmax:
                 score = scores.read(r, c, width)
                 weight = self._exp2(b.multiply_add(score, factor, -top)) if factor else self._weight(score, top)
                 scores.write(r, c, weight)
-                self.sums[r] += weight
+                self.sums[r] = scores.fold(self.sums[r], weight, "arith.addf")
 
     def normalise(self, result: Accumulator, sinks: Registers | None) -> None:
         b = self.b
@@ -145,7 +145,7 @@ class _RunningSoftmax:
         for r in result.rows():
             total = self.sums[r]
             if sinks:
-                total += self._weight(sinks[r] * _LOG2_E if self.plain_scale else sinks[r], self._finite(self.top[r]))
+                total += self._weight(sinks[r] * LOG2_E if self.plain_scale else sinks[r], self._finite(self.top[r]))
             result.scale_row(r, b.select(total.equals(0), 0, 1 / total))  # a query that sees no key gives zeros
 
 
@@ -215,23 +215,28 @@ def _nearest_row(b: KernelBuilder, kernel: Attention, row: Expr) -> Expr:
 def _compute_scores(b: KernelBuilder, kernel: Attention, scores: Accumulator, first_row: Expr, first_key: Expr) -> None:
     width = run_width(kernel.position.extent, scores.run)
     runs = kernel.position.extent // width
+
+    def score(row: Expr, column: Expr, product: Val) -> Val:
+        run = b.pin(minimum((first_key + column) // width, runs - 1), runs)
+        own = at(kernel.score, [kernel.row, kernel.position], [row, run * width + lane_of(width)])
+        return b.evaluate(own.replace(PRODUCT, held(product)), width)
+
     for r in scores.rows():
-        row = _nearest_row(b, kernel, first_row + scores.row(r))
-        for c in scores.columns(width):
-            run = b.pin(minimum((first_key + scores.column(c)) // width, runs - 1), runs)
-            score = at(kernel.score, [kernel.row, kernel.position], [row, run * width + lane_of(width)])
-            scores.write(r, c, b.evaluate(score.replace(PRODUCT, held(scores.read(r, c, width))), width))
+        scores.update(r, width, partial(score, _nearest_row(b, kernel, first_row + scores.row(r))))
 
 
 def _hide_keys(b: KernelBuilder, kernel: Attention, scores: Accumulator, first_row: Expr, first_key: Expr) -> None:
     """Only a tile at the end of the keys, or on the causal diagonal, pays for this."""
     length, last_key = kernel.position.extent, first_key + scores.shape[1] - 1
     on_diagonal = less(first_row, last_key) if kernel.causal else ZERO
+
+    def hidden_from(end: Expr, column: Expr, score: Val) -> Val:
+        return b.select(less(first_key + column, end), score, _NEVER)
+
     for _ in b.when(maximum(less(length - 1, last_key), on_diagonal)):
         for r in scores.rows():
             end = minimum(length, first_row + scores.row(r) + 1) if kernel.causal else length
-            for c in scores.columns():
-                scores.values[r, c] = b.select(less(first_key + scores.column(c), end), scores.values[r, c], _NEVER)
+            scores.update(r, 1, partial(hidden_from, end))
 
 
 def _sinks(b: KernelBuilder, kernel: Attention, result: Accumulator, first_row: Expr) -> Registers | None:

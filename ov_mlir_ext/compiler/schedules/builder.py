@@ -46,7 +46,7 @@ class Scheduled:
     groups: Expr
     local_bytes: int
     reads_sizes: bool
-    calls_primitives: bool
+    primitives: frozenset[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +78,11 @@ class Val:
 
     def exceeds(self, number: float) -> Val:
         return self.builder.arithmetic("arith.cmpf", self, number, dtype=DType.BOOL, predicate=_FLOAT_GREATER)
+
+    def split(self, width: int) -> list[Val]:
+        if width == self.width:
+            return [self]
+        return [self.builder.vector([self[start + n] for n in range(width)]) for start in range(0, self.width, width)]
 
     def __getitem__(self, lane: int) -> Val:
         if self.width == 1:
@@ -164,7 +169,7 @@ class Builder(Translator[Val]):
             self.groups,
             self._local_peak,
             reads_sizes=self._sizes is not None,
-            calls_primitives=bool(self._primitives),
+            primitives=frozenset(self._primitives),
         )
 
     # Ops
@@ -209,6 +214,9 @@ class Builder(Translator[Val]):
 
     def vector(self, parts: Sequence[Val]) -> Val:
         return parts[0] if len(parts) == 1 else self.op("vector.from_elements", parts, parts[0].dtype, len(parts))
+
+    def joined(self, runs: Sequence[Val]) -> Val:
+        return runs[0] if len(runs) == 1 else self.vector([part for run in runs for part in run.split(1)])
 
     def arithmetic(
         self, name: str, *operands: Val | float, dtype: DType | None = None, predicate: int | None = None
@@ -328,6 +336,8 @@ class Builder(Translator[Val]):
 
     def unrolled(self, count: int) -> Iterator[Expr]:
         """A loop over registers. A serial target keeps those in memory, and its compiler unrolls what pays."""
+        if self.target.spells_out_loops:
+            return map(expr, range(count))
         return self.loop(count, unroll=None if self.target.is_serial else FULLY)
 
     def when(self, condition: Expr | Val) -> Iterator[None]:

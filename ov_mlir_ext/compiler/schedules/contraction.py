@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._shapes import unflatten
 from ov_mlir_ext._symbolic import ONE, ZERO, Expr, ceil_divide, less, product
 from ov_mlir_ext.compiler.kernels import Contraction
@@ -11,6 +12,17 @@ from ov_mlir_ext.compiler.schedules.sizing import fastest, tiles_over, typical
 from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
+
+_JUMPS = {
+    "math.floor",
+    "math.ceil",
+    "math.round",
+    "math.roundeven",
+    "math.trunc",
+    "arith.remf",
+    "arith.fptosi",
+    "arith.fptoui",
+}
 
 
 def _operands(kernel: Contraction, batch: Expr) -> tuple[Operand, Operand]:
@@ -71,7 +83,9 @@ def build(b: KernelBuilder, kernel: Contraction) -> None:
 def _store(
     b: KernelBuilder, kernel: Contraction, unit: Unit, sums: Accumulator, batch: Expr, corner: tuple[Expr, Expr]
 ) -> None:
-    rows = kernel.row.extent
+    rows, ops = kernel.row.extent, {scalar.op for part in kernel.ranges for scalar in part.store.value.walk()}
+    # The matrix unit idles during the epilogue. Rounding to 16 bits hides a fast activation's error, unless it jumps.
+    b.is_relaxed = b.output.dtype is kernel.operand_type is not DType.F32 and ops.isdisjoint(_JUMPS)
     for tile_row, tile_column, run in unit.results(sums, min(run_width(r.column.extent, 16) for r in kernel.ranges)):
         row = corner[0] + tile_row
         for part in kernel.ranges:

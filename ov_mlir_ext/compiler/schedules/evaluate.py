@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ov_mlir_ext._dtypes import DType
@@ -14,6 +15,7 @@ from ov_mlir_ext.compiler.scalar import PRODUCT, Scalar, node, resize
 from ov_mlir_ext.compiler.schedules.builder import Builder, Val
 from ov_mlir_ext.compiler.targets import Target
 
+LOG2_E = math.log2(math.e)
 _INTEGER_CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arith.extui", "arith.trunci")
 
 
@@ -52,6 +54,7 @@ class KernelBuilder(Builder):
 
     def __init__(self, kind: str, request: Request, target: Target) -> None:
         super().__init__(kind, request, target)
+        self.is_relaxed = False  # whether exponentials and divisions may be a few bits off
         self._computed: dict[Scalar, Val] = {}
         self.scoped.append(self._computed)
 
@@ -73,6 +76,9 @@ class KernelBuilder(Builder):
             else:
                 for n, lane in enumerate(_lanes(width)):
                     self.output.store(store.offset.substitute(lane), result[n])
+
+    def each_lane(self, primitive: str, run: Val) -> Val:
+        return self.vector([self.primitive(primitive, [part], DType.F32) for part in run.split(1)])
 
     def _value(self, value: Scalar, width: int) -> Val:
         if value not in self._computed:
@@ -108,6 +114,10 @@ class KernelBuilder(Builder):
             value.op in _INTEGER_CASTS and operands[0].dtype is dtype
         ):
             return operands[0]
+        if self.is_relaxed and value.op in ("math.exp", "math.exp2"):
+            return self.each_lane("fast_exp2", operands[0] * LOG2_E if value.op == "math.exp" else operands[0])
+        if self.is_relaxed and value.op == "arith.divf":
+            return operands[0] * self.each_lane("fast_reciprocal", operands[1])
         if value.op == "multiply_add":
             return self.multiply_add(*operands)
         if value.op == "arith.truncf":

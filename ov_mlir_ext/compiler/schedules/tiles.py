@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, less, variable, xor
-from ov_mlir_ext.compiler.runs import advances_along, lane_of, run_width
+from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, less, xor
+from ov_mlir_ext.compiler.runs import advances_along, in_runs, lane_of, run_width
 from ov_mlir_ext.compiler.scalar import Scalar
 from ov_mlir_ext.compiler.schedules.builder import Builder, Memory, Val
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start, at
 from ov_mlir_ext.compiler.schedules.sizing import tiles_over
 
-_MOST_PREFETCHED = 32  # floats that a work-item holds for one operand while it computes
+_MOST_PREFETCHED = 32  # words that a work-item holds for one operand while it computes
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ class TileLayout:
     depth: int
     transposed: bool = False
     piece_bytes: int = 16
+
+    @property
+    def lines_at_once(self) -> int:
+        """Above 1, the tile is stored across the operand's lines, and a work-item turns this many in its registers."""
+        return 1
 
     @property
     def lines(self) -> int:
@@ -117,59 +122,82 @@ class TileCopy:
         layout = tile.layout
         self._along = operand.outer if layout.transposed else operand.depth
         self._width = run_width(self._along.extent, math.gcd(layout.piece, layout.length))
-        self._rounds = tiles_over(layout.lines * layout.length // self._width, b.group_size)
-        self.is_async = self._is_plain_copy()
-        fits = advance != (0, 0) and self._rounds * self._width <= _MOST_PREFETCHED and not self.is_async
-        self._held = b.registers(self._rounds, width=self._width) if fits else None
+        self._stack = layout.lines_at_once
+        self._rounds = tiles_over(layout.lines // self._stack * layout.length // self._width, b.group_size)
+        self._is_plain = self._is_plain_copy()
+        self.is_async = self._is_plain and self._width == 8 and b.target.has_async_copy
+        self._dtype = layout.dtype if self._is_plain else DType.F32
+        words = self._dtype.bytes_for(self._rounds * self._stack * self._width) // 4
+        fits = advance != (0, 0) and max(words, self._rounds) <= _MOST_PREFETCHED and not self.is_async
+        self._held = b.registers(self._rounds, self._stack, dtype=self._dtype, width=self._width) if fits else None
 
     def _is_plain_copy(self) -> bool:
+        """Whether 16-bit runs can move as they are."""
         load, layout = self.operand.value.unwidened, self.tile.layout
-        if load.op != "load" or load.dtype is not layout.dtype or layout.dtype.bits != 16 or self._width != 8:
+        if load.op != "load" or load.dtype is not layout.dtype or layout.dtype.bits != 16:
             return False
-        run = variable("run", self._along.extent // 8) * 8 + lane_of(8)
-        return aligned_start(at(load, [self._along], [run]).indices[0], 8) is not None
+        run = in_runs(self._along, self._width)
+        return aligned_start(at(load, [self._along], [run]).indices[0], self._width) is not None
 
     def _pieces(self) -> Iterator[tuple[Expr, Expr, Expr]]:
         """This work-item's runs: a number for each, and its place in the tile as (outer, depth)."""
         b, layout = self.b, self.tile.layout
-        in_a_line = layout.length // self._width
+        in_a_line, stacks = layout.length // self._width, layout.lines // self._stack
         in_registers = self.is_async or self._held or self._rounds <= 16
         for n in b.unrolled(self._rounds) if in_registers or b.target.is_serial else b.loop(self._rounds, unroll=16):
             piece = n * b.group_size + b.thread
-            for _ in b.when(less(piece, layout.lines * in_a_line)):
-                line, position = piece // in_a_line, piece % in_a_line * self._width
-                if self._rounds * b.group_size > layout.lines * in_a_line:
-                    line = b.pin(line, layout.lines)
-                yield (n, position, line) if layout.transposed else (n, line, position)
+            for _ in b.when(less(piece, stacks * in_a_line)):
+                stack, position = piece // in_a_line, piece % in_a_line * self._width
+                if self._rounds * b.group_size > stacks * in_a_line:
+                    stack = b.pin(stack, stacks)
+                yield (n, position, stack * self._stack) if layout.transposed else (n, stack, position)
+
+    def _source(self, step: Expr, outer: Expr, depth: Expr) -> tuple[Scalar, Expr]:
+        """The run at this place of the step's tile, and whether it lies inside the operand."""
+        operand = self.operand
+        place = [a + step * k + own for a, k, own in zip(self.origin, self.advance, (outer, depth), strict=True)]
+        inside = less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
+        place[0 if self.tile.layout.transposed else 1] += lane_of(self._width)
+        return at(operand.value, [operand.outer, operand.depth], place), inside
+
+    def _address(self, value: Scalar) -> tuple[Memory, Expr]:
+        load = value.unwidened
+        return self.b.inputs[load.detail.position], load.indices[0] - lane_of(self._width)
+
+    def _read(self, value: Scalar, inside: Expr) -> Val:
+        b, width = self.b, self._width
+        read = (
+            partial(Memory.load, *self._address(value), width) if self._is_plain else partial(b.evaluate, value, width)
+        )
+        return b.branch(inside, read, partial(b.number, 0, self._dtype), self._dtype, width)
 
     def start(self, step: Expr, stage: Expr, wanted: Expr) -> None:
-        b, operand, tile, width = self.b, self.operand, self.tile.at_stage(stage), self._width
+        b, tile = self.b, self.tile.at_stage(stage)
         for n, outer, depth in self._pieces():
-            place = [
-                origin + step * advance + own
-                for origin, advance, own in zip(self.origin, self.advance, (outer, depth), strict=True)
-            ]
-            inside = wanted * less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
-            place[0 if tile.layout.transposed else 1] += lane_of(width)
-            value = at(operand.value, [operand.outer, operand.depth], place)
+            sources = [self._source(step, outer, depth + line) for line in range(self._stack)]
             if self.is_async:
-                load = value.unwidened
-                source = [b.inputs[load.detail.position], load.indices[0] - lane_of(width)]
-                b.primitive("copy_async", [tile.memory, tile.offset(outer, depth), *source, b.truth(inside)])
-                continue
-            run = b.branch(inside, partial(b.evaluate, value, width), partial(b.number, 0), DType.F32, width)
-            if self._held:
-                self._held[n] = run
+                ((value, inside),) = sources
+                b.primitive(
+                    "copy_async",
+                    [tile.memory, tile.offset(outer, depth), *self._address(value), b.truth(wanted * inside)],
+                )
+            elif self._held:
+                for line, source in enumerate(sources):
+                    self._held[n, line] = self._read(*source)
             else:
-                self._put(tile, outer, depth, run)
+                self._put(tile, outer, depth, [self._read(*source) for source in sources])
 
     def finish(self, stage: Expr) -> None:
         if self._held:
             for n, outer, depth in self._pieces():
-                self._put(self.tile.at_stage(stage), outer, depth, self._held[n])
+                self._put(self.tile.at_stage(stage), outer, depth, [self._held[n, line] for line in range(self._stack)])
 
-    def _put(self, tile: Tile, outer: Expr, depth: Expr, run: Val) -> None:
-        tile.memory.store(tile.offset(outer, depth), self.b.convert_float(run, tile.layout.dtype))
+    def _put(self, tile: Tile, outer: Expr, depth: Expr, runs: list[Val]) -> None:
+        runs = [self.b.convert_float(run, tile.layout.dtype) for run in runs]
+        if self._stack > 1:
+            runs = [self.b.vector([run[n] for run in runs]) for n in range(self._width)]
+        for n, run in enumerate(runs):
+            tile.memory.store(tile.offset(outer + n, depth), run)
 
 
 class Pipeline:

@@ -22,13 +22,22 @@ MLIR_INLINE mlir_index mlir_floor_divide(mlir_index a, mlir_index b) { return a 
   (in##_HALF ? vload_half##n(0, MLIR_HALVES(in, at)) : MLIR_READ(float##n, float##n, n, in, at))
 
 /* Conversions between float and the bits of f16 and bf16. They round to nearest even and keep NaN. */
-#define MLIR_CONVERSIONS(width, n) \
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define MLIR_F16_CONVERSIONS(width, n) \
+  MLIR_INLINE float##n mlir_from_f16_##width(ushort##n bits) { return convert_float##n(as_half##n(bits)); } \
+  MLIR_INLINE ushort##n mlir_to_f16_##width(float##n x) { return as_ushort##n(convert_half##n(x)); }
+#else
+#define MLIR_F16_CONVERSIONS(width, n) \
   MLIR_INLINE float##n mlir_from_f16_##width(ushort##n bits) { return vload_half##n(0, (const half*)&bits); } \
   MLIR_INLINE ushort##n mlir_to_f16_##width(float##n x) { \
     ushort##n bits; \
     vstore_half##n(x, 0, (half*)&bits); \
     return bits; \
-  } \
+  }
+#endif
+#define MLIR_CONVERSIONS(width, n) \
+  MLIR_F16_CONVERSIONS(width, n) \
   MLIR_INLINE float##n mlir_from_bf16_##width(ushort##n bits) { return as_float##n(convert_uint##n(bits) << 16); } \
   MLIR_INLINE ushort##n mlir_to_bf16_##width(float##n x) { \
     uint##n bits = as_uint##n(x); \

@@ -37,7 +37,7 @@ class Tilings:
 
 @dataclass(frozen=True)
 class Target:
-    """`primitives` names the .cl file with what `matrix_types` and `exchange_width` promise."""
+    """`primitives` names the .cl files with what `matrix_types` and `exchange_width` promise."""
 
     name: str
     local_memory: int
@@ -45,11 +45,18 @@ class Target:
     compute_units: int
     build_options: str
     scalar_tilings: Tilings
-    primitives: str | None = None
+    primitives: tuple[str, ...] = ()
     exchange_width: int = 1
     matrix_types: tuple[DType, ...] = ()
     matrix_tilings: Tilings = Tilings()
     vector_width: int = 0
+    matrix_unit: str | None = None  # a key of schedules.units.MATRIX_UNITS
+    matrix_options: str = ""  # more build options, for kernels that use that unit
+    spells_out_loops: bool = False  # for a driver that gives up on unrolling nested loops
+    has_async_copy: bool = False
+    fixed_sub_group: int | None = None  # the size that kernels must ask for, where a device has several
+    weight_panels: tuple[str, int] | None = None  # weights are stored in panels this wide, along "depth" or "outer"
+    fallback: str | None = None  # the next target down, for one that must pass the self-check
 
     @property
     def is_serial(self) -> bool:
@@ -57,7 +64,8 @@ class Target:
         return self.vector_width > 0
 
     def prelude(self, with_primitives: bool) -> str:
-        return _read("common.cl") + (_read(self.primitives) if with_primitives and self.primitives else "")
+        size = f"#define MLIR_SUB_GROUP {self.fixed_sub_group}\n" if self.fixed_sub_group else ""
+        return _read("common.cl") + (size + "".join(map(_read, self.primitives)) if with_primitives else "")
 
 
 @cache

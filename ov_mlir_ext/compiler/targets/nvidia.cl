@@ -52,3 +52,4 @@ MLIR_INLINE float mlir_fast_exp2(float x) {
   __asm__("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
 }
+#define mlir_fast_reciprocal native_recip

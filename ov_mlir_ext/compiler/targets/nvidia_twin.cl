@@ -72,4 +72,6 @@ MLIR_INLINE float mlir_twin_exchange(__local int* board, float x, int distance) 
 }
 #define mlir_exchange(x, distance) mlir_twin_exchange(mlir_board, x, distance)
 
+/* These two may be a few units in the last place off. */
 #define mlir_fast_exp2 exp2
+#define mlir_fast_reciprocal(x) (1 / (x))

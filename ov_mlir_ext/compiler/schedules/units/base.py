@@ -15,7 +15,7 @@ from ov_mlir_ext.compiler.targets import Tiling
 
 @dataclass(frozen=True)
 class Accumulator:
-    """A work-item's part of a tile of `shape`. `values[r, c]` is at `row(r)`, `column(c)`, in runs of `run` columns."""
+    """A work-item's part of a tile of `shape`. Its `r` and `c` are `row(r)` and `column(c)`, in runs of `run`."""
 
     values: Registers
     shape: tuple[int, int]
@@ -24,22 +24,50 @@ class Accumulator:
     run: int
     vector: int = 1  # how many columns its arithmetic takes at once
 
+    @property
+    def builder(self) -> Builder:
+        return self.values.memory.builder
+
+    @property
+    def statistics_width(self) -> int:
+        """Of the value that a work-item keeps for each row, such as its maximum."""
+        return 1
+
     def rows(self) -> Iterator[Expr]:
-        return self.values.memory.builder.unrolled(self.values.shape[0])
+        return self.builder.unrolled(self.values.shape[0])
 
     def columns(self, width: int = 1) -> Iterator[Expr]:
-        return (n * width for n in self.values.memory.builder.unrolled(self.values.shape[1] // width))
+        return (n * width for n in self.builder.unrolled(self.values.shape[1] * self.values.width // width))
 
     def read(self, r: Expr, c: Expr, width: int) -> Val:
-        return self.values.memory.builder.vector([self.values[r, c + n] for n in range(width)])
+        """`width` is a multiple of `vector`."""
+        if self.values.width == width:
+            return self.values[r, c // width]
+        return self.builder.joined([self.values[r, c // self.vector + n] for n in range(width // self.vector)])
 
     def write(self, r: Expr, c: Expr, run: Val) -> None:
-        for n in range(run.width):
-            self.values[r, c + n] = run[n]
+        for n, part in enumerate(run.split(self.vector)):
+            self.values[r, c // self.vector + n] = part
+
+    def runs(self, r: Expr, width: int) -> Iterator[tuple[Expr, Val]]:
+        """A row in runs of any width, each with its column in the tile."""
+        for c in self.columns(max(width, self.vector)):
+            for n, part in enumerate(self.read(r, c, max(width, self.vector)).split(width)):
+                yield self.column(c + n * width), part
+
+    def update(self, r: Expr, width: int, change: Callable[[Expr, Val], Val]) -> None:
+        """Replaces each of `runs` with what `change` makes of it."""
+        for c in self.columns(max(width, self.vector)):
+            parts = self.read(r, c, max(width, self.vector)).split(width)
+            self.write(r, c, self.builder.joined([change(self.column(c + n * width), p) for n, p in enumerate(parts)]))
 
     def scale_row(self, r: Expr, factor: Val) -> None:
-        for c in self.columns(self.vector):
-            self.write(r, c, self.read(r, c, self.vector) * factor)
+        self.update(r, self.vector, lambda _, run: run * factor)
+
+    def fold(self, total: Val, run: Val, combiner: str) -> Val:
+        for part in run.split(total.width):
+            total = self.builder.arithmetic(combiner, total, part)
+        return total
 
 
 class Unit(ABC):
@@ -78,9 +106,11 @@ class Unit(ABC):
     def combine_rows(self, values: Registers, combiner: str) -> None:
         """Combines one value a row across the work-items that share the row."""
 
-    @abstractmethod
     def results(self, values: Accumulator, widest: int) -> Iterator[tuple[Expr, Expr, Val]]:
         """Every run of the tile once in the work-group, with its row and column. Local memory is free for this."""
+        for r in values.rows():
+            for column, run in values.runs(r, min(widest, values.run)):
+                yield values.row(r), column, run
 
     def multiply_all(self, into: Accumulator, left: Tile, right: Tile, pipeline: Pipeline) -> None:
         """Multiplies the tiles of every step."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._symbolic import Expr
-from ov_mlir_ext.compiler.schedules.builder import Registers, Val
+from ov_mlir_ext.compiler.schedules.builder import Registers
 from ov_mlir_ext.compiler.schedules.exchange import combine_across
 from ov_mlir_ext.compiler.schedules.sizing import power_of_two_above, round_up, tiles_over
 from ov_mlir_ext.compiler.schedules.tiles import Tile, TileLayout
@@ -81,9 +81,3 @@ class ScalarUnit(Unit):
 
     def combine_rows(self, values: Registers, combiner: str) -> None:
         combine_across(self.b, values, combiner, lanes=self.workers[1])
-
-    def results(self, values: Accumulator, widest: int) -> Iterator[tuple[Expr, Expr, Val]]:
-        width = min(widest, values.run)
-        for r in values.rows():
-            for c in values.columns(width):
-                yield values.row(r), values.column(c), values.read(r, c, width)

@@ -20,6 +20,10 @@ _BLOCK_ROWS = 6
 class _InMemory(Accumulator):
     blocks: Expr = ONE
 
+    @property
+    def statistics_width(self) -> int:
+        return self.vector
+
     def rows(self) -> Iterator[Expr]:
         return self.values.memory.builder.loop(self.blocks * _BLOCK_ROWS)
 
@@ -93,9 +97,3 @@ class VectorUnit(Unit):
                 halves = (b.vector([run[n] for n in range(start, run.width, 2)]) for start in range(2))
                 run = b.arithmetic(combiner, *halves)
             values[r] = run
-
-    def results(self, values: Accumulator, widest: int) -> Iterator[tuple[Expr, Expr, Val]]:
-        width = min(widest, self._width)
-        for r in values.rows():
-            for c in values.columns(width):
-                yield r, c, values.read(r, c, width)

@@ -1,0 +1,98 @@
+"""Intel's matrix instruction, which targets/intel_matrix_twin.cl describes.
+
+It gives each lane a column of its result. So we compute the transposed product, and a lane owns whole rows of ours.
+Softmax then needs no exchange between lanes, and its weights are already laid out as the next operand.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._symbolic import ZERO, Expr
+from ov_mlir_ext.compiler.schedules.builder import Registers
+from ov_mlir_ext.compiler.schedules.sizing import round_up
+from ov_mlir_ext.compiler.schedules.tiles import Tile, TileLayout
+from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
+
+
+@dataclass(frozen=True)
+class _Slabs(TileLayout):
+    """[depth / 16][outer][16], so that 8 neighbouring rows of a slab are one block read."""
+
+    @property
+    def lines_at_once(self) -> int:
+        return 4 if self.transposed else 1
+
+    def offset(self, line: Expr, position: Expr) -> Expr:
+        outer, depth = (position, line) if self.transposed else (line, position)
+        return (depth // 16 * self.outer + outer) * 16 + depth % 16
+
+
+class Xmx(Unit):
+    @property
+    def _lanes(self) -> int:
+        return self.b.target.exchange_width
+
+    @property
+    def group_size(self) -> int:
+        return self._lanes * self.workers[0] * self.workers[1]
+
+    def layout(self, outer: int, depth: int, lies_along_outer: bool, is_right: bool) -> TileLayout:
+        return _Slabs(self.dtype, outer, depth, lies_along_outer)
+
+    def padded(self, depth: int, columns: int) -> tuple[int, int]:
+        return round_up(depth, 16), round_up(columns, 8)
+
+    def _row(self, rows: int, r: Expr) -> Expr:
+        worker, lane = self.b.thread // self._lanes, self.b.thread % self._lanes
+        return worker // self.workers[1] * (rows // self.workers[0]) + r * self._lanes + lane
+
+    def accumulator(self, left: TileLayout, right: TileLayout) -> Accumulator:
+        rows, columns = left.outer // self.workers[0] // self._lanes, right.outer // self.workers[1]
+        # Intel's compiler keeps sums in place if they are whole vectors, unless softmax works on their elements.
+        width = 1 if self.b.kind == "attention" else 8
+        first = self.b.thread // self._lanes % self.workers[1] * columns
+        values = self.b.registers(rows, columns // width, width=width).fill(0)
+        return Accumulator(
+            values, (left.outer, right.outer), lambda r: self._row(left.outer, r), first.__add__, run=8, vector=width
+        )
+
+    def _own_rows(self, left: Tile, first: Expr, steps: int) -> Registers:
+        """16 deep at a time, as 8 words."""
+        b, rows = self.b, left.layout.outer
+        held = b.registers(rows // self.workers[0] // self._lanes, steps, dtype=DType.I32, width=8)
+        for r in b.unrolled(held.shape[0]):
+            for k in b.unrolled(steps):
+                words = left.memory.load(left.offset(self._row(rows, r), (first + k) * 16), 16)
+                held[r, k] = b.op("vector.bitcast", [words], DType.I32, 8)
+        return held
+
+    def hold(self, left: Tile) -> Registers:
+        return self._own_rows(left, ZERO, left.layout.depth // 16)
+
+    def multiply(self, into: Accumulator, left: Tile | Registers, right: Tile) -> None:
+        b = self.b
+        for k in b.unrolled(right.layout.depth // 16):
+            held, slot = (self._own_rows(left, k, 1), ZERO) if isinstance(left, Tile) else (left, k)
+            for c in into.columns(8):
+                place = [right.memory, right.offset(into.column(c), k * 16)]
+                block = b.primitive("read_block", place, DType.I16 if self._lanes == 16 else DType.I32, 8)
+                for r in into.rows():
+                    operands = [block, held[r, slot], into.read(r, c, 8)]
+                    into.write(r, c, b.primitive(f"mma_{self.dtype.value}", operands, DType.F32, 8))
+
+    def as_operand(self, values: Accumulator) -> Registers:
+        b, (rows, columns) = self.b, (values.values.shape[0], values.values.shape[1] * values.vector)
+        held = b.registers(rows, columns // 16, dtype=DType.I32, width=8)
+        for r in values.rows():
+            for k in b.unrolled(columns // 16):
+                narrow = b.convert_float(values.read(r, k * 16, 16), self.dtype)
+                held[r, k] = b.op("vector.bitcast", [narrow], DType.I32, 8)
+        return held
+
+    def operand_bytes(self, rows: int, columns: int) -> int:
+        return 0
+
+    def combine_rows(self, values: Registers, combiner: str) -> None:
+        assert self.workers[1] == 1

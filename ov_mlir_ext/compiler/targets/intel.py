@@ -1,0 +1,116 @@
+"""Intel GPUs. No card was at hand, so the tilings were chosen by what Intel's offline compiler makes of them."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._program import DeviceInfo
+from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
+from ov_mlir_ext.compiler.targets.generic import portable
+
+_MATRIX = "cl_intel_subgroup_matrix_multiply_accumulate"
+_SUB_GROUPS = frozenset(["cl_intel_subgroups", "cl_intel_subgroups_short", "cl_intel_subgroup_local_block_io"])
+
+_XE2_TILINGS = Tilings(
+    attention=(
+        Tiling(128, 32, (8, 1), largest_head=64, holds_query=True),
+        Tiling(128, 32, (8, 1), largest_head=80, speed=0.95),
+        Tiling(128, 16, (8, 1), largest_head=128, speed=0.8),
+        Tiling(32, 16, (2, 1), speed=0.4),
+    ),
+    contraction=(
+        Tiling(256, 256, (8, 4), step=32),
+        Tiling(128, 128, (4, 2), step=32, speed=0.9),
+        Tiling(64, 64, (2, 2), step=32, speed=0.6),
+        Tiling(16, 64, (1, 4), step=64, speed=0.2),
+    ),
+)
+_XE_HPG_TILINGS = Tilings(
+    attention=(
+        Tiling(128, 32, (16, 1), largest_head=64),
+        Tiling(128, 16, (16, 1), largest_head=128, speed=0.8),
+        Tiling(32, 16, (4, 1), speed=0.4),
+    ),
+    contraction=(
+        Tiling(256, 128, (8, 4), step=32),
+        Tiling(128, 128, (4, 4), step=32, speed=0.9),
+        Tiling(64, 64, (4, 2), step=32, speed=0.6),
+        Tiling(16, 64, (2, 4), step=64, speed=0.2),
+    ),
+)
+# A thread has 4 KB of registers, half of what it has beside a matrix unit.
+_XE_LP_TILINGS = Tilings(contraction=(Tiling(64, 64, (4, 4), step=16), Tiling(16, 64, (2, 4), step=32, speed=0.5)))
+_SCALAR_TILINGS = Tilings(
+    attention=(
+        Tiling(64, 32, (32, 8), stages=1, largest_head=128),
+        Tiling(32, 32, (16, 8), stages=1, largest_head=128, speed=0.8),
+        Tiling(16, 16, (16, 8), stages=1, speed=0.4),
+        Tiling(8, 8, (8, 8), stages=1, speed=0.1),
+    ),
+    contraction=(Tiling(64, 64, (16, 16), step=16), Tiling(32, 32, (8, 8), step=16, speed=0.6)),
+)
+
+
+def has_sub_groups(device: DeviceInfo) -> bool:
+    return not device.is_cpu and device.extensions >= _SUB_GROUPS
+
+
+def has_matrix_unit(device: DeviceInfo, sub_group: int) -> bool:
+    """The instruction works only at the device's least sub-group size."""
+    return has_sub_groups(device) and _MATRIX in device.extensions and device.least_sub_group == sub_group
+
+
+def reference_device(sub_group: int, has_matrix: bool) -> DeviceInfo:
+    extensions = _SUB_GROUPS | ({_MATRIX} if has_matrix else set())
+    return DeviceInfo(64 * 1024, 512, 512 if has_matrix else 96, extensions=extensions, least_sub_group=sub_group)
+
+
+def xe_lp(device: DeviceInfo) -> Target:
+    """With no matrix unit, the instruction's twin is the kernel: block reads, and multiply-adds on shuffles."""
+    base = portable(device)
+    options = base.build_options.replace("CL1.2", "CL2.0 -cl-uniform-work-group-size")
+    if has_sub_groups(device):  # older compilers declare an extension's functions only when asked
+        options += " -Dcl_intel_subgroup_local_block_io"
+    return dataclasses.replace(
+        base,
+        name="xe-lp",
+        compute_units=max(device.compute_units // 16, 1),  # OpenCL counts vector engines; 16 share a work-group
+        build_options=options,
+        scalar_tilings=_SCALAR_TILINGS,
+        primitives=(
+            "intel.cl",
+            "intel_blocks.cl" if has_sub_groups(device) else "intel_blocks_twin.cl",
+            "intel_matrix_twin.cl",
+        ),
+        spells_out_loops=has_sub_groups(device),
+        exchange_width=8,
+        fixed_sub_group=8,
+        matrix_unit="xmx",
+        matrix_types=(DType.F16, DType.BF16),
+        matrix_tilings=_XE_LP_TILINGS,
+        weight_panels=("depth", 16),
+        fallback="portable",
+    )
+
+
+def _with_matrix_unit(device: DeviceInfo, name: str, sub_group: int, tilings: Tilings) -> Target:
+    base, is_real = xe_lp(device), has_matrix_unit(device, sub_group)
+    return dataclasses.replace(
+        base,
+        name=name,
+        primitives=(*base.primitives[:2], "intel_matrix.cl") if is_real else base.primitives,
+        matrix_options=f"-D{_MATRIX} -cl-intel-256-GRF-per-thread" if is_real else "",
+        exchange_width=sub_group,
+        fixed_sub_group=sub_group,
+        matrix_tilings=tilings,
+        fallback="xe-lp",
+    )
+
+
+def xe_hpg(device: DeviceInfo) -> Target:
+    return _with_matrix_unit(device, "xe-hpg", 8, _XE_HPG_TILINGS)
+
+
+def xe2(device: DeviceInfo) -> Target:
+    return _with_matrix_unit(device, "xe2", 16, _XE2_TILINGS)

@@ -1,0 +1,53 @@
+"""NVIDIA cards of compute capability 8.0 and up. The speeds were measured on an H200."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._program import DeviceInfo
+from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
+from ov_mlir_ext.compiler.targets.generic import portable
+
+_NVIDIA_TILINGS = Tilings(
+    attention=(
+        Tiling(128, 64, (4, 1), largest_head=64, holds_query=True),
+        Tiling(128, 64, (4, 1), largest_head=128, speed=0.98),
+        Tiling(64, 64, (4, 1), largest_head=128, holds_query=True, speed=0.87),
+        Tiling(64, 64, (4, 1), speed=0.7),
+        Tiling(64, 32, (4, 1), speed=0.6),
+    ),
+    contraction=(
+        Tiling(128, 128, (2, 2), step=64, stages=3),
+        Tiling(256, 128, (4, 2), step=64, stages=4, speed=1.05),
+        Tiling(128, 96, (2, 2), step=64, stages=3, speed=0.9),
+        Tiling(128, 64, (2, 2), step=64, stages=3, speed=0.82),
+        Tiling(64, 64, (2, 2), step=64, stages=3, speed=0.7),
+        Tiling(16, 64, (1, 4), step=64, stages=4, speed=0.25),
+    ),
+)
+# The driver reports 48 KB of local memory, but grants what the hardware has.
+_NVIDIA_LOCAL_MEMORY = {(9, 0): 227 * 1024}
+_LEAST_NVIDIA_LOCAL_MEMORY = 96 * 1024
+
+
+def nvidia(device: DeviceInfo) -> Target:
+    """On any other device, the same kernels run on the twins of their primitives."""
+    is_real = has_tensor_cores(device)
+    return dataclasses.replace(
+        portable(device),
+        name="nvidia",
+        local_memory=_NVIDIA_LOCAL_MEMORY.get(device.nvidia_capability or (9, 0), _LEAST_NVIDIA_LOCAL_MEMORY),
+        max_group_size=min(device.max_group_size, 1024),
+        primitives=("nvidia.cl" if is_real else "nvidia_twin.cl",),
+        matrix_unit="mma.sync",
+        has_async_copy=True,
+        fallback="portable",
+        exchange_width=32,
+        matrix_types=(DType.F16, DType.BF16),
+        matrix_tilings=_NVIDIA_TILINGS,
+    )
+
+
+def has_tensor_cores(device: DeviceInfo) -> bool:
+    return device.nvidia_capability is not None and device.nvidia_capability >= (8, 0)
