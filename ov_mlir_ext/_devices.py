@@ -56,7 +56,8 @@ def device_named(name: str | None) -> Device:
     device = _plugin_device(name or "GPU")
     if device is None:
         found = discovery.named_device(name) if name else discovery.best_device()
-        device = Device.of(cl.CommandQueue(cl.Context([found])))
+        context = cl.Context([found])  # on some drivers a queue doesn't keep its context alive
+        device = Device.of(cl.CommandQueue(context))
     if device.info.is_cpu:
         level = logging.INFO if name else logging.WARNING
         settings.log.log(level, "MLIR kernels run on a CPU, %s, which is far slower than a GPU", device.label)

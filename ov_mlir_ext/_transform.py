@@ -69,7 +69,10 @@ def replace_output(old: ov.Output, new: ov.Output) -> None:
 def _copy_rt_info(source: ov.Node, destination: ov.Node) -> None:
     """Plain values. The rest are the marks of OpenVINO's own passes, which Python can't copy."""
     for key, entry in source.get_rt_info().items():
-        value = entry.value if isinstance(entry, ov.OVAny) else entry
+        try:
+            value = entry.value if isinstance(entry, ov.OVAny) else entry
+        except TypeError:
+            continue
         if isinstance(value, str | int | float | list | dict):
             destination.set_rt_info(value, key)
 

@@ -4,6 +4,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from openvino._offline_transformations import apply_moc_transformations
 
 import ov_mlir_ext
 from support.models import model_of, normal, sdpa, small_attention
@@ -69,6 +70,7 @@ def test_names_order_and_rt_info_survive_and_the_original_is_untouched():
         return [ops.relu(v), node]
 
     model = model_of(build, *small_attention()[1])
+    apply_moc_transformations(model, cf=False)  # leaves marks that Python can't read
     model.set_rt_info("value", ["section", "key"])
     model.inputs[1].set_names({"key"})
     rewritten = ov_mlir_ext.transform(model)

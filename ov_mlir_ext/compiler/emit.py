@@ -112,7 +112,7 @@ def _bitcast(p: _Printer, operation: Operation, vector: CValue) -> str:
 
 @_prints("math.fma")
 def _multiply_add(p: _Printer, operation: Operation, a: CValue, b: CValue, c: CValue) -> str:
-    return f"{'mad' if 'contract' in str(operation.attributes['fastmath']) else 'fma'}({a}, {b}, {c})"
+    return f"{'MLIR_MAD' if 'contract' in str(operation.attributes['fastmath']) else 'fma'}({a}, {b}, {c})"
 
 
 @_prints("arith.floordivsi")

@@ -11,6 +11,12 @@ typedef uint mlir_uindex;
 #endif
 #define MLIR_INLINE static inline __attribute__((always_inline))
 
+#ifdef POCL_DEVICE_ADDRESS_BITS /* its mad is a call, and isn't fused */
+#define MLIR_MAD(a, b, c) (a * b + c)
+#else
+#define MLIR_MAD mad
+#endif
+
 MLIR_INLINE mlir_index mlir_floor_divide(mlir_index a, mlir_index b) { return a / b - (a % b != 0 && (a ^ b) < 0); }
 
 /* The GPU plugin may hand over a float input as half, and any input at an odd offset. */
