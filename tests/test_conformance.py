@@ -10,9 +10,14 @@ from ov_mlir_ext.conformance import run
 from ov_mlir_ext.conformance.cases import CASES
 from ov_mlir_ext.conformance.coverage import coverage_page
 from ov_mlir_ext.converters.registry import REGISTRY
-from support.routes import core, has_f16, launches
+from support.routes import core, launches, needs_cpu_plugin, skip_if_the_plugin_cannot_hold_the_ports
 
 QUICK = list(run.variants(quick=True))
+
+
+def rows(variants):
+    """It is the CPU plugin that registers the internal RMS op."""
+    return [pytest.param(v, id=str(v), marks=[needs_cpu_plugin] * (v.case.op == "RMS")) for v in variants]
 
 
 def passes_through_evaluate(variant):
@@ -21,26 +26,23 @@ def passes_through_evaluate(variant):
     assert seen
 
 
-@pytest.mark.parametrize("variant", QUICK, ids=str)
+@pytest.mark.parametrize("variant", rows(QUICK))
 def test_each_case(variant):
     passes_through_evaluate(variant)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", list(run.variants()), ids=str)
+@pytest.mark.parametrize("variant", rows(run.variants()))
 def test_each_case_in_each_type(variant):
     passes_through_evaluate(variant)
 
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "variant", [v for v in QUICK if v.type in ("f32", "i8", "u8", "i32", "i64", "boolean")], ids=str
-)
+@pytest.mark.parametrize("variant", rows(v for v in QUICK if v.type in ("f32", "i8", "u8", "i32", "i64", "boolean")))
 def test_each_case_inside_the_plugin(variant):
     def inside_the_plugin(model, inputs):
-        if any(port.get_element_type().get_type_name() == "f16" for port in model.outputs) and not has_f16():
-            pytest.skip("the plugin has no f16 ports on this device")
+        skip_if_the_plugin_cannot_hold_the_ports(model)
         config = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*", "INFERENCE_PRECISION_HINT": "f32", "PERF_COUNT": True}
         request = core().compile_model(model, "GPU", config).create_infer_request()
         request.infer(list(inputs))

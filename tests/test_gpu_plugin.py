@@ -5,7 +5,7 @@ import openvino as ov
 import pytest
 
 import ov_mlir_ext
-from support.models import attention, model_of, normal, sdpa, small_attention
+from support.models import attention, model_of, normal, parameter_like, sdpa, small_attention
 from support.routes import PLUGIN, core
 
 pytestmark = pytest.mark.gpu
@@ -41,6 +41,14 @@ def test_a_dynamic_op_in_a_model_that_was_reshaped_to_static():
     rewritten = ov_mlir_ext.transform(model)
     rewritten.reshape({n: list(array.shape) for n, array in enumerate(arrays)})
     assert our_kernels(core().compile_model(rewritten, "GPU", F32), arrays, expected)
+
+
+def test_a_static_result_of_a_dynamic_model_keeps_its_rank():
+    x, y = normal(3, 5), normal(2, 4)
+    parameters = [parameter_like(x), parameter_like(y, [0])]
+    model = ov.Model([ov.opset13.negative(parameter) for parameter in parameters], parameters)
+    for actual, array in zip(PLUGIN.run(model, x, y), (x, y), strict=True):
+        PLUGIN.check(actual, -array)
 
 
 def test_the_default_precision_reads_whatever_type_the_plugin_gives():

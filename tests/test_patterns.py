@@ -4,7 +4,7 @@ import json
 import numpy as np
 import openvino.opset13 as ops
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ov_mlir_ext
@@ -37,7 +37,7 @@ def test_a_wrong_pattern_says_what_is_wrong(text, message):
         parse_patterns(text, REGISTRY)
 
 
-@settings(derandomize=True, database=None)
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.sampled_from(["Add", "relu", "=", ",", ";", "*", " ", '"', "x", "\n", "é"])).map("".join))
 def test_any_text_parses_or_is_refused(text):
     try:

@@ -86,7 +86,10 @@ def failure_of(variant: Variant, runner: Runner = evaluate) -> str | None:
         shape = list(tensor.get_shape())
         dynamic = max(len(shape) - case.static, 0) if variant.is_dynamic else 0
         parameters.append(ops.parameter([-1] * dynamic + shape[dynamic:], tensor.get_element_type()))
-    built, wanted = case.build(*parameters), case.reference(*map(_widened, arrays))
+    try:
+        built, wanted = case.build(*parameters), case.reference(*map(_widened, arrays))
+    except RuntimeError as error:
+        return f"this OpenVINO can't build the case: {error}"
     model = ov.Model([ops.result(node) for node in (built if isinstance(built, list) else [built])], parameters)
     if native := [node for node in explain(model, "*").nodes if node.reason]:
         return f"{native[0].type} stays native: {native[0].reason}"

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._evaluate import constant_inputs
+from ov_mlir_ext._matching import PLUMBING
 from ov_mlir_ext._op import MLIROp
 from ov_mlir_ext._ports import plugin_type, static_shape, storage_type
 from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Launch, Port, Program
@@ -31,8 +32,11 @@ _LEAST_GROUPS_A_UNIT = 4  # a few positions in a large batch need more groups th
 def lower(model: ov.Model, device: Device, runs_in_f16: bool) -> list[Layer]:
     """Changes `model`, and returns the layers that the plugin must be told about."""
     layers: dict[Layer, None] = {}
+    # The plugin pads a static layer's shape to rank 4. It takes that back only in a static graph of plain ops.
+    others = [node for node in model.get_ops() if not isinstance(node, MLIROp)]
+    keeps_ranks = not model.is_dynamic() and all(node.get_type_name() in (*PLUMBING, "Convert") for node in others)
     for number, op in enumerate(node for node in model.get_ordered_ops() if isinstance(node, MLIROp)):
-        lowering = _Lowering(op, f"{identifier(op.get_friendly_name())}_{number}", device, runs_in_f16)
+        lowering = _Lowering(op, f"{identifier(op.get_friendly_name())}_{number}", device, runs_in_f16, keeps_ranks)
         for n, output in enumerate(lowering.run()):
             replace_output(op.output(n), output)
         layers |= dict.fromkeys(lowering.layers)
@@ -57,7 +61,8 @@ def _with_constant_results_folded(program: Program) -> Program:
 
 
 class _Lowering:
-    def __init__(self, op: MLIROp, name: str, device: Device, runs_in_f16: bool) -> None:
+    def __init__(self, op: MLIROp, name: str, device: Device, runs_in_f16: bool, keeps_ranks: bool) -> None:
+        self.exact_ranks = range(1 if keeps_ranks else 4, 5)
         self.op, self.name, self.device, self.layers = op, name, device, list[Layer]()
         interface, self.constants = op._stored.interface, constant_inputs(op)
         self.output_types = [
@@ -134,7 +139,7 @@ class _Lowering:
             )
         elif is_result:  # a Reshape between a layer and a model's output would cost a copy
             shape = static_shape(program.interface.outputs[program.outputs.index(launch.output)])
-            rule = replace(rule, exact_shape=shape if len(shape) <= 4 else None)
+            rule = replace(rule, exact_shape=shape if len(shape) in self.exact_ranks else None)
         if launch.groups.constant is None:
             large = SizeValues({source.symbol: _LARGE_SIZE for source in program.interface.sizes})
             each = max(large(buffer.elements) // max(large(launch.groups), 1), 1)
