@@ -33,10 +33,12 @@ def attention_model(shape: tuple[int, ...], causal: bool, dtype: type) -> ov.Mod
     return ov.Model([ops.scaled_dot_product_attention(*parameters, causal=causal)], parameters)
 
 
-def plugin_time(model: ov.Model, arrays: list[np.ndarray], expected: torch.Tensor, config: dict) -> float:
+def plugin_time(
+    model: ov.Model, arrays: list[np.ndarray], expected: torch.Tensor, config: dict, tolerance: float = 2e-3
+) -> float:
     run = PluginRun(model, arrays, config | {"PERF_COUNT": True})
     time = sum(milliseconds for *_, milliseconds in run.profile())
-    check(run.result(), expected, 2e-3)
+    check(run.result(), expected, tolerance)
     return time
 
 

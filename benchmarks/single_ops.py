@@ -19,7 +19,7 @@ def matmul(m: int, k: int, n: int, dtype: torch.dtype) -> list[str]:
     parameters = [ops.parameter(array.shape, array.dtype) for array in arrays]
     (time,), result = kernel_times(ov.Model([ops.matmul(*parameters, False, True)], parameters), arrays)
     check(result, a.double() @ b.double().T, 2e-3 if dtype == torch.half else 2e-5)
-    return [f"{m}×{k}×{n}", arrays[0].dtype.name, f"{peer:.4f}", f"{time:.4f}", f"{time / peer:.2f}×"]
+    return [f"{m}×{k}×{n}", f"{peer:.4f}", f"{time:.4f}", f"{time / peer:.2f}×"]
 
 
 def memory_bound(dtype: torch.dtype) -> dict[str, str]:
@@ -55,9 +55,7 @@ def memory_bound(dtype: torch.dtype) -> dict[str, str]:
 
 
 def main() -> None:
-    torch.backends.cuda.matmul.allow_tf32 = False
-    rows = [*(matmul(*shape, torch.half) for shape in MATMULS), matmul(4096, 4096, 4096, torch.float)]
-    print_table(["M×K×N", "type", "cuBLAS", "ours", "ratio"], rows)
+    print_table(["M×K×N", "cuBLAS", "ours", "ratio"], [matmul(*shape, torch.half) for shape in MATMULS])
     half, single = memory_bound(torch.half), memory_bound(torch.float)
     print_table(["kernel", "f16", "f32"], [[name, half[name], single[name]] for name in half])
 

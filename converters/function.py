@@ -10,7 +10,7 @@ import numpy as np
 from ov_mlir_ext._symbolic import Expr, Symbol, call, expr, from_atom, product, size, total
 from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
 from ov_mlir_ext.converters.elements import BOOL, Element
-from ov_mlir_ext.converters.survey import PortKey, Role, Survey
+from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.converters.values import Value, known_value
 from ov_mlir_ext.converters.writer import Writer, quoted
 
@@ -47,8 +47,8 @@ def convert_partition(
 ) -> ConvertedFunction:
     conversion = _Conversion(survey)
     inside = set(members)
-    for port in dict.fromkeys(port for member in members for port in survey.sources[member]):
-        if port[0] not in inside and survey.roles[port[0]] in (Role.COMPUTES, Role.NATIVE):
+    for port in dict.fromkeys(port for member in members for port in survey.data_ports(member)):
+        if port[0] not in inside:
             conversion.declare(port)
     for member in members:
         conversion.convert(member)
@@ -99,7 +99,7 @@ class _Conversion:
         if extent not in self._sizes:
             atom = extent.atom
             if isinstance(atom, Symbol):  # no argument has this size yet, so its first tensor becomes one
-                self.declare(self.survey.size_origins[atom][0])
+                self.declare(self.survey.size_origins[atom])
             elif atom is not None:
                 self._sizes[extent] = call(atom.function, *map(self._local, atom.arguments))
             else:

@@ -5,6 +5,7 @@ A node that passes here converts inside any partition, so a refusal never comes 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -13,7 +14,7 @@ import openvino as ov
 from openvino import Node, Output
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import Symbol, expr, size
+from ov_mlir_ext._symbolic import Expr, Symbol, expr, size
 from ov_mlir_ext.converters.convert import convert_node, entry_for
 from ov_mlir_ext.converters.elements import element_of, numbers_in
 from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
@@ -22,6 +23,9 @@ from ov_mlir_ext.converters.values import Value, known_value
 from ov_mlir_ext.converters.writer import Writer
 
 PortKey = tuple[int, int]  # a node's position, and the number of its output
+
+
+_MOST_SYMBOLS = 8
 
 
 class Role(Enum):
@@ -40,21 +44,33 @@ class Survey:
     sources: list[list[PortKey]] = field(default_factory=list)
     refusals: dict[int, str] = field(default_factory=dict)
     values: dict[PortKey, Value] = field(default_factory=dict)
-    size_origins: dict[Symbol, tuple[PortKey, int]] = field(default_factory=dict)
+    size_origins: dict[Symbol, PortKey] = field(default_factory=dict)
 
     def output(self, port: PortKey) -> Output:
         return self.nodes[port[0]].output(port[1])
 
+    def size_ports(self, position: int) -> list[PortKey]:
+        """The tensors whose sizes the node's shape arithmetic starts from."""
+        known = (self.values[port].known for port in self.sources[position] if self.roles[port[0]] is Role.HOST)
+        sizes = (item for array in known if array is not None and array.dtype == object for item in array.flat)
+        return [self.size_origins[symbol] for item in sizes for symbol in item.symbols]
+
+    def data_ports(self, position: int) -> list[PortKey]:
+        """What a partition must compute or be given for this node. It copies constants and shape arithmetic."""
+        return [port for port in self.sources[position] if self.roles[port[0]] in (Role.COMPUTES, Role.NATIVE)]
+
     def dependencies(self, position: int) -> list[int]:
-        """The nodes that must run before this one's partition. Shape arithmetic needs only where its sizes begin."""
-        found = []
-        for port in self.sources[position]:
-            known = self.values[port].known if self.roles[port[0]] is Role.HOST else None
-            if known is None:
-                found.append(port[0])
-            elif known.dtype == object:
-                found += [self.size_origins[symbol][0][0] for item in known.flat for symbol in item.symbols]
-        return sorted(set(found))
+        """The nodes that must run before this one, if it is in a partition."""
+        return sorted({node for node, _ in (*self.data_ports(position), *self.size_ports(position))})
+
+    def new_size(self, port: PortKey, axis: int) -> Expr:
+        extent = size(f"node{port[0]}_{port[1]}_{axis}")
+        self.size_origins[extent.symbol] = port
+        return extent
+
+    def simple_shape(self, port: PortKey, shape: Sequence[Expr]) -> list[Expr]:
+        """A size that has grown long gets a name of its own, or the work would be quadratic in the model's depth."""
+        return [self.new_size(port, n) if len(e.symbols) > _MOST_SYMBOLS else e for n, e in enumerate(shape)]
 
 
 def survey(model: ov.Model) -> Survey:
@@ -87,7 +103,11 @@ def _visit(result: Survey, writer: Writer, node: Node, sources: list[PortKey]) -
     outputs = convert_node(node, inputs)
     if node.get_type_name() == "ShapeOf":
         return Role.HOST, outputs
-    outputs = [Value.named(writer, "%result", output.element, output.shape) for output in outputs]
+    ports = [(len(result.roles), n) for n in range(len(outputs))]
+    outputs = [
+        Value.named(writer, "%result", v.element, result.simple_shape(p, v.shape))
+        for p, v in zip(ports, outputs, strict=True)
+    ]
     is_constant = all(
         result.roles[port[0]] is Role.CONSTANT or (value.known is not None and value.known.dtype != object)
         for port, value in zip(sources, inputs, strict=True)
@@ -112,10 +132,7 @@ def _declare_outputs(result: Survey, writer: Writer, position: int) -> None:
             continue
         if declared.rank.is_static:
             shape = [
-                expr(d.get_length()) if d.is_static else size(f"node{position}_{n}_{axis}")
+                expr(d.get_length()) if d.is_static else result.new_size((position, n), axis)
                 for axis, d in enumerate(declared)
             ]
-            result.size_origins |= {
-                e.symbol: ((position, n), axis) for axis, e in enumerate(shape) if e.constant is None
-            }
             result.values[position, n] = Value.named(writer, "%native", element, shape)

@@ -79,12 +79,9 @@ def _what_is_read(found: Survey, owner: dict[int, int]) -> tuple[set[int], dict[
     fed = {port[0] for sources in found.sources for port in sources}
     alive = set(range(len(found.nodes))) - fed
     for position in reversed(range(len(found.nodes))):
-        if position in owner and position in alive:
-            found_inside = (Role.HOST, Role.CONSTANT)
-            ports = [port for port in found.sources[position] if found.roles[port[0]] not in found_inside]
-            alive.update(n for n in found.dependencies(position) if found.roles[n] is Role.NATIVE)
-        else:
-            ports = found.sources[position] if position in alive else []
+        ports = found.sources[position] if position in alive else []
+        if ports and position in owner:
+            ports = [*found.data_ports(position), *found.size_ports(position)]
         for port in ports:
             alive.add(port[0])
             if port[0] in owner and owner[port[0]] != owner.get(position):

@@ -482,8 +482,9 @@ class Translator(Generic[T]):
         if isinstance(atom, Symbol):
             return self.symbol(atom)
         if atom is not None and atom.function == "broadcast":
-            first, *others = atom.arguments
-            return self.apply("select", equal(first, 1), broadcast(*others), first)
+            half = len(atom.arguments) // 2
+            first, second = broadcast(*atom.arguments[:half]), broadcast(*atom.arguments[half:])
+            return self.apply("select", equal(first, 1), second, first)
         if atom is not None:
             return self.apply(atom.function, *atom.arguments)
         if len(value.terms) > 1:

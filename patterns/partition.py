@@ -58,7 +58,7 @@ def _components(graph: Graph, free: set[int], level: Mapping[int, int]) -> list[
         group = [start]
         seen.add(start)
         for node in group:
-            for other in (*graph.feeds[node], *graph.users[node]):
+            for other in (*graph.needs[node], *graph.needed_by[node]):
                 if other in free and other not in seen and level[other] == level[start]:
                     seen.add(other)
                     group.append(other)

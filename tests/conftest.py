@@ -10,7 +10,7 @@ def pytest_runtest_setup(item):
     """Not at import: some OpenCL loaders cut up their variables, and the workers would inherit that."""
     if item.get_closest_marker("cpu_plugin") and not has_cpu_plugin():
         pytest.skip("there is no CPU plugin")
-    if item.get_closest_marker("sub_groups") and default_device().info.least_sub_group is None:
+    if item.get_closest_marker("sub_groups") and "(Intel" not in default_device().label:
         pytest.skip("the device has no Intel sub-groups")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("there is no GPU; tests/run presents a CPU as one")

@@ -109,6 +109,20 @@ def test_shape_arithmetic_costs_no_kernel(route):
         assert session.kernels == ["map"]
 
 
+@needs_cpu_plugin
+def test_sizes_stay_short_past_many_native_nodes():
+    def build(p):
+        x = p
+        for _ in range(300):
+            x = ops.reshape(x + ops.sign(x), ops.shape_of(x), False)
+        return x
+
+    x = normal(3, 4)
+    model = model_of(build, x, dynamic=[0])
+    assert max(len(op.get_attributes()["mlir"]) for op in mlir_ops(ov_mlir_ext.transform(model, "*"))) < 20_000
+    EVALUATE.check(EVALUATE.run(model, x)[0], x.astype(np.float64) + 300 * np.sign(x))
+
+
 def test_a_shape_that_depends_on_data_stays_native():
     model = model_of(lambda x, shape: ops.reshape(x, shape, False), normal(2, 6), integers(3, 4))
     assert outcomes(model, "*") == [("Reshape", "its target shape depends on the data in a tensor")]
