@@ -1,4 +1,4 @@
-"""The `cpu` target against OpenVINO's CPU plugin, in f32, on the device that OV_MLIR_DEVICE names. MiniLM is a download."""
+"""The `cpu` target against OpenVINO's CPU plugin, in f32, on OV_MLIR_DEVICE. MiniLM is a download."""
 
 from __future__ import annotations
 

@@ -85,9 +85,8 @@ def main() -> None:
     for target, device in DEVICES.items():
         for case in CASES:
             mix = measure(case, target)
-            print(
-                f"| {target} ({device}) | {case} | {mix.dpas} | {mix.sends} | {mix.other} | {'yes' if mix.spills else 'no'} |"
-            )
+            counts = f"{mix.dpas} | {mix.sends} | {mix.other}"
+            print(f"| {target} ({device}) | {case} | {counts} | {'yes' if mix.spills else 'no'} |")
 
 
 if __name__ == "__main__":

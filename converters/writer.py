@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, Symbol, Translator
+from ov_mlir_ext._symbolic import ONE, ZERO, Expr, Symbol
+from ov_mlir_ext._translator import Translator
 from ov_mlir_ext.converters.elements import Element
 from ov_mlir_ext.converters.registry import Refusal
 

@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, Symbol, Translator, equal, maximum, minimum, product, variable
+from ov_mlir_ext._symbolic import ONE, ZERO, Expr, Symbol, equal, maximum, minimum, product, variable
+from ov_mlir_ext._translator import Translator
 
 Shape = tuple[Expr, ...]
 Indices = tuple[Expr, ...]

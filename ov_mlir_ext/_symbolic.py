@@ -13,7 +13,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 Bounds = tuple[float, float]
@@ -128,12 +128,12 @@ class Expr:
         return done[self]
 
     def __add__(self, other: Expr | int) -> Expr:
-        return _polynomial([*self.terms, *expr(other).terms])
+        return polynomial([*self.terms, *expr(other).terms])
 
     def __mul__(self, other: Expr | int) -> Expr:
         if self is ONE or other is ONE:
             return expr(other) if self is ONE else self
-        return _polynomial((_monomial(a + b), j * k) for a, j in self.terms for b, k in expr(other).terms)
+        return polynomial((_monomial(a + b), j * k) for a, j in self.terms for b, k in expr(other).terms)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -162,7 +162,7 @@ def _monomial(atoms: Iterable[Atom]) -> Monomial:
     return tuple(sorted(atoms, key=lambda atom: atom.order))
 
 
-def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Expr:
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Expr:
     summed: dict[Monomial, int] = {}
     for atoms, k in terms:
         summed[atoms] = summed.get(atoms, 0) + k
@@ -172,7 +172,7 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Expr:
 
 
 def expr(value: Expr | int) -> Expr:
-    return value if isinstance(value, Expr) else _polynomial([((), int(value))])
+    return value if isinstance(value, Expr) else polynomial([((), int(value))])
 
 
 def from_atom(atom: Atom) -> Expr:
@@ -191,7 +191,7 @@ def variable(name: str, extent: Expr | int) -> Expr:
 
 
 def total(values: Iterable[Expr]) -> Expr:
-    return _polynomial(term for value in values for term in value.terms)
+    return polynomial(term for value in values for term in value.terms)
 
 
 def product(values: Iterable[Expr]) -> Expr:
@@ -230,7 +230,7 @@ def _split_multiples(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     for atoms, k in value.terms:
         others = _divide_monomial(atoms, lead)
         if others is not None and k % lead_factor == 0:
-            part = _polynomial([(others, k // lead_factor)])
+            part = polynomial([(others, k // lead_factor)])
             smaller = rest - part * divisor
             if len(smaller.terms) < len(rest.terms):
                 quotient, rest = quotient + part, smaller
@@ -449,51 +449,3 @@ _CALLS: dict[str, Callable[..., Expr]] = {
 
 def call(function: str, *arguments: Expr) -> Expr:
     return _CALLS[function](*arguments)
-
-
-class Translator(Generic[T]):
-    """Rebuilds expressions in another language, each part once.
-
-    `apply` gets "add", "mul" and the functions of `Call`, except that "broadcast" arrives as selects.
-    """
-
-    def __init__(self) -> None:
-        self.known: dict[Expr, T] = {}
-
-    def constant(self, value: int) -> T:
-        raise NotImplementedError
-
-    def symbol(self, symbol: Symbol) -> T:
-        raise NotImplementedError
-
-    def apply(self, function: str, *arguments: Expr) -> T:
-        raise NotImplementedError
-
-    def __call__(self, value: Expr | int) -> T:
-        value = expr(value)
-        if value not in self.known:
-            self.known[value] = self._translate(value)
-        return self.known[value]
-
-    def _translate(self, value: Expr) -> T:
-        if value.constant is not None:
-            return self.constant(value.constant)
-        atom = value.atom
-        if isinstance(atom, Symbol):
-            return self.symbol(atom)
-        if atom is not None and atom.function == "broadcast":
-            half = len(atom.arguments) // 2
-            first, second = broadcast(*atom.arguments[:half]), broadcast(*atom.arguments[half:])
-            return self.apply("select", equal(first, 1), second, first)
-        if atom is not None:
-            return self.apply(atom.function, *atom.arguments)
-        if len(value.terms) > 1:
-            last = _polynomial([max(value.terms, key=self.lateness)])
-            return self.apply("add", value - last, last)
-        ((atoms, k),) = value.terms
-        last = expr(k) if k != 1 else from_atom(atoms[-1])
-        return self.apply("mul", _polynomial([(atoms if k != 1 else atoms[:-1], 1)]), last)
-
-    def lateness(self, term: tuple[Monomial, int]) -> float:
-        """The term for which this is largest is added last."""
-        return 0 if term[0] else math.inf

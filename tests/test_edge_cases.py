@@ -1,26 +1,16 @@
 import pytest
 
-from support import edge_cases
-from support.routes import both_launchers
-
-NAMES = [name for name in dir(edge_cases) if name.startswith("case_")]
+from support.routes import EDGE_CASES, both_launchers
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EDGE_CASES)
 def test_edge_case(route, name):
-    model, feeds, expectations = getattr(edge_cases, name)()
-    session = route.open(model)
-    for feed, expected in zip(feeds, expectations, strict=True):
-        for actual, wanted in zip(session(*feed.values()), expected, strict=True):
-            route.check(actual, wanted)
+    route.check_edge_case(name)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "grouped" in name or "split" in name or "kv_cache" in name])
 @both_launchers
+@pytest.mark.parametrize(
+    "name", [name for name in EDGE_CASES if "grouped" in name or "split" in name or "kv_cache" in name]
+)
 def test_attention_between_native_nodes(route, name):
-    model, feeds, expectations = getattr(edge_cases, name)()
-    session = route.open(model, "sdpa=ScaledDotProductAttention")
-    for feed, expected in zip(feeds, expectations, strict=True):
-        for actual, wanted in zip(session(*feed.values()), expected, strict=True):
-            route.check(actual, wanted)
-        assert set(session.kernels) == {"attention"}
+    assert set(route.check_edge_case(name, "sdpa=ScaledDotProductAttention").kernels) == {"attention"}

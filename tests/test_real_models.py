@@ -1,5 +1,7 @@
 """Public models against the CPU plugin. All but MiniLM need the dependency group `models`."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -65,17 +67,24 @@ def stable_diffusion():
     return traced(module, (2, 4, 16, 16), (2, 7, 32), (2, 16), (2,))
 
 
+def run_file(route, path, arrays):
+    return route.run(core().read_model(path), *arrays)[0]
+
+
 IN_THE_PLUGIN = [pytest.param(route, marks=pytest.mark.gpu) for route in (PLUGIN, Route("plugin", None, "f16"))]
 
 
 @pytest.mark.parametrize("route", [EVALUATE, Route("evaluate", None, "f16"), *IN_THE_PLUGIN], ids=str)
 @pytest.mark.parametrize("load", [minilm, whisper, vit, stable_diffusion])
-def test_agreement_and_coverage(load, route):
+def test_agreement_and_coverage(load, route, tmp_path):
     model, arrays = load()
     nodes = ov_mlir_ext.explain(model, "*").nodes
     assert sum(node.reason is None for node in nodes) >= 0.95 * len(nodes)
     expected = core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(arrays)[0]
-    route.check(route.run(model, *arrays)[0], expected, tolerance=1e-2 if route.precision == "f16" else 1e-3)
+    ov.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:  # with-cpu-as-gpu frees no program
+        actual = child.submit(run_file, route, tmp_path / "model.xml", arrays).result()
+    route.check(actual, expected, tolerance=1e-2 if route.precision == "f16" else 1e-3)
 
 
 def test_upstreams_patterns_find_the_projections_and_norms():

@@ -16,9 +16,8 @@ from ov_mlir_ext.cli import main
 from ov_mlir_ext.compiler import pipeline
 from ov_mlir_ext.compiler.targets import TARGETS, choose_target, description
 from ov_mlir_ext.conformance import run
-from support import edge_cases
 from support.models import attention, encoder, model_of, normal, sdpa, small_attention
-from support.routes import INTEL_TARGETS, Route, launches, needs_sub_groups
+from support.routes import EDGE_CASES, INTEL_TARGETS, Route, launches, needs_sub_groups
 
 needs_ocloc = pytest.mark.skipif(not shutil.which("ocloc"), reason="ocloc, of Debian's intel-opencl-icd, is missing")
 on_intel_targets = pytest.mark.parametrize(
@@ -83,13 +82,9 @@ def test_the_loops_as_they_are_spelled_out_for_the_hardware(route, monkeypatch):
 
 @pytest.mark.slow
 @on_intel_targets
-@pytest.mark.parametrize("name", [name for name in dir(edge_cases) if name.startswith("case_")])
+@pytest.mark.parametrize("name", EDGE_CASES)
 def test_edge_cases_on_each_intel_target(route, name):
-    model, feeds, expectations = getattr(edge_cases, name)()
-    session = route.open(model)
-    for feed, expected in zip(feeds, expectations, strict=True):
-        for actual, wanted in zip(session(*feed.values()), expected, strict=True):
-            route.check(actual, wanted)
+    route.check_edge_case(name)
 
 
 @pytest.mark.slow

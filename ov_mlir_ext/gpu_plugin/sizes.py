@@ -15,7 +15,8 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ov_mlir_ext._program import Program
-from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, Translator, equal, from_atom, select
+from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, equal, from_atom, select
+from ov_mlir_ext._translator import Translator
 
 _LEAST_CAPACITY = 64
 _MOST_IDLE_ELEMENTS = 2**24  # the least capacity shrinks where one position is a large tensor by itself

@@ -14,6 +14,9 @@ import ov_mlir_ext
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.conformance.run import tensor_of
+from support import edge_cases
+
+EDGE_CASES = [name for name in dir(edge_cases) if name.startswith("case_")]
 
 
 @cache
@@ -120,6 +123,15 @@ class Route:
 
     def run(self, model, *arrays, patterns="*"):
         return self.open(model, patterns)(*arrays)
+
+    def check_edge_case(self, name, patterns="*"):
+        """Returns the session, which tells what the last feed ran."""
+        model, feeds, expectations = getattr(edge_cases, name)()
+        session = self.open(model, patterns)
+        for feed, expected in zip(feeds, expectations, strict=True):
+            for actual, wanted in zip(session(*feed.values()), expected, strict=True):
+                self.check(actual, wanted)
+        return session
 
     def check(self, actual, expected, tolerance=None):
         """Integers are exact. Floats are within the relative L2 error that their precision promises."""

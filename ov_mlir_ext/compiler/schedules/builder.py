@@ -19,12 +19,12 @@ from ov_mlir_ext._symbolic import (
     Expr,
     Monomial,
     Symbol,
-    Translator,
     equal,
     expr,
     maximum,
     variable,
 )
+from ov_mlir_ext._translator import Translator
 from ov_mlir_ext.compiler import mlir
 from ov_mlir_ext.compiler.arguments import Request
 from ov_mlir_ext.compiler.mlir import ir

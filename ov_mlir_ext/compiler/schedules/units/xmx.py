@@ -76,7 +76,7 @@ class Xmx(Unit):
         for k in b.unrolled(right.layout.depth // 16):
             held, slot = (self._own_rows(left, k, 1), ZERO) if isinstance(left, Tile) else (left, k)
             for c in into.columns(8):
-                place = [right.memory, right.offset(into.column(c), k * 16)]
+                place = (right.memory, right.offset(into.column(c), k * 16))
                 block = b.primitive("read_block", place, DType.I16 if self._lanes == 16 else DType.I32, 8)
                 for r in into.rows():
                     operands = [block, held[r, slot], into.read(r, c, 8)]
