@@ -51,6 +51,14 @@ def test_a_static_result_of_a_dynamic_model_keeps_its_rank():
         PLUGIN.check(actual, -array)
 
 
+def test_many_checks_on_dynamic_sizes():
+    arrays = [normal(1 if n % 3 else 5, 4, seed=n) for n in range(20)]
+    session = PLUGIN.open(model_of(lambda first, *others: sum(others, first), *arrays, dynamic=[0]))
+    PLUGIN.check(session(*arrays)[0], sum(array.astype(np.float64) for array in arrays))
+    with pytest.raises(RuntimeError, match="don't broadcast"):
+        session(*arrays[:-1], normal(3, 4))
+
+
 def test_the_default_precision_reads_whatever_type_the_plugin_gives():
     model, arrays, expected = small_attention()
     request = core().compile_model(model, "GPU", {"GPU_ENABLE_MLIR": True, "PERF_COUNT": True}).create_infer_request()

@@ -134,9 +134,7 @@ class _Lowering:
         )
         if launch.reads_sizes:
             inputs.append(self.sizes.tensor(buffer.elements))
-            rule = replace(
-                rule, failures=[f"{program.interface.name}: {check.message}" for check in program.interface.checks]
-            )
+            rule = replace(rule, failures=self.sizes.failures)
         elif is_result:  # a Reshape between a layer and a model's output would cost a copy
             shape = static_shape(program.interface.outputs[program.outputs.index(launch.output)])
             rule = replace(rule, exact_shape=shape if len(shape) in self.exact_ranks else None)

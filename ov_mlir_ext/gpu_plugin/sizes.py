@@ -14,10 +14,12 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from ov_mlir_ext._errors import CompileError
 from ov_mlir_ext._program import Program
-from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, equal, from_atom, select
+from ov_mlir_ext._symbolic import LARGEST_SIZE, Expr, Symbol, equal, from_atom, maximum
 from ov_mlir_ext._translator import Translator
 
+_MOST_PATHS = 2**20  # through the nodes that compute sizes; the plugin takes time and memory for each
 _LEAST_CAPACITY = 64
 _MOST_IDLE_ELEMENTS = 2**24  # the least capacity shrinks where one position is a large tensor by itself
 
@@ -49,27 +51,25 @@ class Sizes(Translator[ov.Node]):
         return ops.gather(ops.shape_of(self._inputs[source.input], "i32"), integers(source.axis), 0)
 
     def apply(self, function: str, *arguments: Expr) -> ov.Node:
+        """Each operand is used as few times as can be: the plugin's work grows with the paths through these nodes."""
         first, *others = map(self, arguments)
-        if function == "floordiv":
-            divisor = self(arguments[1] + equal(arguments[1], 0))
-            if min(argument.bounds[0] for argument in arguments) < 0:  # the plugin's Divide may round towards zero
-                first = ops.subtract(first, ops.floor_mod(first, divisor))
-            return ops.divide(first, divisor)
-        if function == "select":
-            return self(arguments[2] + arguments[0] * (arguments[1] - arguments[2]))
-        if function == "zero":
-            either_sign = ops.add(self._is_positive(first), self._is_positive(self(-arguments[0])))
-            return ops.subtract(self(1), either_sign)
-        if function == "nonnegative":
-            return self._is_positive(self(arguments[0] + 1))
-        if function in ("min", "max"):  # the plugin would rewrite max(x, k * x) to a PRelu, which fails on integers
-            excess = ops.maximum(self(arguments[0] - arguments[1]), self(0))
-            return ops.subtract(first, excess) if function == "min" else ops.add(others[0], excess)
-        return (ops.add if function == "add" else ops.multiply)(first, *others)
-
-    def _is_positive(self, value: ov.Node) -> ov.Node:
-        """1 or 0. After a comparison the plugin computes on the device, and shape inference doesn't wait for that."""
-        return ops.subtract(ops.maximum(value, self(0)), ops.maximum(ops.subtract(value, self(1)), self(0)))
+        match function:
+            case "floordiv":
+                divisor = others[0] if arguments[1].bounds[0] > 0 else self(_never_zero(arguments[1]))
+                if min(argument.bounds[0] for argument in arguments) < 0:  # the plugin may round towards zero
+                    first = ops.subtract(first, ops.floor_mod(first, divisor))
+                return ops.divide(first, divisor)
+            case "select":
+                return ops.add(others[1], ops.multiply(first, self(arguments[1] - arguments[2])))
+            case "zero":
+                return ops.subtract(self(1), _is_positive(ops.abs(first)))
+            case "nonnegative":
+                return _is_positive(self(arguments[0] + 1))
+            case "min" | "max" if any(len(e.terms) == 1 and e.atom is None and e.constant is None for e in arguments):
+                # The plugin would rewrite max(x, k * x) to a PRelu, which fails on integers.
+                excess = ops.maximum(self(arguments[0] - arguments[1]), self(0))
+                return ops.subtract(first, excess) if function == "min" else ops.add(others[0], excess)
+        return {"add": ops.add, "mul": ops.multiply, "min": ops.minimum, "max": ops.maximum}[function](first, *others)
 
     def shape(self, extents: Sequence[Expr]) -> ov.Node:
         return ops.concat([self(extent) for extent in extents], 0) if extents else integers()
@@ -90,7 +90,7 @@ class Sizes(Translator[ov.Node]):
     def doublings(self, elements: Expr) -> ov.Node:
         positions = _positions(elements)
         if positions not in self._doublings:
-            outgrown = self._is_positive(ops.subtract(self(positions), integers(*self._steps(positions)[:-1])))
+            outgrown = _is_positive(ops.subtract(self(positions), integers(*self._steps(positions)[:-1])))
             self._doublings[positions] = ops.reduce_sum(outgrown, integers(0), keep_dims=True)
         return self._doublings[positions]
 
@@ -98,23 +98,51 @@ class Sizes(Translator[ov.Node]):
         positions = ops.gather(integers(*self._steps(_positions(elements))), self.doublings(elements), 0)
         return ops.multiply(positions, self(elements.factor))
 
+    @property
+    def failures(self) -> list[str]:
+        """Last check first, since the largest number wins and the first failure is the one to tell."""
+        interface = self._program.interface
+        return [f"{interface.name}: {check.message}" for check in reversed(interface.checks)]
+
     @cached_property
-    def _failed_check(self) -> Expr:
-        failed = ZERO
-        for number, check in reversed(list(enumerate(self._program.interface.checks, 1))):
-            failed = select(check.holds, failed, number)
-        return failed
+    def _failure_plus_one(self) -> ov.Node:
+        holds = [check.holds for check in reversed(self._program.interface.checks)]
+        if not holds:
+            return self(1)
+        numbers = ops.multiply(ops.subtract(self(1), self.shape(holds)), integers(*range(1, len(holds) + 1)))
+        return ops.add(ops.reduce_max(numbers, integers(0), keep_dims=True), self(1))
 
     def tensor(self, elements: Expr) -> ov.Output:
         """The last input of a layer that writes this many elements."""
         key = None if elements.constant is not None else _positions(elements)
         if key not in self._tensors:
             rows = self(1) if key is None else ops.add(self.doublings(elements), self(1))
-            shape = ops.concat([rows, self(self._failed_check + 1), integers(1, len(self._sources))], 0)
+            shape = ops.concat([rows, self._failure_plus_one, integers(1, len(self._sources))], 0)
             self._tensors[key] = ops.broadcast(
                 self.shape([from_atom(symbol) for symbol in self._sources]), shape
             ).output(0)
+            if _paths_to(shape, {}) > _MOST_PATHS:
+                raise CompileError(
+                    f"{self._program.interface.name}: its dynamic sizes depend on one another in too many ways for the "
+                    "GPU plugin. Make some of them static with Model.reshape."
+                )
         return self._tensors[key]
+
+
+def _paths_to(node: ov.Node, counted: dict[int, int]) -> int:
+    if node.get_instance_id() not in counted:
+        sources = [] if node.get_type_name() == "ShapeOf" else node.input_values()
+        counted[node.get_instance_id()] = sum(_paths_to(source.get_node(), counted) for source in sources) or 1
+    return counted[node.get_instance_id()]
+
+
+def _is_positive(value: ov.Node) -> ov.Node:
+    """1 or 0. After a comparison the plugin computes on the device, and shape inference doesn't wait for that."""
+    return ops.clamp(value, 0, 1)
+
+
+def _never_zero(divisor: Expr) -> Expr:
+    return maximum(divisor, 1) if divisor.bounds[0] >= 0 else divisor + equal(divisor, 0)
 
 
 def _positions(elements: Expr) -> Expr:
