@@ -122,10 +122,9 @@ def test_what_remains_stays_native_with_a_reason(head, reason):
     assert reason in ov_mlir_ext.explain(model).nodes[0].reason
 
 
-@both_launchers
-def test_lengths_that_disagree_are_an_error_and_the_model_stays_usable(route):
+def test_lengths_that_disagree_are_an_error_and_the_model_stays_usable():
     good = [normal(1, 6, 8, seed=n) for n in range(3)]
-    session = route.open(model_of(sdpa, *good, dynamic=(1,)))
+    session = EVALUATE.open(model_of(sdpa, *good, dynamic=(1,)))
     with pytest.raises((RuntimeError, ov_mlir_ext.InputError), match="key and value differ in length"):
         session(good[0], good[1], good[2][:, :4])
-    route.check(session(*good)[0], attention(*good))
+    EVALUATE.check(session(*good)[0], attention(*good))

@@ -122,7 +122,8 @@ def test_kernels_are_enqueued_on_the_queue_of_the_given_context():
     device = cl.Context.from_int_ptr(int(default.get_params()["OCL_CONTEXT"].astype(str), 16)).devices[0]
     if "NVIDIA" in device.vendor:
         pytest.skip("the plugin can't share a user's context on NVIDIA")
-    queue = cl.CommandQueue(cl.Context([device]))
+    own_context = cl.Context([device])
+    queue = cl.CommandQueue(own_context)
     spell = hex if ov.__version__.startswith("2026.4") else int
     handles = {"OCL_CONTEXT": spell(queue.context.int_ptr), "OCL_QUEUE": spell(queue.int_ptr)}
     context = core().create_context("GPU", {"CONTEXT_TYPE": "OCL", **handles})

@@ -15,6 +15,7 @@ import openvino as ov
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._program import C_STORAGE, NARROW_INDEX_LIMIT, WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext._settings import log
 
 
 def identifier(text: str) -> str:
@@ -32,6 +33,7 @@ class Layer:
     groups: int | None
     wide_index: bool
     is_dynamic: bool
+    reads_sizes: bool
 
     @property
     def entry(self) -> str:
@@ -59,6 +61,8 @@ class Layer:
         parameters.append("__global OUTPUT0_TYPE* restrict output")
         own = f"__global {C_STORAGE[kernel.output]}*"
         pointers.append(f"  {own} out = ({own})(output + OUTPUT0_OFFSET);\n")
+        if self.reads_sizes:
+            pointers.append(f"  if (in{len(kernel.inputs) - 1}[0] < 0) return; /* the input shapes disagree */\n")
         signature = f"__kernel {kernel.attributes}\nvoid {self.entry}(\n    " + ",\n    ".join(parameters)
         return f"{kernel.prelude}\n{''.join(macros)}\n{signature}) {{\n{''.join(pointers)}{kernel.body}}}\n"
 
@@ -73,7 +77,7 @@ class Layer:
 class OutputRule:
     """A layer's output has room for `elements`, doubled as often as the shape of its last input says.
 
-    That input, see `sizes.py`, also tells which of `failures` to raise, if any.
+    That input, see `sizes.py`, also tells which of `failures` to log, if any.
     """
 
     type: str
@@ -93,7 +97,9 @@ class OutputRule:
                 return ov.PartialShape([-1, 1, 1, -1])
             doublings, failure = (last_input[n].get_length() - 1 for n in range(2))
             if failure:
-                raise InputError(self.failures[failure - 1])
+                log.error(
+                    "%s, so its results are empty, or NaN where their shape is static", self.failures[failure - 1]
+                )
             elements <<= doublings
             if elements > NARROW_INDEX_LIMIT:
                 raise InputError("inside the GPU plugin, a tensor of dynamic shape may have at most 2**30 elements")

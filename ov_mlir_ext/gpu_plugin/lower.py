@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -135,7 +136,9 @@ class _Lowering:
         if launch.reads_sizes:
             inputs.append(self.sizes.tensor(buffer.elements))
             rule = replace(rule, failures=self.sizes.failures)
-        elif is_result:  # a Reshape between a layer and a model's output would cost a copy
+        elif (
+            is_result and not program.interface.checks
+        ):  # a Reshape between a layer and a model's output would cost a copy
             shape = static_shape(program.interface.outputs[program.outputs.index(launch.output)])
             rule = replace(rule, exact_shape=shape if len(shape) in self.exact_ranks else None)
         if launch.groups.constant is None:
@@ -147,7 +150,9 @@ class _Lowering:
         retyped = frozenset(n for n, value in enumerate(inputs) if value.get_element_type().is_real())
         is_wide = any((extent.constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges)
         is_dynamic = launch.reads_sizes or any(value.get_partial_shape().is_dynamic for value in inputs)
-        layer = Layer(kernel, program.interface.name, retyped, launch.groups.constant, is_wide, is_dynamic)
+        layer = Layer(
+            kernel, program.interface.name, retyped, launch.groups.constant, is_wide, is_dynamic, launch.reads_sizes
+        )
         self.layers.append(layer)
         node = op_class(layer.type_name)(inputs, rule)
         node.set_friendly_name(f"{self.name}_{position}_{kernel.kind}")
@@ -161,12 +166,18 @@ class _Lowering:
         if elements is ZERO:
             zero = ops.constant(0, plugin_type(port))
             return ops.broadcast(zero, self.sizes.shape(port.shape)).output(0)
-        if elements.constant is not None and value.get_partial_shape() == ov.PartialShape(list(static_shape(port))):
+        sizes, is_static = self.sizes, elements.constant is not None
+        may_fail = bool(self.program.interface.checks)
+        if is_static and not may_fail and value.get_partial_shape() == ov.PartialShape(list(static_shape(port))):
             return value
-        if elements.constant is None or value.get_partial_shape().is_dynamic:
-            flat = ops.reshape(value, integers(-1), False)
-            value = ops.strided_slice(flat, integers(0), self.sizes(elements), integers(1), [0], [0]).output(0)
-        return ops.reshape(value, self.sizes.shape(port.shape), False).output(0)
+        if not is_static or may_fail or value.get_partial_shape().is_dynamic:
+            flat, count = ops.reshape(value, integers(-1), False), sizes.unless_failed(sizes(elements))
+            value = ops.strided_slice(flat, integers(0), count, integers(1), [0], [0]).output(0)
+            if is_static and may_fail:
+                filler = ops.constant(math.nan if port.dtype.is_float else 0, value.get_element_type())
+                value = ops.concat([value, ops.broadcast(filler, ops.subtract(sizes(elements), count))], 0).output(0)
+        extents = [sizes(e) if e.constant is not None else sizes.unless_failed(sizes(e)) for e in port.shape]
+        return ops.reshape(value, ops.concat(extents, 0) if extents else integers(), False).output(0)
 
 
 def _flat(value: ov.Output) -> ov.Output:

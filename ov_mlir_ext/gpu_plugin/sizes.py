@@ -3,6 +3,9 @@
 The plugin builds a custom layer again for each new shape. So layers see only flat buffers, padded to a capacity
 that doubles when it is outgrown, and read the true sizes from a small tensor. Shape inference can't read that
 tensor's values, so its *shape* tells the rest: [doublings + 1, failed check + 1, 1, number of sizes].
+
+A failed check mustn't raise: after any exception in a run, the plugin silently uses stale shapes in later ones.
+So the cause is logged, the kernels return at once, and the results are empty.
 """
 
 from __future__ import annotations
@@ -60,9 +63,9 @@ class Sizes(Translator[ov.Node]):
                     first = ops.subtract(first, ops.floor_mod(first, divisor))
                 return ops.divide(first, divisor)
             case "select":
-                return ops.add(others[1], ops.multiply(first, self(arguments[1] - arguments[2])))
+                return ops.gather(ops.concat(others[::-1], 0), first, 0)
             case "zero":
-                return ops.subtract(self(1), _is_positive(ops.abs(first)))
+                return ops.gather(integers(0, 1, 0), ops.clamp(self(arguments[0] + 1), 0, 2), 0)
             case "nonnegative":
                 return _is_positive(self(arguments[0] + 1))
             case "min" | "max" if any(len(e.terms) == 1 and e.atom is None and e.constant is None for e in arguments):
@@ -112,15 +115,28 @@ class Sizes(Translator[ov.Node]):
         numbers = ops.multiply(ops.subtract(self(1), self.shape(holds)), integers(*range(1, len(holds) + 1)))
         return ops.add(ops.reduce_max(numbers, integers(0), keep_dims=True), self(1))
 
+    def unless_failed(self, value: ov.Node) -> ov.Node:
+        """Zeros, if a check has failed."""
+        return ops.multiply(value, self._all_hold) if self._program.interface.checks else value
+
+    @cached_property
+    def _all_hold(self) -> ov.Node:
+        return _is_positive(ops.subtract(self(2), self._failure_plus_one))
+
+    @cached_property
+    def _for_kernels(self) -> ov.Node:
+        """All -1 if a check has failed."""
+        return ops.subtract(
+            self.unless_failed(self.shape([from_atom(symbol) + 1 for symbol in self._sources])), self(1)
+        )
+
     def tensor(self, elements: Expr) -> ov.Output:
         """The last input of a layer that writes this many elements."""
         key = None if elements.constant is not None else _positions(elements)
         if key not in self._tensors:
             rows = self(1) if key is None else ops.add(self.doublings(elements), self(1))
             shape = ops.concat([rows, self._failure_plus_one, integers(1, len(self._sources))], 0)
-            self._tensors[key] = ops.broadcast(
-                self.shape([from_atom(symbol) for symbol in self._sources]), shape
-            ).output(0)
+            self._tensors[key] = ops.broadcast(self._for_kernels, shape).output(0)
             if _paths_to(shape, {}) > _MOST_PATHS:
                 raise CompileError(
                     f"{self._program.interface.name}: its dynamic sizes depend on one another in too many ways for the "
