@@ -84,8 +84,10 @@ def survey(model: ov.Model) -> Survey:
         try:
             role, outputs = _visit(result, writer, node, sources)
             result.values.update({(position, n): value for n, value in enumerate(outputs)})
-        except Refusal as refusal:
-            role, result.refusals[position] = Role.NATIVE, str(refusal)
+        except (Refusal, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            # Every node passes through here, so a form that a converter didn't foresee mustn't stop the model.
+            reason = str(error) if isinstance(error, Refusal) else f"its converter failed: {error!r}"
+            role, result.refusals[position] = Role.NATIVE, reason
             _declare_outputs(result, writer, position)
         result.roles.append(role)
         writer.lines.clear()

@@ -1,3 +1,4 @@
+import dataclasses
 import graphlib
 import json
 
@@ -121,6 +122,12 @@ def test_sizes_stay_short_past_many_native_nodes():
     model = model_of(build, x, dynamic=[0])
     assert max(len(op.get_attributes()["mlir"]) for op in mlir_ops(ov_mlir_ext.transform(model, "*"))) < 20_000
     EVALUATE.check(EVALUATE.run(model, x)[0], x.astype(np.float64) + 300 * np.sign(x))
+
+
+def test_a_converter_that_fails_leaves_its_node_native(monkeypatch):
+    monkeypatch.setitem(REGISTRY, "Relu", dataclasses.replace(REGISTRY["Relu"], convert=lambda node, x: x.shape[9]))
+    found = dict(outcomes(model_of(lambda p: ops.exp(ops.relu(p)), normal(3)), "*"))
+    assert found == {"Relu": "its converter failed: IndexError('tuple index out of range')", "Exp": "all"}
 
 
 def test_a_shape_that_depends_on_data_stays_native():
