@@ -24,6 +24,8 @@ F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 
 def tokenize(sentences):
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+        tokenizer = tokenizer.compile()
     rows = [[id_ for id_ in tokenizer.encode(sentence).ids if id_] for sentence in sentences]  # 0 is padding
     ids = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows], np.int64)
     return {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64), "token_type_ids": np.zeros_like(ids)}
