@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,6 +52,21 @@ def test_each_case_inside_the_plugin(variant):
         return request.output_tensors
 
     assert run.failure_of(variant, inside_the_plugin) is None
+
+
+@needs_cpu_plugin
+def test_the_command_in_a_process_of_its_own():
+    """There, no other Core keeps the internal op's code loaded."""
+    command = [
+        sys.executable,
+        "-c",
+        "from ov_mlir_ext.cli import main; main()",
+        "conformance",
+        "--op",
+        "RMS",
+        "--quick",
+    ]
+    assert subprocess.run(command, check=True, capture_output=True, text=True).stdout == "2 of 2 cases pass\n"
 
 
 def test_every_registered_op_has_a_case():

@@ -33,7 +33,7 @@ from ov_mlir_ext.converters.registry import REGISTRY
     help="Write each result to this file, or - for standard output.",
 )
 def conformance(ops: tuple[str, ...], quick: bool, json_file: TextIO | None) -> None:
-    """Run every supported op on this machine's device, against NumPy."""
+    """Check every supported op on this device, against NumPy."""
     device, results = default_device(), []
     chosen = [variant for variant in variants(quick=quick) if not ops or variant.case.op in ops]
     with click.progressbar(chosen, label=device.label, file=sys.stderr, item_show_func=lambda v: v and str(v)) as bar:

@@ -32,10 +32,10 @@ from ov_mlir_ext.compiler.targets import TARGETS, offline_target
     "--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The folder to write into."
 )
 def dump(model: str, patterns: str | None, precision: str | None, target: str, out: Path) -> None:
-    """Compile an IR or ONNX file with no device, and write its MLIR and kernels.
+    """Write a model's MLIR and kernels. Needs no device.
 
-    Each distinct kernel becomes NAME.cl, with its build options in NAME.options. Each MLIROp gets a subfolder with
-    the MLIR of every stage.
+    MODEL is an IR or ONNX file. Each distinct kernel becomes NAME.cl, with its build options in NAME.options.
+    Each MLIROp gets a subfolder with the MLIR of every stage.
     """
     try:
         loaded = load_model(Core(), model)

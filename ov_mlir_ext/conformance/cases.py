@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -91,11 +92,17 @@ _RMS_IR = """<net name="rms" version="11"><layers>
 <edge from-layer="1" from-port="2" to-layer="2" to-port="0"/></edges></net>"""
 
 
+@cache
+def _core_with_internal_ops() -> ov.Core:
+    """The plugins register those ops, and hold their code, so this Core must outlive every such node."""
+    core = ov.Core()
+    core.get_available_devices()
+    return core
+
+
 def _rms(x: ov.Node, gamma: ov.Node) -> ov.Node:
     """Python has no builder for the internal op, but IR files can hold it."""
-    core = ov.Core()
-    core.get_available_devices()  # loads the plugins, which register the internal ops
-    model = core.read_model(_RMS_IR.format(type=x.get_element_type().get_type_name()).encode())
+    model = _core_with_internal_ops().read_model(_RMS_IR.format(type=x.get_element_type().get_type_name()).encode())
     node = model.get_ordered_ops()[1]
     node.set_arguments([x, gamma])
     node.validate_and_infer_types()
