@@ -22,6 +22,7 @@ from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Executable
 
+Shapes = Sequence[Sequence[int]]
 REPEATS = 30
 OURS = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*"}
 
@@ -107,34 +108,40 @@ def kernel_times(
 class PluginRun:
     """A model compiled for the GPU plugin, with its inputs and outputs on the device."""
 
-    def __init__(self, model: ov.Model, inputs: Sequence[np.ndarray], config: dict[str, Any]) -> None:
+    def __init__(
+        self, model: ov.Model, inputs: Sequence[np.ndarray], config: dict[str, Any], output_shapes: Shapes = ()
+    ) -> None:
         for n, port in enumerate([*model.inputs, *model.outputs]):
             port.get_tensor().add_names({f"port{n}"})  # remote tensors are set by name
         started = time.perf_counter()
-        compiled = core().compile_model(model, "GPU", config)
+        self._compiled = core().compile_model(model, "GPU", config)
         self.compile_seconds = time.perf_counter() - started
-        self.request, context = compiled.create_infer_request(), core().get_default_context("GPU")
-        self._inputs = [
-            context.create_tensor(p.get_element_type(), ov.Shape(a.shape), {})
-            for p, a in zip(compiled.inputs, inputs, strict=True)
-        ]
-        self._outputs = [
-            context.create_tensor(port.get_element_type(), port.get_shape(), {}) for port in compiled.outputs
-        ]
-        self._result = ov.Tensor(compiled.outputs[0].get_element_type(), compiled.outputs[0].get_shape())
-        for tensor, array in zip(self._inputs, inputs, strict=True):
-            tensor.copy_from(ov.Tensor(array))
-        for port, tensor in zip([*compiled.inputs, *compiled.outputs], [*self._inputs, *self._outputs], strict=True):
-            self.request.set_tensor(port.get_any_name(), tensor)
+        self.request = self._compiled.create_infer_request()
+        self.use(self.tensors(inputs, output_shapes or [port.get_shape() for port in self._compiled.outputs]))
 
-    def _infer(self) -> float:
+    def tensors(self, inputs: Sequence[np.ndarray], output_shapes: Shapes) -> list[ov.RemoteTensor]:
+        context, ports = core().get_default_context("GPU"), [*self._compiled.inputs, *self._compiled.outputs]
+        shapes = [*(array.shape for array in inputs), *output_shapes]
+        made = [
+            context.create_tensor(p.get_element_type(), ov.Shape(s), {}) for p, s in zip(ports, shapes, strict=True)
+        ]
+        for tensor, array in zip(made, inputs, strict=False):
+            tensor.copy_from(ov.Tensor(array))
+        return made
+
+    def use(self, tensors: Sequence[ov.RemoteTensor]) -> None:
+        self._first_output = tensors[len(self._compiled.inputs)]
+        for n, tensor in enumerate(tensors):
+            self.request.set_tensor(f"port{n}", tensor)
+
+    def infer(self) -> float:
         started = time.perf_counter()
         ov._pyopenvino.InferRequest.start_async(self.request, {}, None)  # `infer` would copy the outputs to the host
         self.request.wait()
         return (time.perf_counter() - started) * 1e3
 
     def wall_time(self, repeats: int = REPEATS) -> float:
-        return statistics.median([self._infer() for _ in range(2 + repeats)][2:])
+        return statistics.median([self.infer() for _ in range(2 + repeats)][2:])
 
     def profile(self, repeats: int = REPEATS) -> list[tuple[str, str, float]]:
         """Node, kernel and mean time of all that ran on the device, native nodes too. This needs PERF_COUNT."""
@@ -143,8 +150,9 @@ class PluginRun:
         return [(info.node_name, info.exec_type, info.real_time.total_seconds() * 1e3) for info in ran]
 
     def result(self) -> np.ndarray:
-        self._outputs[0].copy_to(self._result)
-        return self._result.data
+        result = ov.Tensor(self._compiled.outputs[0].get_element_type(), self._first_output.get_shape())
+        self._first_output.copy_to(result)
+        return result.data.copy()
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

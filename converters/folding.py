@@ -10,16 +10,12 @@ import openvino as ov
 from openvino import Node
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import Expr, equal, expr, less, maximum, minimum, select
+from ov_mlir_ext._symbolic import Expr, equal, expr, less, maximum, minimum, select, truncating_divide
 from ov_mlir_ext.converters.elements import BOOL, Element, element_of, numbers_in
 from ov_mlir_ext.converters.registry import attribute
 from ov_mlir_ext.converters.values import Value
 
 MOST_KNOWN_ELEMENTS = 64
-
-
-def _truncated(a: Expr, b: Expr) -> Expr:
-    return select(less(a * b, 0), -(-a // b), a // b)
 
 
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {
@@ -28,7 +24,7 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "Multiply": operator.mul,
     "Divide": operator.floordiv,
     "FloorMod": operator.mod,
-    "Mod": lambda a, b: a - _truncated(a, b) * b,
+    "Mod": lambda a, b: a - truncating_divide(a, b) * b,
     "Negative": operator.neg,
     "Abs": lambda a: maximum(a, -a),
     "Maximum": maximum,
@@ -105,7 +101,7 @@ def _fold_sizes(
     if name in _REDUCTIONS and known[1].dtype != object:
         axes, keeps = tuple(inputs[1].axes(known[0].ndim)), bool(attribute(node, "keep_dims"))
         return [np.asarray(_REDUCTIONS[name](known[0], axis=axes, keepdims=keeps), dtype=object)]
-    function = _truncated if name == "Divide" and not attribute(node, "m_pythondiv") else _ARITHMETIC.get(name)
+    function = truncating_divide if name == "Divide" and not attribute(node, "m_pythondiv") else _ARITHMETIC.get(name)
     return [np.asarray(np.frompyfunc(function, len(known), 1)(*map(_sizes, known)), dtype=object)] if function else None
 
 

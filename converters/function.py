@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ov_mlir_ext._symbolic import Expr, Symbol, call, expr, from_atom, product, size, total
+from ov_mlir_ext._symbolic import Expr, Symbol, broadcast, call, expr, from_atom, product, size, total
 from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
 from ov_mlir_ext.converters.elements import BOOL, Element
 from ov_mlir_ext.converters.survey import PortKey, Survey
@@ -47,9 +47,8 @@ def convert_partition(
 ) -> ConvertedFunction:
     conversion = _Conversion(survey)
     inside = set(members)
-    for port in dict.fromkeys(port for member in members for port in survey.data_ports(member)):
-        if port[0] not in inside:
-            conversion.declare(port)
+    ports = dict.fromkeys(port for member in members for port in survey.data_ports(member))
+    conversion.declare([port for port in ports if port[0] not in inside])
     for member in members:
         conversion.convert(member)
     outputs = [conversion.values[port] for port in results]
@@ -78,20 +77,26 @@ class _Conversion:
         self.parameters.append(f"{name}: {surveyed.type}{_marks(surveyed.element, argument.is_packed)}")
         return name
 
-    def declare(self, port: PortKey) -> None:
-        surveyed, writer = self.survey.values[port], self.writer
-        name = self._add_argument(Argument(port, is_constant=False, is_packed=False))
-        for axis, extent in enumerate(surveyed.shape):
-            if extent.constant is not None:
-                continue
-            own = size(f"size{len(writer.dimensions)}")
-            writer.dimensions[own.symbol] = (name, surveyed.type, axis)
-            if self._sizes.setdefault(extent, own) is not own:
-                holds = writer.op(f"arith.cmpi eq, {writer(own)}, {writer(self._sizes[extent])} : index")
-                writer.line(f'cf.assert {holds}, "two inputs differ in a dimension that they share"')
-        self.values[port] = Value.named(
-            writer, name, surveyed.element, [self._local(extent) for extent in surveyed.shape]
-        )
+    def declare(self, ports: Sequence[PortKey]) -> None:
+        writer, fresh = self.writer, dict[Expr, Expr]()
+        names = [self._add_argument(Argument(port, is_constant=False, is_packed=False)) for port in ports]
+        values = [self.survey.values[port] for port in ports]
+        for name, surveyed in zip(names, values, strict=True):
+            for axis, extent in enumerate(surveyed.shape):
+                if extent.constant is not None:
+                    continue
+                own = size(f"size{len(writer.dimensions)}")
+                writer.dimensions[own.symbol] = (name, surveyed.type, axis)
+                if (first := self._sizes.get(extent) or fresh.setdefault(extent, own)) is not own:
+                    holds = writer.op(f"arith.cmpi eq, {writer(own)}, {writer(first)} : index")
+                    writer.line(f'cf.assert {holds}, "two inputs differ in a dimension that they share"')
+        for extent, own in fresh.items():
+            # A size that earlier nodes broadcast from another stays as it is when it meets that one again.
+            parts = [part for other, part in fresh.items() if broadcast(extent, other) is extent]
+            self._sizes[extent] = broadcast(*parts)
+            writer.known[self._sizes[extent]] = writer(own)
+        for port, name, surveyed in zip(ports, names, values, strict=True):
+            self.values[port] = Value.named(writer, name, surveyed.element, list(map(self._local, surveyed.shape)))
 
     def _local(self, extent: Expr) -> Expr:
         if extent.constant is not None:
@@ -99,7 +104,7 @@ class _Conversion:
         if extent not in self._sizes:
             atom = extent.atom
             if isinstance(atom, Symbol):  # no argument has this size yet, so its first tensor becomes one
-                self.declare(self.survey.size_origins[atom])
+                self.declare([self.survey.size_origins[atom]])
             elif atom is not None:
                 self._sizes[extent] = call(atom.function, *map(self._local, atom.arguments))
             else:

@@ -5,7 +5,7 @@ A node that passes here converts inside any partition, so a refusal never comes 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -14,16 +14,18 @@ import openvino as ov
 from openvino import Node, Output
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import Expr, Symbol, expr, size
+from ov_mlir_ext._shapes import Shape
+from ov_mlir_ext._symbolic import ZERO, Expr, Symbol, expr, size
 from ov_mlir_ext.converters.convert import convert_node, entry_for
 from ov_mlir_ext.converters.elements import element_of, numbers_in
 from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
 from ov_mlir_ext.converters.registry import Refusal
+from ov_mlir_ext.converters.states import Cache, find_caches
 from ov_mlir_ext.converters.values import Value, known_value
 from ov_mlir_ext.converters.writer import Writer
 
 PortKey = tuple[int, int]  # a node's position, and the number of its output
-
+ShapeRule = Callable[[Node, list[Shape]], list[Shape] | None]
 
 _MOST_SYMBOLS = 8
 
@@ -45,6 +47,7 @@ class Survey:
     refusals: dict[int, str] = field(default_factory=dict)
     values: dict[PortKey, Value] = field(default_factory=dict)
     size_origins: dict[Symbol, PortKey] = field(default_factory=dict)
+    caches: dict[int, Cache] = field(default_factory=dict)  # by each of its nodes
 
     def output(self, port: PortKey) -> Output:
         return self.nodes[port[0]].output(port[1])
@@ -73,14 +76,18 @@ class Survey:
         return [self.new_size(port, n) if len(e.symbols) > _MOST_SYMBOLS else e for n, e in enumerate(shape)]
 
 
-def survey(model: ov.Model) -> Survey:
+def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None) -> Survey:
+    """`shape_rule` may give the shapes of a node that has no converter."""
     result, writer = Survey(list(model.get_ordered_ops())), Writer()
     positions = {node.get_instance_id(): n for n, node in enumerate(result.nodes)}
-    for position, node in enumerate(result.nodes):
-        sources = [
-            (positions[source.get_node().get_instance_id()], source.get_index()) for source in node.input_values()
-        ]
-        result.sources.append(sources)
+    result.sources = [
+        [(positions[source.get_node().get_instance_id()], source.get_index()) for source in node.input_values()]
+        for node in result.nodes
+    ]
+    feeds = [[port[0] for port in sources] for sources in result.sources]
+    result.caches = {node: cache for cache in find_caches(result.nodes, feeds) for node in cache.nodes}
+    cache_lengths: dict[Expr, Expr] = {}
+    for position, (node, sources) in enumerate(zip(result.nodes, result.sources, strict=True)):
         try:
             role, outputs = _visit(result, writer, node, sources)
             result.values.update({(position, n): value for n, value in enumerate(outputs)})
@@ -88,10 +95,35 @@ def survey(model: ov.Model) -> Survey:
             # Every node passes through here, so a form that a converter didn't foresee mustn't stop the model.
             reason = str(error) if isinstance(error, Refusal) else f"its converter failed: {error!r}"
             role, result.refusals[position] = Role.NATIVE, reason
-            _declare_outputs(result, writer, position)
+            _declare_outputs(result, writer, position, shape_rule)
+        if role is Role.COMPUTES and position in result.caches:
+            role, result.refusals[position] = Role.NATIVE, "it updates a state, which the plugin keeps in place"
+            _name_cache_sizes(result, position, cache_lengths)
         result.roles.append(role)
         writer.lines.clear()
     return result
+
+
+def _name_cache_sizes(result: Survey, position: int, lengths: dict[Expr, Expr]) -> None:
+    """No size is taken from a ReadValue, since a second reader of one makes the GPU plugin give wrong values.
+
+    Caches that start empty and grow by as much have one length, which `lengths` holds by that growth.
+    """
+    cache, port = result.caches[position], (position, 0)
+    own = result.values[port]
+    if position == cache.gather and len(result.output((cache.read, 0)).get_target_inputs()) == 1:
+        for extent in set(own.shape) & set(result.values[cache.read, 0].shape):
+            result.size_origins.update(dict.fromkeys(extent.symbols, port))
+    if position != cache.concat or len(result.sources[position]) != 2 or own.shape[cache.axis].constant is not None:
+        return
+    added = result.values[result.sources[position][1]].shape
+    starts = [result.values[start].shape[cache.axis] for start in result.sources[cache.read]]
+    length = result.new_size(port, cache.axis)
+    if all(start is ZERO for start in starts) and (cache.gather is None or cache.axis > 0):
+        length = lengths.setdefault(added[cache.axis], length)
+    shape = [extent if extent.constant is not None else new for extent, new in zip(own.shape, added, strict=True)]
+    shape[cache.axis] = length
+    result.values[port] = Value.named(own.writer, own.name, own.element, shape)
 
 
 def _visit(result: Survey, writer: Writer, node: Node, sources: list[PortKey]) -> tuple[Role, list[Value]]:
@@ -124,17 +156,24 @@ def _constant(writer: Writer, node: ov.op.Constant) -> Value:
     return Value(writer, element, tuple(map(expr, shape)), lambda: "%constant", known)
 
 
-def _declare_outputs(result: Survey, writer: Writer, position: int) -> None:
-    """Each dynamic dimension of a native node gets a symbol of its own."""
-    for n, output in enumerate(result.nodes[position].outputs()):
+def _declare_outputs(result: Survey, writer: Writer, position: int, shape_rule: ShapeRule) -> None:
+    """Unless the rule knows better, each dynamic dimension of a native node gets a symbol of its own."""
+    node, sources = result.nodes[position], result.sources[position]
+    is_known = all(port in result.values for port in sources)
+    ruled = shape_rule(node, [result.values[port].shape for port in sources]) if is_known else None
+    for n, output in enumerate(node.outputs()):
         declared = output.get_partial_shape()
         try:
             element = element_of(output.get_element_type())
         except Refusal:
             continue
-        if declared.rank.is_static:
+        if ruled is not None:
+            shape = result.simple_shape((position, n), ruled[n])
+        elif declared.rank.is_static:
             shape = [
                 expr(d.get_length()) if d.is_static else result.new_size((position, n), axis)
                 for axis, d in enumerate(declared)
             ]
-            result.values[position, n] = Value.named(writer, "%native", element, shape)
+        else:
+            continue
+        result.values[position, n] = Value.named(writer, "%native", element, shape)

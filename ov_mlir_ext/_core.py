@@ -18,6 +18,7 @@ from ov_mlir_ext._matching import as_model, read_patterns
 from ov_mlir_ext._op import MLIROp
 from ov_mlir_ext._transform import rewrite
 from ov_mlir_ext.gpu_plugin.config_file import write_config_file
+from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer
 from ov_mlir_ext.gpu_plugin.lower import lower
 
 _OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_DEVICE")
@@ -115,7 +116,7 @@ class Core(ov.Core):  # type: ignore[misc]
         )
         layers = lower(model, device_of_context(context), runs_in_f16)
         config = {"CONFIG_FILE": str(write_config_file(layers, _text(effective.get("CONFIG_FILE", ""))))}
-        if effective.get("CACHE_DIR") and any(layer.is_dynamic for layer in layers):
+        if effective.get("CACHE_DIR") and any(is_dynamic_layer(node) for node in model.get_ops()):
             settings.log.info("CACHE_DIR is bypassed: the GPU plugin can't cache custom layers with dynamic shapes")
             config["CACHE_DIR"] = ""
         return config

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -28,12 +30,37 @@ def constant_inputs(node: ov.Node) -> dict[int, ov.op.Constant]:
     return {n: source for n, source in enumerate(sources) if isinstance(source, ov.op.Constant)}
 
 
+def shared_constants(node: ov.Node) -> frozenset[int]:
+    """The inputs whose Constant another MLIROp reads too."""
+
+    def is_shared(constant: ov.op.Constant) -> bool:
+        readers = (port.get_node() for port in constant.output(0).get_target_inputs())
+        return any(r.get_type_name() == "MLIROp" and r.get_instance_id() != node.get_instance_id() for r in readers)
+
+    return frozenset(n for n, constant in constant_inputs(node).items() if is_shared(constant))
+
+
+@dataclass
+class _Upload:
+    buffer: cl.Buffer
+
+
+_uploads: weakref.WeakValueDictionary[tuple[Device, int], _Upload] = weakref.WeakValueDictionary()
+
+
+def _upload_once(device: Device, constant: ov.op.Constant) -> _Upload:
+    with device.lock:
+        key = device, constant.get_instance_id()
+        return _uploads.get(key) or _uploads.setdefault(key, _Upload(device.upload(raw_bytes(constant))))
+
+
 class Evaluator:
     """A port that a Constant feeds is read from that Constant, once; the tensor given for it isn't looked at."""
 
     def __init__(self, node: ov.Node, function: StoredFunction, device: Device) -> None:
         self.device, self._function, self._interface = device, function, function.interface
         self._constants = constant_inputs(node)
+        self._shared = {n: _upload_once(device, self._constants[n]) for n in shared_constants(node)}
         self._port_types = [port.get_element_type() for port in (*node.inputs(), *node.outputs())]
         self._executables: dict[tuple[str, ...], Executable] = {}
         self._lock = threading.Lock()
@@ -84,9 +111,10 @@ class Evaluator:
         stored: list[DType] = [storage_type(port, types[n], f"{name}: input {n}") for n, port in enumerate(inputs)]
         written = [storage_type(port, types[len(inputs) + n], f"{name}: output {n}") for n, port in enumerate(outputs)]
         program = self._function.compile(
-            target_for(self.device), frozenset(self._constants), tuple(stored), tuple(written)
+            target_for(self.device), frozenset(self._constants), (*stored,), (*written,), shared=frozenset(self._shared)
         )
-        return Executable(program, self.device, {n: raw_bytes(constant) for n, constant in self._constants.items()})
+        data: dict[int, Data] = {n: raw_bytes(constant) for n, constant in self._constants.items()}
+        return Executable(program, self.device, data | {n: upload.buffer for n, upload in self._shared.items()})
 
     def _data(self, tensor: Tensor) -> Data:
         if not isinstance(tensor, ov.RemoteTensor):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import openvino as ov
@@ -28,12 +27,11 @@ class Matching:
     partitions: list[Partition]
     results: list[list[PortKey]]
     survivors: set[int]
-    held_back: dict[int, str]
 
     def reason(self, position: int) -> str:
         """Why a survivor stays native."""
         node, role = self.survey.nodes[position], self.survey.roles[position]
-        if refusal := self.survey.refusals.get(position) or self.held_back.get(position):
+        if refusal := self.survey.refusals.get(position):
             return refusal
         if role is Role.HOST:
             return "it is arithmetic on shapes or small constants that a native node or an output needs"
@@ -62,15 +60,14 @@ def match(model: ov.Model, patterns: list[Pattern]) -> Matching:
     found = survey(model)
     types = [node.get_type_name() for node in found.nodes]
     feeds = [list(dict.fromkeys(port[0] for port in sources)) for sources in found.sources]
-    held_back = dict.fromkeys(_cache_updates(types, feeds), "it updates a state, which the plugin keeps in place")
-    supported = {n for n, role in enumerate(found.roles) if role is Role.COMPUTES} - held_back.keys()
+    supported = {n for n, role in enumerate(found.roles) if role is Role.COMPUTES}
     needs = [found.dependencies(n) if n in supported else own for n, own in enumerate(feeds)]
     partitions = find_partitions(Graph(types, feeds, needs, supported), patterns)
 
     owner = {member: n for n, partition in enumerate(partitions) for member in partition.members}
     survivors, results = _what_is_read(found, owner)
     live = [(partition, sorted(results[n])) for n, partition in enumerate(partitions) if results[n]]
-    return Matching(found, patterns, [p for p, _ in live], [ports for _, ports in live], survivors, held_back)
+    return Matching(found, patterns, [p for p, _ in live], [ports for _, ports in live], survivors)
 
 
 def _what_is_read(found: Survey, owner: dict[int, int]) -> tuple[set[int], dict[int, set[PortKey]]]:
@@ -87,14 +84,3 @@ def _what_is_read(found: Survey, owner: dict[int, int]) -> tuple[set[int], dict[
             if port[0] in owner and owner[port[0]] != owner.get(position):
                 results[owner[port[0]]].add(port)
     return alive - owner.keys(), results
-
-
-def _cache_updates(types: list[str], feeds: list[list[int]]) -> Iterator[int]:
-    """ReadValue, Gather, Concat, Assign: the GPU plugin turns this chain into an append in place."""
-    for assign in (n for n, type_ in enumerate(types) if type_ == "Assign"):
-        concat = feeds[assign][0]
-        past = feeds[concat][0] if types[concat] == "Concat" else None
-        if past is not None and types[past] == "ReadValue":
-            yield concat
-        elif past is not None and types[past] == "Gather" and types[feeds[past][0]] == "ReadValue":
-            yield from (concat, past)

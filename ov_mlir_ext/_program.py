@@ -9,7 +9,7 @@ from functools import cached_property
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._shapes import Shape, SizeValues, describe
-from ov_mlir_ext._symbolic import LARGEST_SIZE, Expr, Symbol
+from ov_mlir_ext._symbolic import LARGEST_SIZE, Expr, Symbol, size
 
 C_STORAGE = {
     DType.F32: "float",
@@ -23,6 +23,11 @@ C_STORAGE = {
 # Tiles overhang their tensors, so 32-bit offsets need some room below 2**31.
 NARROW_INDEX_LIMIT = 2**31 - 2**24
 WIDE_INDEX_OPTION = "-DWIDE_INDEX"
+
+
+def pitch_of(position: int) -> Expr:
+    """How many elements an input has room for along its padded axis."""
+    return size(f"pitch{position}")
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class SizeSource:
 
 @dataclass(frozen=True)
 class Interface:
-    """A function seen from outside. Kernels find `sizes`, in this order, in an i32 buffer."""
+    """A function seen from outside."""
 
     name: str
     inputs: tuple[Port, ...]
@@ -138,15 +143,15 @@ class Buffer:
 class Launch:
     """One run of a kernel on buffers named by number.
 
-    Where `groups` depends on run-time sizes, the kernel takes the sizes buffer as its last input, and any number
-    of work-groups may be launched: they share the work out.
+    A kernel with `sizes` takes their values in an i32 buffer, as its last input. Where `groups` depends on those,
+    any number of work-groups may be launched: they share the work out.
     """
 
     kernel: Kernel
     inputs: tuple[int, ...]
     output: int
     groups: Expr
-    reads_sizes: bool
+    sizes: tuple[Expr, ...]
     origins: tuple[str, ...]
 
 
@@ -165,8 +170,8 @@ class Program:
 
     def byte_size(self, buffer: int, values: SizeValues) -> int:
         own = self.buffers[buffer]
-        size = own.dtype.bytes_for(values(own.elements))
-        return -(-size // 4) * 4 if own.dtype is DType.I4 else size  # kernels read 4-bit values a word at a time
+        count = own.dtype.bytes_for(values(own.elements))
+        return -(-count // 4) * 4 if own.dtype is DType.I4 else count  # kernels read 4-bit values a word at a time
 
     def needs_wide_index(self, values: SizeValues) -> bool:
         return any(values(extent) > NARROW_INDEX_LIMIT for extent in self.index_ranges)

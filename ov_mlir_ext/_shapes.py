@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
 
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, Symbol, equal, maximum, minimum, product, variable
-from ov_mlir_ext._translator import Translator
+from ov_mlir_ext._symbolic import ONE, ZERO, Atom, Call, Expr, Symbol, equal, maximum, minimum, product, variable
 
 Shape = tuple[Expr, ...]
 Indices = tuple[Expr, ...]
+LARGEST_HEAD = 256  # of attention
 
 
 def axes(shape: Sequence[Expr], prefix: str = "i") -> Indices:
@@ -66,30 +65,34 @@ def describe(shape: Sequence[Expr]) -> str:
     return "[" + ",".join("?" if d.constant is None else str(d.constant) for d in shape) + "]"
 
 
-class SizeValues(Translator[int]):
-    """Evaluates expressions for one set of run-time sizes."""
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "floordiv": lambda a, b: a // b if b else 0,
+    "min": min,
+    "max": max,
+    "xor": operator.xor,
+    "select": lambda condition, a, b: a if condition else b,
+    "nonnegative": lambda a: int(a >= 0),
+    "zero": lambda a: int(a == 0),
+    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
+}
 
-    _FUNCTIONS: ClassVar[dict[str, Callable[..., int]]] = {
-        "add": operator.add,
-        "mul": operator.mul,
-        "floordiv": lambda a, b: a // b if b else 0,
-        "min": min,
-        "max": max,
-        "xor": operator.xor,
-        "select": lambda condition, a, b: a if condition else b,
-        "nonnegative": lambda a: int(a >= 0),
-        "zero": lambda a: int(a == 0),
-    }
+
+class SizeValues:
+    """Evaluates expressions for one set of run-time sizes. A decoder does that for every token."""
 
     def __init__(self, values: Mapping[Symbol, int]) -> None:
-        super().__init__()
-        self._values = values
+        self._atoms: dict[Atom, int] = {**values}
 
-    def constant(self, value: int) -> int:
-        return value
+    def define(self, symbol: Symbol, value: int) -> None:
+        self._atoms[symbol] = value
 
-    def symbol(self, symbol: Symbol) -> int:
-        return self._values[symbol]
-
-    def apply(self, function: str, *arguments: Expr) -> int:
-        return self._FUNCTIONS[function](*map(self, arguments))
+    def __call__(self, value: Expr) -> int:
+        total, known = 0, self._atoms
+        for atoms, term in value.terms:
+            for atom in atoms:
+                if atom not in known:
+                    assert isinstance(atom, Call), atom
+                    known[atom] = _FUNCTIONS[atom.function](*map(self, atom.arguments))
+                term *= known[atom]  # noqa: PLW2901
+            total += term
+        return total

@@ -66,8 +66,10 @@ class StoredFunction:
         input_types: tuple[DType, ...] | None = None,
         output_types: tuple[DType, ...] | None = None,
         dump_folder: Path | None = None,
+        shared: frozenset[int] = frozenset(),
+        pitched: tuple[tuple[int, int], ...] = (),
     ) -> Program:
-        options = Options(target, self.precision, constants, input_types, output_types)
+        options = Options(target, self.precision, constants, input_types, output_types, shared, pitched)
         if (folder := dump_folder or settings.dump_folder()) is None:
             return pipeline.compile_cached(self.text, options)
         text = self._named_text()

@@ -205,6 +205,10 @@ def ceil_divide(value: Expr | int, divisor: Expr | int) -> Expr:
     return (expr(value) + divisor - 1) // divisor
 
 
+def truncating_divide(value: Expr, divisor: Expr) -> Expr:
+    return select(less(value * divisor, 0), -(-value // divisor), value // divisor)
+
+
 def _call(function: str, *arguments: Expr) -> Expr:
     atom = intern(Call, function, arguments)
     low, high = atom.bounds
@@ -391,6 +395,8 @@ def equal(a: Expr | int, b: Expr | int) -> Expr:
         return ONE
     if difference.bounds[0] > 0 or difference.bounds[1] < 0:
         return ZERO
+    if difference.atom is not None and difference.bounds == (0, 1):
+        return ONE - difference
     return _call("zero", difference if difference.terms[0][1] > 0 else -difference)
 
 
@@ -412,6 +418,8 @@ def select(condition: Expr, then: Expr | int, otherwise: Expr | int) -> Expr:
     then, otherwise = expr(then), expr(otherwise)
     if condition.constant is not None or then is otherwise:
         return otherwise if condition is ZERO else then
+    if then is ONE and otherwise is ZERO:
+        return condition
     return _call("select", condition, then, otherwise)
 
 

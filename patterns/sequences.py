@@ -8,6 +8,8 @@ from ov_mlir_ext.patterns.graph import Graph, Partition
 from ov_mlir_ext.patterns.spec import Pattern
 
 Places = dict[int, int]  # node -> its place in the sequence
+# How exporters repeat the keys or values of grouped heads, last node first.
+_REPEATED_HEADS = (("Reshape",), ("Broadcast", "Tile"), ("Unsqueeze", "Reshape"))
 
 
 class SequenceMatcher:
@@ -24,8 +26,22 @@ class SequenceMatcher:
             if type_ == pattern.ops[0] and self._is_free(node):
                 groups = self._grow(pattern.ops, {node: 0}, set())
                 if places := next((group for group in groups if not self._closes_a_cycle(group)), None):
-                    found.append(self._take(Partition(pattern.name, tuple(sorted(places)))))
+                    members = {*places, *(view for member in places for view in self._repeated_heads(member))}
+                    found.append(self._take(Partition(pattern.name, tuple(sorted(members)))))
         return found
+
+    def _repeated_heads(self, node: int) -> Iterator[int]:
+        """Attention takes these along, and reads through them. Left outside, they would copy each head."""
+        graph = self.graph
+        for source in graph.feeds[node] if graph.types[node] == "ScaledDotProductAttention" else ():
+            chain = [source]
+            for types in _REPEATED_HEADS:
+                last = chain[-1]
+                if graph.types[last] not in types or not self._is_free(last) or len(graph.users[last]) > 1:
+                    break
+                chain.append(graph.feeds[last][0])
+            else:
+                yield from chain[:-1]
 
     def _is_free(self, node: int) -> bool:
         return node in self.graph.supported and node not in self.taken

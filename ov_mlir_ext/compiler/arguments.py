@@ -7,28 +7,30 @@ from dataclasses import dataclass
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._shapes import flatten
-from ov_mlir_ext._symbolic import Symbol, variable
+from ov_mlir_ext._symbolic import Expr, variable
 from ov_mlir_ext.compiler.algebra import cheaper
 from ov_mlir_ext.compiler.graph import Tensor
 from ov_mlir_ext.compiler.kernels import Argument, Computation, Job, with_scalars
-from ov_mlir_ext.compiler.scalar import Scalar, arithmetic, constant, index_value, node, resize
+from ov_mlir_ext.compiler.scalar import Scalar, node, resize
+from ov_mlir_ext.compiler.size_names import SizeNames
 
 
 @dataclass(frozen=True)
 class Request:
-    """All that a schedule is told. `sizes` is the layout of the sizes buffer."""
+    """All that a schedule is told. The sizes buffer holds `sizes` values, the `own_size`s."""
 
     computation: Computation
     inputs: tuple[DType, ...]
     output: DType
     output_is_unsigned: bool
-    sizes: tuple[Symbol, ...]
+    sizes: int
+    only_if: Expr
 
 
 def bind_arguments(
-    job: Job, storage: Mapping[Tensor, DType], is_unsigned: bool, sizes: tuple[Symbol, ...]
-) -> tuple[Request, list[Tensor]]:
-    """The request, and the tensor for each of its inputs."""
+    job: Job, storage: Mapping[Tensor, DType], is_unsigned: bool
+) -> tuple[Request, list[Tensor], tuple[Expr, ...]]:
+    """The request, the tensor for each of its inputs, and the value of each of its sizes."""
     positions: dict[Tensor, int] = {}
     renamed: list[Scalar] = []
 
@@ -46,15 +48,25 @@ def bind_arguments(
         offset = flatten(scalar.indices, tensor.shape)
         if storage[tensor] is DType.I4:
             word = node("load", DType.I32, indices=[offset // 8], detail=argument)
-            shifted = arithmetic("arith.shrui", word, index_value(offset % 8 * 4, DType.I32))
-            return arithmetic("arith.andi", shifted, constant(15, DType.I32))
+            return node("field", DType.I32, [word], [offset % 8])
         load = node("load", argument.dtype, indices=[offset], detail=argument)
         return load if tensor.dtype.is_float or tensor.dtype is DType.I4 else resize(load, tensor.dtype)
 
     done: dict[Scalar, Scalar] = {}
     computation = with_scalars(job.computation, lambda value: value.rewrite(bind, done))
-    inputs = tuple(_addressable(storage[tensor]) for tensor in positions)
-    return Request(computation, inputs, _addressable(storage[job.result]), is_unsigned, sizes), list(positions)
+    names = SizeNames([extent for tensor in (job.result, *positions) for extent in tensor.shape])
+    if job.depends_on_sizes:
+        computation = with_scalars(computation, lambda value: value, names)
+        computation = with_scalars(
+            computation, lambda value: value.rewrite(lambda s: s.with_parts(s.operands, list(map(names, s.indices))))
+        )
+    inputs, output = tuple(_addressable(storage[tensor]) for tensor in positions), _addressable(storage[job.result])
+    only_if = names(job.only_if)
+    return (
+        Request(computation, inputs, output, is_unsigned, len(names.sizes), only_if),
+        list(positions),
+        (*names.sizes,),
+    )
 
 
 def _addressable(dtype: DType) -> DType:

@@ -105,7 +105,7 @@ def _extract(p: _Printer, operation: Operation, vector: CValue) -> None:
     p.name(operation.results[0], f"(-{element})" if vector.type.dtype is DType.BOOL else element)
 
 
-@_prints("vector.bitcast")
+@_prints("vector.bitcast", "arith.bitcast")
 def _bitcast(p: _Printer, operation: Operation, vector: CValue) -> str:
     return f"as_{_c_type(operation.results[0].type)}({vector})"
 

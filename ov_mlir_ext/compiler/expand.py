@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext.compiler.emit_arithmetic import ARITHMETIC
-from ov_mlir_ext.compiler.scalar import NOT_EQUAL, Scalar, arithmetic, constant, node, resize
+from ov_mlir_ext.compiler.scalar import NOT_EQUAL, Scalar, arithmetic, constant, node, resize, signed_nibble
 
 WIDENINGS = {"arith.extui", "arith.extsi", "arith.uitofp", "arith.sitofp"}
 SUPPORTED = {*ARITHMETIC, "arith.floordivsi", "arith.ceildivsi"}
@@ -21,9 +21,8 @@ def _compare(predicate: int, value: Scalar, number: int) -> Scalar:
 def expand(op: str, dtype: DType, operands: Sequence[Scalar], predicate: int | None = None) -> Scalar:
     first = operands[0]
     if first.dtype is DType.I4:
-        wide, eight = node("nibble", DType.I32, [first]), constant(8, DType.I32)
-        if op in ("arith.extsi", "arith.sitofp"):
-            wide = arithmetic("arith.subi", arithmetic("arith.xori", wide, eight), eight)
+        wide = node("nibble", DType.I32, [first])
+        wide = signed_nibble(wide) if op in ("arith.extsi", "arith.sitofp") else wide
         return node("arith.sitofp", dtype, [wide]) if dtype.is_float else resize(wide, dtype)
     if first.dtype is DType.BOOL and op not in _FINE_ON_BOOLEANS:
         wide_operands = [node("arith.extsi", DType.I8, [operand]) for operand in operands]

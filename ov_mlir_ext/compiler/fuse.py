@@ -59,7 +59,7 @@ class _Fusion:
         self.needs: dict[Tensor, dict[_Need, None]] = defaultdict(dict)
         self.costs: dict[Tensor, float] = {}
         self.dequantised: set[Tensor] = set()
-        fixed = set(constants)
+        self.fixed = fixed = set(constants)
         for tensor in self.order:
             self.costs[tensor] = _own_cost(tensor) + sum(self.costs[source] for source in tensor.sources)
             if tensor.body is not None and fixed.issuperset(tensor.sources):
@@ -92,8 +92,8 @@ class _Fusion:
         users, position = graph.users_of(self.order), {tensor: n for n, tensor in enumerate(self.order)}
         epilogues: dict[Tensor, Epilogue] = {}
         for tensor in reversed(self.order):
-            if matrix_product := as_matrix_product(tensor):
-                store_axes = sorted([matrix_product.rows[-1], matrix_product.columns[-1]], key=tensor.axes.index)
+            if matrix_product := as_matrix_product(tensor, self.fixed):
+                store_axes = sorted([*matrix_product.rows[-1:], matrix_product.columns[-1]], key=tensor.axes.index)
             elif tensor.body is not None and tensor.body.op == "attention":
                 store_axes = [tensor.body.indices[1]]
             else:

@@ -12,8 +12,6 @@ from ov_mlir_ext._shapes import Indices, Shape, axes, binding
 from ov_mlir_ext._symbolic import ZERO, Expr, product
 from ov_mlir_ext.compiler.scalar import Scalar, constant, node
 
-LARGEST_HEAD = 256
-
 
 @dataclass(eq=False)
 class Tensor:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._shapes import Indices
+from ov_mlir_ext._shapes import LARGEST_HEAD, Indices
 from ov_mlir_ext._symbolic import ZERO, Expr
 from ov_mlir_ext.compiler import graph
 from ov_mlir_ext.compiler.graph import Function, Tensor
@@ -42,10 +43,15 @@ def as_product(body: Scalar | None, axes: Indices) -> Product | None:
     return Product(left, right, body.indices[0], batch, rows, columns)
 
 
-def as_matrix_product(tensor: Tensor) -> Product | None:
-    """A product in which both operands are used many times. Any other is a plain row reduction."""
+def as_matrix_product(tensor: Tensor, fixed: Container[Tensor]) -> Product | None:
+    """A product in which both operands are used many times, or one row times weights. Any other is a row reduction."""
     product = as_product(tensor.body, tensor.axes)
-    return product if product and product.rows and product.columns else None
+    if product is None or (product.rows and product.columns):
+        return product
+    product = product if product.columns else product.transposed()
+    sources = [load.detail for load in product.right.find("load")]
+    is_weights = product.columns and product.right.depends_on(product.depth) and all(s in fixed for s in sources)
+    return product if is_weights and sources and product.left.depends_on(product.depth) else None
 
 
 def recognise_attention(function: Function) -> None:
@@ -89,7 +95,7 @@ def _as_attention(weighted: Product, private: set[Tensor]) -> Scalar | None:
 
 
 def _fits_a_head(extent: Expr) -> bool:
-    return extent.constant is not None and extent.constant <= graph.LARGEST_HEAD
+    return extent.constant is not None and extent.constant <= LARGEST_HEAD
 
 
 def _softmax_input(weights: Scalar, key: Expr, private: set[Tensor]) -> Scalar | None:

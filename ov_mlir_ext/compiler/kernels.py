@@ -6,16 +6,18 @@ These are hashable. Once loads name arguments instead of tensors, equal layers g
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._shapes import Shape
-from ov_mlir_ext._symbolic import Expr
+from ov_mlir_ext._symbolic import ONE, Expr, Symbol, expr
 from ov_mlir_ext.compiler.graph import Tensor
 from ov_mlir_ext.compiler.scalar import Scalar
+
+FEW_ROWS = 8  # up to this many, a contraction is bound by reading its right operand
 
 
 @dataclass(frozen=True)
@@ -45,25 +47,36 @@ class RowReduction:
 
 @dataclass(frozen=True)
 class ColumnRange:
-    """The columns of a contraction from `first` on, which its store sees as the variable `column`."""
+    """The columns of a contraction from `first` on, which its stores see as the variable `column`."""
 
     first: int
     column: Expr
-    store: Store
+    stores: tuple[Store, ...]
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """`PRODUCT` in the stores is the sum over `depth` of `left * right`."""
+    """`PRODUCTS[n]` in the stores is the sum over `depth` of `left * rights[n]`."""
 
     batch: Expr
     row: Expr
     column: Expr
     depth: Expr
     left: Scalar
-    right: Scalar
+    rights: tuple[Scalar, ...]
     ranges: tuple[ColumnRange, ...]
     operand_type: DType = DType.F32
+
+
+@dataclass(frozen=True)
+class Split:
+    """Attention to one `part` of the keys. Its result isn't divided by the sum of the weights.
+
+    The score that the weights are relative to goes to `offset` of the output, and their sum after it.
+    """
+
+    part: Expr
+    offset: Expr
 
 
 @dataclass(frozen=True)
@@ -83,9 +96,19 @@ class Attention:
     causal: bool
     store: Store
     operand_type: DType = DType.F32
+    split: Split | None = None
 
 
-Computation = Map | RowReduction | Contraction | Attention
+@dataclass(frozen=True)
+class Choice:
+    """Two ways to the same result in one kernel. The run-time sizes decide."""
+
+    condition: Expr
+    then: Computation
+    otherwise: Computation
+
+
+Computation = Map | RowReduction | Contraction | Attention | Choice
 C = TypeVar("C")
 
 
@@ -99,11 +122,15 @@ class Argument:
 
 @dataclass(eq=False)
 class Job:
-    """A computation, the tensor that it fills, and where in the source its work comes from."""
+    """A computation, the tensor that it fills, and where in the source its work comes from.
+
+    Nothing reads the result in a call whose sizes don't satisfy `only_if`.
+    """
 
     computation: Computation
     result: Tensor
     origins: tuple[str, ...]
+    only_if: Expr = ONE
 
     @cached_property
     def sources(self) -> list[Tensor]:
@@ -115,16 +142,21 @@ class Job:
         parts = [scalar for value in scalars_of(self.computation) for scalar in value.walk()]
         mentioned = [index for part in parts for index in part.indices]
         mentioned += [extent for tensor in (self.result, *self.sources) for extent in tensor.shape]
-        mentioned += [field for field in vars(self.computation).values() if isinstance(field, Expr)]
+        mentioned += [self.only_if, *(field for field in vars(self.computation).values() if isinstance(field, Expr))]
         return any(s.extent is None or s.extent.constant is None for value in mentioned for s in value.symbols)
 
 
-def with_scalars(part: C, change: Callable[[Scalar], Scalar]) -> C:
-    """A copy of a computation, or of a part of one, with `change` applied to each scalar."""
+def with_scalars(part: C, change: Callable[[Scalar], Scalar], others: Callable[[Expr], Expr] = expr) -> C:
+    """A copy of a computation, or of a part of one, with `change` applied to each scalar.
+
+    `others` is applied to the expressions outside of those.
+    """
 
     def visit(value: Any) -> Any:
         if isinstance(value, Scalar):
             return change(value)
+        if isinstance(value, Expr):
+            return others(value)
         if isinstance(value, tuple):
             return tuple(map(visit, value))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -133,6 +165,10 @@ def with_scalars(part: C, change: Callable[[Scalar], Scalar]) -> C:
 
     changed: C = visit(part)
     return changed
+
+
+def substituted(part: C, values: Mapping[Symbol, Expr]) -> C:
+    return with_scalars(part, lambda value: value.substitute(values), lambda index: index.substitute(values))
 
 
 def scalars_of(computation: Computation) -> list[Scalar]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection
+from functools import partial
 
 from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._symbolic import ONE, Expr
 from ov_mlir_ext.compiler.graph import Tensor
-from ov_mlir_ext.compiler.kernels import Attention, Contraction, Job, Map, RowReduction
+from ov_mlir_ext.compiler.kernels import FEW_ROWS, Attention, Choice, Computation, Contraction, Job, Map, RowReduction
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.outline import plain_map
 from ov_mlir_ext.compiler.scalar import Scalar
@@ -22,17 +24,19 @@ def narrow_operands(
     storage: dict[Tensor, DType],
     ports: Collection[Tensor],
     fixed: Collection[Tensor],
+    kept: Collection[Tensor],
     options: Options,
 ) -> list[Job]:
     """Updates `storage`. Only matrix operands are narrowed: masks and residual streams keep their range.
 
     `ports` can't change their type, so they get a narrow copy, which for a constant is made just once.
+    The weights in `kept` get none.
     """
     result: list[Job] = []
     tilings = options.target.matrix_tilings
-    copies: dict[tuple[Tensor, DType], Tensor] = {}
+    copies: dict[tuple[Tensor, DType, Expr], Tensor] = {}
 
-    def narrowed(operand: Scalar, dtype: DType, reuse: float) -> Scalar:
+    def narrowed(operand: Scalar, dtype: DType, reuse: float, job: Job, only_if: Expr) -> Scalar:
         load = operand.unwidened
         if load.op != "load" or storage[load.detail] is dtype:
             return operand
@@ -40,30 +44,39 @@ def narrow_operands(
         if source not in ports and storage[source] is DType.F32:
             storage[source] = dtype
             return operand
-        if source not in fixed and reuse < _FEWEST_ROWS_WORTH_A_COPY:
+        if source in kept or (source not in fixed and reuse < _FEWEST_ROWS_WORTH_A_COPY):
             return operand
-        if (source, dtype) not in copies:
-            copy = copies[source, dtype] = source.copy()
+        key = (source, dtype, ONE if source in fixed else only_if)
+        if key not in copies:
+            copy = copies[key] = source.copy()
             storage[copy] = dtype
-            result.append(Job(plain_map(copy), copy, job.origins[:1]))
-        return copies[source, dtype].load(load.indices)
+            result.append(Job(plain_map(copy), copy, job.origins[:1], only_if=key[2]))
+        return copies[key].load(load.indices)
 
-    for job in jobs:
-        own = job.computation
+    def visit(own: Computation, job: Job, only_if: Expr) -> Computation:
+        narrow = partial(narrowed, job=job, only_if=only_if)
+        if isinstance(own, Choice):
+            return dataclasses.replace(own, then=visit(own.then, job, only_if * own.condition))
         if isinstance(own, Contraction):
-            dtype = _operand_type([own.left, own.right], options, tilings.contraction)
+            dtype = _operand_type([own.left, *own.rights], options, tilings.contraction)
             if dtype is not DType.F32:
-                left = narrowed(own.left, dtype, own.column.extent.bounds[1])
-                right = narrowed(own.right, dtype, own.row.extent.bounds[1])
-                own = dataclasses.replace(own, left=left, right=right, operand_type=dtype)
+                reuse = own.column.extent.bounds[1] if own.row.extent.bounds[1] > FEW_ROWS else 0
+                left = narrow(own.left, dtype, reuse)
+                rights = tuple(narrow(right, dtype, own.row.extent.bounds[1]) for right in own.rights)
+                return dataclasses.replace(own, left=left, rights=rights, operand_type=dtype)
         elif isinstance(own, Attention):
             dtype = _operand_type([own.query, own.key, own.value], options, tilings.attention)
             if dtype is not DType.F32:
-                key, value = (narrowed(operand, dtype, own.row.extent.bounds[1]) for operand in (own.key, own.value))
+                reuse = 0 if own.split else own.row.extent.bounds[1]
+                key, value = (narrow(operand, dtype, reuse) for operand in (own.key, own.value))
                 is_read_once = own.query.unwidened.op != "load" or own.query.unwidened.detail in ports
-                query = own.query if is_read_once else narrowed(own.query, dtype, 1)
-                own = dataclasses.replace(own, query=query, key=key, value=value, operand_type=dtype)
-        result.append(dataclasses.replace(job, computation=own))
+                query = own.query if is_read_once else narrow(own.query, dtype, 1)
+                return dataclasses.replace(own, query=query, key=key, value=value, operand_type=dtype)
+        return own
+
+    for job in jobs:
+        narrowed_job = dataclasses.replace(job, computation=visit(job.computation, job, job.only_if))
+        result.append(narrowed_job)
     if options.precision == "f16":
         _narrow_projections(result, storage, ports, fixed)
     return result
@@ -82,7 +95,8 @@ def _narrow_projections(
     for job in jobs:
         own = job.computation
         if isinstance(own, Contraction) and job.result in feeds_an_operand and job.result not in ports:
-            is_plain = all(load.detail in fixed for part in own.ranges for load in part.store.value.find("load"))
+            values = (store.value for part in own.ranges for store in part.stores)
+            is_plain = all(load.detail in fixed for value in values for load in value.find("load"))
             if is_plain and own.operand_type is DType.F16 and storage[job.result] is DType.F32:
                 storage[job.result] = DType.F16
 

@@ -12,7 +12,8 @@ from ov_mlir_ext.compiler.targets import Target
 class Options:
     """`input_types` and `output_types` say how the ports are stored, where a host doesn't keep to the text.
 
-    `constants` are the positions of the inputs that are the same in every call.
+    `constants` are the positions of the inputs that are the same in every call, and other functions read the
+    `shared` ones too. A `pitched` (input, axis) has room along that axis for `pitch_of(input)` elements.
     """
 
     target: Target
@@ -20,3 +21,5 @@ class Options:
     constants: frozenset[int] = frozenset()
     input_types: tuple[DType, ...] | None = None
     output_types: tuple[DType, ...] | None = None
+    shared: frozenset[int] = frozenset()
+    pitched: tuple[tuple[int, int], ...] = ()

@@ -9,7 +9,7 @@ from ov_mlir_ext._symbolic import ZERO, Expr, Symbol, product, variable
 from ov_mlir_ext.compiler.epilogue import Epilogue
 from ov_mlir_ext.compiler.fuse import Group
 from ov_mlir_ext.compiler.graph import Tensor
-from ov_mlir_ext.compiler.idioms import as_matrix_product
+from ov_mlir_ext.compiler.idioms import as_product
 from ov_mlir_ext.compiler.kernels import (
     Attention,
     ColumnRange,
@@ -90,15 +90,15 @@ def _without(axes: Indices, dropped: Sequence[Expr]) -> list[Expr]:
 
 
 def _contraction(epilogue: Epilogue, merger: _Merger) -> Contraction | None:
-    found = as_matrix_product(epilogue.members[0])
+    found = as_product(epilogue.members[0].body, epilogue.members[0].axes)
     if found is None:
         return None
-    if advances_along(epilogue.offset, found.rows[-1]):
+    if not found.columns or (found.rows and advances_along(epilogue.offset, found.rows[-1])):
         found = found.transposed()
     batch, row = merger.merge("batch", found.batch), merger.merge("row", found.rows)
     column, depth = merger.merge("column", found.columns), merger.merge("depth", [found.depth])
-    whole = ColumnRange(0, column, merger.store(epilogue.value, epilogue.offset))
-    return Contraction(batch, row, column, depth, merger(found.left), merger(found.right), (whole,))
+    whole = ColumnRange(0, column, (merger.store(epilogue.value, epilogue.offset),))
+    return Contraction(batch, row, column, depth, merger(found.left), (merger(found.right),), (whole,))
 
 
 def _attention(epilogue: Epilogue, merger: _Merger) -> Attention:

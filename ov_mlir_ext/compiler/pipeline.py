@@ -6,24 +6,27 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._program import Buffer, Interface, Kernel, Launch, Program
+from ov_mlir_ext._program import Buffer, Interface, Kernel, Launch, Program, pitch_of
 from ov_mlir_ext._symbolic import Expr
 from ov_mlir_ext.compiler import graph, mlir, read_linalg, read_tensor  # noqa: F401  (they register their rules)
 from ov_mlir_ext.compiler.arguments import Request, bind_arguments
+from ov_mlir_ext.compiler.decoding import split_keys
 from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.emit import emit
 from ov_mlir_ext.compiler.fuse import fuse
 from ov_mlir_ext.compiler.graph import Function, Tensor
 from ov_mlir_ext.compiler.idioms import recognise_attention
-from ov_mlir_ext.compiler.kernels import Job, RowReduction
+from ov_mlir_ext.compiler.kernels import Job, Map, RowReduction
 from ov_mlir_ext.compiler.operands import narrow_operands
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.outline import outline
 from ov_mlir_ext.compiler.packing import pack_weights
+from ov_mlir_ext.compiler.pairs import fuse_pairs
 from ov_mlir_ext.compiler.read import read
 from ov_mlir_ext.compiler.schedules import schedule
 from ov_mlir_ext.compiler.siblings import merge_siblings
 from ov_mlir_ext.compiler.simplify import simplify
+from ov_mlir_ext.compiler.size_names import own_size
 from ov_mlir_ext.compiler.targets import Target
 
 
@@ -44,20 +47,40 @@ def compile_text(text: str, options: Options, dump: Dump | None = None) -> Progr
         dump.write("1-input.mlir", text)
         dump.write("2-simplified.mlir", mlir.to_text(module))
     function = read(module)
+    _add_pitches(function, options)
     _separate_outputs(function)
     recognise_attention(function)
 
     constants = {function.inputs[n] for n in options.constants}
     constants.update(tensor for tensor in graph.in_order(function.outputs) if tensor.data is not None)
-    jobs = outline(fuse(function, constants))
+    jobs = fuse_pairs(outline(fuse(function, constants)), function.outputs)
     jobs = merge_siblings(jobs, function.outputs, _fixed(jobs, constants, function))
-    storage = _storage(function, jobs, constants, options)
-    ports = {*function.inputs, *function.outputs, *constants}
-    jobs = narrow_operands(jobs, storage, ports, _fixed(jobs, constants, function), options)
-    jobs = pack_weights(jobs, storage, _fixed(jobs, constants, function), options.target)
+    jobs = split_keys(jobs, options.target)
+    fixed = _fixed(jobs, constants, function)
+    storage, ports = (
+        _storage(function, jobs, constants, fixed, options),
+        {*function.inputs, *function.outputs, *constants},
+    )
+    kept = _read_twice(jobs, fixed) | {function.inputs[n] for n in options.shared}
+    jobs = narrow_operands(jobs, storage, ports, fixed, kept, options)
+    jobs = pack_weights(jobs, storage, _fixed(jobs, constants, function), kept, options.target)
     if dump:
         dump.write_jobs("3-fused.txt", jobs, storage)
     return _assemble(function, jobs, storage, constants, options, dump)
+
+
+def _add_pitches(function: Function, options: Options) -> None:
+    for position, axis in options.pitched:
+        exact = function.inputs[position]
+        roomy = Tensor((*exact.shape[:axis], pitch_of(position), *exact.shape[axis + 1 :]), exact.dtype)
+        exact.redefine(roomy.load(exact.axes))
+        function.inputs[position] = roomy
+
+
+def _read_twice(jobs: Sequence[Job], fixed: Collection[Tensor]) -> set[Tensor]:
+    """Weights such as a tied embedding, which would exist twice if a contraction had its own form of them."""
+    others = (job for job in jobs if isinstance(job.computation, Map | RowReduction) and job.result not in fixed)
+    return {source for job in others for source in job.sources if source in fixed}
 
 
 def _separate_outputs(function: Function) -> None:
@@ -77,9 +100,8 @@ def _fixed(jobs: Sequence[Job], constants: Collection[Tensor], function: Functio
 
 
 def _storage(
-    function: Function, jobs: Sequence[Job], constants: Collection[Tensor], options: Options
+    function: Function, jobs: Sequence[Job], constants: Collection[Tensor], fixed: Collection[Tensor], options: Options
 ) -> dict[Tensor, DType]:
-    fixed = _fixed(jobs, constants, function)
     storage = {tensor: tensor.dtype for tensor in [*function.inputs, *constants]}
     for job in jobs:
         tensor = job.result
@@ -96,10 +118,10 @@ def _storage(
 
 
 @lru_cache(maxsize=1024)
-def _kernel(request: Request, target: Target) -> tuple[Kernel, Expr, bool]:
+def _kernel(request: Request, target: Target) -> tuple[Kernel, Expr]:
     """Equal layers, also of different functions, are scheduled once."""
     scheduled = schedule(request, target)
-    return emit(scheduled, target), scheduled.groups, scheduled.reads_sizes
+    return emit(scheduled, target), scheduled.groups
 
 
 def _assemble(
@@ -111,16 +133,16 @@ def _assemble(
     dump: Dump | None,
 ) -> Program:
     interface, fixed = function.interface, _fixed(jobs, constants, function)
-    sizes = tuple(source.symbol for source in interface.sizes)
     unsigned = {tensor for tensor, port in zip(function.outputs, interface.outputs, strict=True) if port.unsigned}
     numbers = {tensor: n for n, tensor in enumerate(function.inputs)}
     setup: list[Launch] = []
     launches: list[Launch] = []
     for position, job in enumerate(jobs):
-        request, sources = bind_arguments(job, storage, job.result in unsigned, sizes if job.depends_on_sizes else ())
-        kernel, groups, reads_sizes = _kernel(request, options.target)
+        request, sources, sizes = bind_arguments(job, storage, job.result in unsigned)
+        kernel, groups = _kernel(request, options.target)
+        groups = groups.substitute({own_size(n).symbol: value for n, value in enumerate(sizes)})
         *inputs, output = (numbers.setdefault(tensor, len(numbers)) for tensor in [*sources, job.result])
-        launch = Launch(kernel, tuple(inputs), output, groups, reads_sizes, job.origins)
+        launch = Launch(kernel, tuple(inputs), output, groups, sizes, job.origins)
         (setup if job.result in fixed else launches).append(launch)
         if dump:
             dump.write_kernel(position, launch, mlir.to_text(schedule(request, options.target, job.origins).module))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._shapes import Indices, Shape, axes, binding, broadcast_index, broadcasts_to, unflatten
+from ov_mlir_ext._shapes import LARGEST_HEAD, Indices, Shape, axes, binding, broadcast_index, broadcasts_to, unflatten
 from ov_mlir_ext._symbolic import ZERO, Expr, equal, less, maximum, product
 from ov_mlir_ext.compiler import graph, mlir, scalar
 from ov_mlir_ext.compiler.graph import Tensor
@@ -168,8 +168,8 @@ def _attention_operands(reader: Reader, operation: Operation) -> dict[str, Tenso
 def _attention(reader: Reader, operation: Operation) -> Tensor:
     operands = _attention_operands(reader, operation)
     shape, depth_extent, keys = operands["init"].shape, operands["query"].shape[-1], operands["key"].shape[-2]
-    if any(head.constant is None or head.constant > graph.LARGEST_HEAD for head in (depth_extent, shape[-1])):
-        raise refuse(operation, f"head sizes must be static, and at most {graph.LARGEST_HEAD}")
+    if any(head.constant is None or head.constant > LARGEST_HEAD for head in (depth_extent, shape[-1])):
+        raise refuse(operation, f"head sizes must be static, and at most {LARGEST_HEAD}")
     reader.require(equal(operands["key"].shape[-1], depth_extent), operation, "query and key differ in head size")
     reader.require(equal(operands["value"].shape[-1], shape[-1]), operation, "value and result differ in head size")
     reader.require(equal(operands["value"].shape[-2], keys), operation, "key and value differ in length")

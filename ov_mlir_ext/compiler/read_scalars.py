@@ -21,10 +21,6 @@ from ov_mlir_ext.compiler.scalar import Scalar
 Meaning = Expr | Scalar | Tensor
 
 
-def _truncating_divide(a: Expr, b: Expr) -> Expr:
-    return symbolic.select(less(a * b, 0), -(-a // b), a // b)
-
-
 _ON_SIZES: dict[str, Callable[..., Expr]] = {
     "arith.addi": operator.add,
     "arith.subi": operator.sub,
@@ -32,8 +28,8 @@ _ON_SIZES: dict[str, Callable[..., Expr]] = {
     "arith.floordivsi": operator.floordiv,
     "arith.divui": operator.floordiv,
     "arith.remui": operator.mod,
-    "arith.divsi": _truncating_divide,
-    "arith.remsi": lambda a, b: a - _truncating_divide(a, b) * b,
+    "arith.divsi": symbolic.truncating_divide,
+    "arith.remsi": lambda a, b: a - symbolic.truncating_divide(a, b) * b,
     "arith.ceildivsi": lambda a, b: -(-a // b),
     "arith.minsi": minimum,
     "arith.maxsi": maximum,

@@ -10,6 +10,7 @@ Besides the `arith` and `math` ops, under their MLIR names, a node is one of:
     reduce        `operands[0]` combined by the op `detail` over the variable `indices[0]`
     retype        a float that is declared narrower than `operands[0]`, but needn't be rounded
     multiply_add  a * b + c, fused or not
+    field         the 4 bits number `indices[0]` of the word `operands[0]`
     nibble        the 4-bit `operands[0]` as an i32 from 0 to 15
     attention     see `graph.attention`
     product       the matrix product's element, inside an epilogue or a score
@@ -113,6 +114,16 @@ def arithmetic(op: str, *operands: Scalar) -> Scalar:
     return node(op, operands[-1].dtype, operands)
 
 
+def is_equal(a: Scalar, b: Scalar) -> Scalar:
+    """For floats."""
+    return node("arith.cmpf", DType.BOOL, [a, b], detail=_FLOAT_EQUAL)
+
+
+def signed_nibble(nibble: Scalar) -> Scalar:
+    eight = constant(8, DType.I32)
+    return arithmetic("arith.subi", arithmetic("arith.xori", nibble, eight), eight)
+
+
 def index_value(value: Expr, dtype: DType = DType.INDEX) -> Scalar:
     if value.constant is not None:
         return constant(value.constant, dtype)
@@ -157,4 +168,6 @@ def identity_of(combiner: str, dtype: DType) -> Scalar:
 
 
 NOT_EQUAL = 1  # arith.cmpi's predicate
+_FLOAT_EQUAL = 1  # arith.cmpf's
 PRODUCT = node("product", DType.F32)
+PRODUCTS = (PRODUCT, node("product", DType.F32, detail=1))  # of a contraction's right operands

@@ -43,14 +43,14 @@ def merge_siblings(jobs: list[Job], outputs: Collection[Tensor], fixed: Collecti
 
 def _family_key(job: Job, fixed: Collection[Tensor]) -> Hashable | None:
     own = job.computation
-    if not isinstance(own, Contraction) or own.batch.extent is not ONE or job.result in fixed:
+    if not isinstance(own, Contraction) or own.batch.extent is not ONE or len(own.rights) > 1 or job.result in fixed:
         return None
-    weights, columns = own.right.unwidened, own.column.extent.constant
+    weights, columns = own.rights[0].unwidened, own.column.extent.constant
     if weights.op != "load" or weights.detail not in fixed or columns is None or columns % WIDEST_RUN:
         return None
     if any(symbol.extent is None for symbol in weights.symbols) or own.depth.extent.constant is None:
         return None
-    return own.left, own.row, own.depth, own.right.dtype, weights.dtype, job.result.dtype
+    return own.left, own.row, own.depth, own.rights[0].dtype, weights.dtype, job.result.dtype
 
 
 def _merged(family: Sequence[Job]) -> list[Job]:
@@ -60,21 +60,21 @@ def _merged(family: Sequence[Job]) -> list[Job]:
     joined = Tensor((total(job.result.elements for job in family),), family[0].result.dtype, origin=origins[0])
     ranges, start, base = [], 0, ZERO
     for job, part in zip(family, parts, strict=True):
-        store, result = part.ranges[0].store, job.result
-        ranges.append(ColumnRange(start, part.column, Store(store.value, base + store.offset)))
+        store, result = part.ranges[0].stores[0], job.result
+        ranges.append(ColumnRange(start, part.column, (Store(store.value, base + store.offset),)))
         result.redefine(joined.load([base + flatten(result.axes, result.shape)]))
         start, base = start + (part.column.extent.constant or 0), base + result.elements
 
     def weight(column: Expr, depth: Expr, n: int = 0) -> Scalar:
         part = parts[n]
-        own = part.right.unwidened.substitute(binding([part.column, part.depth], [column - ranges[n].first, depth]))
+        own = part.rights[0].unwidened.substitute(binding([part.column, part.depth], [column - ranges[n].first, depth]))
         return (
             own if n + 1 == len(parts) else choose(less(column, ranges[n + 1].first), own, weight(column, depth, n + 1))
         )
 
     shape = (expr(start), first.depth.extent)
-    weights = Tensor(shape, first.right.unwidened.dtype, weight(axes(shape)[0], axes(shape)[1]), origins[0])
+    weights = Tensor(shape, first.rights[0].unwidened.dtype, weight(axes(shape)[0], axes(shape)[1]), origins[0])
     column = variable("column", start)
-    right = first.right.replace(first.right.unwidened, weights.load([column, first.depth]))
-    merged = dataclasses.replace(first, column=column, right=right, ranges=tuple(ranges))
+    right = first.rights[0].replace(first.rights[0].unwidened, weights.load([column, first.depth]))
+    merged = dataclasses.replace(first, column=column, rights=(right,), ranges=tuple(ranges))
     return [Job(plain_map(weights), weights, origins), Job(merged, joined, origins)]

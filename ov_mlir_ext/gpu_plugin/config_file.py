@@ -4,33 +4,50 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from ov_mlir_ext._errors import ConfigError
 from ov_mlir_ext._files import store_by_content
-from ov_mlir_ext.gpu_plugin.layer import Layer
 
 
-def write_config_file(layers: Iterable[Layer], users_file: str) -> Path:
+@dataclass(frozen=True)
+class Description:
+    """A custom layer, as the plugin is told of it. `outputs` are their formats."""
+
+    type_name: str
+    entry: str
+    source: str
+    inputs: int
+    outputs: tuple[str, ...] = ("BFYX",)
+    options: str = ""
+    global_size: str = "1"
+    group_size: int = 1
+
+
+def write_config_file(layers: Iterable[Description], users_file: str) -> Path:
     """The plugin takes one CONFIG_FILE, so the layers of the user's own go in as well."""
-    elements = [*map(_describe, layers), *(_users_layers(Path(users_file)) if users_file else [])]
+    store = cache(lambda source: store_by_content(source.encode(), ".cl").name)
+    ours = [_element(layer, store(layer.source)) for layer in dict.fromkeys(layers)]
+    elements = [*ours, *(_users_layers(Path(users_file)) if users_file else [])]
     return store_by_content(b"\n".join(ElementTree.tostring(element) for element in elements), ".xml")
 
 
-def _describe(layer: Layer) -> Element:
+def _element(layer: Description, source_file: str) -> Element:
+    """An input in the format ANY needs no node in front of it. Ours are flat, so every format is the same."""
     root = Element("CustomLayer", name=layer.type_name, type="SimpleGPU", version="1")
-    kernel = SubElement(root, "Kernel", entry=layer.entry)
-    SubElement(kernel, "Source", filename=store_by_content(layer.source.encode(), ".cl").name)
+    SubElement(SubElement(root, "Kernel", entry=layer.entry), "Source", filename=source_file)
     buffers = SubElement(root, "Buffers")
-    ports = [("input", n) for n in range(len(layer.kernel.inputs))] + [("output", 0)]
-    for argument, (kind, port) in enumerate(ports):
-        SubElement(
-            buffers, "Tensor", {"arg-index": str(argument), "type": kind, "port-index": str(port), "format": "BFYX"}
-        )
+    ports = [("input", n, "ANY") for n in range(layer.inputs)]
+    ports += [("output", n, format_) for n, format_ in enumerate(layer.outputs)]
+    for argument, (kind, port, format_) in enumerate(ports):
+        attributes = {"arg-index": str(argument), "type": kind, "port-index": str(port), "format": format_}
+        SubElement(buffers, "Tensor", attributes)
     SubElement(root, "CompilerOptions", options=layer.options)
-    SubElement(root, "WorkSizes", {"global": layer.global_size, "local": str(layer.kernel.group_size)})
+    SubElement(root, "WorkSizes", {"global": layer.global_size, "local": str(layer.group_size)})
     return root
 
 

@@ -1,21 +1,21 @@
-"""One kernel as a custom layer: its source, and the op that stands for it in the model."""
+"""One kernel as a custom layer: its source, its names, and the shape of its output."""
 
 from __future__ import annotations
 
 import hashlib
-import json
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from functools import cache, cached_property
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
 
 import openvino as ov
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._errors import InputError
-from ov_mlir_ext._program import C_STORAGE, NARROW_INDEX_LIMIT, WIDE_INDEX_OPTION, Kernel
-from ov_mlir_ext._settings import log
+from ov_mlir_ext._program import C_STORAGE, WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext.gpu_plugin.config_file import Description
+
+# The plugin starts each source with "// Layer NODE using Custom Layer TYPE".
+_TITLE_JOINT = " using Custom Layer "
+MOST_COPIES = 128
 
 
 def identifier(text: str) -> str:
@@ -25,14 +25,17 @@ def identifier(text: str) -> str:
 
 @dataclass(frozen=True)
 class Layer:
-    """`retyped` are the inputs whose float type the plugin picks. With no `groups`, the output's shape says."""
+    """`retyped` are the inputs whose float type the plugin picks. With no `groups`, the output's shape says.
+
+    A layer that `grows` has one more input, whose shape tells its capacity.
+    """
 
     kernel: Kernel
     pattern: str
     retyped: frozenset[int]
     groups: int | None
     wide_index: bool
-    is_dynamic: bool
+    grows: bool
     reads_sizes: bool
 
     @property
@@ -55,88 +58,73 @@ class Layer:
             macros.append(f"#define in{n}_ALIGNED (INPUT{n}_OFFSET % 16 == 0)\n")
             if dtype is DType.F32:
                 macros.append(f"#define in{n}_HALF {f'(sizeof(INPUT{n}_TYPE) == 2)' if n in self.retyped else 0}\n")
+            macros.append(f"#ifndef INPUT{n}_FORMAT_BFYX\n#error input {n} isn't flat\n#endif\n")
             parameters.append(f"const __global INPUT{n}_TYPE* restrict input{n}")
             own = f"const __global {C_STORAGE[dtype]}*"
             pointers.append(f"  {own} in{n} = ({own})(input{n} + INPUT{n}_OFFSET);\n")
+        parameters += ["const __global int* capacity"] * self.grows
         parameters.append("__global OUTPUT0_TYPE* restrict output")
         own = f"__global {C_STORAGE[kernel.output]}*"
         pointers.append(f"  {own} out = ({own})(output + OUTPUT0_OFFSET);\n")
         if self.reads_sizes:
-            pointers.append(f"  if (in{len(kernel.inputs) - 1}[0] < 0) return; /* the input shapes disagree */\n")
+            sizes = f"in{len(kernel.inputs) - 1}"  # after a 0, and a word that tells whether the input shapes agree
+            pointers.append(f"  if (!{sizes}[1]) return;\n  {sizes} += 2;\n")
         signature = f"__kernel {kernel.attributes}\nvoid {self.entry}(\n    " + ",\n    ".join(parameters)
         return f"{kernel.prelude}\n{''.join(macros)}\n{signature}) {{\n{''.join(pointers)}{kernel.body}}}\n"
 
     @cached_property
-    def type_name(self) -> str:
+    def name(self) -> str:
         """The plugin's cache doesn't look at the sources, so the name must change with them."""
         digest = hashlib.sha256("\n".join([self.source, self.options, self.global_size]).encode()).hexdigest()
         return f"{self.entry}_{digest[:20]}"
 
+    def copy(self, number: int, copies: int) -> tuple[str, Description]:
+        """The node's name and the type for one of up to `copies` nodes that run this layer.
+
+        The plugin builds nodes just once if their sources are equal, title and all, but needs their names to differ.
+        So the copies cut one title at different places.
+        """
+        family, place = divmod(number, MOST_COPIES)
+        type_name = _TITLE_JOINT * (min(copies, MOST_COPIES) - 1 - place) + self.name
+        inputs, size = len(self.kernel.inputs) + self.grows, self.kernel.group_size
+        # The plugin would copy a dynamic output to give it a format, and confuses a static one's axes without.
+        formats = ("ANY" if self.grows else "BFYX",)
+        description = Description(
+            type_name, self.entry, self.source, inputs, formats, self.options, self.global_size, size
+        )
+        return f"{self.name}_{family}{_TITLE_JOINT * place}", description
+
 
 @dataclass(frozen=True)
 class OutputRule:
-    """A layer's output has room for `elements`, doubled as often as the shape of its last input says.
+    """A layer's output has room for `elements`. If it `grows`, its last input's shape says how often to double that.
 
-    That input, see `sizes.py`, also tells which of `failures` to log, if any.
+    With `elements_a_group`, the first dimension is the number of work-groups, within the limits of `groups`.
     """
 
     type: str
     elements: int
     elements_an_item: int = 1
+    grows: bool = False
     elements_a_group: int = 0
-    least_groups: int = 1
-    failures: Sequence[str] | None = None
-    exact_shape: Sequence[int] | None = None
+    groups: tuple[int, int] = (1, 1)
+    exact_shape: tuple[int, ...] | None = None
 
-    def shape(self, last_input: ov.PartialShape) -> ov.PartialShape:
+    @property
+    def identity(self) -> str:
+        return repr(self)
+
+    def outputs(self, node: ov.Node) -> list[tuple[ov.Type, ov.PartialShape]]:
+        last_input = node.get_input_partial_shape(node.get_input_size() - 1)
+        return [(getattr(ov.Type, self.type), ov.PartialShape(self._shape(last_input)))]
+
+    def _shape(self, last_input: ov.PartialShape) -> list[int]:
         if self.exact_shape:
-            return ov.PartialShape(list(self.exact_shape))
-        elements, groups = self.elements, 1
-        if self.failures is not None:
-            if last_input.is_dynamic:
-                return ov.PartialShape([-1, 1, 1, -1])
-            doublings, failure = (last_input[n].get_length() - 1 for n in range(2))
-            if failure:
-                log.error(
-                    "%s, so its results are empty, or NaN where their shape is static", self.failures[failure - 1]
-                )
-            elements <<= doublings
-            if elements > NARROW_INDEX_LIMIT:
-                raise InputError("inside the GPU plugin, a tensor of dynamic shape may have at most 2**30 elements")
-        if self.elements_a_group:
-            groups = max(-(-elements // self.elements_a_group), self.least_groups)
+            return list(self.exact_shape)
+        if self.grows and last_input.is_dynamic:
+            return [-1, 1, 1, -1]
+        elements = self.elements << (last_input[3].get_length() - 1 if self.grows else 0)
+        least, most = self.groups
+        groups = min(max(-(-elements // self.elements_a_group), least), most) if self.elements_a_group else 1
         # Each group's share is a whole number of items, so the buffer is at least as large as asked.
-        return ov.PartialShape([groups, 1, 1, max(-(-elements // (groups * self.elements_an_item)), 1)])
-
-
-class LayerOp(ov.Op):  # type: ignore[misc]
-    def __init__(self, inputs: Sequence[ov.Output] | None = None, rule: OutputRule | None = None) -> None:
-        self._rule = rule
-        super().__init__(self, None if inputs is None else list(inputs))
-
-    def visit_attributes(self, visitor: ov.AttributeVisitor) -> bool:
-        attributes = {"rule": json.dumps(asdict(self._rule)) if self._rule else ""}
-        visitor.on_attributes(attributes)
-        self._rule = OutputRule(**json.loads(attributes["rule"])) if attributes["rule"] else None
-        return True
-
-    def validate_and_infer_types(self) -> None:
-        assert self._rule is not None
-        shape = self._rule.shape(self.get_input_partial_shape(self.get_input_size() - 1))
-        self.set_output_type(0, getattr(ov.Type, self._rule.type), shape)
-
-    def clone_with_new_inputs(self, new_inputs: Sequence[ov.Output]) -> LayerOp:
-        return type(self)(new_inputs, self._rule)
-
-    def has_evaluate(self) -> bool:
-        return False
-
-    def evaluate(self, *_: Any) -> bool:
-        """Without this, a layer whose inputs are all constant would be folded into uninitialised memory."""
-        return False
-
-
-@cache
-def op_class(type_name: str) -> type[LayerOp]:
-    """The plugin finds a layer by its op's type name, which belongs to the class."""
-    return type(type_name, (LayerOp,), {})
+        return [groups, 1, 1, max(-(-elements // (groups * self.elements_an_item)), 1)]

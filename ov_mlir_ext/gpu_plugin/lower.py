@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,174 +12,235 @@ import openvino.opset13 as ops
 import pyopencl as cl
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._evaluate import constant_inputs
+from ov_mlir_ext._evaluate import constant_inputs, shared_constants
 from ov_mlir_ext._matching import PLUMBING
 from ov_mlir_ext._op import MLIROp
-from ov_mlir_ext._ports import plugin_type, static_shape, storage_type
-from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Launch, Port, Program
+from ov_mlir_ext._ports import plugin_type, storage_type
+from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Kernel, Launch, Program, pitch_of
 from ov_mlir_ext._self_check import target_for
-from ov_mlir_ext._shapes import SizeValues
-from ov_mlir_ext._symbolic import ZERO
+from ov_mlir_ext._shapes import Shape, SizeValues
+from ov_mlir_ext._symbolic import ONE, ZERO, Expr
 from ov_mlir_ext._transform import replace_output, words_constant
 from ov_mlir_ext.converters.elements import raw_bytes, type_name
-from ov_mlir_ext.gpu_plugin.layer import Layer, OutputRule, identifier, op_class
-from ov_mlir_ext.gpu_plugin.sizes import Sizes, integers
-from ov_mlir_ext.runtime.device import Bytes, Device
+from ov_mlir_ext.converters.survey import PortKey
+from ov_mlir_ext.gpu_plugin import edges
+from ov_mlir_ext.gpu_plugin.capacity import Capacity
+from ov_mlir_ext.gpu_plugin.config_file import Description
+from ov_mlir_ext.gpu_plugin.custom_op import op_class
+from ov_mlir_ext.gpu_plugin.layer import Layer, OutputRule, identifier
+from ov_mlir_ext.gpu_plugin.sizes import ModelSizes, OpSizes
+from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import prepare_constants
 
 _LARGE_SIZE = 4096  # for estimating how many elements a work-group writes
-_LEAST_GROUPS_A_UNIT = 4  # a few positions in a large batch need more groups than their elements suggest
+# A few positions need more groups than their elements suggest, and idle groups aren't free.
+_GROUPS_A_UNIT = (4, 16)
 
 
-def lower(model: ov.Model, device: Device, runs_in_f16: bool) -> list[Layer]:
+def lower(model: ov.Model, device: Device, runs_in_f16: bool) -> list[Description]:
     """Changes `model`, and returns the layers that the plugin must be told about."""
-    layers: dict[Layer, None] = {}
-    # The plugin pads a static layer's shape to rank 4. It takes that back only in a static graph of plain ops.
-    others = [node for node in model.get_ops() if not isinstance(node, MLIROp)]
-    keeps_ranks = not model.is_dynamic() and all(node.get_type_name() in (*PLUMBING, "Convert") for node in others)
-    for number, op in enumerate(node for node in model.get_ordered_ops() if isinstance(node, MLIROp)):
-        lowering = _Lowering(op, f"{identifier(op.get_friendly_name())}_{number}", device, runs_in_f16, keeps_ranks)
-        for n, output in enumerate(lowering.run()):
-            replace_output(op.output(n), output)
-        layers |= dict.fromkeys(lowering.layers)
-        op.set_arguments([])  # OpenVINO never frees a Python op, and this one would keep its weights alive
+    descriptions = _ModelLowering(model, device, runs_in_f16).run()
     for node in model.get_ops():
         # A layer may inherit the name of a node that the plugin removes, and that name goes into a C comment.
         if not (name := node.get_friendly_name()).isprintable():
             node.set_friendly_name(repr(name))
     model.validate_nodes_and_infer_types()
-    return list(layers)
+    return descriptions
+
+
+class _ModelLowering:
+    """What the ops share: sizes, weights, builds, and buffers that pass from one to the next with their padding."""
+
+    def __init__(self, model: ov.Model, device: Device, runs_in_f16: bool) -> None:
+        self.device, self.runs_in_f16, self.sizes = device, runs_in_f16, ModelSizes(model)
+        self.survey = self.sizes.survey
+        # The plugin pads a static layer's shape to rank 4. It takes that back only in a static graph of plain ops.
+        others = {node.get_type_name() for node in self.survey.nodes if not isinstance(node, MLIROp)}
+        self.exact_ranks = range(1 if not model.is_dynamic() and others <= {*PLUMBING, "Convert"} else 4, 5)
+        self.ops = {n: _OpLowering(self, n) for n, node in enumerate(self.survey.nodes) if isinstance(node, MLIROp)}
+        self.inputs: dict[PortKey, ov.Output] = {}
+        self._uses = Counter[Kernel](launch.kernel for op in self.ops.values() for launch in op.program.launches)
+        self._made = Counter[str]()
+        self._descriptions: list[Description] = []
+
+    def run(self) -> list[Description]:
+        for position, op in self.ops.items():
+            for port in self.sizes.roots(position):
+                self.exact(port)
+            op.run()
+            for n, output in enumerate(op.node.outputs()):
+                if not all(isinstance(reader.get_node(), MLIROp) for reader in output.get_target_inputs()):
+                    self.exact((position, n))
+        descriptions = self._descriptions + self.sizes.finish()
+        for op in self.ops.values():
+            op.node.set_arguments([])  # OpenVINO never frees a Python op, and this one would keep its weights alive
+        return descriptions
+
+    def exact(self, port: PortKey) -> ov.Output:
+        """A tensor in its true shape."""
+        if port[0] in self.ops and port not in self.sizes.replaced:
+            self.sizes.replaced[port] = self.ops[port[0]].result(port[1])
+            replace_output(self.survey.output(port), self.sizes.replaced[port])
+        return self.sizes.replaced.get(port) or self.survey.output(port)
+
+    def node(self, layer: Layer, inputs: Sequence[ov.Output], rule: OutputRule, own_name: str) -> ov.Node:
+        copies = self._uses[layer.kernel]
+        name, description = layer.copy(self._made[layer.name], copies)
+        self._made[layer.name] += 1
+        self._descriptions.append(description)
+        node = op_class(description.type_name)(inputs, rule)
+        node.set_friendly_name(name if copies > 1 else own_name)
+        return node
 
 
 def _with_constant_results_folded(program: Program) -> Program:
     """The plugin can't build a layer that reads only constants, so such a result is computed with the weights."""
     fixed, folded = set(program.resident), []
     for launch in program.launches:
-        if not launch.reads_sizes and fixed.issuperset(launch.inputs):
+        if not launch.sizes and fixed.issuperset(launch.inputs):
             fixed.add(launch.output)
             folded.append(launch)
     others = tuple(launch for launch in program.launches if launch.output not in fixed)
     return replace(program, setup=(*program.setup, *folded), launches=others)
 
 
-class _Lowering:
-    def __init__(self, op: MLIROp, name: str, device: Device, runs_in_f16: bool, keeps_ranks: bool) -> None:
-        self.exact_ranks = range(1 if keeps_ranks else 4, 5)
-        self.op, self.name, self.device, self.layers = op, name, device, list[Layer]()
-        interface, self.constants = op._stored.interface, constant_inputs(op)
+class _OpLowering:
+    sizes: OpSizes
+
+    def __init__(self, model: _ModelLowering, position: int) -> None:
+        self.model, self.position, self.node = model, position, model.survey.nodes[position]
+        self.sources, self.constants = model.survey.sources[position], constant_inputs(self.node)
+        interface, caches = self.node._stored.interface, model.survey.caches
         self.output_types = [
-            ov.Type.f16 if port.dtype.is_float and runs_in_f16 else plugin_type(port) for port in interface.outputs
+            ov.Type.f16 if port.dtype.is_float and model.runs_in_f16 else plugin_type(port)
+            for port in interface.outputs
         ]
         input_types = [
-            op.get_input_element_type(n) if n in self.constants or port.packed else plugin_type(port)
+            self.node.get_input_element_type(n) if n in self.constants or port.packed else plugin_type(port)
             for n, port in enumerate(interface.inputs)
         ]
         stored, written = (
             tuple(storage_type(port, type_, interface.name) for port, type_ in zip(ports, types, strict=True))
             for ports, types in ((interface.inputs, input_types), (interface.outputs, self.output_types))
         )
-        self.program = _with_constant_results_folded(
-            op._stored.compile(target_for(device), frozenset(self.constants), stored, written)
+        appended = (
+            (n, caches[p].axis) for n, (p, _) in enumerate(self.sources) if p in caches and caches[p].concat == p
         )
-        self.sizes = Sizes(self.program, op.input_values())
+        self.pitched = {n: axis for n, axis in appended if axis and interface.inputs[n].shape[axis].constant is None}
+        program = self.node._stored.compile(
+            target_for(model.device),
+            frozenset(self.constants),
+            stored,
+            written,
+            shared=shared_constants(self.node),
+            pitched=tuple(self.pitched.items()),
+        )
+        self.program = _with_constant_results_folded(program)
         self.buffers: dict[int, ov.Output] = {}
 
-    def run(self) -> list[ov.Output]:
-        for n, data in self._constant_data().items():
-            if n in self.program.outputs and data.size:
-                type_ = self.output_types[self.program.outputs.index(n)]
-                self.buffers[n] = ops.constant(data.view(type_.to_dtype())).output(0)
-            else:
-                self.buffers[n] = _flat(words_constant(data if data.size else np.zeros(4, np.uint8)).output(0))
-        for position, launch in enumerate(self.program.launches):
-            self.buffers[launch.output] = self._layer(position, launch)
-        return [
-            self._result(n, port) for n, port in zip(self.program.outputs, self.program.interface.outputs, strict=True)
-        ]
+    def run(self) -> None:
+        self.sizes = OpSizes(self.model.sizes, self.position, self.program.interface)
+        for n, axis in self.pitched.items():
+            self.buffers[n], pitch = edges.padded_along(self.sizes, self._converted(n), self._input_shape(n), axis)
+            self.sizes.define(pitch_of(n).symbol, pitch)
+        self._add_setup_results()
+        for number, launch in enumerate(self.program.launches):
+            self.buffers[launch.output] = self._layer(number, launch)
 
-    def _constant_data(self) -> dict[int, Bytes]:
+    def _add_setup_results(self) -> None:
         """What `setup` makes of the weights is computed here, once, and enters the model as constants."""
-        program, given = self.program, {n: raw_bytes(constant) for n, constant in self.constants.items()}
-        untouched = {n: given[n] for n in sorted(program.resident) if n in given}
+        program, device = self.program, self.model.device
+        given = {n: raw_bytes(constant) for n, constant in self.constants.items()}
         wanted = program.resident | {launch.output for launch in program.setup if launch.output in program.outputs}
-        prepared = prepare_constants(program, self.device, given, wanted - untouched.keys())
+        prepared = prepare_constants(program, device, given, wanted - given.keys())
         for n in sorted(prepared):
-            untouched[n] = np.empty(program.byte_size(n, SizeValues({})), np.uint8)
-            if untouched[n].size:
-                cl.enqueue_copy(self.device.queue, untouched[n], prepared.pop(n))
-        return untouched
+            data = np.empty(program.byte_size(n, SizeValues({})), np.uint8)
+            if data.size:
+                cl.enqueue_copy(device.queue, data, prepared.pop(n))
+            if n in program.outputs:
+                self.buffers[n] = ops.constant(data.view(self._output_type(n).to_dtype())).output(0)
+            else:
+                self.buffers[n] = edges.flat(words_constant(data if data.size else np.zeros(4, np.uint8)).output(0))
+
+    def _output_type(self, buffer: int) -> ov.Type:
+        return self.output_types[self.program.outputs.index(buffer)]
+
+    def _input_shape(self, number: int) -> Shape:
+        return self.model.survey.values[self.sources[number]].shape
+
+    def _converted(self, number: int) -> ov.Output:
+        port, value = self.program.interface.inputs[number], self.model.exact(self.sources[number])
+        is_fine = port.packed or value.get_element_type() in (plugin_type(port), ov.Type.f16)
+        return value if is_fine else ops.convert(value, plugin_type(port)).output(0)
 
     def _buffer(self, number: int) -> ov.Output:
         if number not in self.buffers:
-            port, elements = self.program.interface.inputs[number], self.program.buffers[number].elements
-            value = self.op.input_value(number)
-            if not port.packed and value.get_element_type() not in (plugin_type(port), ov.Type.f16):
-                value = ops.convert(value, plugin_type(port)).output(0)
-            if elements.constant is None:
-                # Never empty, as a side effect, which the plugin's custom layers couldn't take.
-                extra = ops.subtract(self.sizes.capacity(elements), self.sizes(elements))
-                value = ops.pad(ops.reshape(value, integers(-1), False), integers(0), extra, "constant").output(0)
-            self.buffers[number] = _flat(value)
+            self.buffers[number] = self._input(number)
         return self.buffers[number]
 
-    def _layer(self, position: int, launch: Launch) -> ov.Output:
-        program, kernel, buffer = self.program, launch.kernel, self.program.buffers[launch.output]
+    def _input(self, number: int) -> ov.Output:
+        source, shared = self.sources[number], self.model.inputs
+        if constant := self.constants.get(number):
+            if source not in shared:
+                data = raw_bytes(constant) if constant.get_byte_size() else np.zeros(4, np.uint8)
+                is_words = constant.get_element_type() == ov.Type.i32 and constant.get_byte_size()
+                shared[source] = edges.flat((constant if is_words else words_constant(data)).output(0))
+            return shared[source]
+        roomy = self.model.ops[source[0]].with_padding(source[1]) if source[0] in self.model.ops else None
+        if roomy and roomy.get_element_type() == plugin_type(self.program.interface.inputs[number]):
+            return roomy
+        return edges.padded(self.sizes, self._converted(number), self._input_shape(number))
+
+    def with_padding(self, output: int) -> ov.Output | None:
+        """A result as its layer wrote it, for an op that is sure to fail if this one does."""
+        port = (self.position, output)
+        origins = self.model.sizes.origins(port)
+        return self.buffers[self.program.outputs[output]] if origins and port not in origins else None
+
+    def result(self, output: int) -> ov.Output:
+        shape = tuple(map(self.sizes, self.program.interface.outputs[output].shape))
+        value = edges.cut_to_size(self.sizes, self.buffers[self.program.outputs[output]], shape)
+        readers = {reader.get_node().get_type_name() for reader in self.node.output(output).get_target_inputs()}
+        return value if readers.isdisjoint(("Result", "Convert")) else edges.detached(self.sizes, value, shape)
+
+    def _layer(self, number: int, launch: Launch) -> ov.Output:
+        program, sizes, buffer = self.program, self.sizes, self.program.buffers[launch.output]
+        is_result, groups = launch.output in program.outputs, sizes(launch.groups)
+        type_ = self._output_type(launch.output) if is_result else ov.Type.i32
+        if groups is ZERO:
+            return ops.constant(np.zeros((1, 1, 1, 1), np.float32 if type_.is_real() else type_.to_dtype())).output(0)
         inputs = [self._buffer(n) for n in launch.inputs]
-        if launch.groups is ZERO:
-            return _flat(integers(0).output(0))
-        is_result = launch.output in program.outputs
-        type_ = self.output_types[program.outputs.index(launch.output)] if is_result else ov.Type.i32
+        retyped = frozenset(n for n, value in enumerate(inputs) if value.get_element_type().is_real())
+        if launch.sizes:
+            inputs.append(sizes.vector([sizes.holds, *map(sizes, launch.sizes)]).output(0))
+        positions, factor = edges.positions_of(sizes(buffer.elements))
+        room = sizes.room(positions, factor, is_padded=False)
+        grows = isinstance(room, Capacity)
+        if isinstance(room, Capacity):
+            inputs.append(sizes.oracle.carrier(room))
         rule = OutputRule(
             type_name(type_),
-            self.sizes.least_elements(buffer.elements) * (2 if buffer.dtype is DType.I64 else 1),
+            factor * (room if isinstance(room, int) else 1) * (2 if buffer.dtype is DType.I64 else 1),
             elements_an_item=1 if is_result else max(32 // buffer.dtype.bits, 1),
+            grows=grows,
         )
-        if launch.reads_sizes:
-            inputs.append(self.sizes.tensor(buffer.elements))
-            rule = replace(rule, failures=self.sizes.failures)
-        elif (
-            is_result and not program.interface.checks
-        ):  # a Reshape between a layer and a model's output would cost a copy
-            shape = static_shape(program.interface.outputs[program.outputs.index(launch.output)])
-            rule = replace(rule, exact_shape=shape if len(shape) in self.exact_ranks else None)
-        if launch.groups.constant is None:
-            large = SizeValues({source.symbol: _LARGE_SIZE for source in program.interface.sizes})
-            each = max(large(buffer.elements) // max(large(launch.groups), 1), 1)
-            rule = replace(
-                rule, elements_a_group=each, least_groups=_LEAST_GROUPS_A_UNIT * self.device.info.compute_units
-            )
-        retyped = frozenset(n for n, value in enumerate(inputs) if value.get_element_type().is_real())
-        is_wide = any((extent.constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges)
-        is_dynamic = launch.reads_sizes or any(value.get_partial_shape().is_dynamic for value in inputs)
-        layer = Layer(
-            kernel, program.interface.name, retyped, launch.groups.constant, is_wide, is_dynamic, launch.reads_sizes
-        )
-        self.layers.append(layer)
-        node = op_class(layer.type_name)(inputs, rule)
-        node.set_friendly_name(f"{self.name}_{position}_{kernel.kind}")
+        if groups.constant is None:
+            least, most = (self.model.device.info.compute_units * n for n in _GROUPS_A_UNIT)
+            rule = replace(rule, elements_a_group=self._elements_a_group(launch), groups=(least, most))
+        elif is_result and sizes.holds is ONE:  # a Reshape between a layer and a model's output would cost a copy
+            shape = [
+                sizes(e).constant or 0 for e in program.interface.outputs[program.outputs.index(launch.output)].shape
+            ]
+            rule = replace(rule, exact_shape=tuple(shape) if len(shape) in self.model.exact_ranks else None)
+        is_wide = any((sizes(extent).constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges)
+        name = program.interface.name
+        layer = Layer(launch.kernel, name, retyped, groups.constant, is_wide, grows, bool(launch.sizes))
+        own_name = f"{identifier(self.node.get_friendly_name())}_{self.position}_{number}_{launch.kernel.kind}"
+        node = self.model.node(layer, inputs, rule, own_name)
         # The plugin retypes what reads a float, but not our output, so it needs a Convert to work on.
-        return (
-            ops.convert(node, ov.Type.f32, name=f"{node.get_friendly_name()}_result") if type_.is_real() else node
-        ).output(0)
+        return (ops.convert(node, ov.Type.f32, name=f"{own_name}_result") if type_.is_real() else node).output(0)
 
-    def _result(self, number: int, port: Port) -> ov.Output:
-        value, elements = self.buffers[number], self.program.buffers[number].elements
-        if elements is ZERO:
-            zero = ops.constant(0, plugin_type(port))
-            return ops.broadcast(zero, self.sizes.shape(port.shape)).output(0)
-        sizes, is_static = self.sizes, elements.constant is not None
-        may_fail = bool(self.program.interface.checks)
-        if is_static and not may_fail and value.get_partial_shape() == ov.PartialShape(list(static_shape(port))):
-            return value
-        if not is_static or may_fail or value.get_partial_shape().is_dynamic:
-            flat, count = ops.reshape(value, integers(-1), False), sizes.unless_failed(sizes(elements))
-            value = ops.strided_slice(flat, integers(0), count, integers(1), [0], [0]).output(0)
-            if is_static and may_fail:
-                filler = ops.constant(math.nan if port.dtype.is_float else 0, value.get_element_type())
-                value = ops.concat([value, ops.broadcast(filler, ops.subtract(sizes(elements), count))], 0).output(0)
-        extents = [sizes(e) if e.constant is not None else sizes.unless_failed(sizes(e)) for e in port.shape]
-        return ops.reshape(value, ops.concat(extents, 0) if extents else integers(), False).output(0)
-
-
-def _flat(value: ov.Output) -> ov.Output:
-    return ops.reshape(value, integers(1, 1, 1, -1), False).output(0)
+    def _elements_a_group(self, launch: Launch) -> int:
+        elements: Expr = self.program.buffers[launch.output].elements
+        large = SizeValues(dict.fromkeys(elements.symbols | launch.groups.symbols, _LARGE_SIZE))
+        return max(large(elements) // max(large(launch.groups), 1), 1)

@@ -1,165 +1,182 @@
-"""Dynamic sizes inside the plugin's graph.
+"""The sizes of all tensors in a model, in terms of the few from which the rest follow.
 
-The plugin builds a custom layer again for each new shape. So layers see only flat buffers, padded to a capacity
-that doubles when it is outgrown, and read the true sizes from a small tensor. Shape inference can't read that
-tensor's values, so its *shape* tells the rest: [doublings + 1, failed check + 1, 1, number of sizes].
-
-A failed check mustn't raise: after any exception in a run, the plugin silently uses stale shapes in later ones.
-So the cause is logged, the kernels return at once, and the results are empty.
+Ops whose sizes follow from the same tensors share one oracle, so a decoder needs few, however many layers it has.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 
-import numpy as np
 import openvino as ov
-import openvino.opset13 as ops
 
-from ov_mlir_ext._errors import CompileError
-from ov_mlir_ext._program import Program
-from ov_mlir_ext._symbolic import LARGEST_SIZE, Expr, Symbol, equal, from_atom, maximum
-from ov_mlir_ext._translator import Translator
-
-_MOST_PATHS = 2**20  # through the nodes that compute sizes; the plugin takes time and memory for each
-_LEAST_CAPACITY = 64
-_MOST_IDLE_ELEMENTS = 2**24  # the least capacity shrinks where one position is a large tensor by itself
-
-
-def integers(*values: int) -> ov.Node:
-    return ops.constant(np.array(values, np.int32))
-
-
-class Sizes(Translator[ov.Node]):
-    """Expressions as native nodes of one i32 element each, which the plugin runs on the host when a shape changes."""
-
-    def __init__(self, program: Program, inputs: Sequence[ov.Output]) -> None:
-        super().__init__()
-        self._program, self._inputs = program, inputs
-        self._sources = {source.symbol: source for source in program.interface.sizes}
-        self._doublings: dict[Expr, ov.Node] = {}
-        self._tensors: dict[Expr | None, ov.Output] = {}
-        self._largest_factor: dict[Expr, int] = {}
-        for buffer in program.buffers:
-            if buffer.elements.constant is None:
-                positions = _positions(buffer.elements)
-                self._largest_factor[positions] = max(self._largest_factor.get(positions, 1), buffer.elements.factor)
-
-    def constant(self, value: int) -> ov.Node:
-        return integers(max(-LARGEST_SIZE, min(value, LARGEST_SIZE)))
-
-    def symbol(self, symbol: Symbol) -> ov.Node:
-        source = self._sources[symbol]
-        return ops.gather(ops.shape_of(self._inputs[source.input], "i32"), integers(source.axis), 0)
-
-    def apply(self, function: str, *arguments: Expr) -> ov.Node:
-        """Each operand is used as few times as can be: the plugin's work grows with the paths through these nodes."""
-        first, *others = map(self, arguments)
-        match function:
-            case "floordiv":
-                divisor = others[0] if arguments[1].bounds[0] > 0 else self(_never_zero(arguments[1]))
-                if min(argument.bounds[0] for argument in arguments) < 0:  # the plugin may round towards zero
-                    first = ops.subtract(first, ops.floor_mod(first, divisor))
-                return ops.divide(first, divisor)
-            case "select":
-                return ops.gather(ops.concat(others[::-1], 0), first, 0)
-            case "zero":
-                return ops.gather(integers(0, 1, 0), ops.clamp(self(arguments[0] + 1), 0, 2), 0)
-            case "nonnegative":
-                return _is_positive(self(arguments[0] + 1))
-            case "min" | "max" if any(len(e.terms) == 1 and e.atom is None and e.constant is None for e in arguments):
-                # The plugin would rewrite max(x, k * x) to a PRelu, which fails on integers.
-                excess = ops.maximum(self(arguments[0] - arguments[1]), self(0))
-                return ops.subtract(first, excess) if function == "min" else ops.add(others[0], excess)
-        return {"add": ops.add, "mul": ops.multiply, "min": ops.minimum, "max": ops.maximum}[function](first, *others)
-
-    def shape(self, extents: Sequence[Expr]) -> ov.Node:
-        return ops.concat([self(extent) for extent in extents], 0) if extents else integers()
-
-    def least_elements(self, elements: Expr) -> int:
-        if elements.constant is not None:
-            return elements.constant
-        return elements.factor * self._least_positions(_positions(elements))
-
-    def _least_positions(self, positions: Expr) -> int:
-        room = max(_MOST_IDLE_ELEMENTS // self._largest_factor[positions], 1)
-        return min(_LEAST_CAPACITY, 1 << room.bit_length() - 1)
-
-    def _steps(self, positions: Expr) -> list[int]:
-        least = self._least_positions(positions)
-        return [least << n for n in range(32 - least.bit_length())]
-
-    def doublings(self, elements: Expr) -> ov.Node:
-        positions = _positions(elements)
-        if positions not in self._doublings:
-            outgrown = _is_positive(ops.subtract(self(positions), integers(*self._steps(positions)[:-1])))
-            self._doublings[positions] = ops.reduce_sum(outgrown, integers(0), keep_dims=True)
-        return self._doublings[positions]
-
-    def capacity(self, elements: Expr) -> ov.Node:
-        positions = ops.gather(integers(*self._steps(_positions(elements))), self.doublings(elements), 0)
-        return ops.multiply(positions, self(elements.factor))
-
-    @property
-    def failures(self) -> list[str]:
-        """Last check first, since the largest number wins and the first failure is the one to tell."""
-        interface = self._program.interface
-        return [f"{interface.name}: {check.message}" for check in reversed(interface.checks)]
-
-    @cached_property
-    def _failure_plus_one(self) -> ov.Node:
-        holds = [check.holds for check in reversed(self._program.interface.checks)]
-        if not holds:
-            return self(1)
-        numbers = ops.multiply(ops.subtract(self(1), self.shape(holds)), integers(*range(1, len(holds) + 1)))
-        return ops.add(ops.reduce_max(numbers, integers(0), keep_dims=True), self(1))
-
-    def unless_failed(self, value: ov.Node) -> ov.Node:
-        """Zeros, if a check has failed."""
-        return ops.multiply(value, self._all_hold) if self._program.interface.checks else value
-
-    @cached_property
-    def _all_hold(self) -> ov.Node:
-        return _is_positive(ops.subtract(self(2), self._failure_plus_one))
-
-    @cached_property
-    def _for_kernels(self) -> ov.Node:
-        """All -1 if a check has failed."""
-        return ops.subtract(
-            self.unless_failed(self.shape([from_atom(symbol) + 1 for symbol in self._sources])), self(1)
-        )
-
-    def tensor(self, elements: Expr) -> ov.Output:
-        """The last input of a layer that writes this many elements."""
-        key = None if elements.constant is not None else _positions(elements)
-        if key not in self._tensors:
-            rows = self(1) if key is None else ops.add(self.doublings(elements), self(1))
-            shape = ops.concat([rows, self._failure_plus_one, integers(1, len(self._sources))], 0)
-            self._tensors[key] = ops.broadcast(self._for_kernels, shape).output(0)
-            if _paths_to(shape, {}) > _MOST_PATHS:
-                raise CompileError(
-                    f"{self._program.interface.name}: its dynamic sizes depend on one another in too many ways for the "
-                    "GPU plugin. Make some of them static with Model.reshape."
-                )
-        return self._tensors[key]
+from ov_mlir_ext._errors import CompileError, InputError
+from ov_mlir_ext._op import MLIROp
+from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Check, Interface
+from ov_mlir_ext._shapes import Shape, broadcasts_to
+from ov_mlir_ext._symbolic import (
+    LARGEST_SIZE,
+    ONE,
+    ZERO,
+    Atom,
+    Expr,
+    Symbol,
+    broadcast,
+    call,
+    equal,
+    from_atom,
+    product,
+    total,
+    variable,
+)
+from ov_mlir_ext.converters.survey import PortKey, survey
+from ov_mlir_ext.gpu_plugin.capacity import Capacity
+from ov_mlir_ext.gpu_plugin.config_file import Description
+from ov_mlir_ext.gpu_plugin.oracle import HOLDS, Oracle, integers
 
 
-def _paths_to(node: ov.Node, counted: dict[int, int]) -> int:
-    if node.get_instance_id() not in counted:
-        sources = [] if node.get_type_name() == "ShapeOf" else node.input_values()
-        counted[node.get_instance_id()] = sum(_paths_to(source.get_node(), counted) for source in sources) or 1
-    return counted[node.get_instance_id()]
+def _binding(interface: Interface, shapes: Sequence[Shape]) -> dict[Symbol, Expr]:
+    return {source.symbol: shapes[source.input][source.axis] for source in interface.sizes}
 
 
-def _is_positive(value: ov.Node) -> ov.Node:
-    """1 or 0. After a comparison the plugin computes on the device, and shape inference doesn't wait for that."""
-    return ops.clamp(value, 0, 1)
+def _with_broadcasts(value: Expr, checks: list[Expr]) -> Expr:
+    """MLIR spells a broadcast size as a select, and nested ones would grow with each op of the model.
+
+    The two agree only for sizes that do broadcast, so `checks` gets that condition.
+    """
+
+    def restored(atom: Atom) -> Expr:
+        if isinstance(atom, Symbol):
+            return from_atom(atom)
+        arguments = [_with_broadcasts(argument, checks) for argument in atom.arguments]
+        if atom.function != "select" or atom.arguments[0] is not equal(atom.arguments[2], 1):
+            return call(atom.function, *arguments)
+        whole = broadcast(*arguments[1:])
+        checks.extend(broadcasts_to(part, whole) for part in arguments[1:])
+        return whole
+
+    return total(product(map(restored, atoms)) * k for atoms, k in value.terms)
 
 
-def _never_zero(divisor: Expr) -> Expr:
-    return maximum(divisor, 1) if divisor.bounds[0] >= 0 else divisor + equal(divisor, 0)
+def _output_shapes(node: ov.Node, shapes: list[Shape]) -> list[Shape] | None:
+    if not isinstance(node, MLIROp):
+        return None
+    interface, done = node._stored.interface, dict[Expr, Expr]()
+    values = _binding(interface, shapes)
+    return [
+        tuple(_with_broadcasts(extent, []).substitute(values, done) for extent in port.shape)
+        for port in interface.outputs
+    ]
 
 
-def _positions(elements: Expr) -> Expr:
-    return elements // elements.factor
+class ModelSizes:
+    def __init__(self, model: ov.Model) -> None:
+        self.survey = survey(model, _output_shapes)
+        self.replaced: dict[PortKey, ov.Output] = {}
+        self.capacities: dict[tuple[Expr, bool], Capacity] = {}
+        self.checks: dict[Expr, str] = {}
+        self._oracles: dict[frozenset[PortKey], Oracle] = {}
+        self._bounds = {HOLDS.symbol: HOLDS}
+        for symbol, port in self.survey.size_origins.items():
+            declared = self.survey.output(port).get_partial_shape()
+            for extent, dimension in zip(self.survey.values[port].shape, declared, strict=False):
+                if extent.atom is symbol and dimension.get_max_length() >= 0:
+                    self._bounds[symbol] = variable(symbol.name, dimension.get_max_length() + 1)
+        self._roots = self._find_roots()
+
+    def _find_roots(self) -> list[frozenset[PortKey]]:
+        """For an op, the tensors whose sizes decide its own. Any node passes on those of the ops before it.
+
+        So an op knows when one before it has failed, and its inputs aren't of the size that we worked out.
+        """
+        found, survey_ = list[frozenset[PortKey]](), self.survey
+        for node, sources in zip(survey_.nodes, survey_.sources, strict=True):
+            roots: set[PortKey] = set()
+            for port in (port for port in sources if port in survey_.values):
+                own = self.origins(port)
+                roots.update(own if isinstance(node, MLIROp) else (), () if own <= {port} else found[port[0]])
+            found.append(frozenset(roots))
+        return found
+
+    def origins(self, port: PortKey) -> set[PortKey]:
+        """The tensors whose sizes this one's follow from."""
+        return {self.survey.size_origins[s] for extent in self.survey.values[port].shape for s in extent.symbols}
+
+    def roots(self, position: int) -> frozenset[PortKey]:
+        return self._roots[position]
+
+    def largest(self, value: Expr) -> int | None:
+        """If the model bounds all the sizes in it."""
+        return int(value.substitute(self._bounds).bounds[1]) if value.symbols <= self._bounds.keys() else None
+
+    def oracle(self, roots: frozenset[PortKey]) -> Oracle:
+        if roots not in self._oracles:
+            ports, origins = sorted(roots), self.survey.size_origins
+            sources = {
+                extent.symbol: (n, axis)
+                for n, port in enumerate(ports)
+                for axis, extent in enumerate(self.survey.values[port].shape)
+                if isinstance(extent.atom, Symbol) and origins[extent.atom] == port
+            }
+            self._oracles[roots] = Oracle([self.replaced.get(p) or self.survey.output(p) for p in ports], sources)
+        return self._oracles[roots]
+
+    def finish(self) -> list[Description]:
+        for oracle in self._oracles.values():
+            own = oracle.questions
+            own.checks = {
+                holds: own.checks.get(holds, "") for holds in self.checks if holds.symbols <= own.sources.keys()
+            }
+        return [d for n, oracle in enumerate(self._oracles.values()) for d in oracle.finish(f"mlir_sizes_{n}")]
+
+
+class OpSizes:
+    """What one op's lowering asks. Calling it puts an expression of the op's function in terms of the model."""
+
+    def __init__(self, model: ModelSizes, position: int, interface: Interface) -> None:
+        self._model, self._done = model, dict[Expr, Expr]()
+        sources = model.survey.sources[position]
+        if any(port not in model.survey.values for port in sources):
+            raise CompileError(f"{interface.name}: inside the GPU plugin, each input must have a static rank")
+        self._values = _binding(interface, [model.survey.values[port].shape for port in sources])
+        self.oracle = model.oracle(model.roots(position))
+        self.holds = HOLDS if model.roots(position) else ONE
+        checks, implied = list(interface.checks), list[Expr]()
+        for extent in (extent for port in interface.outputs for extent in port.shape):
+            _with_broadcasts(extent, implied)
+        for check in checks + [Check(holds, "the shapes of its inputs don't broadcast") for holds in implied]:
+            if (holds := self(check.holds)) is ZERO:
+                raise InputError(f"{interface.name}: {check.message}")
+            if holds is not ONE:
+                message = model.checks.setdefault(holds, f"{interface.name}: {check.message}")
+                self.oracle.questions.checks[holds] = message
+
+    def __call__(self, value: Expr) -> Expr:
+        return value.substitute(self._values, self._done)
+
+    def define(self, symbol: Symbol, value: Expr) -> None:
+        self._values[symbol] = value
+
+    def largest(self, value: Expr) -> int | None:
+        return self._model.largest(value)
+
+    def vector(self, values: Iterable[Expr]) -> ov.Node:
+        """An i32 vector of 0 and then the values."""
+        own = list(values)
+        if all(value.constant is not None for value in own):
+            return integers(0, *(value.constant or 0 for value in own))
+        limits = (self.largest(value) for value in own)
+        return self.oracle.ask(own, [LARGEST_SIZE if limit is None else limit for limit in limits])
+
+    def flat_shape(self, elements: Expr) -> ov.Node:
+        return self.oracle.flat_shape(elements) if elements.constant is None else integers(1, 1, 1, elements.constant)
+
+    def room(self, positions: Expr, factor: int, is_padded: bool) -> Capacity | int:
+        """For `factor` elements at each position. It is a number where the model's bounds allow."""
+        largest = self.largest(positions)
+        if largest is not None and (positions.constant is not None or largest * factor <= NARROW_INDEX_LIMIT):
+            return max(largest, 1)
+        known = self._model.capacities
+        capacity = known.setdefault((positions, is_padded), Capacity(positions, is_padded, f"capacity{len(known)}"))
+        capacity.hold(factor)
+        self.oracle.questions.capacities[capacity] = None
+        return capacity

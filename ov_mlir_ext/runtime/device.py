@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -22,6 +23,10 @@ Bytes = npt.NDArray[np.uint8]
 
 _SMALLEST_BUFFER = 64  # OpenCL has no empty buffers
 _HEADROOM = 1.5
+
+
+def _sizes_buffer(context: cl.Context, sizes: tuple[int, ...]) -> cl.Buffer:
+    return cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.array(sizes, np.int32))
 
 
 class Device:
@@ -39,6 +44,7 @@ class Device:
         self._largest_buffer: int = queue.device.max_mem_alloc_size
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
         self._scratch: dict[int, cl.Buffer] = {}
+        self.sizes = lru_cache(maxsize=256)(partial(_sizes_buffer, self.context))
 
     @classmethod
     def of(cls, queue: cl.CommandQueue) -> Device:

@@ -23,7 +23,9 @@ Shapes = tuple[tuple[int, ...], ...]
 @dataclass(frozen=True)
 class _Step:
     kernel: cl.Kernel
-    buffers: tuple[int, ...]
+    inputs: tuple[int, ...]
+    sizes: tuple[cl.Buffer, ...]
+    output: int
     global_size: tuple[int]
     local_size: tuple[int]
 
@@ -35,30 +37,29 @@ class Plan:
     output_shapes: Shapes
     byte_sizes: tuple[int, ...]
     steps: tuple[_Step, ...]
-    sizes: cl.Buffer | None
     slots: dict[frozenset[int], tuple[dict[int, int], list[int]]]
 
 
-_SIZES = -1
-
-
 def _steps(device: Device, launches: Sequence[Launch], values: SizeValues, wide_index: bool) -> tuple[_Step, ...]:
+    """Builds the kernels that these sizes don't need too, so that no later shape waits for one."""
     kernels = device.build((launch.kernel for launch in launches), wide_index)
     return tuple(
         _Step(
             kernels[launch.kernel],
-            (*launch.inputs, *[_SIZES] * launch.reads_sizes, launch.output),
-            (values(launch.groups) * launch.kernel.group_size,),
+            launch.inputs,
+            (device.sizes(tuple(map(values, launch.sizes))),) if launch.sizes else (),
+            launch.output,
+            (groups * launch.kernel.group_size,),
             (launch.kernel.group_size,),
         )
         for launch in launches
-        if values(launch.groups)
+        if (groups := values(launch.groups))
     )
 
 
 def _enqueue(device: Device, step: _Step, buffers: Mapping[int, cl.Buffer]) -> cl.Event:
     device.keep_order()
-    step.kernel.set_args(*[buffers[n] for n in step.buffers])
+    step.kernel.set_args(*[buffers[n] for n in step.inputs], *step.sizes, buffers[step.output])
     return cl.enqueue_nd_range_kernel(device.queue, step.kernel, step.global_size, step.local_size)
 
 
@@ -94,12 +95,10 @@ def prepare_constants(
 def _plan(program: Program, device: Device, shapes: Shapes) -> Plan:
     interface = program.interface
     values = interface.bind(shapes)
-    sizes = np.array([shapes[source.input][source.axis] for source in interface.sizes], np.int32)
     return Plan(
         output_shapes=tuple(tuple(map(values, port.shape)) for port in interface.outputs),
         byte_sizes=tuple(program.byte_size(n, values) for n in range(len(program.buffers))),
         steps=_steps(device, program.launches, values, program.needs_wide_index(values)),
-        sizes=cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=sizes) if sizes.size else None,
         slots={},
     )
 
@@ -124,8 +123,6 @@ class Executable:
                 raise InputError(f"a device buffer has {buffer.size} bytes, but its tensor needs {plan.byte_sizes[n]}")
         slots, capacities = self._slots(plan, frozenset(buffers))
         buffers |= self._resident
-        if plan.sizes is not None:
-            buffers[_SIZES] = plan.sizes
         copies = [
             (n, data[: plan.byte_sizes[n]]) for n, data in ports.items() if isinstance(data, np.ndarray) and data.size
         ]

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._shapes import binding
 from ov_mlir_ext._symbolic import ONE, ZERO, Expr, ceil_divide, less, maximum, minimum
-from ov_mlir_ext.compiler.kernels import Attention, with_scalars
+from ov_mlir_ext.compiler.kernels import Attention, substituted
 from ov_mlir_ext.compiler.runs import lane_of, run_width
 from ov_mlir_ext.compiler.scalar import PRODUCT, Scalar
 from ov_mlir_ext.compiler.schedules.builder import Registers, Val
 from ov_mlir_ext.compiler.schedules.evaluate import LOG2_E, KernelBuilder, at, held, store_at
-from ov_mlir_ext.compiler.schedules.sizing import fastest, power_of_two_above, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.sizing import fitting, power_of_two_above, tiles_over, time_of, typical
 from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
@@ -63,12 +64,14 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
             and unit.group_size <= b.target.max_group_size
         )
 
-    return fastest(
-        b,
-        filter(fits, tilings_for(b.target, kernel.operand_type).attention),
-        groups=lambda tiling: typical(kernel.batch.extent, 4) * tiles_over(typical(kernel.row.extent), tiling.rows),
-        area=lambda tiling: tiling.rows,
-    )
+    def time(tiling: Tiling) -> float:
+        groups = typical(kernel.batch.extent, 4) * tiles_over(typical(kernel.row.extent), tiling.rows)
+        return time_of(b, tiling, groups, tiling.rows)
+
+    tilings = tilings_for(b.target, kernel.operand_type)
+    if kernel.split:
+        return min(fitting(b, filter(fits, tilings.decoding + tilings.attention)), key=lambda tiling: tiling.rows)
+    return min(fitting(b, filter(fits, tilings.attention)), key=time)
 
 
 def _plain_scale(score: Scalar) -> float | None:
@@ -148,15 +151,27 @@ class _RunningSoftmax:
                 total += self._weight(sinks[r] * LOG2_E if self.plain_scale else sinks[r], self._finite(self.top[r]))
             result.scale_row(r, b.select(total.equals(0), 0, 1 / total))  # a query that sees no key gives zeros
 
+    def store_statistics(self, result: Accumulator, row: Expr, first_row: Expr, offset: Expr) -> None:
+        """In place of `normalise`. All work-items that share a row store the same."""
+        b = self.b
+        self.unit.combine_rows(self.sums, "arith.addf")
+        for r in result.rows():
+            for _ in b.when(less(first_row + result.row(r), row.extent)):
+                own = offset.substitute(binding([row], [b.pin(first_row + result.row(r), row.extent)]))
+                b.output.store(own, self.top[r][0] * (1 / LOG2_E if self.plain_scale else 1))
+                b.output.store(own + 1, self.sums[r][0])
+
 
 def build(b: KernelBuilder, kernel: Attention) -> None:
     tiling = _choose_tiling(b, kernel)
     unit, row_tiles = make_unit(b, kernel.operand_type, tiling), ceil_divide(kernel.row.extent, tiling.rows)
-    for group in b.work_groups(kernel.batch.extent * row_tiles, unit.group_size):
-        batch, tile = _place(b, kernel, group, row_tiles)
-        unit.live_rows = kernel.row.extent - tile * tiling.rows
-        own = with_scalars(kernel, partial(at, variables=[kernel.batch], indices=[batch]))
-        _store(b, own, unit, _attend(b, own, unit, tiling, tile * tiling.rows), batch, tile * tiling.rows)
+    part = kernel.split.part if kernel.split else ZERO
+    for group in b.work_groups(kernel.batch.extent * row_tiles * part.extent, unit.group_size):
+        batch, tile = _place(b, kernel, b.pin(group // part.extent, kernel.batch.extent * row_tiles), row_tiles)
+        own_part, first_row = b.pin(group % part.extent, part.extent), tile * tiling.rows
+        unit.live_rows = kernel.row.extent - first_row
+        own = substituted(kernel, binding([kernel.batch, part], [batch, own_part]))
+        _store(b, own, unit, _attend(b, own, unit, tiling, first_row), first_row)
 
 
 def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) -> tuple[Expr, Expr]:
@@ -177,10 +192,11 @@ def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) ->
 
 def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, first_row: Expr) -> Accumulator:
     layouts, (query, key, value) = _layouts(kernel, unit, tiling), _operands(kernel)
-    keys = TileCopy(b, key, Tile.allocate(b, layouts.key, tiling.stages), (ZERO, ZERO), (tiling.columns, 0))
-    values = TileCopy(b, value, Tile.allocate(b, layouts.value, tiling.stages), (ZERO, ZERO), (0, tiling.columns))
     all_steps = ceil_divide(kernel.position.extent, tiling.columns)
-    steps = minimum(all_steps, ceil_divide(first_row + tiling.rows, tiling.columns)) if kernel.causal else all_steps
+    first_step, steps = _steps(b, kernel, all_steps, ceil_divide(first_row + tiling.rows, tiling.columns))
+    start, stages = first_step * tiling.columns, tiling.stages
+    keys = TileCopy(b, key, Tile.allocate(b, layouts.key, stages), (start, ZERO), (tiling.columns, 0))
+    values = TileCopy(b, value, Tile.allocate(b, layouts.value, stages), (ZERO, start), (0, tiling.columns))
     pipeline, query_tile = Pipeline(b, [keys, values], steps, all_steps, tiling.stages), Tile.allocate(b, layouts.query)
     pipeline.prime(once=[TileCopy(b, query, query_tile, (first_row, ZERO))])
     if tiling.holds_query:
@@ -191,7 +207,7 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
     plain_scale = _plain_scale(kernel.score) if unit.dtype is not DType.F32 else None
     softmax = _RunningSoftmax(b, unit, result, plain_scale)
     for step in b.loop(steps, unroll=1):
-        first_key, stage = b.pin(step, all_steps) * tiling.columns, pipeline.stage(step)
+        first_key, stage = b.pin(first_step + step, all_steps) * tiling.columns, pipeline.stage(step)
         pipeline.arrive(step)
         scores = unit.accumulator(layouts.query, layouts.key)
         unit.multiply(scores, queries, keys.tile.at_stage(stage))
@@ -203,8 +219,20 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
         unit.multiply(result, unit.as_operand(scores), values.tile.at_stage(stage))
         pipeline.finish_ahead(step)
     pipeline.drain()
-    softmax.normalise(result, _sinks(b, kernel, result, first_row))
+    if kernel.split:
+        softmax.store_statistics(result, kernel.row, first_row, kernel.split.offset)
+    else:
+        softmax.normalise(result, _sinks(b, kernel, result, first_row))
     return result
+
+
+def _steps(b: KernelBuilder, kernel: Attention, all_steps: Expr, to_diagonal: Expr) -> tuple[Expr, Expr]:
+    """The first of the work-group's steps through the keys, and their number."""
+    if kernel.split is None:
+        return ZERO, minimum(all_steps, to_diagonal) if kernel.causal else all_steps
+    part = kernel.split.part
+    first, end = (b.pin(n * all_steps // part.extent, all_steps + 1) for n in (part, part + 1))
+    return first, b.pin(end - first, all_steps + 1)
 
 
 def _nearest_row(b: KernelBuilder, kernel: Attention, row: Expr) -> Expr:
@@ -248,10 +276,13 @@ def _sinks(b: KernelBuilder, kernel: Attention, result: Accumulator, first_row: 
     return sinks
 
 
-def _store(b: KernelBuilder, kernel: Attention, unit: Unit, result: Accumulator, batch: Expr, first_row: Expr) -> None:
+def _store(b: KernelBuilder, kernel: Attention, unit: Unit, result: Accumulator, first_row: Expr) -> None:
     rows, columns = kernel.row.extent, kernel.column.extent
-    for tile_row, column, run in unit.results(result, run_width(columns, 16)):
+    for tile_row, column, runs in unit.results([result], run_width(columns, 16)):
+        width = runs[0].width
         for _ in b.when(less(first_row + tile_row, rows) * less(column, columns)):
-            start = b.pin(column // run.width, columns // run.width) * run.width
-            place = [batch, b.pin(first_row + tile_row, rows), start + lane_of(run.width)]
-            b.write(store_at(kernel.store, [kernel.batch, kernel.row, kernel.column], place, run), run.width, ONE)
+            place = [
+                b.pin(first_row + tile_row, rows),
+                b.pin(column // width, columns // width) * width + lane_of(width),
+            ]
+            b.write(store_at(kernel.store, [kernel.row, kernel.column], place, runs), width, ONE)

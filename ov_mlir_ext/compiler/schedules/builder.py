@@ -28,6 +28,7 @@ from ov_mlir_ext._translator import Translator
 from ov_mlir_ext.compiler import mlir
 from ov_mlir_ext.compiler.arguments import Request
 from ov_mlir_ext.compiler.mlir import ir
+from ov_mlir_ext.compiler.size_names import own_size
 from ov_mlir_ext.compiler.targets import Target
 
 FULLY = 0
@@ -140,7 +141,8 @@ class Builder(Translator[Val]):
     def __init__(self, kind: str, request: Request, target: Target) -> None:
         super().__init__()
         self.kind, self.request, self.target = kind, request, target
-        self.group_size, self.thread, self.groups = 1, ZERO, ZERO
+        self.group_size, self.thread, self.groups = 0, ZERO, ZERO  # the first schedule to start sets the size
+        self._condition = ONE
         self.scoped: list[dict[Any, Val]] = [self.known]
         self._symbols: dict[Symbol, Val] = {}
         self._ages: dict[Symbol, int] = {}
@@ -153,6 +155,7 @@ class Builder(Translator[Val]):
         self._entry = self._function.regions[0].blocks.append(*map(self._buffer_type, dtypes))
         self._block = self._entry
         *self.inputs, self.output = (Memory(self, v, t) for v, t in zip(self._entry.arguments, dtypes, strict=True))
+        self._load_sizes()
 
     def finish(self) -> Scheduled:
         self.statement("func.return", [])
@@ -165,7 +168,7 @@ class Builder(Translator[Val]):
             self.module,
             inputs,
             self.request.output,
-            self.group_size,
+            self.group_size or 1,
             self.groups,
             self._local_peak,
             reads_sizes=self._sizes is not None,
@@ -366,14 +369,20 @@ class Builder(Translator[Val]):
         if not self.target.is_serial:
             self.statement("gpu.barrier", [])
 
+    def alternative(self, condition: Expr) -> Iterator[None]:
+        """One of several schedules in a kernel, of which the sizes pick at most one. They share local memory."""
+        outer, self._condition, self._local_top = self._condition, self._condition * condition, 0
+        yield from self.when(condition)
+        self._condition = outer
+
     def work_groups(self, count: Expr, size: int) -> Iterator[Expr]:
         """The kernel's outermost loop. With a dynamic count, however many groups were launched share the work."""
-        self.groups, self.group_size = count, size
-        self._load_sizes()
+        assert self.group_size in (0, size)
+        self.groups, self.group_size = self.groups + self._condition * count, size
         x = ir.Attribute.parse("#gpu.dim<x>")
         self.thread = self.pin(self.op("gpu.thread_id", [], DType.INDEX, dimension=x), size)
         group = self.op("gpu.block_id", [], DType.INDEX, dimension=x)
-        if count.constant is not None:
+        if (self._condition * count).constant is not None:
             yield from [] if count is ZERO else [self.pin(group, count)]
             return
         stride = self.op("gpu.grid_dim", [], DType.INDEX, dimension=x)
@@ -386,8 +395,10 @@ class Builder(Translator[Val]):
         if self.request.sizes:
             argument = self._entry.add_argument(self._buffer_type(DType.I32), ir.Location.current)
             self._sizes = Memory(self, argument, DType.I32)
-            for position, symbol in enumerate(self.request.sizes):
-                self._symbols[symbol] = self.op("arith.index_cast", [self._sizes.load(expr(position))], DType.INDEX)
+            for n in range(self.request.sizes):
+                self._symbols[own_size(n).symbol] = self.op(
+                    "arith.index_cast", [self._sizes.load(expr(n))], DType.INDEX
+                )
 
     # Memory
 

@@ -1,95 +1,115 @@
-"""The contraction kernel: a work-group multiplies its way along one tile of the result."""
+"""The contraction kernel: a work-group multiplies its way along one tile of the result.
+
+Where the number of rows is known only at run time, the kernel holds a schedule for each range of it.
+"""
 
 from __future__ import annotations
 
-from ov_mlir_ext._dtypes import DType
+import math
+
 from ov_mlir_ext._shapes import unflatten
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, ceil_divide, less, product
-from ov_mlir_ext.compiler.kernels import Contraction
-from ov_mlir_ext.compiler.runs import lane_of, run_width
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, store_at
-from ov_mlir_ext.compiler.schedules.sizing import fastest, tiles_over, typical
+from ov_mlir_ext._symbolic import ZERO, Expr, ceil_divide, less, product
+from ov_mlir_ext.compiler.kernels import FEW_ROWS, Contraction
+from ov_mlir_ext.compiler.runs import run_width
+from ov_mlir_ext.compiler.schedules import few_rows
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
+from ov_mlir_ext.compiler.schedules.products import store_products
+from ov_mlir_ext.compiler.schedules.sizing import fitting, tiles_over, time_of, typical
 from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
-from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
+from ov_mlir_ext.compiler.schedules.units import Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
 
-_JUMPS = {
-    "math.floor",
-    "math.ceil",
-    "math.round",
-    "math.roundeven",
-    "math.trunc",
-    "arith.remf",
-    "arith.fptosi",
-    "arith.fptoui",
-}
+_ROWS_AT_ONCE = 4
+_SAMPLE_ROWS = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
-def _operands(kernel: Contraction, batch: Expr) -> tuple[Operand, Operand]:
-    left, right = (at(value, [kernel.batch], [batch]) for value in (kernel.left, kernel.right))
-    return Operand(left, kernel.row, kernel.depth), Operand(right, kernel.column, kernel.depth)
+def _operands(kernel: Contraction, batch: Expr) -> list[Operand]:
+    left, *rights = (at(value, [kernel.batch], [batch]) for value in (kernel.left, *kernel.rights))
+    return [Operand(left, kernel.row, kernel.depth), *(Operand(x, kernel.column, kernel.depth) for x in rights)]
 
 
-def _layouts(kernel: Contraction, unit: Unit, tiling: Tiling) -> tuple[TileLayout, TileLayout]:
-    left, right = _operands(kernel, kernel.batch)
-    return (
+def _columns(kernel: Contraction, tiling: Tiling) -> int:
+    """The right operands share a tiling's columns."""
+    return tiling.columns // len(kernel.rights)
+
+
+def _layouts(kernel: Contraction, unit: Unit, tiling: Tiling) -> list[TileLayout]:
+    left, *rights = _operands(kernel, kernel.batch)
+    return [
         unit.layout(tiling.rows, tiling.step, left.lies_along_outer, is_right=False),
-        unit.layout(tiling.columns, tiling.step, right.lies_along_outer, is_right=True),
-    )
+        *(unit.layout(_columns(kernel, tiling), tiling.step, rights[0].lies_along_outer, True) for _ in rights),
+    ]
 
 
-def _choose_tiling(b: KernelBuilder, kernel: Contraction) -> Tiling:
+def _choose_tilings(b: KernelBuilder, kernel: Contraction) -> tuple[Tiling, Tiling, int]:
+    """One for few rows and one for many, with work-groups of one size, and the most rows that the first takes."""
+
     def fits(tiling: Tiling) -> bool:
-        unit = make_unit(b, kernel.operand_type, tiling)
+        unit, columns = make_unit(b, kernel.operand_type, tiling), _columns(kernel, tiling)
         operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, unit, tiling))
-        needed = max(operands, unit.result_bytes(tiling.rows, tiling.columns))
-        return needed <= b.target.local_memory and unit.group_size <= b.target.max_group_size
+        needed = max(operands, len(kernel.rights) * unit.result_bytes(tiling.rows, columns))
+        is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
+        return is_whole and needed <= b.target.local_memory and unit.group_size <= b.target.max_group_size
 
-    batch, rows, columns = typical(kernel.batch.extent, 4), typical(kernel.row.extent), typical(kernel.column.extent)
-    return fastest(
-        b,
-        filter(fits, tilings_for(b.target, kernel.operand_type).contraction),
-        groups=lambda tiling: batch * tiles_over(rows, tiling.rows) * tiles_over(columns, tiling.columns),
-        area=lambda tiling: tiling.rows * tiling.columns,
+    def time(tiling: Tiling, rows: int) -> float:
+        across = tiles_over(typical(kernel.column.extent), _columns(kernel, tiling))
+        groups = typical(kernel.batch.extent, 4) * tiles_over(rows, tiling.rows) * across
+        return time_of(b, tiling, max(groups, 1), tiling.rows * tiling.columns)
+
+    candidates, rows = (
+        fitting(b, filter(fits, tilings_for(b.target, kernel.operand_type).contraction)),
+        kernel.row.extent,
     )
+    if rows.constant is not None or b.target.is_serial:
+        best = min(candidates, key=lambda tiling: time(tiling, typical(rows)))
+        return best, best, 0
+    samples = [n for n in _SAMPLE_ROWS if n >= rows.factor] or [typical(rows, 4)]
+    logs = {tiling: [math.log(time(tiling, n)) for n in samples] for tiling in candidates}
+    size = {tiling: make_unit(b, kernel.operand_type, tiling).group_size for tiling in candidates}
+    small, large, cut = min(
+        ((x, y, n) for n in range(len(samples)) for x in candidates for y in candidates if size[x] == size[y]),
+        key=lambda choice: sum(logs[choice[0]][: choice[2]] + logs[choice[1]][choice[2] :]),
+    )
+    return small, large, samples[cut - 1] if cut else 0
 
 
 def build(b: KernelBuilder, kernel: Contraction) -> None:
-    tiling = _choose_tiling(b, kernel)
-    unit = make_unit(b, kernel.operand_type, tiling)
-    layouts = _layouts(kernel, unit, tiling)
+    rows = kernel.row.extent
+    if rows.constant is not None and rows.constant <= FEW_ROWS:
+        few_rows.build(b, kernel, min(rows.constant, _ROWS_AT_ONCE))
+        return
+    small, large, most_small = _choose_tilings(b, kernel)
+    most_few = FEW_ROWS if rows.factor <= FEW_ROWS else 0
+    for _ in b.alternative(less(max(most_small, most_few), rows)):
+        _in_tiles(b, kernel, large)
+    for _ in b.alternative(less(most_few, rows) * less(rows, most_small + 1) if most_small else ZERO):
+        _in_tiles(b, kernel, small)
+    for _ in b.alternative(less(1, rows) * less(rows, most_few + 1) if most_few else ZERO):
+        few_rows.build(b, kernel, _ROWS_AT_ONCE)
+    for _ in b.alternative(less(rows, 2) if rows.factor == 1 else ZERO):
+        few_rows.build(b, kernel, 1)
+
+
+def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
+    unit, columns = make_unit(b, kernel.operand_type, tiling), _columns(kernel, tiling)
+    layouts, steps = _layouts(kernel, unit, tiling), ceil_divide(kernel.depth.extent, tiling.step)
     grid = [
         kernel.batch.extent,
         ceil_divide(kernel.row.extent, tiling.rows),
-        ceil_divide(kernel.column.extent, tiling.columns),
+        ceil_divide(kernel.column.extent, columns),
     ]
-    steps = ceil_divide(kernel.depth.extent, tiling.step)
     for group in b.work_groups(product(grid), unit.group_size):
         batch, row_tile, column_tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
-        corner = row_tile * tiling.rows, column_tile * tiling.columns
-        unit.live_rows = kernel.row.extent - corner[0]
-        left, right = (
-            TileCopy(b, operand, Tile.allocate(b, layout, tiling.stages), (start, ZERO), (0, tiling.step))
-            for operand, layout, start in zip(_operands(kernel, batch), layouts, corner, strict=True)
-        )
-        pipeline = Pipeline(b, [left, right], steps, steps, tiling.stages)
+        top, first = row_tile * tiling.rows, column_tile * columns
+        unit.live_rows = kernel.row.extent - top
+        copies = [
+            TileCopy(b, operand, Tile.allocate(b, layout, tiling.stages), (first if n else top, ZERO), (0, tiling.step))
+            for n, (operand, layout) in enumerate(zip(_operands(kernel, batch), layouts, strict=True))
+        ]
+        pipeline = Pipeline(b, copies, steps, steps, tiling.stages)
         pipeline.prime()
-        sums = unit.accumulator(*layouts)
-        unit.multiply_all(sums, left.tile, right.tile, pipeline)
+        sums = [unit.accumulator(layouts[0], layout) for layout in layouts[1:]]
+        unit.multiply_all(sums, copies[0].tile, [copy.tile for copy in copies[1:]], pipeline)
         pipeline.drain()
-        _store(b, kernel, unit, sums, batch, corner)
-
-
-def _store(
-    b: KernelBuilder, kernel: Contraction, unit: Unit, sums: Accumulator, batch: Expr, corner: tuple[Expr, Expr]
-) -> None:
-    rows, ops = kernel.row.extent, {scalar.op for part in kernel.ranges for scalar in part.store.value.walk()}
-    # The matrix unit idles during the epilogue. Rounding to 16 bits hides a fast activation's error, unless it jumps.
-    b.is_relaxed = b.output.dtype is kernel.operand_type is not DType.F32 and ops.isdisjoint(_JUMPS)
-    for tile_row, tile_column, run in unit.results(sums, min(run_width(r.column.extent, 16) for r in kernel.ranges)):
-        row = corner[0] + tile_row
-        for part in kernel.ranges:
-            column, runs = (corner[1] + tile_column - part.first) // run.width, part.column.extent // run.width
-            for _ in b.when(less(row, rows) * less(-1, column) * less(column, runs)):
-                place = [batch, b.pin(row, rows), b.pin(column, runs) * run.width + lane_of(run.width)]
-                b.write(store_at(part.store, [kernel.batch, kernel.row, part.column], place, run), run.width, ONE)
+        for row, column, runs in unit.results(sums, min(run_width(r.column.extent, 16) for r in kernel.ranges)):
+            store_products(b, kernel, batch, top + row, first + column, runs)

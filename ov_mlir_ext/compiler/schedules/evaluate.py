@@ -11,11 +11,13 @@ from ov_mlir_ext._symbolic import Expr, Symbol, expr
 from ov_mlir_ext.compiler.arguments import Request
 from ov_mlir_ext.compiler.kernels import Store
 from ov_mlir_ext.compiler.runs import is_run, lane_of
-from ov_mlir_ext.compiler.scalar import PRODUCT, Scalar, node, resize
+from ov_mlir_ext.compiler.scalar import PRODUCTS, Scalar, arithmetic, constant, index_value, node, resize
 from ov_mlir_ext.compiler.schedules.builder import Builder, Val
+from ov_mlir_ext.compiler.schedules.unpack import biased, fields_of, is_small_integer
 from ov_mlir_ext.compiler.targets import Target
 
 LOG2_E = math.log2(math.e)
+_NIBBLES = 8  # in a word
 _INTEGER_CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arith.extui", "arith.trunci")
 
 
@@ -33,16 +35,23 @@ def at(value: Scalar, variables: Sequence[Expr], indices: Sequence[Expr]) -> Sca
     return value.substitute(binding(variables, indices))
 
 
-def store_at(store: Store, variables: Sequence[Expr], indices: Sequence[Expr], product: Val | None = None) -> Store:
-    values = binding(variables, indices)
+def store_at(store: Store, variables: Sequence[Expr], indices: Sequence[Expr], products: Sequence[Val] = ()) -> Store:
+    values, sums = binding(variables, indices), dict(zip(PRODUCTS, map(held, products), strict=False))
     value = store.value.substitute(values)
-    return Store(value.replace(PRODUCT, held(product)) if product else value, store.offset.substitute(values))
+    return Store(value.rewrite(lambda s: sums.get(s, s)) if sums else value, store.offset.substitute(values))
 
 
 def aligned_start(offset: Expr, width: int) -> Expr | None:
     """Where a run starts, if its lanes are neighbours in memory and it is aligned to its own size."""
     start = offset - lane_of(width)
     return start if is_run(offset, lane_of(width)) and start.factor % width == 0 else None
+
+
+def _words_of_a_run(load: Scalar, width: int) -> Expr | None:
+    """Where a run of 4-bit values starts, if it fills several aligned words."""
+    start = load.indices[0] - lane_of(width) // _NIBBLES
+    is_whole = width > _NIBBLES and not start.depends_on(lane_of(width)) and start.factor % (width // _NIBBLES) == 0
+    return start if is_whole and load.dtype is DType.I32 else None
 
 
 def _lanes(width: int) -> list[dict[Symbol, Expr]]:
@@ -101,6 +110,9 @@ class KernelBuilder(Builder):
             case "load" if start := aligned_start(value.indices[0], width):
                 loaded = self.inputs[value.detail.position].load(start, width)
                 return self.convert_float(loaded, dtype) if dtype.is_float else loaded
+            case "load" if words := _words_of_a_run(value, width):
+                loaded = self.inputs[value.detail.position].load(words, width // _NIBBLES)
+                return self.vector([loaded[n // _NIBBLES] for n in range(width)])
             case "choose" if not value.indices[0].depends_on(lane):
                 then, otherwise = value.operands
                 sides = lambda: self._value(then, width), lambda: self._value(otherwise, width)
@@ -109,6 +121,11 @@ class KernelBuilder(Builder):
                 return self._look_up(value, width)
             case "index" | "load" | "choose" | "let":
                 return self._lane_by_lane(value, width)
+            case "field":
+                shifted = arithmetic("arith.shrui", value.operands[0], index_value(value.indices[0] * 4, DType.I32))
+                return self._value(arithmetic("arith.andi", shifted, constant(15, DType.I32)), width)
+        if unpacked := self._unpacked(value, width):
+            return unpacked
         operands = [self._value(operand, width) for operand in value.operands]
         if value.op in ("arith.extf", "retype", "nibble") or (
             value.op in _INTEGER_CASTS and operands[0].dtype is dtype
@@ -126,6 +143,15 @@ class KernelBuilder(Builder):
             widening = "arith.extui" if value.op.endswith("ui") else "arith.extsi"
             return self.arithmetic(widening if dtype is DType.I64 else "arith.trunci", *operands, dtype=dtype)
         return self.arithmetic(value.op, *operands, dtype=dtype, predicate=value.detail)
+
+    def _unpacked(self, value: Scalar, width: int) -> Val | None:
+        """Compressed weights, less their zero point if they have one. All of this is exact."""
+        has_zero = value.op == "arith.subf" and is_small_integer(value.operands[1].unwidened)
+        fields = fields_of(value.operands[0].unwidened if has_zero else value, width)
+        if fields is None or self.target.is_serial:
+            return None
+        floats, bias = biased(self, fields, width, self.evaluate)
+        return floats - (bias + self._value(value.operands[1], width) if has_zero else bias)
 
     def _look_up(self, let: Scalar, width: int) -> Val:
         (position, element), (index,) = let.operands, let.indices

@@ -67,7 +67,7 @@ def _team_shape(b: KernelBuilder, kernel: RowReduction, reductions: list[Scalar]
     longest = max(typical(v.extent, 256) for v in [kernel.column, *(r.indices[0] for r in reductions)])
     if by_rows and not any(advances_along(offset, over) and offset.depends_on(kernel.row) for offset, over in offsets):
         # Neighbouring rows are neighbours in memory, so neighbouring work-items take those.
-        size = group_size_up_to(b, 256)
+        size = b.group_size or group_size_up_to(b, 256)
         lanes = min(power_of_two_above(tiles_over(longest, 16)), max(size // 16, 1))
         return lanes, size, size // lanes, 1
     widest = widest_run(b, kernel.store.value)
@@ -77,7 +77,8 @@ def _team_shape(b: KernelBuilder, kernel: RowReduction, reductions: list[Scalar]
     if lanes > b.target.exchange_width >= tiles_over(runs, _MOST_RUNS_IN_REGISTERS) and to_fill_device <= 32:
         lanes = b.target.exchange_width  # no barrier is needed then
     lanes = group_size_up_to(b, min(lanes, 1024 if runs > 256 * _MOST_RUNS_IN_REGISTERS else 256))
-    return lanes, max(lanes, group_size_up_to(b, 128)), 1, widest
+    size = b.group_size or max(lanes, group_size_up_to(b, 128))
+    return min(lanes, size), size, 1, widest
 
 
 def _reduced(b: KernelBuilder, team: _Team, places: dict[Expr, list[Expr]], scalar: Scalar) -> Scalar:

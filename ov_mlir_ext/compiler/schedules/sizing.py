@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from ov_mlir_ext._errors import CompileError
 from ov_mlir_ext._symbolic import Expr
@@ -45,16 +45,14 @@ def widest_run(b: Builder, value: Scalar) -> int:
     return min(8, _BYTES_AN_ACCESS * 8 // max(b.output.dtype.bits, *widths, 8))
 
 
-def fastest(
-    b: Builder, candidates: Iterable[Tiling], groups: Callable[[Tiling], int], area: Callable[[Tiling], int]
-) -> Tiling:
-    """The tiling whose busiest compute unit finishes first."""
+def time_of(b: Builder, tiling: Tiling, groups: int, area: int) -> float:
+    """That of the busiest compute unit, in no particular unit."""
+    return tiles_over(groups, b.target.compute_units) * area / tiling.speed
 
-    def time(tiling: Tiling) -> float:
-        return tiles_over(groups(tiling), b.target.compute_units) * area(tiling) / tiling.speed
 
-    best = min(candidates, key=time, default=None)
-    if best is None:
-        limits = f"{b.target.local_memory} bytes of local memory and work-groups of {b.target.max_group_size}"
-        raise CompileError(f"no {b.kind} kernel fits a device with {limits}")
-    return best
+def fitting(b: Builder, candidates: Iterable[Tiling]) -> list[Tiling]:
+    """The same tilings, unless there are none."""
+    if found := list(candidates):
+        return found
+    limits = f"{b.target.local_memory} bytes of local memory and work-groups of {b.target.max_group_size}"
+    raise CompileError(f"no {b.kind} kernel fits a device with {limits}")

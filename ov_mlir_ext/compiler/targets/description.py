@@ -29,10 +29,11 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Tilings:
-    """The candidates for each kind of kernel."""
+    """The candidates for each kind of kernel. `decoding` adds some for attention with few queries."""
 
     attention: tuple[Tiling, ...] = ()
     contraction: tuple[Tiling, ...] = ()
+    decoding: tuple[Tiling, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Target:
     matrix_options: str = ""  # more build options, for kernels that use that unit
     spells_out_loops: bool = False  # for a driver that gives up on unrolling nested loops
     has_async_copy: bool = False
+    has_three_way_logic: bool = False
     fixed_sub_group: int | None = None  # the size that kernels must ask for, where a device has several
     weight_panels: tuple[str, int] | None = None  # weights are stored in panels this wide, along "depth" or "outer"
     fallback: str | None = None  # the next target down, for one that must pass the self-check

@@ -18,6 +18,7 @@ _SCALAR_TILINGS = Tilings(
         Tiling(64, 64, (16, 16), step=16, speed=0.6),
         Tiling(32, 32, (8, 8), step=16, speed=0.4),
     ),
+    decoding=(Tiling(8, 32, (8, 16), stages=1),),
 )
 
 _CPU_TILINGS = Tilings(

@@ -47,6 +47,12 @@ MLIR_INLINE float mlir_exchange(float x, mlir_index distance) {
   return other;
 }
 
+MLIR_INLINE int mlir_and_xor(int x, int mask, int flips) {
+  int result;
+  __asm__("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(x), "r"(mask), "r"(flips));
+  return result;
+}
+
 MLIR_INLINE float mlir_fast_exp2(float x) {
   float power;
   __asm__("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));

@@ -25,6 +25,7 @@ _NVIDIA_TILINGS = Tilings(
         Tiling(64, 64, (2, 2), step=64, stages=3, speed=0.7),
         Tiling(16, 64, (1, 4), step=64, stages=4, speed=0.25),
     ),
+    decoding=(Tiling(16, 32, (1, 1), stages=3, largest_head=128, holds_query=True), Tiling(16, 16, (1, 1), stages=3)),
 )
 # The driver reports 48 KB of local memory, but grants what the hardware has.
 _NVIDIA_LOCAL_MEMORY = {(9, 0): 227 * 1024}
@@ -42,6 +43,7 @@ def nvidia(device: DeviceInfo) -> Target:
         primitives=("nvidia.cl" if is_real else "nvidia_twin.cl",),
         matrix_unit="mma.sync",
         has_async_copy=True,
+        has_three_way_logic=True,
         fallback="portable",
         exchange_width=32,
         matrix_types=(DType.F16, DType.BF16),

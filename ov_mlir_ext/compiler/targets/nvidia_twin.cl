@@ -72,6 +72,9 @@ MLIR_INLINE float mlir_twin_exchange(__local int* board, float x, int distance) 
 }
 #define mlir_exchange(x, distance) mlir_twin_exchange(mlir_board, x, distance)
 
+/* One instruction, which the GPU's compiler doesn't find for two constants. */
+#define mlir_and_xor(x, mask, flips) ((x) & (mask) ^ (flips))
+
 /* These two may be a few units in the last place off. */
 #define mlir_fast_exp2 exp2
 #define mlir_fast_reciprocal(x) (1 / (x))

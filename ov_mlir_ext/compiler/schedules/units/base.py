@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ov_mlir_ext._dtypes import DType
@@ -49,14 +49,8 @@ class Accumulator:
         for n, part in enumerate(run.split(self.vector)):
             self.values[r, c // self.vector + n] = part
 
-    def runs(self, r: Expr, width: int) -> Iterator[tuple[Expr, Val]]:
-        """A row in runs of any width, each with its column in the tile."""
-        for c in self.columns(max(width, self.vector)):
-            for n, part in enumerate(self.read(r, c, max(width, self.vector)).split(width)):
-                yield self.column(c + n * width), part
-
     def update(self, r: Expr, width: int, change: Callable[[Expr, Val], Val]) -> None:
-        """Replaces each of `runs` with what `change` makes of it."""
+        """Replaces each run of a row with what `change` makes of its column in the tile, and of it."""
         for c in self.columns(max(width, self.vector)):
             parts = self.read(r, c, max(width, self.vector)).split(width)
             self.write(r, c, self.builder.joined([change(self.column(c + n * width), p) for n, p in enumerate(parts)]))
@@ -72,6 +66,8 @@ class Accumulator:
 
 class Unit(ABC):
     """A left operand is a tile, or registers that `hold` or `as_operand` gave."""
+
+    least_columns = 1  # of a worker
 
     def __init__(self, b: Builder, dtype: DType, tiling: Tiling) -> None:
         self.b, self.dtype, self.workers = b, dtype, tiling.workers
@@ -106,19 +102,24 @@ class Unit(ABC):
     def combine_rows(self, values: Registers, combiner: str) -> None:
         """Combines one value a row across the work-items that share the row."""
 
-    def results(self, values: Accumulator, widest: int) -> Iterator[tuple[Expr, Expr, Val]]:
-        """Every run of the tile once in the work-group, with its row and column. Local memory is free for this."""
-        for r in values.rows():
-            for column, run in values.runs(r, min(widest, values.run)):
-                yield values.row(r), column, run
+    def results(self, sums: Sequence[Accumulator], widest: int) -> Iterator[tuple[Expr, Expr, list[Val]]]:
+        """Every run of equal tiles once in the work-group, with its row and column. Local memory is free for this."""
+        first, width = sums[0], min(widest, sums[0].run)
+        whole = max(width, first.vector)
+        for r in first.rows():
+            for c in first.columns(whole):
+                parts = zip(*(values.read(r, c, whole).split(width) for values in sums), strict=True)
+                for n, runs in enumerate(parts):
+                    yield first.row(r), first.column(c + n * width), list(runs)
 
-    def multiply_all(self, into: Accumulator, left: Tile, right: Tile, pipeline: Pipeline) -> None:
+    def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
         """Multiplies the tiles of every step."""
         for step in self.b.loop(pipeline.steps, unroll=1):
             pipeline.arrive(step)
             pipeline.start_ahead(step)
             stage = pipeline.stage(step)
-            self.multiply(into, left.at_stage(stage), right.at_stage(stage))
+            for into, right in zip(sums, rights, strict=True):
+                self.multiply(into, left.at_stage(stage), right.at_stage(stage))
             pipeline.finish_ahead(step)
 
     def result_bytes(self, rows: int, columns: int) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._symbolic import ZERO, Expr, expr, less
@@ -15,6 +15,8 @@ from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
 
 class TensorCores(Unit):
     """Sub-groups of 32 multiply 16x16 by 16x8. targets/nvidia_twin.cl has the lane layouts."""
+
+    least_columns = 16
 
     @property
     def group_size(self) -> int:
@@ -87,16 +89,16 @@ class TensorCores(Unit):
             for n in b.unrolled(into.values.shape[1] // 4):
                 self._multiply_column(into, held, slot, self._fragments(right, first + n * 16, k * 16, False), n)
 
-    def multiply_all(self, into: Accumulator, left: Tile, right: Tile, pipeline: Pipeline) -> None:
+    def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
         """Fragments are loaded one multiplication ahead, across the barrier too, so the tensor cores never wait."""
-        b, depth = self.b, right.layout.depth // 16
+        b, depth, tiles = self.b, left.layout.depth // 16, [left, *rights]
         assert depth % 2 == 0
         assert pipeline.stages > 1
-        held = [self._registers(tile, side, 2) for side, tile in enumerate((left, right))]
+        held = [self._registers(tile, min(n, 1), 2) for n, tile in enumerate(tiles)]
 
         def load(stage: Expr, k: Expr) -> None:
-            for side, tile in enumerate((left, right)):
-                self._load(held[side], k % 2, tile.at_stage(stage), k, side)
+            for n, tile in enumerate(tiles):
+                self._load(held[n], k % 2, tile.at_stage(stage), k, min(n, 1))
 
         pipeline.arrive(ZERO)
         load(ZERO, ZERO)
@@ -111,8 +113,9 @@ class TensorCores(Unit):
                     load(pipeline.stage(step + 1), ZERO)
                 if k == 0:
                     pipeline.start_ahead(step)
-                for n in b.unrolled(held[1].shape[0]):
-                    self._multiply_column(into, held[0], k % 2, held[1][n, k % 2], n)
+                for into, right in zip(sums, held[1:], strict=True):
+                    for n in b.unrolled(right.shape[0]):
+                        self._multiply_column(into, held[0], k % 2, right[n, k % 2], n)
 
     def as_operand(self, values: Accumulator) -> Registers:
         """Two neighbouring result fragments have the layout of one left fragment, so nothing changes lanes."""
@@ -133,19 +136,20 @@ class TensorCores(Unit):
     def result_bytes(self, rows: int, columns: int) -> int:
         return rows * (columns + 8) * 4
 
-    def results(self, values: Accumulator, widest: int) -> Iterator[tuple[Expr, Expr, Val]]:
+    def results(self, sums: Sequence[Accumulator], widest: int) -> Iterator[tuple[Expr, Expr, list[Val]]]:
         """A lane holds only pairs, so the tile goes through local memory to be stored in whole lines."""
-        b, (rows, columns), width = self.b, values.shape, min(widest, 4)
+        b, (rows, columns), width = self.b, sums[0].shape, min(widest, 4)
         b.reuse_local()
         pitch = columns + 8
-        board = b.local(DType.F32, rows * pitch)
-        for r in values.rows():
-            for c in values.columns(2):
-                board.store(values.row(r) * pitch + values.column(c), values.read(r, c, 2))
+        boards = [b.local(DType.F32, rows * pitch) for _ in sums]
+        for board, values in zip(boards, sums, strict=True):
+            for r in values.rows():
+                for c in values.columns(2):
+                    board.store(values.row(r) * pitch + values.column(c), values.read(r, c, 2))
         b.barrier()
         in_a_row = columns // width
         for n in b.loop(tiles_over(rows * in_a_row, b.group_size), unroll=4):
             piece = n * b.group_size + b.thread
             for _ in b.when(less(piece, rows * in_a_row)):
                 row, column = piece // in_a_row, piece % in_a_row * width
-                yield row, column, board.load(row * pitch + column, width)
+                yield row, column, [board.load(row * pitch + column, width) for board in boards]

@@ -37,6 +37,8 @@ class _InMemory(Accumulator):
 class VectorUnit(Unit):
     """Blocks of 6 rows by 2 vectors fill 16 vector registers; where vectors are 16 wide there are 32, so by 4."""
 
+    least_columns = 16
+
     @property
     def group_size(self) -> int:
         return 1

@@ -30,6 +30,8 @@ class _Slabs(TileLayout):
 
 
 class Xmx(Unit):
+    least_columns = 8
+
     @property
     def _lanes(self) -> int:
         return self.b.target.exchange_width

@@ -1,0 +1,69 @@
+"""The op that stands for a custom layer in the model."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Protocol
+
+import openvino as ov
+
+
+class Rule(Protocol):
+    def outputs(self, node: ov.Node) -> Sequence[tuple[ov.Type, ov.PartialShape]]: ...
+
+    @property
+    def identity(self) -> str:
+        """OpenVINO merges nodes of one type whose inputs and identities are equal."""
+
+
+class CustomOp(ov.Op):  # type: ignore[misc]
+    def __init__(self, inputs: Sequence[ov.Output] | None = None, rule: Rule | None = None) -> None:
+        self._rule = rule
+        self._probes: dict[int, CustomOp] = {}
+        self._is_dynamic = any(value.get_partial_shape().is_dynamic for value in inputs or ())
+        super().__init__(self, None if inputs is None else list(inputs))
+
+    def visit_attributes(self, visitor: ov.AttributeVisitor) -> bool:
+        visitor.on_attributes({"rule": self._rule.identity if self._rule else ""})
+        return True
+
+    def validate_and_infer_types(self) -> None:
+        assert self._rule is not None
+        outputs = self._rule.outputs(self)
+        self.set_output_size(len(outputs))
+        for n, (type_, shape) in enumerate(outputs):
+            self.set_output_type(n, type_, shape)
+
+    def clone_with_new_inputs(self, new_inputs: Sequence[ov.Output]) -> CustomOp:
+        """The plugin makes a clone to infer each new shape, and no Python op is ever freed. So a thread reuses one."""
+        is_probe = self._is_dynamic and all(
+            value.get_partial_shape().is_static and value.get_node().get_type_name() == "Parameter"
+            for value in new_inputs
+        )
+        if not is_probe:
+            return type(self)(new_inputs, self._rule)
+        thread = threading.get_ident()
+        if thread in self._probes:
+            self._probes[thread].set_arguments(list(new_inputs))
+        else:
+            self._probes[thread] = type(self)(new_inputs, self._rule)
+        return self._probes[thread]
+
+    def has_evaluate(self) -> bool:
+        return False
+
+    def evaluate(self, *_: Any) -> bool:
+        """Without this, a layer whose inputs are all constant would be folded into uninitialised memory."""
+        return False
+
+
+@cache
+def op_class(type_name: str) -> type[CustomOp]:
+    """The plugin finds a layer by its op's type name, which belongs to the class."""
+    return type(type_name, (CustomOp,), {})
+
+
+def is_dynamic_layer(node: ov.Node) -> bool:
+    return isinstance(node, CustomOp) and node._is_dynamic

@@ -1,0 +1,87 @@
+"""The native nodes at the edges of a partition: they pad its inputs to their capacity, and cut its results to size."""
+
+from __future__ import annotations
+
+import math
+
+import openvino as ov
+import openvino.opset13 as ops
+
+from ov_mlir_ext._shapes import Shape
+from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, product, select
+from ov_mlir_ext.gpu_plugin.capacity import Capacity
+from ov_mlir_ext.gpu_plugin.oracle import integers, without_first
+from ov_mlir_ext.gpu_plugin.sizes import OpSizes
+
+
+def flat(value: ov.Output) -> ov.Output:
+    return ops.reshape(value, integers(1, 1, 1, -1), False).output(0)
+
+
+def positions_of(elements: Expr) -> tuple[Expr, int]:
+    """The part of a count that varies, and the elements for each of those."""
+    factor = elements.factor if elements.constant is None else 1
+    return elements // factor, factor
+
+
+def room_of(capacity: Capacity | int) -> Expr:
+    return expr(capacity) if isinstance(capacity, int) else capacity.room
+
+
+def padded(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
+    """Never empty, as a side effect, which the plugin's custom layers couldn't take."""
+    elements = product(shape)
+    if elements.constant is not None:
+        return ops.reshape(value, sizes.flat_shape(elements), False).output(0)
+    positions, factor = positions_of(elements)
+    room = room_of(sizes.room(positions, factor, is_padded=True)) * factor
+    return _pad(sizes, ops.reshape(value, integers(1, -1), False).output(0), (ONE, elements), 1, room)
+
+
+def padded_along(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int) -> tuple[ov.Output, Expr]:
+    """For a cache, which the plugin would flatten with a kernel built for each length. Also gives the new extent."""
+    room = room_of(sizes.room(shape[axis], product([*shape[:axis], *shape[axis + 1 :]]).factor, is_padded=True))
+    return _pad(sizes, value, shape, axis, room), room
+
+
+def _pad(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int, room: Expr) -> ov.Output:
+    """The Reshape has the plugin check that the input had the size that we worked out for it."""
+    extra, count = room - shape[axis], product([*shape[:axis], room, *shape[axis + 1 :]])
+    if count.constant is None:
+        extra, count = select(sizes.holds, extra, 1), select(sizes.holds, count, -1)
+    ends = sizes.vector(extra if n == axis else ZERO for n in range(1, len(shape)))
+    roomy = ops.pad(value, integers(*[0] * len(shape)), ends, "constant")
+    return ops.reshape(roomy, sizes.flat_shape(count), False).output(0)
+
+
+def cut_to_size(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
+    """After a failed check the result is empty, or if its shape is static, NaN or 0."""
+    elements = product(shape)
+    static = [extent.constant for extent in shape if extent.constant is not None]
+    target = integers(*static) if len(static) == len(shape) else None
+    target = target or without_first(sizes.vector(e if e.constant is not None else e * sizes.holds for e in shape))
+    if elements is ZERO:
+        return ops.broadcast(ops.constant(0, value.get_element_type()), target).output(0)
+    if sizes.holds is ONE and value.get_partial_shape() == ov.PartialShape(static):
+        return value
+    if sizes.holds is not ONE or math.prod(value.get_shape()) != elements.constant:
+        row, end = ops.reshape(value, integers(1, -1), False), sizes.vector([elements * sizes.holds])
+        value = ops.strided_slice(row, integers(0, 0), end, integers(1, 1), [1, 1], [1, 0]).output(0)
+    if sizes.holds is not ONE and elements.constant is not None:
+        filler = ops.constant(math.nan if value.get_element_type().is_real() else 0, value.get_element_type())
+        missing = ops.add(sizes.vector([elements * (1 - sizes.holds)]), integers(1, 0))
+        value = ops.concat([value, ops.broadcast(filler, missing)], 1).output(0)
+    return ops.reshape(value, target, False).output(0)
+
+
+def detached(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
+    """A copy, for a model's output: a Pad by nothing, which the plugin can't tell.
+
+    It would give a remote tensor's memory to every input of a Reshape before a Result, the one with the shape too.
+    """
+    dynamic = next((axis for axis, extent in enumerate(shape) if extent.constant is None), None)
+    if dynamic is None:
+        return value
+    nothing = sizes.holds * (1 - sizes.holds)
+    ends = without_first(sizes.vector(nothing if axis == dynamic else ZERO for axis in range(len(shape))))
+    return ops.pad(value, integers(*[0] * len(shape)), ends, "constant").output(0)

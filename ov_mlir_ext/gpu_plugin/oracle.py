@@ -1,0 +1,119 @@
+"""Computes sizes for the plugin's graph in Python, once for each new set of input shapes.
+
+An oracle is a custom layer whose outputs are all empty, so the plugin infers their shapes but never builds or runs
+it. The answers are the dimensions after the leading 0, and a ShapeOf turns them into data. Native arithmetic would
+cost a round trip to the device for each operation.
+
+A failed check mustn't raise: after any exception in a run, the plugin silently uses stale shapes in later ones.
+So the cause is logged, and `HOLDS` is 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from ov_mlir_ext._program import NARROW_INDEX_LIMIT
+from ov_mlir_ext._settings import log
+from ov_mlir_ext._shapes import SizeValues
+from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, variable
+from ov_mlir_ext.gpu_plugin.capacity import Capacity
+from ov_mlir_ext.gpu_plugin.config_file import Description
+from ov_mlir_ext.gpu_plugin.custom_op import op_class
+
+HOLDS = variable("holds", 2)
+_MOST_ANSWERS = 7  # in one output, since the plugin's tensors have rank 8 at most
+_TYPE_NAME = "mlir_sizes"
+
+
+def integers(*values: int) -> ov.Node:
+    return ops.constant(np.array(values, np.int32))
+
+
+@dataclass(eq=False)
+class Questions:
+    """`sources` gives each symbol's input and axis. A check with no message is another oracle's to report."""
+
+    sources: Mapping[Symbol, tuple[int, int]]
+    checks: dict[Expr, str] = field(default_factory=dict)
+    capacities: dict[Capacity, None] = field(default_factory=dict)
+    asked: list[tuple[Expr, ...]] = field(default_factory=list)
+    declared: list[ov.PartialShape] = field(default_factory=list)
+
+    identity = ""
+
+    def outputs(self, node: ov.Node) -> list[tuple[ov.Type, ov.PartialShape]]:
+        shapes = [node.get_input_partial_shape(n) for n in range(node.get_input_size())]
+        if any(shape.is_dynamic for shape in shapes):
+            return [(ov.Type.i32, shape) for shape in self.declared]
+        values = SizeValues({symbol: shapes[n][axis].get_length() for symbol, (n, axis) in self.sources.items()})
+        failure = next((message for holds, message in self.checks.items() if not values(holds)), None)
+        for capacity in self.capacities:  # in order, since one may depend on the room of an earlier one
+            if failure is None and capacity.largest_buffer(values) > NARROW_INDEX_LIMIT:
+                failure = "inside the GPU plugin, a tensor of dynamic shape may have at most 2**30 elements"
+            capacity.define(values, is_needed=failure is None)
+        if failure:
+            log.error("%s, so its results are empty, or NaN where their shape is static", failure)
+        values.define(HOLDS.symbol, int(failure is None))
+        return [(ov.Type.i32, ov.PartialShape([0, *(max(values(e), 0) for e in own)])) for own in self.asked]
+
+
+class Oracle:
+    """Its node gets its type last, since the number of its outputs is part of that."""
+
+    def __init__(self, inputs: Sequence[ov.Output], sources: Mapping[Symbol, tuple[int, int]]) -> None:
+        self.questions, self._inputs = Questions(sources), list(inputs)
+        self._stand_ins: dict[tuple[Expr, ...], tuple[ov.Node, ov.Node]] = {}
+        self._flat_shapes: dict[Expr, ov.Node] = {}
+        self._carriers: dict[Capacity, ov.Output] = {}
+
+    def ask(self, values: Sequence[Expr], limits: Sequence[int]) -> ov.Node:
+        """An i32 vector of 0 and then the values, which are at most their `limits`."""
+        if len(values) > _MOST_ANSWERS:
+            rest = without_first(self.ask(values[_MOST_ANSWERS:], limits[_MOST_ANSWERS:]))
+            return ops.concat([self.ask(values[:_MOST_ANSWERS], limits[:_MOST_ANSWERS]), rest], 0)
+        if (key := tuple(values)) not in self._stand_ins:
+            shape = ov.PartialShape([ov.Dimension(), *map(_dimension, values, limits)])
+            stand_in = ops.parameter(shape, ov.Type.i32)
+            self._stand_ins[key] = stand_in, ops.shape_of(stand_in, "i32")
+            self.questions.asked.append(key)
+            self.questions.declared.append(shape)
+        return self._stand_ins[key][1]
+
+    def flat_shape(self, elements: Expr) -> ov.Node:
+        """[1, 1, 1, elements], which may be -1."""
+        if elements not in self._flat_shapes:
+            shifted = self.ask([ZERO, ZERO, elements + 1], [LARGEST_SIZE] * 3)
+            self._flat_shapes[elements] = ops.add(shifted, integers(1, 1, 1, -1))
+        return self._flat_shapes[elements]
+
+    def carrier(self, capacity: Capacity) -> ov.Output:
+        """A tensor whose shape tells the capacity, since a layer's shape can't depend on data."""
+        if capacity not in self._carriers:
+            self._carriers[capacity] = ops.broadcast(integers(0), self.flat_shape(capacity.doublings + 1)).output(0)
+        return self._carriers[capacity]
+
+    def finish(self, name: str) -> list[Description]:
+        inputs, outputs = len(self._inputs), len(self._stand_ins)
+        if not outputs:
+            return []
+        type_name = f"{_TYPE_NAME}_{inputs}_{outputs}"
+        node = op_class(type_name)(self._inputs, self.questions)
+        node.set_friendly_name(name)
+        for n, (stand_in, _) in enumerate(self._stand_ins.values()):
+            stand_in.output(0).replace(node.output(n))
+        return [Description(type_name, _TYPE_NAME, f"__kernel void {_TYPE_NAME}() {{}}\n", inputs, ("ANY",) * outputs)]
+
+
+def without_first(vector: ov.Node) -> ov.Node:
+    return ops.gather(vector, integers(*range(1, vector.get_output_shape(0)[0])), 0)
+
+
+def _dimension(value: Expr, limit: int) -> ov.Dimension:
+    if value.constant is not None:
+        return ov.Dimension(value.constant)
+    return ov.Dimension(0, limit) if limit < LARGEST_SIZE else ov.Dimension()
