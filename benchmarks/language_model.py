@@ -67,12 +67,12 @@ class Decoder:
             logits = self.step(tokens[-1])
         return count / (time.perf_counter() - started), np.concatenate(tokens, 1), logits
 
-    def show_profile(self, title: str) -> None:
+    def show_profile(self) -> None:
         by_kernel: Counter[str] = Counter()
         for info in self.request.get_profiling_info():
             is_ours = info.exec_type.startswith("mlir_")
             by_kernel[info.node_name[:28] if is_ours else info.exec_type] += info.real_time.total_seconds() * 1e3
-        print(f"{title}, {by_kernel.total():.2f} ms:", ", ".join(f"{k} {t:.2f}" for k, t in by_kernel.most_common(20)))
+        print(f"The prompt, {by_kernel.total():.2f} ms:", ", ".join(f"{k} {t:.2f}" for k, t in by_kernel.most_common(20)))
 
 
 def seconds(function: Any, repeats: int) -> float:
@@ -89,7 +89,7 @@ def seconds(function: Any, repeats: int) -> float:
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--profile", action="store_true", help="also print the time in each kernel")
+    parser.add_argument("--profile", action="store_true", help="also print a prompt's time in each kernel")
     parser.add_argument("--no-stock", action="store_true", help="leave out the stock plugin, which is slow")
     arguments, peer = parser.parse_args(), peer_model()
     weights = {name: weight.cpu().numpy() for name, weight in peer.state_dict().items()}
@@ -125,13 +125,14 @@ def main() -> None:
         name = f"tokens a second after {prompt.shape[1]}"
         rows.append([name, f"{peer_rate(prompt):.1f}", rate(ours, prompt, TOKENS), ""])
     if not arguments.no_stock:
-        rows[1][3] = rate(Decoder(model, {}), short, 16)
+        # On NVIDIA it can't read f16 weights.
+        in_f32 = llama.stateful_llama(SHAPE, weights, lambda w: ov.opset13.constant(w.astype(np.float32)), True)
+        rows[1][3] = rate(Decoder(in_f32, {}), short, 8)
     print_table(["", "transformers, eager", "ours", "stock plugin"], rows)
     if arguments.profile:
-        for title, prompt, count in (("prompt", long, 0), ("decoding", short, 100)):
-            profiled = Decoder(model, OURS | {"PERF_COUNT": True})
-            profiled.generate(prompt, count)
-            profiled.show_profile(title)
+        profiled = Decoder(model, OURS | {"PERF_COUNT": True})
+        profiled.read(long)
+        profiled.show_profile()
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def describe(shape: Sequence[Expr]) -> str:
     return "[" + ",".join("?" if d.constant is None else str(d.constant) for d in shape) + "]"
 
 
-_FUNCTIONS: dict[str, Callable[..., int]] = {
+SIZE_FUNCTIONS: dict[str, Callable[..., int]] = {
     "floordiv": lambda a, b: a // b if b else 0,
     "min": min,
     "max": max,
@@ -78,13 +78,10 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 
 
 class SizeValues:
-    """Evaluates expressions for one set of run-time sizes. A decoder does that for every token."""
+    """Evaluates expressions for one set of run-time sizes."""
 
     def __init__(self, values: Mapping[Symbol, int]) -> None:
         self._atoms: dict[Atom, int] = {**values}
-
-    def define(self, symbol: Symbol, value: int) -> None:
-        self._atoms[symbol] = value
 
     def __call__(self, value: Expr) -> int:
         total, known = 0, self._atoms
@@ -92,7 +89,7 @@ class SizeValues:
             for atom in atoms:
                 if atom not in known:
                     assert isinstance(atom, Call), atom
-                    known[atom] = _FUNCTIONS[atom.function](*map(self, atom.arguments))
+                    known[atom] = SIZE_FUNCTIONS[atom.function](*map(self, atom.arguments))
                 term *= known[atom]  # noqa: PLW2901
             total += term
         return total

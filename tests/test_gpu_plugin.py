@@ -1,5 +1,3 @@
-import operator
-import random
 import sys
 
 import numpy as np
@@ -7,11 +5,8 @@ import openvino as ov
 import pytest
 
 import ov_mlir_ext
-from ov_mlir_ext import _symbolic as symbolic
-from ov_mlir_ext.compiler.targets import offline_target
-from ov_mlir_ext.gpu_plugin.sizes import Sizes
 from support.models import attention, model_of, normal, parameter_like, sdpa, small_attention
-from support.routes import PLUGIN, core, mlir_ops
+from support.routes import PLUGIN, core
 
 pytestmark = pytest.mark.gpu
 F32 = {"INFERENCE_PRECISION_HINT": "f32", "PERF_COUNT": True}
@@ -74,28 +69,6 @@ def test_shapes_that_disagree_are_logged_and_spoil_no_later_call(caplog):
     expected = sum(array.astype(np.float64) for array in good)
     for actual, wanted in zip(session(*good), [expected, expected.sum(0)], strict=True):
         PLUGIN.check(actual, wanted)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_the_plugin_computes_sizes_as_the_host_does(seed):
-    """OpenVINO rewrites arithmetic on shapes, and not always rightly."""
-    rng, arrays = random.Random(seed), [normal(1, 1)] * 3
-    rewritten = ov_mlir_ext.transform(model_of(lambda *x: ov.opset13.concat(list(x), 0), *arrays, dynamic=[0]), "*")
-    (op,) = mlir_ops(rewritten)
-    program = op._stored.compile(offline_target("portable"))
-    pool = [*(symbolic.from_atom(source.symbol) for source in program.interface.sizes), *map(symbolic.expr, (1, 3, -2))]
-    steps = [operator.add, operator.sub, operator.sub, operator.mul, operator.floordiv, operator.mod]
-    steps += [symbolic.minimum, symbolic.maximum, symbolic.less, symbolic.equal, symbolic.broadcast]
-    while len(pool) < 45:
-        step, a, b = rng.choice(steps), rng.choice(pool[:20]), rng.choice(pool[:12])
-        divides = step in (operator.floordiv, operator.mod)
-        pool.append(step(a, symbolic.maximum(b, 1) if divides else b))
-    model = ov.Model([Sizes(program, op.input_values()).shape(pool)], rewritten.get_parameters())
-    request = core().compile_model(model, "GPU").create_infer_request()
-    for _ in range(12):
-        arrays[rng.randrange(3)] = normal(rng.randint(1, 6), 1)
-        values = program.interface.bind([array.shape for array in arrays])
-        assert [e for e, value in zip(pool, request.infer(arrays)[0], strict=True) if value != values(e)] == []
 
 
 def test_the_default_precision_reads_whatever_type_the_plugin_gives():

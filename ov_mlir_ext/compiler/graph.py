@@ -23,6 +23,7 @@ class Tensor:
     origin: str = ""
     data: bytes | None = field(default=None, repr=False)
     softmax_of: tuple[Tensor, int] | None = field(default=None, repr=False)
+    used: Shape | None = None  # the corner that holds data, if the rest is padding
 
     @property
     def axes(self) -> Indices:
@@ -57,7 +58,8 @@ class Tensor:
         self.__dict__.pop("sources", None)
 
     def copy(self) -> Tensor:
-        return Tensor(self.shape, self.dtype, self.load(self.axes), self.origin)
+        shape = self.used or self.shape
+        return Tensor(shape, self.dtype, self.load(axes(shape)), self.origin)
 
 
 @dataclass

@@ -7,12 +7,13 @@ from collections.abc import Collection
 from functools import partial
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import ONE, Expr
+from ov_mlir_ext._shapes import axes
+from ov_mlir_ext._symbolic import ONE, Expr, expr
 from ov_mlir_ext.compiler.graph import Tensor
 from ov_mlir_ext.compiler.kernels import FEW_ROWS, Attention, Choice, Computation, Contraction, Job, Map, RowReduction
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.outline import plain_map
-from ov_mlir_ext.compiler.scalar import Scalar
+from ov_mlir_ext.compiler.scalar import Scalar, choose
 from ov_mlir_ext.compiler.targets import Tiling
 
 # With fewer rows than this, a kernel reads its other operand about once, so converting it first only adds a pass.
@@ -35,6 +36,7 @@ def narrow_operands(
     result: list[Job] = []
     tilings = options.target.matrix_tilings
     copies: dict[tuple[Tensor, DType, Expr], Tensor] = {}
+    joined: set[Tensor] = set()
 
     def narrowed(operand: Scalar, dtype: DType, reuse: float, job: Job, only_if: Expr) -> Scalar:
         load = operand.unwidened
@@ -51,7 +53,7 @@ def narrow_operands(
             copy = copies[key] = source.copy()
             storage[copy] = dtype
             result.append(Job(plain_map(copy), copy, job.origins[:1], only_if=key[2]))
-        return copies[key].load(load.indices)
+        return copies[key].element(load.indices) if copies[key] in joined else copies[key].load(load.indices)
 
     def visit(own: Computation, job: Job, only_if: Expr) -> Computation:
         narrow = partial(narrowed, job=job, only_if=only_if)
@@ -68,7 +70,12 @@ def narrow_operands(
             dtype = _operand_type([own.query, own.key, own.value], options, tilings.attention)
             if dtype is not DType.F32:
                 reuse = 0 if own.split else own.row.extent.bounds[1]
+                before = len(result)
                 key, value = (narrow(operand, dtype, reuse) for operand in (own.key, own.value))
+                if only_if is not ONE and len(result) == before + 2 and (both := _as_one(*result[before:])):
+                    joined.update(copy.result for copy in result[before:])
+                    result[before:], storage[both.result] = [both], dtype
+                    key, value = (x.detail.element(x.indices) for x in (key, value))
                 is_read_once = own.query.unwidened.op != "load" or own.query.unwidened.detail in ports
                 query = own.query if is_read_once else narrow(own.query, dtype, 1)
                 return dataclasses.replace(own, query=query, key=key, value=value, operand_type=dtype)
@@ -80,6 +87,18 @@ def narrow_operands(
     if options.precision == "f16":
         _narrow_projections(result, storage, ports, fixed)
     return result
+
+
+def _as_one(first: Job, second: Job) -> Job | None:
+    """Two copies in one launch, for where most calls need neither. They become views of its result."""
+    a, b = first.result, second.result
+    if a.shape != b.shape or a.dtype is not b.dtype or first.only_if is not second.only_if:
+        return None
+    *outer, side, last = axes(shape := (*a.shape[:-1], expr(2), a.shape[-1]))
+    both = Tensor(shape, a.dtype, choose(side, b.element([*outer, last]), a.element([*outer, last])), a.origin)
+    for n, copy in enumerate((a, b)):
+        copy.redefine(both.load([*copy.axes[:-1], expr(n), copy.axes[-1]]))
+    return Job(plain_map(both), both, first.origins, first.only_if)
 
 
 def _narrow_projections(

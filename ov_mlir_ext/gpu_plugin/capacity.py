@@ -6,8 +6,9 @@ when it is outgrown, and read the true sizes as data.
 
 from __future__ import annotations
 
-from ov_mlir_ext._shapes import SizeValues
-from ov_mlir_ext._symbolic import Expr, size
+from ov_mlir_ext._program import NARROW_INDEX_LIMIT
+from ov_mlir_ext._symbolic import Expr, Symbol, size
+from ov_mlir_ext.gpu_plugin.formulas import formulas
 
 _LEAST_POSITIONS = 64
 _MOST_IDLE_ELEMENTS = 2**24  # the least capacity shrinks where one position is a large tensor by itself
@@ -23,23 +24,20 @@ class Capacity:
 
     def __init__(self, positions: Expr, is_padded: bool, name: str) -> None:
         self.room, self.doublings = size(f"{name}_room"), size(f"{name}_doublings")
-        self._positions, self._is_padded = positions, is_padded
-        self._factor, self._reached = 1, 0
+        self._positions, self._is_padded = formulas([positions]), is_padded
+        self._symbols = self.doublings.symbol, self.room.symbol
+        self._factor, self._least, self._reached = 1, _LEAST_POSITIONS, 0
 
     def hold(self, elements_a_position: int) -> None:
         self._factor = max(self._factor, elements_a_position)
+        self._least = min(_LEAST_POSITIONS, 1 << max(_MOST_IDLE_ELEMENTS // self._factor, 1).bit_length() - 1)
 
-    def _needed(self, values: SizeValues) -> int:
-        least = min(_LEAST_POSITIONS, 1 << max(_MOST_IDLE_ELEMENTS // self._factor, 1).bit_length() - 1)
-        return (max(values(self._positions), least) - 1).bit_length()
-
-    def largest_buffer(self, values: SizeValues) -> int:
-        return self._factor << self._needed(values)
-
-    def define(self, values: SizeValues, is_needed: bool) -> None:
-        doublings = self._reached
-        if is_needed:
+    def define(self, sizes: dict[Symbol, int], is_needed: bool) -> bool:
+        """Adds the room to `sizes`. False if the positions need more than a layer can address."""
+        doublings, needed = self._reached, (max(*self._positions(sizes), self._least) - 1).bit_length()
+        fits = self._factor << needed <= NARROW_INDEX_LIMIT
+        if is_needed and fits:
             is_kept = not self._is_padded or self._factor << doublings <= _CHEAP_TO_PAD
-            doublings = self._reached = max(self._needed(values), doublings * is_kept)
-        values.define(self.doublings.symbol, doublings)
-        values.define(self.room.symbol, 1 << doublings)
+            doublings = self._reached = max(needed, doublings * is_kept)
+        sizes[self._symbols[0]], sizes[self._symbols[1]] = doublings, 1 << doublings
+        return fits

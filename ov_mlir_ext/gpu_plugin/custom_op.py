@@ -11,7 +11,7 @@ import openvino as ov
 
 
 class Rule(Protocol):
-    def outputs(self, node: ov.Node) -> Sequence[tuple[ov.Type, ov.PartialShape]]: ...
+    def outputs(self, node: ov.Node) -> Sequence[tuple[ov.Type, tuple[int, ...] | ov.PartialShape]]: ...
 
     @property
     def identity(self) -> str:
@@ -21,6 +21,7 @@ class Rule(Protocol):
 class CustomOp(ov.Op):  # type: ignore[misc]
     def __init__(self, inputs: Sequence[ov.Output] | None = None, rule: Rule | None = None) -> None:
         self._rule = rule
+        self._outputs: dict[int, tuple[int, ...]] = {}  # most stay as they are from one token to the next
         self._probes: dict[int, CustomOp] = {}
         self._is_dynamic = any(value.get_partial_shape().is_dynamic for value in inputs or ())
         super().__init__(self, None if inputs is None else list(inputs))
@@ -31,10 +32,12 @@ class CustomOp(ov.Op):  # type: ignore[misc]
 
     def validate_and_infer_types(self) -> None:
         assert self._rule is not None
-        outputs = self._rule.outputs(self)
+        outputs, known = self._rule.outputs(self), self._outputs
         self.set_output_size(len(outputs))
         for n, (type_, shape) in enumerate(outputs):
-            self.set_output_type(n, type_, shape)
+            if not isinstance(shape, tuple) or shape != known.get(n):
+                self.set_output_type(n, type_, ov.PartialShape(shape))
+                known[n] = shape if isinstance(shape, tuple) else ()
 
     def clone_with_new_inputs(self, new_inputs: Sequence[ov.Output]) -> CustomOp:
         """The plugin makes a clone to infer each new shape, and no Python op is ever freed. So a thread reuses one."""

@@ -54,8 +54,11 @@ def _pad(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int, room: Expr) 
     return ops.reshape(roomy, sizes.flat_shape(count), False).output(0)
 
 
-def cut_to_size(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
-    """After a failed check the result is empty, or if its shape is static, NaN or 0."""
+def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> ov.Output:
+    """After a failed check the result is empty, or if its shape is static, NaN or 0.
+
+    A negative Pad does the cutting, since a slice reads its limits back from the device in every call.
+    """
     elements = product(shape)
     static = [extent.constant for extent in shape if extent.constant is not None]
     target = integers(*static) if len(static) == len(shape) else None
@@ -64,9 +67,9 @@ def cut_to_size(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
         return ops.broadcast(ops.constant(0, value.get_element_type()), target).output(0)
     if sizes.holds is ONE and value.get_partial_shape() == ov.PartialShape(static):
         return value
-    if sizes.holds is not ONE or math.prod(value.get_shape()) != elements.constant:
-        row, end = ops.reshape(value, integers(1, -1), False), sizes.vector([elements * sizes.holds])
-        value = ops.strided_slice(row, integers(0, 0), end, integers(1, 1), [1, 1], [1, 0]).output(0)
+    if (excess := room - elements * sizes.holds) is not ZERO:
+        ends = sizes.oracle.crop(excess) if excess.constant is None else integers(0, -excess.constant)
+        value = ops.pad(ops.reshape(value, integers(1, -1), False), integers(0, 0), ends, "constant").output(0)
     if sizes.holds is not ONE and elements.constant is not None:
         filler = ops.constant(math.nan if value.get_element_type().is_real() else 0, value.get_element_type())
         missing = ops.add(sizes.vector([elements * (1 - sizes.holds)]), integers(1, 0))

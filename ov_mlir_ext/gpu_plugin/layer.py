@@ -11,6 +11,7 @@ import openvino as ov
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._program import C_STORAGE, WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext._symbolic import Expr, ceil_divide, expr, maximum, minimum
 from ov_mlir_ext.gpu_plugin.config_file import Description
 
 # The plugin starts each source with "// Layer NODE using Custom Layer TYPE".
@@ -114,17 +115,15 @@ class OutputRule:
     def identity(self) -> str:
         return repr(self)
 
-    def outputs(self, node: ov.Node) -> list[tuple[ov.Type, ov.PartialShape]]:
-        last_input = node.get_input_partial_shape(node.get_input_size() - 1)
-        return [(getattr(ov.Type, self.type), ov.PartialShape(self._shape(last_input)))]
-
-    def _shape(self, last_input: ov.PartialShape) -> list[int]:
-        if self.exact_shape:
-            return list(self.exact_shape)
+    def outputs(self, node: ov.Node) -> list[tuple[ov.Type, tuple[int, ...]]]:
+        last_input, type_ = node.get_input_partial_shape(node.get_input_size() - 1), getattr(ov.Type, self.type)
         if self.grows and last_input.is_dynamic:
-            return [-1, 1, 1, -1]
-        elements = self.elements << (last_input[3].get_length() - 1 if self.grows else 0)
-        least, most = self.groups
-        groups = min(max(-(-elements // self.elements_a_group), least), most) if self.elements_a_group else 1
-        # Each group's share is a whole number of items, so the buffer is at least as large as asked.
-        return [groups, 1, 1, max(-(-elements // (groups * self.elements_an_item)), 1)]
+            return [(type_, (-1, 1, 1, -1))]
+        groups, share = self.layout(expr(2 ** (last_input[3].get_length() - 1) if self.grows else 1))
+        return [(type_, self.exact_shape or (groups.constant or 1, 1, 1, share.constant or 1))]
+
+    def layout(self, room: Expr) -> tuple[Expr, Expr]:
+        """The work-groups, and the items for each. Those are whole, so the buffer is at least as large as asked."""
+        elements, (least, most) = room * self.elements, self.groups
+        groups = minimum(maximum(ceil_divide(elements, self.elements_a_group or 1), least), most)
+        return groups, maximum(ceil_divide(elements, groups * self.elements_an_item), 1)

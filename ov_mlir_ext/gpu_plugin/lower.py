@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from ov_mlir_ext._ports import plugin_type, storage_type
 from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Kernel, Launch, Program, pitch_of
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._shapes import Shape, SizeValues
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr
+from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, product
 from ov_mlir_ext._transform import replace_output, words_constant
 from ov_mlir_ext.converters.elements import raw_bytes, type_name
 from ov_mlir_ext.converters.survey import PortKey
@@ -137,6 +138,7 @@ class _OpLowering:
         )
         self.program = _with_constant_results_folded(program)
         self.buffers: dict[int, ov.Output] = {}
+        self._rooms: dict[int, Expr] = {}  # the elements of the buffers that grow
 
     def run(self) -> None:
         self.sizes = OpSizes(self.model.sizes, self.position, self.program.interface)
@@ -170,6 +172,7 @@ class _OpLowering:
 
     def _converted(self, number: int) -> ov.Output:
         port, value = self.program.interface.inputs[number], self.model.exact(self.sources[number])
+        value = self.model.sizes.in_32_bits(self.sources[number]) if value.get_element_type() == ov.Type.i64 else value
         is_fine = port.packed or value.get_element_type() in (plugin_type(port), ov.Type.f16)
         return value if is_fine else ops.convert(value, plugin_type(port)).output(0)
 
@@ -199,7 +202,9 @@ class _OpLowering:
 
     def result(self, output: int) -> ov.Output:
         shape = tuple(map(self.sizes, self.program.interface.outputs[output].shape))
-        value = edges.cut_to_size(self.sizes, self.buffers[self.program.outputs[output]], shape)
+        number = self.program.outputs[output]
+        room = self._rooms.get(number) or expr(math.prod(self.buffers[number].get_shape()))
+        value = edges.cut_to_size(self.sizes, self.buffers[number], room, shape)
         readers = {reader.get_node().get_type_name() for reader in self.node.output(output).get_target_inputs()}
         return value if readers.isdisjoint(("Result", "Convert")) else edges.detached(self.sizes, value, shape)
 
@@ -232,6 +237,8 @@ class _OpLowering:
                 sizes(e).constant or 0 for e in program.interface.outputs[program.outputs.index(launch.output)].shape
             ]
             rule = replace(rule, exact_shape=tuple(shape) if len(shape) in self.model.exact_ranks else None)
+        if isinstance(room, Capacity):
+            self._rooms[launch.output] = product(rule.layout(room.room))
         is_wide = any((sizes(extent).constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges)
         name = program.interface.name
         layer = Layer(launch.kernel, name, retyped, groups.constant, is_wide, grows, bool(launch.sizes))

@@ -12,18 +12,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from ov_mlir_ext._program import NARROW_INDEX_LIMIT
 from ov_mlir_ext._settings import log
-from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, variable
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
 from ov_mlir_ext.gpu_plugin.config_file import Description
 from ov_mlir_ext.gpu_plugin.custom_op import op_class
+from ov_mlir_ext.gpu_plugin.formulas import Formulas, formulas
 
 HOLDS = variable("holds", 2)
 _MOST_ANSWERS = 7  # in one output, since the plugin's tensors have rank 8 at most
@@ -46,20 +47,25 @@ class Questions:
 
     identity = ""
 
-    def outputs(self, node: ov.Node) -> list[tuple[ov.Type, ov.PartialShape]]:
+    @cached_property
+    def _formulas(self) -> tuple[Formulas, Formulas]:
+        return formulas(list(self.checks)), formulas([value for own in self.asked for value in own])
+
+    def outputs(self, node: ov.Node) -> list[tuple[ov.Type, tuple[int, ...] | ov.PartialShape]]:
         shapes = [node.get_input_partial_shape(n) for n in range(node.get_input_size())]
         if any(shape.is_dynamic for shape in shapes):
             return [(ov.Type.i32, shape) for shape in self.declared]
-        values = SizeValues({symbol: shapes[n][axis].get_length() for symbol, (n, axis) in self.sources.items()})
-        failure = next((message for holds, message in self.checks.items() if not values(holds)), None)
-        for capacity in self.capacities:  # in order, since one may depend on the room of an earlier one
-            if failure is None and capacity.largest_buffer(values) > NARROW_INDEX_LIMIT:
+        sizes = {symbol: shapes[n][axis].get_length() for symbol, (n, axis) in self.sources.items()}
+        checked = self._formulas[0](sizes)
+        failure = None if all(checked) else list(self.checks.values())[checked.index(0)]
+        for capacity in self.capacities:
+            if not capacity.define(sizes, is_needed=failure is None) and failure is None:
                 failure = "inside the GPU plugin, a tensor of dynamic shape may have at most 2**30 elements"
-            capacity.define(values, is_needed=failure is None)
         if failure:
             log.error("%s, so its results are empty, or NaN where their shape is static", failure)
-        values.define(HOLDS.symbol, int(failure is None))
-        return [(ov.Type.i32, ov.PartialShape([0, *(max(values(e), 0) for e in own)])) for own in self.asked]
+        sizes[HOLDS.symbol] = int(failure is None)
+        answers, type_ = iter([max(answer, 0) for answer in self._formulas[1](sizes)]), ov.Type.i32
+        return [(type_, (0, *islice(answers, len(own)))) for own in self.asked]
 
 
 class Oracle:
@@ -69,6 +75,7 @@ class Oracle:
         self.questions, self._inputs = Questions(sources), list(inputs)
         self._stand_ins: dict[tuple[Expr, ...], tuple[ov.Node, ov.Node]] = {}
         self._flat_shapes: dict[Expr, ov.Node] = {}
+        self._crops: dict[Expr, ov.Node] = {}
         self._carriers: dict[Capacity, ov.Output] = {}
 
     def ask(self, values: Sequence[Expr], limits: Sequence[int]) -> ov.Node:
@@ -90,6 +97,12 @@ class Oracle:
             shifted = self.ask([ZERO, ZERO, elements + 1], [LARGEST_SIZE] * 3)
             self._flat_shapes[elements] = ops.add(shifted, integers(1, 1, 1, -1))
         return self._flat_shapes[elements]
+
+    def crop(self, excess: Expr) -> ov.Node:
+        """What a Pad takes to cut this much off the end of a row."""
+        if excess not in self._crops:
+            self._crops[excess] = ops.multiply(self.ask([excess], [LARGEST_SIZE]), integers(-1))
+        return self._crops[excess]
 
     def carrier(self, capacity: Capacity) -> ov.Output:
         """A tensor whose shape tells the capacity, since a layer's shape can't depend on data."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 import openvino as ov
+import openvino.opset13 as ops
 
 from ov_mlir_ext._errors import CompileError, InputError
 from ov_mlir_ext._op import MLIROp
@@ -74,6 +75,7 @@ class ModelSizes:
         self.replaced: dict[PortKey, ov.Output] = {}
         self.capacities: dict[tuple[Expr, bool], Capacity] = {}
         self.checks: dict[Expr, str] = {}
+        self._converted: dict[PortKey, ov.Output] = {}
         self._oracles: dict[frozenset[PortKey], Oracle] = {}
         self._bounds = {HOLDS.symbol: HOLDS}
         for symbol, port in self.survey.size_origins.items():
@@ -108,6 +110,13 @@ class ModelSizes:
         """If the model bounds all the sizes in it."""
         return int(value.substitute(self._bounds).bounds[1]) if value.symbols <= self._bounds.keys() else None
 
+    def in_32_bits(self, port: PortKey) -> ov.Output:
+        """Just one Convert of an i64 tensor. For a reader that had none, the plugin would run one more."""
+        value = self.replaced.get(port) or self.survey.output(port)
+        if value.get_element_type() == ov.Type.i64 and port not in self._converted:
+            self._converted[port] = ops.convert(value, ov.Type.i32).output(0)
+        return self._converted.get(port) or value
+
     def oracle(self, roots: frozenset[PortKey]) -> Oracle:
         if roots not in self._oracles:
             ports, origins = sorted(roots), self.survey.size_origins
@@ -117,7 +126,7 @@ class ModelSizes:
                 for axis, extent in enumerate(self.survey.values[port].shape)
                 if isinstance(extent.atom, Symbol) and origins[extent.atom] == port
             }
-            self._oracles[roots] = Oracle([self.replaced.get(p) or self.survey.output(p) for p in ports], sources)
+            self._oracles[roots] = Oracle(list(map(self.in_32_bits, ports)), sources)
         return self._oracles[roots]
 
     def finish(self) -> list[Description]:

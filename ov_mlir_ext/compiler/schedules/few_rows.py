@@ -27,8 +27,7 @@ _LEAST_LANES = 32
 _NEIGHBOURS = 8  # teams that read one line of an operand that lies along its columns
 _THREADS_TO_FILL_A_UNIT = 256
 _RUNS = 4
-_COMPRESSED_RUNS = 8  # these are shorter, and the left operand's loads must be spread over more of them
-_MOST_SUMS = 16
+_MOST_SUMS = 32
 _STEPS_IN_FLIGHT = 4
 
 
@@ -66,10 +65,13 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _Shape:
     if not along_depth:
         teams = min(_NEIGHBOURS, size)
         return _Shape(rows, 1, run_width(extent, min(widest, room)), False, size // teams, teams)
-    width, runs = run_width(extent, widest), min((_COMPRESSED_RUNS if is_compressed else _RUNS) // count, room)
+    # Beside a tiled schedule few groups are resident, so each must have more loads in flight.
+    is_alone = kernel.row.extent.constant is not None
+    width, runs = run_width(extent, widest), min((_RUNS if is_alone else 2 * _RUNS) // count, room)
+    threads = _THREADS_TO_FILL_A_UNIT * b.target.compute_units * (8 if is_alone and is_compressed else 1)
     steps, lanes = typical(extent) // width, min(_LEAST_LANES, size)
     columns = typical(kernel.batch.extent, 4) * typical(kernel.column.extent)
-    while tiles_over(columns, runs) * lanes < _THREADS_TO_FILL_A_UNIT * b.target.compute_units:
+    while tiles_over(columns, runs) * lanes < threads:
         if lanes < min(size, steps):
             lanes *= 2
         elif runs > 1:
