@@ -72,7 +72,9 @@ class Decoder:
         for info in self.request.get_profiling_info():
             is_ours = info.exec_type.startswith("mlir_")
             by_kernel[info.node_name[:28] if is_ours else info.exec_type] += info.real_time.total_seconds() * 1e3
-        print(f"The prompt, {by_kernel.total():.2f} ms:", ", ".join(f"{k} {t:.2f}" for k, t in by_kernel.most_common(20)))
+        print(
+            f"The prompt, {by_kernel.total():.2f} ms:", ", ".join(f"{k} {t:.2f}" for k, t in by_kernel.most_common(20))
+        )
 
 
 def seconds(function: Any, repeats: int) -> float:

@@ -72,7 +72,9 @@ def compile_text(text: str, options: Options, dump: Dump | None = None) -> Progr
 def _add_pitches(function: Function, options: Options) -> None:
     for position, axis in options.pitched:
         exact = function.inputs[position]
-        roomy = Tensor((*exact.shape[:axis], pitch_of(position), *exact.shape[axis + 1 :]), exact.dtype, used=exact.shape)
+        roomy = Tensor(
+            (*exact.shape[:axis], pitch_of(position), *exact.shape[axis + 1 :]), exact.dtype, used=exact.shape
+        )
         exact.redefine(roomy.load(exact.axes))
         function.inputs[position] = roomy
 

@@ -57,19 +57,23 @@ def _pad(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int, room: Expr) 
 def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> ov.Output:
     """After a failed check the result is empty, or if its shape is static, NaN or 0.
 
-    A negative Pad does the cutting, since a slice reads its limits back from the device in every call.
+    A negative Pad does the cutting where it can, since a slice reads its limits back from the device in every call.
     """
     elements = product(shape)
     static = [extent.constant for extent in shape if extent.constant is not None]
-    target = integers(*static) if len(static) == len(shape) else None
-    target = target or without_first(sizes.vector(e if e.constant is not None else e * sizes.holds for e in shape))
+    if len(static) == len(shape) or (len(static) == len(shape) - 1 and elements is not ZERO):
+        target = integers(*(-1 if extent.constant is None else extent.constant for extent in shape))
+    else:
+        target = without_first(sizes.vector(e if e.constant is not None else e * sizes.holds for e in shape))
     if elements is ZERO:
         return ops.broadcast(ops.constant(0, value.get_element_type()), target).output(0)
     if sizes.holds is ONE and value.get_partial_shape() == ov.PartialShape(static):
         return value
-    if (excess := room - elements * sizes.holds) is not ZERO:
-        ends = sizes.oracle.crop(excess) if excess.constant is None else integers(0, -excess.constant)
-        value = ops.pad(ops.reshape(value, integers(1, -1), False), integers(0, 0), ends, "constant").output(0)
+    row, count = ops.reshape(value, integers(1, -1), False), elements * sizes.holds
+    if room.constant is None:
+        value = ops.pad(row, integers(0, 0), sizes.oracle.crop(room - count), "constant").output(0)
+    elif room is not count:  # OpenVINO would infer that a Pad can't make a static tensor smaller
+        value = ops.strided_slice(row, integers(0, 0), sizes.vector([count]), integers(1, 1), [1, 1], [1, 0]).output(0)
     if sizes.holds is not ONE and elements.constant is not None:
         filler = ops.constant(math.nan if value.get_element_type().is_real() else 0, value.get_element_type())
         missing = ops.add(sizes.vector([elements * (1 - sizes.holds)]), integers(1, 0))
@@ -82,9 +86,9 @@ def detached(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
 
     It would give a remote tensor's memory to every input of a Reshape before a Result, the one with the shape too.
     """
-    dynamic = next((axis for axis, extent in enumerate(shape) if extent.constant is None), None)
-    if dynamic is None:
+    dynamic = [axis for axis, extent in enumerate(shape) if extent.constant is None]
+    if len(dynamic) < 2:  # the shape is a constant then
         return value
     nothing = sizes.holds * (1 - sizes.holds)
-    ends = without_first(sizes.vector(nothing if axis == dynamic else ZERO for axis in range(len(shape))))
+    ends = without_first(sizes.vector(nothing if axis == dynamic[0] else ZERO for axis in range(len(shape))))
     return ops.pad(value, integers(*[0] * len(shape)), ends, "constant").output(0)

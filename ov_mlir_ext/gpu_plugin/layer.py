@@ -17,6 +17,7 @@ from ov_mlir_ext.gpu_plugin.config_file import Description
 # The plugin starts each source with "// Layer NODE using Custom Layer TYPE".
 _TITLE_JOINT = " using Custom Layer "
 MOST_COPIES = 128
+_C_TYPES = {"f32": "float", "f16": "half", "i32": "int", "i8": "char", "u8": "uchar"}
 
 
 def identifier(text: str) -> str:
@@ -26,18 +27,24 @@ def identifier(text: str) -> str:
 
 @dataclass(frozen=True)
 class Layer:
-    """`retyped` are the inputs whose float type the plugin picks. With no `groups`, the output's shape says.
+    """`port_types` are those of the inputs and the output. With no `groups`, the output's shape says.
 
-    A layer that `grows` has one more input, whose shape tells its capacity.
+    A layer that `grows` has one more input, whose shape tells its capacity. The kernel's sizes are at
+    `size_places` of its last input, after a 0 and a word that tells whether the input shapes agree.
     """
 
     kernel: Kernel
     pattern: str
-    retyped: frozenset[int]
+    port_types: tuple[str, ...]
     groups: int | None
     wide_index: bool
     grows: bool
-    reads_sizes: bool
+    size_places: tuple[int, ...]
+
+    @property
+    def retyped(self) -> list[int]:
+        """The inputs whose float type the plugin picks."""
+        return [n for n, name in enumerate(self.port_types[:-1]) if name in ("f16", "f32")]
 
     @property
     def entry(self) -> str:
@@ -52,26 +59,49 @@ class Layer:
         return f"B*{self.kernel.group_size}" if self.groups is None else str(self.groups * self.kernel.group_size)
 
     @cached_property
+    def _signature(self) -> str:
+        parameters = [f"const __global INPUT{n}_TYPE* restrict input{n}" for n in range(len(self.kernel.inputs))]
+        parameters += [*["const __global int* capacity"] * self.grows, "__global OUTPUT0_TYPE* restrict output"]
+        return f"__kernel {self.kernel.attributes}\nvoid {self.entry}(\n    " + ",\n    ".join(parameters) + ")"
+
+    @cached_property
     def source(self) -> str:
         """An input may be a view into a larger buffer, so each pointer starts at its INPUTn_OFFSET."""
-        kernel, macros, parameters, pointers = self.kernel, [], [], []
+        kernel, macros, pointers = self.kernel, [], []
         for n, dtype in enumerate(kernel.inputs):
+            macros.append(f"#ifndef INPUT{n}_FORMAT_BFYX\n#error input {n} is not flat\n#endif\n")
             macros.append(f"#define in{n}_ALIGNED (INPUT{n}_OFFSET % 16 == 0)\n")
             if dtype is DType.F32:
                 macros.append(f"#define in{n}_HALF {f'(sizeof(INPUT{n}_TYPE) == 2)' if n in self.retyped else 0}\n")
-            macros.append(f"#ifndef INPUT{n}_FORMAT_BFYX\n#error input {n} isn't flat\n#endif\n")
-            parameters.append(f"const __global INPUT{n}_TYPE* restrict input{n}")
             own = f"const __global {C_STORAGE[dtype]}*"
             pointers.append(f"  {own} in{n} = ({own})(input{n} + INPUT{n}_OFFSET);\n")
-        parameters += ["const __global int* capacity"] * self.grows
-        parameters.append("__global OUTPUT0_TYPE* restrict output")
         own = f"__global {C_STORAGE[kernel.output]}*"
         pointers.append(f"  {own} out = ({own})(output + OUTPUT0_OFFSET);\n")
-        if self.reads_sizes:
-            sizes = f"in{len(kernel.inputs) - 1}"  # after a 0, and a word that tells whether the input shapes agree
-            pointers.append(f"  if (!{sizes}[1]) return;\n  {sizes} += 2;\n")
-        signature = f"__kernel {kernel.attributes}\nvoid {self.entry}(\n    " + ",\n    ".join(parameters)
-        return f"{kernel.prelude}\n{''.join(macros)}\n{signature}) {{\n{''.join(pointers)}{kernel.body}}}\n"
+        if self.size_places:
+            last = len(kernel.inputs) - 1
+            listed = ", ".join(f"sizes[{place}]" for place in self.size_places)
+            pointers[last] = pointers[last].replace(f" in{last} ", " sizes ")
+            pointers.append(f"  if (!sizes[1]) return;\n  const int in{last}[] = {{{listed}}};\n")
+        return f"{kernel.prelude}\n{''.join(macros)}\n{self._signature} {{\n{''.join(pointers)}{kernel.body}}}\n"
+
+    @property
+    def _ports(self) -> list[str]:
+        return [*(f"INPUT{n}" for n in range(len(self.kernel.inputs))), "OUTPUT0"]
+
+    @property
+    def usual_macros(self) -> str:
+        """What the plugin defines when no port is a view."""
+        types = (_C_TYPES[name] for name in self.port_types)
+        return "".join(
+            f"#define {port}_TYPE {type_}\n#define {port}_OFFSET 0\n#define {port}_FORMAT_BFYX\n"
+            for port, type_ in zip(self._ports, types, strict=True)
+        )
+
+    def with_usual_body(self, body: str) -> str:
+        """The source, with another body for `usual_macros`."""
+        usual = " && ".join(f"{port}_OFFSET == 0 && defined({port}_FORMAT_BFYX)" for port in self._ports)
+        floats = "".join(f"typedef char f32_{n}[sizeof(INPUT{n}_TYPE) == 4 ? 1 : -1];\n" for n in self.retyped)
+        return f"#if {usual}\n{floats}{self._signature} {{\n{body}}}\n#else\n{self.source}#endif\n"
 
     @cached_property
     def name(self) -> str:

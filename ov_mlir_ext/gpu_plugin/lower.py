@@ -27,8 +27,9 @@ from ov_mlir_ext.converters.survey import PortKey
 from ov_mlir_ext.gpu_plugin import edges
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
 from ov_mlir_ext.gpu_plugin.config_file import Description
-from ov_mlir_ext.gpu_plugin.custom_op import op_class
+from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer, op_class
 from ov_mlir_ext.gpu_plugin.layer import Layer, OutputRule, identifier
+from ov_mlir_ext.gpu_plugin.precompiled import precompiled_sources
 from ov_mlir_ext.gpu_plugin.sizes import ModelSizes, OpSizes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import prepare_constants
@@ -62,7 +63,7 @@ class _ModelLowering:
         self.inputs: dict[PortKey, ov.Output] = {}
         self._uses = Counter[Kernel](launch.kernel for op in self.ops.values() for launch in op.program.launches)
         self._made = Counter[str]()
-        self._descriptions: list[Description] = []
+        self._described: list[tuple[Layer, Description, bool]] = []
 
     def run(self) -> list[Description]:
         for position, op in self.ops.items():
@@ -72,7 +73,10 @@ class _ModelLowering:
             for n, output in enumerate(op.node.outputs()):
                 if not all(isinstance(reader.get_node(), MLIROp) for reader in output.get_target_inputs()):
                     self.exact((position, n))
-        descriptions = self._descriptions + self.sizes.finish()
+        rebuilt = (layer for layer, _, is_dynamic in self._described if is_dynamic and not self.runs_in_f16)
+        sources = precompiled_sources(rebuilt, self.device)
+        descriptions = [replace(own, source=sources.get(layer, own.source)) for layer, own, _ in self._described]
+        descriptions += self.sizes.finish()
         for op in self.ops.values():
             op.node.set_arguments([])  # OpenVINO never frees a Python op, and this one would keep its weights alive
         return descriptions
@@ -88,8 +92,8 @@ class _ModelLowering:
         copies = self._uses[layer.kernel]
         name, description = layer.copy(self._made[layer.name], copies)
         self._made[layer.name] += 1
-        self._descriptions.append(description)
         node = op_class(description.type_name)(inputs, rule)
+        self._described.append((layer, description, is_dynamic_layer(node)))
         node.set_friendly_name(name if copies > 1 else own_name)
         return node
 
@@ -215,9 +219,11 @@ class _OpLowering:
         if groups is ZERO:
             return ops.constant(np.zeros((1, 1, 1, 1), np.float32 if type_.is_real() else type_.to_dtype())).output(0)
         inputs = [self._buffer(n) for n in launch.inputs]
-        retyped = frozenset(n for n, value in enumerate(inputs) if value.get_element_type().is_real())
-        if launch.sizes:
-            inputs.append(sizes.vector([sizes.holds, *map(sizes, launch.sizes)]).output(0))
+        distinct = list(dict.fromkeys(map(sizes, launch.sizes)))  # a long vector would take more nodes
+        places = tuple(2 + distinct.index(sizes(value)) for value in launch.sizes)
+        if distinct:
+            inputs.append(sizes.vector([sizes.holds, *distinct]).output(0))
+        port_types = (*(type_name(value.get_element_type()) for value in inputs), type_name(type_))
         positions, factor = edges.positions_of(sizes(buffer.elements))
         room = sizes.room(positions, factor, is_padded=False)
         grows = isinstance(room, Capacity)
@@ -241,7 +247,7 @@ class _OpLowering:
             self._rooms[launch.output] = product(rule.layout(room.room))
         is_wide = any((sizes(extent).constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges)
         name = program.interface.name
-        layer = Layer(launch.kernel, name, retyped, groups.constant, is_wide, grows, bool(launch.sizes))
+        layer = Layer(launch.kernel, name, port_types, groups.constant, is_wide, grows, places)
         own_name = f"{identifier(self.node.get_friendly_name())}_{self.position}_{number}_{launch.kernel.kind}"
         node = self.model.node(layer, inputs, rule, own_name)
         # The plugin retypes what reads a float, but not our output, so it needs a Convert to work on.

@@ -6,8 +6,9 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import ClassVar
 
@@ -23,6 +24,13 @@ Bytes = npt.NDArray[np.uint8]
 
 _SMALLEST_BUFFER = 64  # OpenCL has no empty buffers
 _HEADROOM = 1.5
+
+
+@contextmanager
+def build_threads() -> Iterator[ThreadPoolExecutor]:
+    with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
+        yield pool
 
 
 def _sizes_buffer(context: cl.Context, sizes: tuple[int, ...]) -> cl.Buffer:
@@ -58,19 +66,20 @@ class Device:
         with self.lock:
             missing = [kernel for kernel in wanted if (kernel, wide_index) not in self._kernels]
             if missing:
-                with warnings.catch_warnings(), ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-                    warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
+                with build_threads() as pool:
                     programs = list(pool.map(lambda kernel: self._build(kernel, wide_index), missing))
                 for kernel, program in zip(missing, programs, strict=True):
                     self._kernels[kernel, wide_index] = cl.Kernel(program, kernel.kind)
             return {kernel: self._kernels[kernel, wide_index] for kernel in wanted}
 
     def _build(self, kernel: Kernel, wide_index: bool) -> cl.Program:
-        options = kernel.options.split() + [WIDE_INDEX_OPTION] * wide_index
+        return self.program(kernel.source, f"{kernel.options} {WIDE_INDEX_OPTION * wide_index}", kernel.kind)
+
+    def program(self, source: str, options: str, kind: str = "custom") -> cl.Program:
         try:
-            return cl.Program(self.context, kernel.source).build(options, devices=[self.queue.device])
+            return cl.Program(self.context, source).build(options.split(), devices=[self.queue.device])
         except cl.Error as error:
-            raise DeviceError(f"a {kernel.kind} kernel failed to build on {self.label}:\n{error}") from None
+            raise DeviceError(f"a {kind} kernel failed to build on {self.label}:\n{error}") from None
 
     def allocate(self, size: int) -> cl.Buffer:
         if size > self._largest_buffer:

@@ -1,5 +1,6 @@
 """Runs a model by either route, and makes sure that our kernels did the work."""
 
+import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -31,9 +32,13 @@ def has_gpu():
         return False
 
 
+def plugin_has_f16():
+    return "FP16" in core().get_property("GPU", "OPTIMIZATION_CAPABILITIES")
+
+
 def skip_if_the_plugin_cannot_hold_the_ports(model):
     """On NVIDIA it has no f16 and no empty static tensors, with or without us."""
-    if "FP16" not in core().get_property("GPU", "OPTIMIZATION_CAPABILITIES"):
+    if not plugin_has_f16():
         for port in model.inputs + model.outputs:
             if port.get_element_type() == ov.Type.f16 or (
                 port.get_partial_shape().is_static and 0 in list(port.get_shape())
@@ -59,6 +64,18 @@ def launches():
 
     with mock.patch.object(cl, "enqueue_nd_range_kernel", spy):
         yield seen
+
+
+@contextmanager
+def builds(folder):
+    """Afterwards, a line for each program that was built meanwhile. Only with-cpu-as-gpu can tell."""
+    if "OPENCL_LAYERS" not in os.environ:
+        pytest.skip("builds are counted by with-cpu-as-gpu")
+    log, lines = folder / "builds", []
+    log.write_text("")
+    with mock.patch.dict(os.environ, CPU_AS_GPU_BUILD_LOG=str(log)):
+        yield lines
+    lines += log.read_text().splitlines()
 
 
 def mlir_ops(model):

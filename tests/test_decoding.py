@@ -1,0 +1,128 @@
+"""The schedules for few rows and few queries, and the projections that are computed in pairs."""
+
+import llama
+import numpy as np
+import openvino.opset13 as ops
+import pytest
+
+from support.models import attention, integers, model_of, normal, sdpa
+from support.routes import EVALUATE, Route
+
+SLOW_GPU = [pytest.mark.gpu, pytest.mark.slow]
+every_unit = pytest.mark.parametrize(
+    "route",
+    [
+        EVALUATE,
+        pytest.param(Route("evaluate", "nvidia", "f16"), marks=pytest.mark.gpu),
+        pytest.param(Route("evaluate", "portable", "f32"), marks=pytest.mark.slow),
+        pytest.param(Route("plugin", None, "f32"), marks=SLOW_GPU),
+        *(
+            pytest.param(Route("evaluate", name, "f16"), marks=[*SLOW_GPU, pytest.mark.sub_groups])
+            for name in ("xe2", "xe-hpg", "xe-lp")
+        ),
+    ],
+    ids=str,
+    indirect=True,
+)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@every_unit
+@pytest.mark.parametrize(
+    ("kind", "group", "depth"),
+    [
+        ("i4", 32, 1056),
+        ("u8", None, 200),
+        slow("u4", 64, 576),
+        slow("i8", 16, 4096),
+        slow("u4", 3, 21),
+        slow("u4", None, 40),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, slow(7), slow(20)])
+def test_compressed_weights(route, kind, group, depth, rows):
+    x, weight = normal(rows, depth), normal(37, depth)
+    session = route.open(model_of(lambda p: ops.matmul(p, llama.compressed(weight, kind, group), False, True), x))
+    route.check(session(x)[0], x.astype(np.float64) @ llama.dequantised(weight, kind, group).T)
+    assert "contraction" in session.kernels
+
+
+@every_unit
+@pytest.mark.parametrize(("is_transposed", "columns"), [(False, 72), slow(False, 33), slow(True, 70)])
+def test_every_number_of_rows_in_one_kernel(route, is_transposed, columns):
+    weight, bias = normal(100, columns).astype(np.float16), normal(columns)
+
+    def build(p):
+        stored = ops.convert(ops.constant(weight.T.copy() if is_transposed else weight), np.float32)
+        return ops.relu(ops.matmul(p, stored, False, is_transposed) + bias)
+
+    session = route.open(model_of(build, normal(1, 100), dynamic=[0]))
+    for x in (normal(rows, 100) for rows in (1, 2, 4, 5, 8, 9, 600, 0)):
+        route.check(session(x)[0], np.maximum(x.astype(np.float64) @ weight + bias, 0))
+
+
+@every_unit
+@pytest.mark.parametrize("rows", [slow(1), 19])
+def test_a_gated_projection_is_one_kernel(route, rows):
+    x, gate, up = normal(rows, 48), *(normal(40, 48, seed=n) / 7 for n in range(2))
+    session = route.open(
+        model_of(lambda p: ops.swish(ops.matmul(p, gate, False, True)) * ops.matmul(p, up, False, True), x)
+    )
+    g, u = (x.astype(np.float64) @ weight.T for weight in (gate, up))
+    route.check(session(x)[0], g / (1 + np.exp(-g)) * u)
+    assert session.kernels.count("contraction") == 1
+
+
+@every_unit
+@pytest.mark.parametrize("rows", [2, slow(19)])
+def test_a_projection_takes_rotary_embedding_along(route, rows):
+    x, weight, cos, sin = normal(rows, 48), normal(96, 48) / 7, normal(rows, 32, seed=1), normal(rows, 32, seed=2)
+
+    def build(p, c, s):
+        y = ops.transpose(
+            ops.reshape(ops.matmul(p, weight, False, True), integers(rows, 3, 32), False), integers(1, 0, 2)
+        )
+        low, high = ops.split(y, -1, 2).outputs()
+        return y * c + ops.concat([ops.negative(high), low], -1) * s
+
+    session, y = (
+        route.open(model_of(build, x, cos, sin)),
+        (x.astype(np.float64) @ weight.T).reshape(rows, 3, 32).swapaxes(0, 1),
+    )
+    route.check(session(x, cos, sin)[0], y * cos + np.concatenate([-y[..., 16:], y[..., :16]], -1) * sin)
+    assert session.kernels[-1] == "contraction"
+
+
+def grouped(query, key, value, *others):
+    return sdpa(query, *(ops.unsqueeze(x, integers(2)) for x in (key, value)), *others)
+
+
+@every_unit
+def test_few_queries_split_the_keys(route):
+    def arrays(queries, keys):
+        mask = np.where(normal(2, 1, 1, queries, keys) > -1, 0, -np.inf).astype(np.float32)
+        mask[0, ..., : keys // 2] = -np.inf  # whole parts see nothing
+        mask[1, ..., 0, :] = -np.inf if queries == 3 else -3e38
+        return normal(2, 2, 3, queries, 32), normal(2, 2, keys, 32, seed=1), normal(2, 2, keys, 32, seed=2), mask
+
+    model = model_of(grouped, *arrays(1, 1), dynamic=[-2])
+    model.reshape({3: [2, 1, 1, -1, -1]})
+    session = route.open(model)
+    for query, key, value, mask in (arrays(*sizes) for sizes in [(1, 700), (3, 129), (8, 1), (9, 200), (1, 0)]):
+        expected = attention(query, key[:, :, None], value[:, :, None], mask)
+        route.check(session(query, key, value, mask)[0], expected)
+        if route.launcher == "evaluate" and key.size:
+            assert session.kernels.count("attention") == (2 if query.shape[-2] <= 8 else 1)
+
+
+@every_unit
+@pytest.mark.parametrize("head", [20, slow(256)])
+def test_one_static_query_with_a_sink(route, head):
+    query, key, value = (normal(1, 3, length, head, seed=n) for n, length in enumerate([1, 1000, 1000]))
+    sink, extras = normal(1, 3, 1, 1) + 6, [ops.constant(np.float32(x)) for x in (0, 0.25)]
+    session = route.open(model_of(lambda q, k, v, s: sdpa(q, k, v, *extras, s), query, key, value, sink))
+    route.check(session(query, key, value, sink)[0], attention(query, key, value, scale=0.25, sink=sink))
+    assert sorted(session.kernels) == ["attention", "rows"]
