@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import llama
 import numpy as np
 import openvino as ov
@@ -45,12 +47,19 @@ def attention(is_dynamic: bool) -> Figures:
     return key.nbytes + value.nbytes, peer, sum(times)
 
 
+@cache
+def weights(kind: str) -> tuple[torch.Tensor, ov.Node, torch.Tensor]:
+    """In f16, as stored, and the values that the stored ones stand for."""
+    weight, group = torch.randn(COLUMNS, DEPTH, device="cuda", dtype=torch.half), WEIGHTS[kind]
+    array = weight.float().cpu().numpy()
+    if kind == "f16":
+        return weight, llama.in_f16(array), weight
+    return weight, llama.compressed(array, kind, group), torch.from_numpy(llama.dequantised(array, kind, group)).cuda()
+
+
 def matmul(kind: str, rows: int, is_dynamic: bool) -> Figures:
     """PyTorch multiplies by the f16 weights whatever the kind."""
-    x, weight = (torch.randn(n, DEPTH, device="cuda", dtype=torch.half) for n in (rows, COLUMNS))
-    array, group = weight.float().cpu().numpy(), WEIGHTS[kind]
-    stored = llama.in_f16(array) if kind == "f16" else llama.compressed(array, kind, group)
-    exact = weight if kind == "f16" else torch.from_numpy(llama.dequantised(array, kind, group)).cuda()
+    x, (weight, stored, exact) = torch.randn(rows, DEPTH, device="cuda", dtype=torch.half), weights(kind)
     parameter = ops.parameter([-1 if is_dynamic else rows, DEPTH], np.float16)
     model = ov.Model([ops.matmul(parameter, stored.input_value(0), False, True)], [parameter])
     times, actual = kernel_times(model, [x.cpu().numpy()])

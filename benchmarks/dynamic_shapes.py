@@ -41,10 +41,30 @@ def show_waits(model: ov.Model) -> None:
     print("Waits in 200 random lengths:", ", ".join(waits) or "none")
 
 
+def static_time(model: ov.Model, length: int, expected: torch.Tensor) -> float:
+    run = PluginRun(model, [tokens(BATCH, length)], OURS)
+    milliseconds = run.wall_time()
+    check(run.result(), expected, 1e-2)
+    return milliseconds
+
+
+def dynamic_times(model: ov.Model, lengths: list[int], expected: dict[int, torch.Tensor]) -> dict[int, float]:
+    run = PluginRun(model, [tokens(BATCH, 1)], OURS, [(BATCH, 1, WIDTH)])
+    feeds = {n: run.tensors([tokens(BATCH, n)], [(BATCH, n, WIDTH)]) for n in lengths}
+    times: dict[int, list[float]] = {n: [] for n in lengths}
+    for length in lengths * ROUNDS:
+        run.use(feeds[length])
+        times[length].append(run.infer())
+    for length in lengths:
+        run.use(feeds[length])
+        check(run.result(), expected[length], 1e-2)
+    return {n: statistics.median(own) for n, own in times.items()}
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, default=8, help="how many to compare; each needs a static build")
+    parser.add_argument("--lengths", type=int, default=6, help="how many to compare; each needs a static build")
     count, (network, inputs) = parser.parse_args().lengths, bert_base()
     for vector in (p for p in network.parameters() if p.ndim == 1):
         vector.add_(torch.randn_like(vector) / 50)  # OpenVINO would drop biases of 0 and gains of 1
@@ -55,21 +75,16 @@ def main() -> None:
     # One from each part of the range, in random order. No call repeats the length before it.
     rng = np.random.default_rng(0)
     lengths = [int(rng.choice(part)) for part in rng.permutation(np.array_split(np.arange(32, 512), count))]
-    dynamic, network = PluginRun(model, [tokens(BATCH, 1)], OURS, [(BATCH, 1, WIDTH)]), network.cuda()
-    feeds = {n: dynamic.tensors([tokens(BATCH, n)], [(BATCH, n, WIDTH)]) for n in lengths}
-    times: dict[int, list[float]] = {n: [] for n in lengths}
-    for length in lengths * ROUNDS:
-        dynamic.use(feeds[length])
-        times[length].append(dynamic.infer())
-    rows = []
-    for length in sorted(lengths):
-        static = PluginRun(reshaped(model, BATCH, length), [tokens(BATCH, length)], OURS)
-        rows.append((str(length), static.wall_time(), statistics.median(times[length])))
-        dynamic.use(feeds[length])
-        for run in (static, dynamic):
-            check(run.result(), network(torch.from_numpy(tokens(BATCH, length)).cuda()), 1e-2)
-    rows.append(("mean", *(statistics.mean(row[n] for row in rows) for n in (1, 2))))
-    print_table(["length", "static", "dynamic"], [[n, f"{s:.2f}", f"{d:.2f} ({d / s:.2f}×)"] for n, s, d in rows])
+    network = network.cuda()
+    expected = {n: network(torch.from_numpy(tokens(BATCH, n)).cuda()) for n in lengths}
+    columns = [
+        {n: static_time(reshaped(model, BATCH, n), n, expected[n]) for n in lengths},
+        *(dynamic_times(own, lengths, expected) for own in (reshaped(model, BATCH, -1), model)),
+    ]
+    table = {str(n): [column[n] for column in columns] for n in sorted(lengths)}
+    table["mean"] = [statistics.mean(column.values()) for column in columns]
+    rows = [[n, f"{s:.2f}", *(f"{t:.2f} ({t / s:.2f}×)" for t in others)] for n, (s, *others) in table.items()]
+    print_table(["length", "static", "dynamic length", "dynamic batch and length"], rows)
 
 
 if __name__ == "__main__":

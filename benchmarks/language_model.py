@@ -6,6 +6,8 @@ import argparse
 import statistics
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import llama
@@ -16,8 +18,8 @@ import transformers
 from harness import OURS, check, core, print_table
 
 SHAPE = llama.Shape(layers=16, width=2048, heads=32, key_heads=8, hidden=8192, vocabulary=128256)
-LONG_PROMPT, SHORT_PROMPT, TOKENS = 2048, 16, 128
-STALL = 0.1  # seconds; a call that takes longer has waited for a build
+LONG_PROMPT, SHORT_PROMPT, TOKENS, ROUNDS = 2048, 16, 64, 7
+STALL = 0.15  # seconds; a call that takes longer has waited for a build
 
 
 def peer_model() -> transformers.LlamaForCausalLM:
@@ -77,15 +79,17 @@ class Decoder:
         )
 
 
-def seconds(function: Any, repeats: int) -> float:
-    def once() -> float:
-        started = time.perf_counter()
-        function()
-        torch.cuda.synchronize()
-        return time.perf_counter() - started
+def seconds(function: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    function()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
 
-    once()
-    return statistics.median(once() for _ in range(repeats))
+
+def in_turns(*measures: Callable[[], float]) -> list[str]:
+    """The median of each, after a round to warm up. Both are bound by the host, whose speed drifts."""
+    rounds = [[measure() for measure in measures] for _ in range(1 + ROUNDS)][1:]
+    return [f"{statistics.median(own):.1f}" for own in zip(*rounds, strict=True)]
 
 
 @torch.inference_mode()
@@ -106,30 +110,30 @@ def main() -> None:
     def peer_rate(prompt: np.ndarray) -> float:
         def generate(count: int) -> float:
             given = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
-            return seconds(lambda: peer.generate(torch.from_numpy(prompt).cuda(), **given), 1)
+            return seconds(lambda: peer.generate(torch.from_numpy(prompt).cuda(), **given))
 
         return TOKENS / (generate(TOKENS + 1) - generate(1))
 
-    def rate(decoder: Decoder, prompt: np.ndarray, count: int) -> str:
-        decoder.generate(prompt, count)
+    def rate(decoder: Decoder, prompt: np.ndarray, count: int = TOKENS) -> float:
         speed, tokens, logits = decoder.generate(prompt, count)
         check(logits, peer_logits(tokens), 2e-2)
-        return f"{speed:.1f}"
+        return speed
 
     ours.generate(short, 1000)
     waits = [f"{t:.1f} s at {SHORT_PROMPT + n}" for n, t in enumerate(ours.times) if t > STALL]
     print(f"Compiled in {ours.compile_seconds:.1f} s. Waits in a prompt and 1,000 tokens:", ", ".join(waits))
     check(ours.read(long), peer_logits(long), 2e-2)
     print(f"The first prompt of {LONG_PROMPT} tokens waited {ours.times[0]:.1f} s.")
-    reading = (seconds(function, 10) * 1e3 for function in (lambda: peer_logits(long), lambda: ours.read(long)))
-    rows = [[f"a prompt of {LONG_PROMPT} tokens, ms", *(f"{t:.1f}" for t in reading), ""]]
+    reading = in_turns(lambda: seconds(lambda: peer_logits(long)) * 1e3, lambda: seconds(lambda: ours.read(long)) * 1e3)
+    rows = [[f"a prompt of {LONG_PROMPT} tokens, ms", *reading, ""]]
     for prompt in (short, long):
-        name = f"tokens a second after {prompt.shape[1]}"
-        rows.append([name, f"{peer_rate(prompt):.1f}", rate(ours, prompt, TOKENS), ""])
+        rates = in_turns(partial(peer_rate, prompt), partial(rate, ours, prompt))
+        rows.append([f"tokens a second after {prompt.shape[1]}", *rates, ""])
     if not arguments.no_stock:
         # On NVIDIA it can't read f16 weights.
         in_f32 = llama.stateful_llama(SHAPE, weights, lambda w: ov.opset13.constant(w.astype(np.float32)), True)
-        rows[1][3] = rate(Decoder(in_f32, {}), short, 8)
+        stock = Decoder(in_f32, {})
+        rows[1][3] = f"{max(rate(stock, short, 8) for _ in range(3)):.1f}"
     print_table(["", "transformers, eager", "ours", "stock plugin"], rows)
     if arguments.profile:
         profiled = Decoder(model, OURS | {"PERF_COUNT": True})

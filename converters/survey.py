@@ -105,7 +105,7 @@ def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None) -> Survey:
 
 
 def _name_cache_sizes(result: Survey, position: int, lengths: dict[Expr, Expr]) -> None:
-    """No size is taken from a ReadValue, since a second reader of one makes the GPU plugin give wrong values.
+    """Takes a cache's length from its Gather, since a second reader of a ReadValue gets wrong values in the GPU plugin.
 
     Caches that start empty and grow by as much have one length, which `lengths` holds by that growth.
     """
@@ -118,7 +118,9 @@ def _name_cache_sizes(result: Survey, position: int, lengths: dict[Expr, Expr]) 
         return
     added = result.values[result.sources[position][1]].shape
     starts = [result.values[start].shape[cache.axis] for start in result.sources[cache.read]]
-    length = result.new_size(port, cache.axis)
+    length = own.shape[cache.axis]
+    if any(result.size_origins[symbol][0] == cache.read for symbol in length.symbols):
+        length = result.new_size(port, cache.axis)
     if all(start is ZERO for start in starts) and (cache.gather is None or cache.axis > 0):
         length = lengths.setdefault(added[cache.axis], length)
     shape = [extent if extent.constant is not None else new for extent, new in zip(own.shape, added, strict=True)]

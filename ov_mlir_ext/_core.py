@@ -22,7 +22,7 @@ from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer
 from ov_mlir_ext.gpu_plugin.lower import lower
 
 _OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_DEVICE")
-_WATCHED_KEYS = ("INFERENCE_PRECISION_HINT", "EXECUTION_MODE_HINT", "CONFIG_FILE", "CACHE_DIR")
+_WATCHED_KEYS = ("INFERENCE_PRECISION_HINT", "EXECUTION_MODE_HINT", "CONFIG_FILE", "CACHE_DIR", "PERF_COUNT")
 Config = dict[str, Any]
 
 
@@ -114,6 +114,8 @@ class Core(ov.Core):  # type: ignore[misc]
         runs_in_f16 = _precision(effective, is_gpu=True) == "f16" and "FP16" in self.get_property(
             name, "OPTIMIZATION_CAPABILITIES"
         )
+        if _text(effective.get("PERF_COUNT", "")).lower() in ("true", "yes", "1") and _reorders_a_cache(model):
+            settings.log.warning("with PERF_COUNT, the GPU plugin may give wrong results when beams are reordered")
         layers = lower(model, device_of_context(context), runs_in_f16)
         config = {"CONFIG_FILE": str(write_config_file(layers, _text(effective.get("CONFIG_FILE", ""))))}
         if effective.get("CACHE_DIR") and any(is_dynamic_layer(node) for node in model.get_ops()):
@@ -128,6 +130,11 @@ def load_model(core: ov.Core, path: str) -> ov.Model:
         # As convert_model and ovc do. This is what fuses an ONNX file's attention into one node.
         apply_moc_transformations(model, cf=False, smart_reshape=True)
     return model
+
+
+def _reorders_a_cache(model: ov.Model) -> bool:
+    gathers = (node for node in model.get_ops() if node.get_type_name() == "Gather")
+    return any(node.input_value(0).get_node().get_type_name() == "ReadValue" for node in gathers)
 
 
 def _numbered(name: str, config: Config) -> str:

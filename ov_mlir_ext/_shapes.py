@@ -81,7 +81,7 @@ class SizeValues:
     """Evaluates expressions for one set of run-time sizes."""
 
     def __init__(self, values: Mapping[Symbol, int]) -> None:
-        self._atoms: dict[Atom, int] = {**values}
+        self._atoms: dict[Atom, int] = dict(values.items())
 
     def __call__(self, value: Expr) -> int:
         total, known = 0, self._atoms

@@ -16,7 +16,7 @@ from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.runtime.device import Device
 from support.language import TINY, Conversation, reference_logits, tiny_llama
-from support.routes import EVALUATE, PLUGIN, Route, builds, mlir_ops, plugin_has_f16
+from support.routes import EVALUATE, PLUGIN, Route, builds, mlir_ops, plugin_has_f16, runtime_nodes
 
 ATTENTION = "sdpa=ScaledDotProductAttention"
 QUICK_PLUGIN = Route("plugin", "cpu", "f32")  # the target that builds quickest, on any device
@@ -79,7 +79,8 @@ def test_the_plugin_waits_for_few_of_a_thousand_tokens(route, tmp_path):
 def test_the_plugin_appends_to_the_cache_in_place(route):
     session, weights = opened(route, "*", "f16", None)
     Conversation(session, weights, padding=[0, 0, 0]).add(2)
-    caches = [info.exec_type for info in session.request.get_profiling_info() if info.node_type == "KVCache"]
+    nodes = runtime_nodes(session.request.get_compiled_model(), "kv_cache")
+    caches = [node.get_rt_info()["primitiveType"].astype(str) for node in nodes]
     assert len(caches) == 2 * TINY.layers
     assert all("gpu" in kernel for kernel in caches)
 

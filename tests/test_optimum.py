@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 import ov_mlir_ext
-from support.routes import launches
+from support.routes import launches, layers_in
 
 pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +40,7 @@ def generate(folder, device, config):
     from optimum.intel.openvino import modeling_base
 
     modeling_base.core = ov_mlir_ext.Core()
-    model = OVModelForCausalLM.from_pretrained(folder, device=device, ov_config=EXACT | {"PERF_COUNT": "YES"} | config)
+    model = OVModelForCausalLM.from_pretrained(folder, device=device, ov_config=EXACT | config)
     memory = sum(modeling_base.core.get_property("GPU", "GPU_MEMORY_STATISTICS").values()) if device == "GPU" else 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
 
@@ -53,8 +53,7 @@ def generate(folder, device, config):
         model.request.reset_state()
         found.append(tokens(PROMPTS[:1]))
     assert {tuple(state.state.shape) for state in model.request.query_state()} == {(1, 3, len(found[0][0]) - 1, 64)}
-    layers = [info for info in model.request.get_profiling_info() if info.exec_type.startswith("mlir_")]
-    return found, len(layers if device == "GPU" else seen), memory
+    return found, len(layers_in(model.request.get_compiled_model()) if device == "GPU" else seen), memory
 
 
 def in_a_child(*arguments):

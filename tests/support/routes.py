@@ -1,6 +1,7 @@
 """Runs a model by either route, and makes sure that our kernels did the work."""
 
 import os
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -82,6 +83,17 @@ def mlir_ops(model):
     return [node for node in model.get_ordered_ops() if isinstance(node, ov_mlir_ext.MLIROp)]
 
 
+def runtime_nodes(compiled, layer_type):
+    nodes = compiled.get_runtime_model().get_ops()
+    return [node for node in nodes if node.get_rt_info()["layerType"].astype(str) == layer_type]
+
+
+def layers_in(compiled):
+    """The kinds of our kernels, for a stateful model: profiling would make its beams unreliable."""
+    names = (node.get_friendly_name() for node in runtime_nodes(compiled, "CustomGPUPrimitive"))
+    return [kinds[-1] for name in names if (kinds := re.findall("_(map|rows|contraction|attention)", name))]
+
+
 def as_array(tensor):
     if tensor.get_element_type() == ov.Type.bf16:
         return np.asarray(tensor.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
@@ -96,7 +108,7 @@ class Session:
         assert route.target in (None, "", target_for(default_device()).name), "the target failed its self-check"
         if route.launcher == "plugin":
             skip_if_the_plugin_cannot_hold_the_ports(model)
-            config = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": patterns, "PERF_COUNT": True}
+            config = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": patterns, "PERF_COUNT": not model.get_sinks()}
             config["INFERENCE_PRECISION_HINT"] = route.precision
             self.request = core().compile_model(model, "GPU", config).create_infer_request()
             return
@@ -118,7 +130,9 @@ class Session:
                 outputs = ov.TensorVector([ov.Tensor(port.get_element_type(), [0]) for port in self.model.outputs])
                 self.model.evaluate(outputs, inputs)
         self.kernels = [name for _, name in seen]
-        if self.route.launcher == "plugin":
+        if self.route.launcher == "plugin" and self.request.query_state():
+            self.kernels = layers_in(self.request.get_compiled_model())
+        elif self.route.launcher == "plugin":
             profile = [info.exec_type for info in self.request.get_profiling_info()]
             self.kernels = [name.split("__")[0].split("_")[-1] for name in profile if name.startswith("mlir_")]
         results = [as_array(output) for output in outputs]
