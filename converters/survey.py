@@ -117,11 +117,11 @@ def _name_cache_sizes(result: Survey, position: int, lengths: dict[Expr, Expr]) 
     if position != cache.concat or len(result.sources[position]) != 2 or own.shape[cache.axis].constant is not None:
         return
     added = result.values[result.sources[position][1]].shape
-    starts = [result.values[start].shape[cache.axis] for start in result.sources[cache.read]]
+    starts = [result.values.get(start) for start in result.sources[cache.read]]
     length = own.shape[cache.axis]
     if any(result.size_origins[symbol][0] == cache.read for symbol in length.symbols):
         length = result.new_size(port, cache.axis)
-    if all(start is ZERO for start in starts) and (cache.gather is None or cache.axis > 0):
+    if all(start and start.shape[cache.axis] is ZERO for start in starts) and (cache.gather is None or cache.axis > 0):
         length = lengths.setdefault(added[cache.axis], length)
     shape = [extent if extent.constant is not None else new for extent, new in zip(own.shape, added, strict=True)]
     shape[cache.axis] = length

@@ -7,6 +7,7 @@ from ov_mlir_ext._core import Core
 from ov_mlir_ext._errors import CompileError, ConfigError, DeviceError, InputError, MLIRError
 from ov_mlir_ext._explain import Explanation, explain
 from ov_mlir_ext._function import compile_mlir
+from ov_mlir_ext._install import install
 from ov_mlir_ext._op import MLIROp
 from ov_mlir_ext._transform import transform
 
@@ -22,5 +23,6 @@ __all__ = [
     "MLIROp",
     "compile_mlir",
     "explain",
+    "install",
     "transform",
 ]

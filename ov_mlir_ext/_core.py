@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import openvino as ov
 from openvino._offline_transformations import apply_moc_transformations
 
+from ov_mlir_ext import _report as report
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._devices import device_named, device_of_context
 from ov_mlir_ext._matching import as_model, read_patterns
@@ -49,6 +50,9 @@ class Core(ov.Core):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._set_up()
+
+    def _set_up(self) -> None:
         self._given: dict[str, Config] = defaultdict(dict)
         self.add_extension(MLIROp)
 
@@ -78,8 +82,35 @@ class Core(ov.Core):  # type: ignore[misc]
     ) -> ov.CompiledModel:
         if isinstance(device_name, Mapping) and config is None:
             device_name, config = None, device_name
+        given = _plain(config)
+        if report.is_on and "GPU_ENABLE_MLIR" not in given and settings.switch("OV_GPU_ENABLE_MLIR"):
+            device_name, given = self._past_auto(device_name, given)
         name = device_name.get_device_name() if isinstance(device_name, ov.RemoteContext) else device_name or "AUTO"
-        given, is_gpu = _plain(config), _is_gpu(device_name)
+        try:
+            compiled, outcome = self._compile(model, device_name, name, given, weights)
+        except Exception as error:  # torch.compile would hide it
+            report.note(_name_of(model), name, f"compiling failed: {error}")
+            raise
+        report.note(_name_of(model), name, outcome)
+        return compiled
+
+    def _past_auto(self, device_name: Any, config: Config) -> tuple[Any, Config]:
+        """The GPU that AUTO would pick, since AUTO can't be told of custom layers. `install` asks for this."""
+        if not isinstance(device_name, str | None) or not (auto := re.fullmatch("AUTO(:.*)?", device_name or "AUTO")):
+            return device_name, config
+        wanted = (auto[1] or ":GPU")[1:].split(",")[0].strip()
+        if not _is_gpu(wanted) or not any(map(_is_gpu, self.available_devices)):
+            return device_name, config
+        only_auto = self.get_property("AUTO", "SUPPORTED_PROPERTIES").keys() - self.get_property(
+            wanted, "SUPPORTED_PROPERTIES"
+        )
+        return wanted, {key: value for key, value in config.items() if key not in only_auto}
+
+    def _compile(
+        self, model: Any, device_name: Any, name: str, given: Config, weights: bytes | None
+    ) -> tuple[ov.CompiledModel, str]:
+        """Also says what runs on MLIR."""
+        is_gpu = _is_gpu(device_name)
         stock = {key: value for key, value in given.items() if key not in _OUR_KEYS}
         effective = self._given[""] | self._given[str(name).split(".")[0]] | self._given[name] | given
         if "GPU_ENABLE_MLIR" in effective:
@@ -87,15 +118,17 @@ class Core(ov.Core):  # type: ignore[misc]
         else:
             is_on = is_gpu and settings.switch("OV_GPU_ENABLE_MLIR")
         if not is_on and not (is_gpu and _holds_our_op(model)):
-            return super().compile_model(model, device_name, stock, weights=weights)
+            reason = "the switch is off" if is_gpu or "GPU_ENABLE_MLIR" in effective else "the switch affects only GPUs"
+            return super().compile_model(model, device_name, stock, weights=weights), f"no MLIR, since {reason}"
 
         patterns = read_patterns(effective.get("MLIR_PATTERNS")) if is_on else []
         precision = _precision(effective, is_gpu)
         device = device_named(_text(effective["MLIR_DEVICE"])) if effective.get("MLIR_DEVICE") and not is_gpu else None
         rewritten = rewrite(self._load(model, weights), patterns, precision, device)
+        outcome = _outcome(rewritten)
         if is_gpu:
             stock |= self._lower(rewritten, device_name, name, effective)
-        return super().compile_model(rewritten, device_name, stock)
+        return super().compile_model(rewritten, device_name, stock), outcome
 
     def _load(self, model: Any, weights: bytes | None) -> ov.Model:
         if weights is not None:
@@ -130,6 +163,22 @@ def load_model(core: ov.Core, path: str) -> ov.Model:
         # As convert_model and ovc do. This is what fuses an ONNX file's attention into one node.
         apply_moc_transformations(model, cf=False, smart_reshape=True)
     return model
+
+
+def _name_of(model: Any) -> str:
+    if isinstance(model, ov.Model | ov._pyopenvino.Model):
+        return str(model.get_friendly_name())
+    return os.fspath(model) if isinstance(model, str | os.PathLike) and "<" not in str(model) else "a model in memory"
+
+
+def _outcome(rewritten: ov.Model) -> str:
+    stored = [node._stored for node in rewritten.get_ops() if isinstance(node, MLIROp)]
+    if not stored:
+        return "no MLIR, since nothing matches the patterns; OV_MLIR_PATTERNS=* takes every supported op"
+    partitions = ", ".join(
+        f"{count} × {name!r}" for name, count in Counter(own.interface.name for own in stored).items()
+    )
+    return f"{len({name for own in stored for name in own.node_names})} nodes on MLIR, as {partitions}"
 
 
 def _reorders_a_cache(model: ov.Model) -> bool:

@@ -8,7 +8,11 @@ import click
 
 from ov_mlir_ext._errors import ConfigError, MLIRError
 from ov_mlir_ext.cli.conformance import conformance
+from ov_mlir_ext.cli.convert import convert
+from ov_mlir_ext.cli.doctor import doctor
 from ov_mlir_ext.cli.dump import dump
+from ov_mlir_ext.cli.explain import explain
+from ov_mlir_ext.cli.run import run
 
 
 class _Commands(click.Group):
@@ -21,7 +25,11 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[conformance, dump], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[run, doctor, explain, convert, dump, conformance],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="ov-mlir-ext")
 def main() -> None:
     """Compile OpenVINO models through MLIR into OpenCL kernels.

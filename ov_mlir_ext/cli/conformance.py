@@ -10,13 +10,12 @@ import click
 
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._self_check import target_for
+from ov_mlir_ext.cli.options import examples, json_option
 from ov_mlir_ext.conformance.run import failure_of, variants
 from ov_mlir_ext.converters.registry import REGISTRY
 
 
-@click.command(
-    epilog="\b\nExamples:\n  ov-mlir conformance --json result.json\n  ov-mlir conformance --op MatMul --quick"
-)
+@click.command(epilog=examples("conformance --json result.json", "conformance --op MatMul --quick"))
 @click.option(
     "--op",
     "ops",
@@ -26,12 +25,7 @@ from ov_mlir_ext.converters.registry import REGISTRY
     help="Only this op. May be repeated.",
 )
 @click.option("--quick", is_flag=True, help="Two variants of each case, instead of every type.")
-@click.option(
-    "--json",
-    "json_file",
-    type=click.File("w", lazy=False),
-    help="Write each result to this file, or - for standard output.",
-)
+@json_option
 def conformance(ops: tuple[str, ...], quick: bool, json_file: TextIO | None) -> None:
     """Check every supported op on this device, against NumPy."""
     device, results = default_device(), []

@@ -7,20 +7,18 @@ from pathlib import Path
 
 import click
 
-from ov_mlir_ext._core import Core, load_model
 from ov_mlir_ext._evaluate import constant_inputs
-from ov_mlir_ext._op import MLIROp
 from ov_mlir_ext._program import Kernel
 from ov_mlir_ext._transform import transform
+from ov_mlir_ext.cli import options
 from ov_mlir_ext.compiler.targets import TARGETS, offline_target
 
 
-@click.command(
-    epilog="\b\nExample:\n  ov-mlir dump model.xml --patterns '*' --precision f16 --target xe2 --out kernels"
-)
-@click.argument("model", type=click.Path(exists=True, dir_okay=False))
-@click.option("--patterns", help="As OV_MLIR_PATTERNS: '*', or name=Op,Op;...  [default: attention alone]")
-@click.option("--precision", type=click.Choice(["f16", "f32"]), help="[default: the model's own types]")
+@click.command(epilog=options.examples("dump model.xml --patterns '*' --precision f16 --target xe2 --out kernels"))
+@options.model_argument
+@options.shape_option
+@options.patterns_option
+@options.precision_option
 @click.option(
     "--target",
     type=click.Choice(list(TARGETS), case_sensitive=False),
@@ -31,19 +29,13 @@ from ov_mlir_ext.compiler.targets import TARGETS, offline_target
 @click.option(
     "--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The folder to write into."
 )
-def dump(model: str, patterns: str | None, precision: str | None, target: str, out: Path) -> None:
+def dump(model: str, shape: str | None, patterns: str | None, precision: str | None, target: str, out: Path) -> None:
     """Write a model's MLIR and kernels. Needs no device.
 
     MODEL is an IR or ONNX file. Each distinct kernel becomes NAME.cl, with its build options in NAME.options.
     Each MLIROp gets a subfolder with the MLIR of every stage.
     """
-    try:
-        loaded = load_model(Core(), model)
-    except RuntimeError as error:
-        raise click.ClickException(f"{model} can't be read as a model:\n{error}") from None
-    ops = [node for node in transform(loaded, patterns, precision).get_ordered_ops() if isinstance(node, MLIROp)]
-    if not ops:
-        raise click.ClickException("nothing in the model matches the patterns; ov_mlir_ext.explain says why")
+    ops = options.matched_ops(transform(options.read_model(model, shape), patterns, precision))
     kernels: dict[Kernel, None] = {}
     with click.progressbar(ops, label="Compiling", file=sys.stderr) as bar:
         for op in bar:

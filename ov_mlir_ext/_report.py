@@ -1,0 +1,36 @@
+"""What became of each model that a program compiled, for the summary after `install` or `ov-mlir run`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable
+
+from ov_mlir_ext import _settings as settings
+
+FILE_VARIABLE = "_OV_MLIR_REPORT_FILE"  # all processes under `ov-mlir run` append to it
+
+lines: list[str] = []
+is_on = False
+
+
+def start() -> bool:
+    """False if it had been started before."""
+    global is_on
+    was_on, is_on = is_on, True
+    return not was_on
+
+
+def note(model: str, device: str, outcome: str) -> None:
+    if not is_on:
+        return
+    lines.append(" ".join(f"{model!r} on {device}: {outcome}".split()))
+    if path := settings.variable(FILE_VARIABLE):
+        with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:  # a child may outlive the file
+            file.write(lines[-1] + "\n")
+
+
+def summary(noted: Iterable[str]) -> str:
+    counted = [line + f" ({count} times)" * (count > 1) for line, count in Counter(noted).items()]
+    nothing = "nothing ran on MLIR: the program compiled no model through OpenVINO's Python Core"
+    return "\n".join(f"ov-mlir: {line}" for line in counted or [nothing])

@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH. See sitecustomize.py."""
