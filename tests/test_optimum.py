@@ -39,7 +39,7 @@ def generate(folder, device, config):
     from optimum.intel import OVModelForCausalLM
     from optimum.intel.openvino import modeling_base
 
-    modeling_base.core = ov_mlir_ext.Core()
+    ov_mlir_ext.install()
     model = OVModelForCausalLM.from_pretrained(folder, device=device, ov_config=EXACT | config)
     memory = sum(modeling_base.core.get_property("GPU", "GPU_MEMORY_STATISTICS").values()) if device == "GPU" else 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")

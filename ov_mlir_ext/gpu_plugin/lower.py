@@ -213,9 +213,8 @@ class _OpLowering:
         return value if readers.isdisjoint(("Result", "Convert")) else edges.detached(self.sizes, value, shape)
 
     def _layer(self, number: int, launch: Launch) -> ov.Output:
-        program, sizes, buffer = self.program, self.sizes, self.program.buffers[launch.output]
-        is_result, groups = launch.output in program.outputs, sizes(launch.groups)
-        type_ = self._output_type(launch.output) if is_result else ov.Type.i32
+        program, sizes, groups = self.program, self.sizes, self.sizes(launch.groups)
+        type_ = self._output_type(launch.output) if launch.output in program.outputs else ov.Type.i32
         if groups is ZERO:
             return ops.constant(np.zeros((1, 1, 1, 1), np.float32 if type_.is_real() else type_.to_dtype())).output(0)
         inputs = [self._buffer(n) for n in launch.inputs]
@@ -224,34 +223,36 @@ class _OpLowering:
         if distinct:
             inputs.append(sizes.vector([sizes.holds, *distinct]).output(0))
         port_types = (*(type_name(value.get_element_type()) for value in inputs), type_name(type_))
-        positions, factor = edges.positions_of(sizes(buffer.elements))
-        room = sizes.room(positions, factor, is_padded=False)
-        grows = isinstance(room, Capacity)
-        if isinstance(room, Capacity):
-            inputs.append(sizes.oracle.carrier(room))
-        rule = OutputRule(
-            type_name(type_),
-            factor * (room if isinstance(room, int) else 1) * (2 if buffer.dtype is DType.I64 else 1),
-            elements_an_item=1 if is_result else max(32 // buffer.dtype.bits, 1),
-            grows=grows,
-        )
-        if groups.constant is None:
-            least, most = (self.model.device.info.compute_units * n for n in _GROUPS_A_UNIT)
-            rule = replace(rule, elements_a_group=self._elements_a_group(launch), groups=(least, most))
-        elif is_result and sizes.holds is ONE:  # a Reshape between a layer and a model's output would cost a copy
-            shape = [
-                sizes(e).constant or 0 for e in program.interface.outputs[program.outputs.index(launch.output)].shape
-            ]
-            rule = replace(rule, exact_shape=tuple(shape) if len(shape) in self.model.exact_ranks else None)
-        if isinstance(room, Capacity):
-            self._rooms[launch.output] = product(rule.layout(room.room))
+        rule, capacity = self._rule(launch, type_)
+        if capacity:
+            inputs.append(sizes.oracle.carrier(capacity))
+            self._rooms[launch.output] = product(rule.layout(capacity.room))
         is_wide = any((sizes(extent).constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges)
-        name = program.interface.name
-        layer = Layer(launch.kernel, name, port_types, groups.constant, is_wide, grows, places)
+        layer = Layer(launch.kernel, program.interface.name, port_types, groups.constant, is_wide, rule.grows, places)
         own_name = f"{identifier(self.node.get_friendly_name())}_{self.position}_{number}_{launch.kernel.kind}"
         node = self.model.node(layer, inputs, rule, own_name)
         # The plugin retypes what reads a float, but not our output, so it needs a Convert to work on.
         return (ops.convert(node, ov.Type.f32, name=f"{own_name}_result") if type_.is_real() else node).output(0)
+
+    def _rule(self, launch: Launch, type_: ov.Type) -> tuple[OutputRule, Capacity | None]:
+        """For the launch's output, and the capacity that it grows with, if any."""
+        program, sizes, buffer = self.program, self.sizes, self.program.buffers[launch.output]
+        positions, factor = edges.positions_of(sizes(buffer.elements))
+        room, is_result = sizes.room(positions, factor, is_padded=False), launch.output in program.outputs
+        rule = OutputRule(
+            type_name(type_),
+            factor * (room if isinstance(room, int) else 1) * (2 if buffer.dtype is DType.I64 else 1),
+            elements_an_item=1 if is_result else max(32 // buffer.dtype.bits, 1),
+            grows=isinstance(room, Capacity),
+        )
+        if sizes(launch.groups).constant is None:
+            least, most = (self.model.device.info.compute_units * n for n in _GROUPS_A_UNIT)
+            rule = replace(rule, elements_a_group=self._elements_a_group(launch), groups=(least, most))
+        elif is_result and sizes.holds is ONE:  # a Reshape between a layer and a model's output would cost a copy
+            port = program.interface.outputs[program.outputs.index(launch.output)]
+            shape = tuple(sizes(extent).constant or 0 for extent in port.shape)
+            rule = replace(rule, exact_shape=shape if len(shape) in self.model.exact_ranks else None)
+        return rule, room if isinstance(room, Capacity) else None
 
     def _elements_a_group(self, launch: Launch) -> int:
         elements: Expr = self.program.buffers[launch.output].elements
