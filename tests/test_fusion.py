@@ -17,7 +17,7 @@ def program_of(model, precision="f16"):
     return op._stored.compile(offline_target("nvidia"), frozenset(constant_inputs(op)))
 
 
-@pytest.mark.parametrize("sizes", [(2, 24), (-1, -1)])
+@pytest.mark.parametrize("sizes", [(2, 24), pytest.param((-1, -1), marks=pytest.mark.slow)])
 def test_an_encoder_layer_is_seven_kernels(route, sizes):
     (model, reference), x = encoder(*sizes, weight_type=np.float16), normal(2, 24, 64)
     session = route.open(model)

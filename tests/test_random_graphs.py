@@ -126,7 +126,7 @@ def random_graph(seed):
     return ov.Model([ops.result(node) for node, _ in outputs], parameters), arrays, [x for _, x in outputs]
 
 
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 24))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 24))])
 def test_random_graph(route, seed):
     model, arrays, expected = random_graph(seed)
     # Values are of order 1 and may cancel, so the error is absolute.
