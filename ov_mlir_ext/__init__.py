@@ -3,6 +3,7 @@
 The names below are the whole public interface. Every submodule is private.
 """
 
+from ov_mlir_ext import _before_opencl  # noqa: F401
 from ov_mlir_ext._core import Core
 from ov_mlir_ext._errors import CompileError, ConfigError, DeviceError, InputError, MLIRError
 from ov_mlir_ext._explain import Explanation, explain

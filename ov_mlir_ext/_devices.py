@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import weakref
 from collections.abc import Iterable
 from functools import cache
 
@@ -29,21 +30,34 @@ def device_of_context(context: ov.RemoteContext) -> Device:
         raise ConfigError(f"the context must be an OpenCL remote context of the GPU plugin, not {context!r}")
     if queue := handle_in(parameters, "OCL_QUEUE"):
         return Device.of(cl.CommandQueue.from_int_ptr(queue))
-    number = int(parameters["OCL_CONTEXT_DEVICE_ID"].astype(str)) if "OCL_CONTEXT_DEVICE_ID" in parameters else 0
-    return _device_in(handle_in(parameters, "OCL_CONTEXT"), number)
+    return _device_in(handle_in(parameters, "OCL_CONTEXT"), context.get_device_name())
 
 
-@cache
-def _device_in(context: int, number: int) -> Device:
+_adopted: weakref.WeakValueDictionary[tuple[int, str], Device] = weakref.WeakValueDictionary()
+
+
+def _device_in(context: int, name: str) -> Device:
+    """OCL_CONTEXT_DEVICE_ID and TILE_ID can't be read back, but the plugin's name for the device follows from them."""
+    if found := _adopted.get((context, name)):
+        return found
     adopted = cl.Context.from_int_ptr(context)
-    return Device.of(cl.CommandQueue(adopted, adopted.devices[number]))
+    device = adopted.devices[0]
+    if len(adopted.devices) > 1 or name.count(".") > 1:
+        own = ov.Core().get_default_context(name)
+        device = cl.Context.from_int_ptr(handle_in(own.get_params(), "OCL_CONTEXT")).devices[0]
+    try:
+        return _adopted.setdefault((context, name), Device.of(cl.CommandQueue(adopted, device)))
+    except cl.Error as error:
+        raise ConfigError(
+            f"no queue can be made for {name} in this context, so give it an OCL_QUEUE: {error}"
+        ) from None
 
 
 def device_for(tensors: Iterable[ov.Tensor | ov.RemoteTensor]) -> Device:
-    """For an op that isn't bound. Each Core has a default context of its own, so remote tensors say which is meant."""
+    """For an op that isn't bound, remote tensors say which context is meant."""
     remote = next((tensor for tensor in tensors if isinstance(tensor, ov.RemoteTensor)), None)
     context = 0 if remote is None else handle_in(remote.get_params(), "OCL_CONTEXT")
-    return _device_in(context, 0) if context else default_device()
+    return _device_in(context, remote.get_device_name()) if remote is not None and context else default_device()
 
 
 def default_device() -> Device:
@@ -65,7 +79,7 @@ def device_named(name: str | None) -> Device:
 
 
 def _plugin_device(name: str) -> Device | None:
-    if not re.fullmatch(r"GPU(\.\d+)?", name.upper()):
+    if not re.fullmatch(r"GPU(\.\d+)*", name.upper()):
         return None
     try:
         return device_of_context(ov.Core().get_default_context(name.upper()))

@@ -19,3 +19,11 @@ class InputError(MLIRError, ValueError):
 
 class DeviceError(MLIRError, RuntimeError):
     """There is no OpenCL device, or it can't build or hold what we need."""
+
+
+class BuildError(DeviceError):
+    """The driver can't build a kernel. The message has its log."""
+
+
+class RunError(InputError, RuntimeError):
+    """An inference failed, which OpenVINO's users expect to be a RuntimeError."""

@@ -13,16 +13,18 @@ import openvino as ov
 import pyopencl as cl
 
 from ov_mlir_ext._devices import handle_in
-from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._errors import InputError
-from ov_mlir_ext._ports import packed_words, static_shape, storage_type
+from ov_mlir_ext._ports import packed_words, plugin_type, static_shape, storage_type
+from ov_mlir_ext._program import Interface, Program
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
+from ov_mlir_ext.runtime.usm import usm_pointer
 
 Tensor: TypeAlias = ov.Tensor | ov.RemoteTensor
+_BUFFER_KINDS = ("OCL_BUFFER", "USM_DEVICE_BUFFER", "USM_HOST_BUFFER", "USM_USER_BUFFER")
 
 
 def constant_inputs(node: ov.Node) -> dict[int, ov.op.Constant]:
@@ -38,6 +40,40 @@ def shared_constants(node: ov.Node) -> frozenset[int]:
         return any(r.get_type_name() == "MLIROp" and r.get_instance_id() != node.get_instance_id() for r in readers)
 
     return frozenset(n for n, constant in constant_inputs(node).items() if is_shared(constant))
+
+
+def hosted_program(
+    node: ov.Node,
+    function: StoredFunction,
+    device: Device,
+    runs_in_f16: bool = False,
+    pitched: tuple[tuple[int, int], ...] = (),
+) -> Program:
+    """For the types that a plugin gives the ports."""
+    constants, interface = constant_inputs(node), function.interface
+    types = [
+        node.get_input_element_type(n) if n in constants or port.packed else plugin_type(port)
+        for n, port in enumerate(interface.inputs)
+    ]
+    return _program(node, function, device, [*types, *hosted_output_types(interface, runs_in_f16)], pitched)
+
+
+def hosted_output_types(interface: Interface, runs_in_f16: bool) -> list[ov.Type]:
+    return [ov.Type.f16 if port.dtype.is_float and runs_in_f16 else plugin_type(port) for port in interface.outputs]
+
+
+def _program(
+    node: ov.Node,
+    function: StoredFunction,
+    device: Device,
+    types: Sequence[ov.Type],
+    pitched: tuple[tuple[int, int], ...],
+) -> Program:
+    name, inputs, outputs = function.interface.name, function.interface.inputs, function.interface.outputs
+    stored = tuple(storage_type(port, types[n], f"{name}: input {n}") for n, port in enumerate(inputs))
+    written = tuple(storage_type(port, types[len(inputs) + n], f"{name}: output {n}") for n, port in enumerate(outputs))
+    constants, shared = frozenset(constant_inputs(node)), shared_constants(node)
+    return function.compile(target_for(device), constants, stored, written, shared=shared, pitched=pitched)
 
 
 @dataclass
@@ -59,13 +95,32 @@ class Evaluator:
 
     def __init__(self, node: ov.Node, function: StoredFunction, device: Device) -> None:
         self.device, self._function, self._interface = device, function, function.interface
-        self._constants = constant_inputs(node)
+        self._node, self._constants = weakref.ref(node), constant_inputs(node)
         self._shared = {n: _upload_once(device, self._constants[n]) for n in shared_constants(node)}
         self._port_types = [port.get_element_type() for port in (*node.inputs(), *node.outputs())]
         self._executables: dict[tuple[str, ...], Executable] = {}
         self._lock = threading.Lock()
 
     def run(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        events, results = self._enqueue(outputs, inputs, ())
+        if events:
+            events[-1].wait()
+        for tensor, result in zip(outputs, results, strict=True):
+            if isinstance(result, np.ndarray) and result.size and not tensor.is_continuous():
+                tensor.data[...] = result.view(tensor.data.dtype).reshape(tensor.data.shape)
+
+    def enqueue(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], wait_for: Sequence[cl.Event]) -> cl.Event:
+        read = [tensor for n, tensor in enumerate(inputs) if n not in self._constants]
+        if not all(isinstance(tensor, ov.RemoteTensor) for tensor in (*outputs, *read)):
+            raise InputError("enqueue takes remote tensors alone; evaluate also takes host tensors")
+        events, _ = self._enqueue(outputs, inputs, wait_for)
+        done = events[-1] if events else cl.enqueue_marker(self.device.queue, wait_for=list(wait_for))
+        self.device.queue.flush()  # another queue may wait for the event
+        return done
+
+    def _enqueue(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], wait_for: Sequence[cl.Event]
+    ) -> tuple[list[cl.Event], list[Data]]:
         interface = self._interface
         if (len(inputs), len(outputs)) != (len(interface.inputs), len(interface.outputs)):
             counts = f"{len(interface.inputs)} inputs and {len(interface.outputs)} outputs"
@@ -81,11 +136,7 @@ class Evaluator:
                 tensor.shape = ov.Shape(shape)
         sources = [None if n in self._constants else self._data(tensor) for n, tensor in enumerate(inputs)]
         results = [self._data(tensor) for tensor in outputs]
-        if events := executable.run(plan, sources, results):
-            events[-1].wait()
-        for tensor, result in zip(outputs, results, strict=True):
-            if isinstance(result, np.ndarray) and result.size and not tensor.is_continuous():
-                tensor.data[...] = result.view(tensor.data.dtype).reshape(tensor.data.shape)
+        return executable.run(plan, sources, results, wait_for), results
 
     def _shape(self, position: int, tensor: Tensor) -> tuple[int, ...]:
         port = self._interface.inputs[position]
@@ -107,12 +158,7 @@ class Evaluator:
             return self._executables[key]
 
     def _compile(self, types: Sequence[ov.Type]) -> Executable:
-        name, inputs, outputs = self._interface.name, self._interface.inputs, self._interface.outputs
-        stored: list[DType] = [storage_type(port, types[n], f"{name}: input {n}") for n, port in enumerate(inputs)]
-        written = [storage_type(port, types[len(inputs) + n], f"{name}: output {n}") for n, port in enumerate(outputs)]
-        program = self._function.compile(
-            target_for(self.device), frozenset(self._constants), (*stored,), (*written,), shared=frozenset(self._shared)
-        )
+        program = _program(self._node(), self._function, self.device, types, ())
         data: dict[int, Data] = {n: raw_bytes(constant) for n, constant in self._constants.items()}
         return Executable(program, self.device, data | {n: upload.buffer for n, upload in self._shared.items()})
 
@@ -121,9 +167,10 @@ class Evaluator:
             return np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
         parameters = tensor.get_params()
         kind = parameters["SHARED_MEM_TYPE"].astype(str)
-        if kind != "OCL_BUFFER":
-            raise InputError(f"evaluate takes remote tensors of the kind OCL_BUFFER, not {kind}")
+        if kind not in _BUFFER_KINDS:
+            raise InputError(f"evaluate takes remote tensors of the kinds {', '.join(_BUFFER_KINDS)}, not {kind}")
         if handle_in(parameters, "OCL_CONTEXT") != self.device.context.int_ptr:
             raise InputError("a remote tensor belongs to another context than the op: pass its context to transform")
-        handle = handle_in(parameters, "MEM_HANDLE")
-        return cl.Buffer.from_int_ptr(handle) if handle and tensor.get_byte_size() else np.empty(0, np.uint8)
+        if not (handle := handle_in(parameters, "MEM_HANDLE")) or not tensor.get_byte_size():
+            return np.empty(0, np.uint8)
+        return cl.Buffer.from_int_ptr(handle) if kind == "OCL_BUFFER" else usm_pointer(self.device.queue, handle)

@@ -50,14 +50,14 @@ class Explanation:
         totals = [(type_, str(count["converted"]), str(count["native"])) for type_, count in self.totals.items()]
         return "\n\n".join(
             [
-                _table([("node", "op", "outcome"), *((node.name, node.type, outcome(node)) for node in self.nodes)]),
-                _table([("op", "converted", "native"), *totals]),
+                table([("node", "op", "outcome"), *((node.name, node.type, outcome(node)) for node in self.nodes)]),
+                table([("op", "converted", "native"), *totals]),
                 f"{converted} of {len(self.nodes)} nodes convert, into {len(self.partitions)} MLIROp nodes",
             ]
         )
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     shown = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in shown)

@@ -17,6 +17,7 @@ from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._program import Port
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._stored import StoredFunction
+from ov_mlir_ext.compiler.screening import screen
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
 
@@ -33,6 +34,7 @@ def compile_mlir(
     """
     settings.check_precision(precision)
     settings.apply_debug_switch()
+    screen(text)
     device = default_device() if queue is None else Device.of(queue)
     return _Function(Executable(StoredFunction(text, precision).compile(target_for(device)), device, {}))
 
@@ -55,9 +57,8 @@ class _Function:
             (shape, _numpy_type(port)) for shape, port in zip(plan.output_shapes, self._interface.outputs, strict=True)
         ]
         results: list[Any] = [cl_array.empty(queue, *layout) if on_device else np.empty(*layout) for layout in layouts]
-        if pending := [event for array in on_device for event in array.events]:
-            cl.enqueue_barrier(queue, wait_for=pending)
-        events = executable.run(plan, inputs, [_data(result) for result in results])
+        pending = [event for array in on_device for event in array.events]
+        events = executable.run(plan, inputs, [_data(result) for result in results], pending)
         if events and len(on_device) < max(len(arrays), 1):
             events[-1].wait()
         elif events:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import openvino as ov
@@ -56,13 +57,13 @@ def as_model(model: object) -> ov.Model:
     raise TypeError(f"expected an openvino.Model, not {type(model).__name__}")
 
 
-def match(model: ov.Model, patterns: list[Pattern]) -> Matching:
+def match(model: ov.Model, patterns: list[Pattern], native: Collection[Partition] = ()) -> Matching:
     found = survey(model)
     types = [node.get_type_name() for node in found.nodes]
     feeds = [list(dict.fromkeys(port[0] for port in sources)) for sources in found.sources]
     supported = {n for n, role in enumerate(found.roles) if role is Role.COMPUTES}
     needs = [found.dependencies(n) if n in supported else own for n, own in enumerate(feeds)]
-    partitions = find_partitions(Graph(types, feeds, needs, supported), patterns)
+    partitions = [own for own in find_partitions(Graph(types, feeds, needs, supported), patterns) if own not in native]
 
     owner = {member: n for n, partition in enumerate(partitions) for member in partition.members}
     survivors, results = _what_is_read(found, owner)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import openvino as ov
+import pyopencl as cl
 
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._devices import device_for
 from ov_mlir_ext._errors import CompileError
 from ov_mlir_ext._evaluate import Evaluator, Tensor
+from ov_mlir_ext._lifetime import ReleasableOp, sweep
 from ov_mlir_ext._ports import infer_shapes, output_type, storage_type
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.runtime.device import Device
 
+_making_evaluator = threading.Lock()
 
-class MLIROp(ov.Op):  # type: ignore[misc]
+
+class MLIROp(ReleasableOp):
     """An MLIR function as a node. `transform` makes these; pass the class to `Core.add_extension` to read them back.
 
     `evaluate` takes host tensors, or remote tensors of the op's context, and returns once the results are written.
@@ -31,7 +36,7 @@ class MLIROp(ov.Op):  # type: ignore[misc]
     ) -> None:
         self._function, self._device = _function, _device
         self._evaluator: Evaluator | None = None
-        super().__init__(self, None if inputs is None else list(inputs))
+        super().__init__(inputs)
 
     @property
     def _stored(self) -> StoredFunction:
@@ -73,9 +78,26 @@ class MLIROp(ov.Op):  # type: ignore[misc]
         return True
 
     def evaluate(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *_: Any) -> bool:
-        device, evaluator = self._device or device_for([*outputs, *inputs]), self._evaluator
+        self._evaluator_for([*outputs, *inputs]).run(list(outputs), list(inputs))
+        return True
+
+    def enqueue(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], wait_for: Sequence[cl.Event] = ()
+    ) -> cl.Event:
+        """As `evaluate` on remote tensors, but it starts after `wait_for`, and returns its last event at once."""
+        return self._evaluator_for([*outputs, *inputs]).enqueue(list(outputs), list(inputs), wait_for)
+
+    def _evaluator_for(self, tensors: Sequence[Tensor]) -> Evaluator:
+        device, evaluator = self._device or device_for(tensors), self._evaluator
         if evaluator is None or evaluator.device is not device:
             settings.apply_debug_switch()
-            evaluator = self._evaluator = Evaluator(self, self._stored, device)
-        evaluator.run(list(outputs), list(inputs))
-        return True
+            sweep()  # under a stock Core, this is our only chance to free an earlier model's device memory
+            with _making_evaluator:  # streams that start together would each upload the weights
+                if self._evaluator is None or self._evaluator.device is not device:
+                    self._evaluator = Evaluator(self, self._stored, device)
+                evaluator = self._evaluator
+        return evaluator
+
+
+def mlir_ops(model: ov.Model) -> list[MLIROp]:
+    return [node for node in model.get_ordered_ops() if isinstance(node, MLIROp)]

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
+
+import openvino as ov
 
 from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._op import mlir_ops
 
 FILE_VARIABLE = "_OV_MLIR_REPORT_FILE"  # all processes under `ov-mlir run` append to it
 
@@ -21,13 +26,28 @@ def start() -> bool:
     return not was_on
 
 
-def note(model: str, device: str, outcome: str) -> None:
+def note(model: Any, device: str, outcome: str) -> None:
     if not is_on:
         return
-    lines.append(" ".join(f"{model!r} on {device}: {outcome}".split()))
+    lines.append(" ".join(f"{_name_of(model)!r} on {device}: {outcome}".split()))
     if path := settings.variable(FILE_VARIABLE):
         with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:  # a child may outlive the file
             file.write(lines[-1] + "\n")
+
+
+def _name_of(model: Any) -> str:
+    if isinstance(model, ov.Model | ov._pyopenvino.Model):
+        return str(model.get_friendly_name())
+    return os.fspath(model) if isinstance(model, str | os.PathLike) and "<" not in str(model) else "a model in memory"
+
+
+def outcome(rewritten: ov.Model) -> str:
+    stored = [op._stored for op in mlir_ops(rewritten)]
+    if not stored:
+        return "no MLIR, since nothing matches the patterns and builds; OV_MLIR_PATTERNS=* takes every supported op"
+    counts = Counter(own.interface.name for own in stored)
+    partitions = ", ".join(f"{count} × {name!r}" for name, count in counts.items())
+    return f"{len({name for own in stored for name in own.node_names})} nodes on MLIR, as {partitions}"
 
 
 def summary(noted: Iterable[str]) -> str:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import threading
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._cache import cached
 from ov_mlir_ext._errors import MLIRError
-from ov_mlir_ext._files import folder_for, write_atomically
 from ov_mlir_ext._program import Program
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.pipeline import compile_cached
@@ -53,31 +49,12 @@ def target_for(device: Device) -> Target:
 def _is_sound(device: Device, target: Target) -> bool:
     with _lock:
         if (device.identity, target) not in _verdicts:
-            verdict = _stored_verdict(device, target)
+            verdict = cached("verdicts", (device.identity, target), lambda: _check(device, target))
             _verdicts[device.identity, target] = verdict == _PASSED
             if verdict != _PASSED:
                 message = "the target %s failed its self-check on %s, so %s is used instead: %s"
                 settings.log.warning(message, target.name, device.label, target.fallback, verdict)
         return _verdicts[device.identity, target]
-
-
-@cache
-def _compiler_digest() -> bytes:
-    """Any change to the compiler or its primitives calls for a new verdict."""
-    files = sorted(path for path in (Path(__file__).parent / "compiler").rglob("*") if path.suffix in (".py", ".cl"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
-
-
-def _stored_verdict(device: Device, target: Target) -> str:
-    key = hashlib.sha256(_compiler_digest() + f"{device.identity} {target} {target.prelude(True)}".encode())
-    path = folder_for("verdicts") / key.hexdigest()[:32]
-    with contextlib.suppress(OSError, UnicodeError):
-        if (stored := path.read_text(encoding="utf-8")).endswith("\n"):
-            return stored[:-1]
-    verdict = _check(device, target)
-    with contextlib.suppress(OSError):  # then the next process checks again
-        write_atomically(path, f"{verdict}\n".encode())
-    return verdict
 
 
 def _check(device: Device, target: Target) -> str:

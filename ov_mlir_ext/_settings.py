@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from pathlib import Path
 
 from ov_mlir_ext._errors import ConfigError
@@ -38,6 +39,14 @@ def patterns_variable() -> str | None:
 def dump_folder() -> Path | None:
     folder = variable("OV_MLIR_DUMP_DIR")
     return Path(folder).expanduser() if folder else None
+
+
+def cache_size() -> int:
+    """In bytes."""
+    text = variable("OV_MLIR_CACHE_SIZE") or "1024"
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
+        raise ConfigError(f"OV_MLIR_CACHE_SIZE is {text!r}, but must be a number of MiB")
+    return int(float(text) * 2**20)
 
 
 def check_precision(precision: str | None) -> None:

@@ -11,10 +11,11 @@ from pathlib import Path
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._errors import CompileError
-from ov_mlir_ext._program import Interface, Program
+from ov_mlir_ext._program import Interface, Launch, Program
 from ov_mlir_ext.compiler import pipeline
 from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.screening import screen
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.converters.writer import quoted
 
@@ -46,11 +47,16 @@ class StoredFunction:
             settings.check_precision(precision)
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise CompileError(f"this MLIROp's options are damaged: {error!r}") from None
+        screen(attributes["mlir"])
         return StoredFunction(attributes["mlir"], precision, names)
 
     @property
     def interface(self) -> Interface:
         return pipeline.interface_of(self.text)
+
+    def nodes_of(self, launch: Launch) -> list[str]:
+        numbers = (int(match[1]) for origin in launch.origins if (match := re.fullmatch(r"node (\d{1,9})", origin)))
+        return [self.node_names[n] for n in sorted(numbers) if n < len(self.node_names)]
 
     def _named_text(self) -> str:
         def name(match: re.Match[str]) -> str:

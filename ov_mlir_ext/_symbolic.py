@@ -46,6 +46,9 @@ class Symbol:
     def symbols(self) -> frozenset[Symbol]:
         return frozenset([self])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return intern, (Symbol, self.name, self.extent)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -58,6 +61,9 @@ class Call:
         self.order = hash((zlib.crc32(function.encode()), *(a.order for a in arguments)))
         self.symbols: frozenset[Symbol] = frozenset().union(*(a.symbols for a in arguments))
         self.bounds = _call_bounds(function, [a.bounds for a in arguments])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return intern, (Call, self.function, self.arguments)
 
     def __repr__(self) -> str:
         return f"{self.function}({', '.join(map(repr, self.arguments))})"
@@ -152,6 +158,9 @@ class Expr:
 
     def __mod__(self, other: Expr | int) -> Expr:
         return self - (self // other) * other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return intern, (Expr, self.terms)
 
     def __repr__(self) -> str:
         terms = ("*".join(map(repr, [k, *atoms] if k != 1 or not atoms else atoms)) for atoms, k in self.terms)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._devices import device_of_context
+from ov_mlir_ext._lifetime import editing_graphs
 from ov_mlir_ext._matching import PLUMBING, Matching, as_model, match, read_patterns
 from ov_mlir_ext._op import MLIROp
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.converters.function import Argument, convert_partition
 from ov_mlir_ext.converters.survey import PortKey, Role, Survey
+from ov_mlir_ext.patterns.graph import Partition
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.runtime.device import Bytes, Device
 
@@ -29,20 +33,29 @@ def transform(
     """
     settings.check_precision(precision)
     device = None if context is None else device_of_context(context)
-    return rewrite(as_model(model), read_patterns(patterns), precision, device)
+    with editing_graphs():
+        return rewrite(as_model(model), read_patterns(patterns), precision, device)[0]
 
 
-def rewrite(model: ov.Model, patterns: list[Pattern], precision: str | None, device: Device | None) -> ov.Model:
+def rewrite(
+    model: ov.Model,
+    patterns: list[Pattern],
+    precision: str | None,
+    device: Device | None,
+    native: Collection[Partition] = (),
+) -> tuple[ov.Model, dict[int, Partition]]:
+    """The new model, and the partition of each new op, by its instance id. `native` are matches to leave alone."""
     settings.apply_debug_switch()
     result = model.clone()
-    matching = match(result, patterns)
+    matching = match(result, patterns, native)
     survey, constants = matching.survey, _Constants(matching.survey)
-    replacements = []
+    replacements, partitions = [], {}
     for partition, ports in zip(matching.partitions, matching.results, strict=True):
         converted = convert_partition(survey, partition.name, partition.members, ports)
         names = tuple(survey.nodes[n].get_friendly_name() for n in converted.nodes)
         inputs = [constants.output(a) if a.is_constant else survey.output(a.port) for a in converted.arguments]
         op = MLIROp(inputs, _function=StoredFunction(converted.text, precision, names), _device=device)
+        partitions[op.get_instance_id()] = partition
         last = survey.nodes[ports[-1][0]]
         op.set_friendly_name(last.get_friendly_name())
         for member in partition.members:
@@ -53,7 +66,7 @@ def rewrite(model: ov.Model, patterns: list[Pattern], precision: str | None, dev
         replace_output(old, new)
     _log_refusals(matching)
     result.validate_nodes_and_infer_types()
-    return result
+    return result, partitions
 
 
 def replace_output(old: ov.Output, new: ov.Output) -> None:

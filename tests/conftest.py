@@ -17,10 +17,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _no_settings_from_outside(monkeypatch):
+def _no_settings_from_outside(monkeypatch, tmp_path_factory, worker_id):
     for name in list(os.environ):
         if name.startswith(("OV_MLIR_", "OV_GPU_")) and name != "OV_MLIR_DEVICE":
             monkeypatch.delenv(name)
+    own = tmp_path_factory.getbasetemp()
+    monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(own if worker_id == "master" else own.parent))
 
 
 @pytest.fixture(params=ROUTES, ids=str)

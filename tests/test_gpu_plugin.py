@@ -51,7 +51,7 @@ def test_a_static_result_of_a_dynamic_model_keeps_its_rank():
         PLUGIN.check(actual, -array)
 
 
-def test_shapes_that_disagree_are_logged_and_spoil_no_later_call(caplog):
+def test_shapes_that_disagree_raise_and_spoil_no_later_call():
     arrays = [normal(1 if n % 3 else 5, 4, seed=n) for n in range(20)]
 
     def build(first, *others):
@@ -59,12 +59,16 @@ def test_shapes_that_disagree_are_logged_and_spoil_no_later_call(caplog):
         return [total, ov.opset13.reduce_sum(total, 0)]
 
     session = PLUGIN.open(model_of(build, *arrays, dynamic=[0]))
-    for n, rows in [(0, 3), (19, 3), (19, 7), (7, 3)]:
+    for n, rows in [(0, 3), (19, 3), (19, 3), (19, 7), (7, 3)]:
         bad = [*arrays[:n], normal(rows, 4), *arrays[n + 1 :]]
-        total, sums = session(*bad)
-        assert total.shape == (0, 4)
-        assert np.isnan(sums).all()
-    assert "don't broadcast" in caplog.text
+        with pytest.raises(ov_mlir_ext.InputError, match=rf"don't broadcast.*\[{rows}, 4\]"):
+            session(*bad)
+    session.request.start_async(bad)
+    with pytest.raises(RuntimeError, match="don't broadcast"):
+        session.request.wait()
+    total, sums = session.request.results.values()  # what a callback of an AsyncInferQueue would see
+    assert total.shape == (0, 4)
+    assert np.isnan(sums).all()
     good = [normal(1 if n % 4 else 70, 4, seed=n) for n in range(20)]
     expected = sum(array.astype(np.float64) for array in good)
     for actual, wanted in zip(session(*good), [expected, expected.sum(0)], strict=True):
@@ -83,14 +87,14 @@ def test_a_repeated_shape_calls_no_python(dynamic):
     model, arrays, expected = small_attention(dynamic)
     session, calls = PLUGIN.open(model), []
     session(*arrays)
-    sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_filename))
+    sys.setprofile(lambda frame, *_: calls.append(frame.f_code))
     try:
         result = session.request.infer(arrays)[0]
     finally:
         sys.setprofile(None)
     PLUGIN.check(result, expected)
     assert calls
-    assert not [name for name in calls if "ov_mlir_ext" in name]
+    assert {code.co_name for code in calls if "ov_mlir_ext" in code.co_filename} <= {"infer"}  # the call itself
 
 
 def test_names_stay_text():

@@ -9,7 +9,7 @@ import pyopencl as cl
 import pytest
 from click.testing import CliRunner
 
-from ov_mlir_ext import ConfigError, _files, _self_check
+from ov_mlir_ext import ConfigError, _self_check
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._program import DeviceInfo
 from ov_mlir_ext.cli import main
@@ -130,12 +130,12 @@ def test_a_wrong_primitive_is_caught_once_and_the_next_target_is_used(monkeypatc
         pytest.skip("this damages the twin, which a real card doesn't use")
     read = description._read
     monkeypatch.setattr(description, "_read", lambda name: read(name).replace(old, new))
-    monkeypatch.setattr(_files.platformdirs, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("OV_MLIR_TARGET", "nvidia")
 
     def as_in_a_new_process():
         _self_check._verdicts.clear()
-        for cached in (_files.folder_for, pipeline._kernel, pipeline.compile_cached):
+        for cached in (pipeline._kernel, pipeline.compile_cached):
             cached.cache_clear()
 
     try:

@@ -7,11 +7,14 @@ from typing import Any
 import click
 
 from ov_mlir_ext._errors import ConfigError, MLIRError
+from ov_mlir_ext.cli.bench import bench
+from ov_mlir_ext.cli.check import check
 from ov_mlir_ext.cli.conformance import conformance
 from ov_mlir_ext.cli.convert import convert
 from ov_mlir_ext.cli.doctor import doctor
 from ov_mlir_ext.cli.dump import dump
 from ov_mlir_ext.cli.explain import explain
+from ov_mlir_ext.cli.options import examples
 from ov_mlir_ext.cli.run import run
 
 
@@ -21,13 +24,16 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except ConfigError as error:
             raise click.UsageError(str(error)) from None
-        except (MLIRError, OSError) as error:
+        except (click.exceptions.Exit, click.Abort):  # these are RuntimeErrors too
+            raise
+        except (MLIRError, OSError, RuntimeError) as error:  # the last is how OpenVINO reports everything
             raise click.ClickException(str(error)) from None
 
 
 @click.group(
     cls=_Commands,
-    commands=[run, doctor, explain, convert, dump, conformance],
+    commands=[run, doctor, explain, convert, check, bench, dump, conformance],
+    epilog=examples("doctor", "run --patterns '*' my_program.py", "bench model.xml --patterns '*' --precision f16"),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="ov-mlir-ext")

@@ -10,7 +10,7 @@ import click
 
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._self_check import target_for
-from ov_mlir_ext.cli.options import examples, json_option
+from ov_mlir_ext.cli.options import device_option, examples, json_option, variable_set
 from ov_mlir_ext.conformance.run import failure_of, variants
 from ov_mlir_ext.converters.registry import REGISTRY
 
@@ -25,12 +25,14 @@ from ov_mlir_ext.converters.registry import REGISTRY
     help="Only this op. May be repeated.",
 )
 @click.option("--quick", is_flag=True, help="Two variants of each case, instead of every type.")
+@device_option
 @json_option
-def conformance(ops: tuple[str, ...], quick: bool, json_file: TextIO | None) -> None:
+def conformance(ops: tuple[str, ...], quick: bool, device: str | None, json_file: TextIO | None) -> None:
     """Check every supported op on this device, against NumPy."""
-    device, results = default_device(), []
+    click.get_current_context().with_resource(variable_set("OV_MLIR_DEVICE", device))
+    own, results = default_device(), []
     chosen = [variant for variant in variants(quick=quick) if not ops or variant.case.op in ops]
-    with click.progressbar(chosen, label=device.label, file=sys.stderr, item_show_func=lambda v: v and str(v)) as bar:
+    with click.progressbar(chosen, label=own.label, file=sys.stderr, item_show_func=lambda v: v and str(v)) as bar:
         for variant in bar:
             failure = failure_of(variant)
             results.append(
@@ -46,7 +48,7 @@ def conformance(ops: tuple[str, ...], quick: bool, json_file: TextIO | None) -> 
         (variant, result["failure"]) for variant, result in zip(chosen, results, strict=True) if result["failure"]
     ]
     if json_file:
-        json.dump({"device": device.label, "target": target_for(device).name, "results": results}, json_file, indent=1)
+        json.dump({"device": own.label, "target": target_for(own).name, "results": results}, json_file, indent=1)
     for variant, message in failed:
         click.echo(f"{variant}: {message}", err=True)
     click.echo(f"{len(results) - len(failed)} of {len(results)} cases pass", err=bool(json_file))

@@ -11,7 +11,7 @@ from ov_mlir_ext._evaluate import constant_inputs
 from ov_mlir_ext._program import Kernel
 from ov_mlir_ext._transform import transform
 from ov_mlir_ext.cli import options
-from ov_mlir_ext.compiler.targets import TARGETS, offline_target
+from ov_mlir_ext.compiler.targets import offline_target
 
 
 @click.command(epilog=options.examples("dump model.xml --patterns '*' --precision f16 --target xe2 --out kernels"))
@@ -19,13 +19,7 @@ from ov_mlir_ext.compiler.targets import TARGETS, offline_target
 @options.shape_option
 @options.patterns_option
 @options.precision_option
-@click.option(
-    "--target",
-    type=click.Choice(list(TARGETS), case_sensitive=False),
-    default="portable",
-    envvar="OV_MLIR_TARGET",
-    show_default=True,
-)
+@options.target_option
 @click.option(
     "--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The folder to write into."
 )

@@ -2,25 +2,57 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TextIO
 
 import click
 
 from ov_mlir_ext import _explain
+from ov_mlir_ext._devices import device_named
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.cli import options
+from ov_mlir_ext.cli.page import page
+from ov_mlir_ext.compiler.targets import offline_target
 
 
 @click.command(
-    epilog=options.examples("explain model.xml --patterns '*'", "explain model.onnx --shape [1,128] --json -")
+    epilog=options.examples(
+        "explain model.xml --patterns '*'",
+        "explain model.onnx --shape [1,128] --json -",
+        "explain model.xml --precision f16 --device GPU --html model.html",
+    )
 )
 @options.model_argument
 @options.shape_option
 @options.patterns_option
 @options.json_option
-def explain(model: str, shape: str | None, patterns: str | None, json_file: TextIO | None) -> None:
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a page with the graph, its partitions, their MLIR and their kernels.",
+)
+@options.precision_option
+@options.target_option
+@click.option("--device", help="The page shows this device's kernels, whatever --target says.")
+def explain(
+    model: str,
+    shape: str | None,
+    patterns: str | None,
+    json_file: TextIO | None,
+    html: Path | None,
+    precision: str | None,
+    target: str,
+    device: str | None,
+) -> None:
     """Say which nodes convert, and why the others don't. Needs no device.
 
     MODEL is an IR or ONNX file.
     """
-    explanation = _explain.explain(options.read_model(model, shape), patterns)
-    click.echo(explanation.to_json() if json_file else explanation, json_file)
+    source = options.read_model(model, shape)
+    if html:
+        own = target_for(device_named(device)) if device else offline_target(target)
+        html.write_text(page(Path(model).name, source, patterns, precision, own), encoding="utf-8")
+        click.echo(f"wrote {html}", err=True)
+    if json_file or not html:
+        explanation = _explain.explain(source, patterns)
+        click.echo(explanation.to_json() if json_file else explanation, json_file)

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import click
 import openvino as ov
 
 from ov_mlir_ext._core import Core, load_model
-from ov_mlir_ext._op import MLIROp
+from ov_mlir_ext._matching import Matching, match, read_patterns
+from ov_mlir_ext._op import MLIROp, mlir_ops
 from ov_mlir_ext.cli.shapes import parse_shapes, reshape
+from ov_mlir_ext.compiler.targets import TARGETS
+
+_NO_MATCH = "nothing in the model matches the patterns; `ov-mlir explain` says why"
 
 model_argument = click.argument("model", type=click.Path(exists=True, dir_okay=False))
 shape_option = click.option("--shape", help="As for benchmark_app: [1,128], or ids[1,?],mask[1,1..512].")
@@ -16,6 +26,18 @@ patterns_option = click.option(
 )
 precision_option = click.option(
     "--precision", type=click.Choice(["f16", "f32"]), help="[default: the model's own types]"
+)
+device_option = click.option(
+    "--device",
+    envvar="OV_MLIR_DEVICE",
+    help="GPU or GPU.N, or any OpenCL device as OV_MLIR_DEVICE spells it.  [default: the GPU, if there is one]",
+)
+target_option = click.option(
+    "--target",
+    type=click.Choice(list(TARGETS), case_sensitive=False),
+    default="portable",
+    envvar="OV_MLIR_TARGET",
+    show_default=True,
 )
 json_option = click.option(
     "--json",
@@ -41,6 +63,30 @@ def read_model(path: str, shape: str | None) -> ov.Model:
 
 
 def matched_ops(model: ov.Model) -> list[MLIROp]:
-    if found := [node for node in model.get_ordered_ops() if isinstance(node, MLIROp)]:
+    if found := mlir_ops(model):
         return found
-    raise click.ClickException("nothing in the model matches the patterns; `ov-mlir explain` says why")
+    raise click.ClickException(_NO_MATCH)
+
+
+def matching_of(model: ov.Model, patterns: str | None) -> Matching:
+    """For the commands that compare with stock OpenVINO."""
+    if mlir_ops(model):
+        raise click.UsageError("this model is already converted, so stock OpenVINO can't run it: give the original")
+    matching = match(model, read_patterns(patterns))
+    if not matching.partitions:
+        raise click.ClickException(_NO_MATCH)
+    return matching
+
+
+def progress(steps: int, label: str) -> Any:
+    return click.progressbar(length=steps, label=label, file=sys.stderr, hidden=not sys.stderr.isatty())
+
+
+@contextmanager
+def variable_set(name: str, value: str | None) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ.update({} if value is None else {name: value})
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None) if before is None else os.environ.update({name: before})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
+from ov_mlir_ext._cache import cached
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._program import Buffer, Interface, Kernel, Launch, Program, pitch_of
 from ov_mlir_ext._symbolic import Expr
@@ -30,15 +31,19 @@ from ov_mlir_ext.compiler.size_names import own_size
 from ov_mlir_ext.compiler.targets import Target
 
 
-@lru_cache(maxsize=256)
-def interface_of(text: str) -> Interface:
+def read_interface(text: str) -> Interface:
     """The function's ports and shape rules. This needs no device."""
     return read(simplify(text)).interface
 
 
 @lru_cache(maxsize=256)
+def interface_of(text: str) -> Interface:
+    return cached("interfaces", (text,), lambda: read_interface(text))
+
+
+@lru_cache(maxsize=256)
 def compile_cached(text: str, options: Options) -> Program:
-    return compile_text(text, options)
+    return cached("programs", (text, options), lambda: compile_text(text, options))
 
 
 def compile_text(text: str, options: Options, dump: Dump | None = None) -> Program:

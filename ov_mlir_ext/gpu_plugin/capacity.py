@@ -22,22 +22,28 @@ class Capacity:
     is a large input that `is_padded`, since each call writes its padding.
     """
 
-    def __init__(self, positions: Expr, is_padded: bool, name: str) -> None:
+    def __init__(self, positions: Expr, is_padded: bool, name: str, largest_buffer: int) -> None:
         self.room, self.doublings = size(f"{name}_room"), size(f"{name}_doublings")
         self._positions, self._is_padded = formulas([positions]), is_padded
         self._symbols = self.doublings.symbol, self.room.symbol
         self._factor, self._least, self._reached = 1, _LEAST_POSITIONS, 0
+        self._bytes, self._largest_buffer = 1, largest_buffer
 
-    def hold(self, elements_a_position: int) -> None:
+    def hold(self, elements_a_position: int, element_bytes: int) -> None:
+        self._bytes = max(self._bytes, elements_a_position * element_bytes)
         self._factor = max(self._factor, elements_a_position)
         self._least = min(_LEAST_POSITIONS, 1 << max(_MOST_IDLE_ELEMENTS // self._factor, 1).bit_length() - 1)
 
-    def define(self, sizes: dict[Symbol, int], is_needed: bool) -> bool:
-        """Adds the room to `sizes`. False if the positions need more than a layer can address."""
+    def define(self, sizes: dict[Symbol, int], is_needed: bool) -> str | None:
+        """Adds the room to `sizes`, and returns the reason if there can't be enough."""
         doublings, needed = self._reached, (max(*self._positions(sizes), self._least) - 1).bit_length()
-        fits = self._factor << needed <= NARROW_INDEX_LIMIT
-        if is_needed and fits:
+        failure = None
+        if self._factor << needed > NARROW_INDEX_LIMIT:
+            failure = "inside the GPU plugin, a tensor of dynamic shape may have at most 2**30 elements"
+        elif (wanted := self._bytes << needed) > self._largest_buffer:
+            failure = f"a buffer of {wanted} bytes is needed, but the device allows at most {self._largest_buffer}"
+        elif is_needed:
             is_kept = not self._is_padded or self._factor << doublings <= _CHEAP_TO_PAD
             doublings = self._reached = max(needed, doublings * is_kept)
         sizes[self._symbols[0]], sizes[self._symbols[1]] = doublings, 1 << doublings
-        return fits
+        return failure

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._cache import LAYERS, account_for
 from ov_mlir_ext._errors import ConfigError
-from ov_mlir_ext._files import store_by_content
+from ov_mlir_ext._folders import cache_root, temporary_folders, write_atomically
 
 
 @dataclass(frozen=True)
@@ -30,10 +36,41 @@ class Description:
 
 def write_config_file(layers: Iterable[Description], users_file: str) -> Path:
     """The plugin takes one CONFIG_FILE, so the layers of the user's own go in as well."""
-    store = cache(lambda source: store_by_content(source.encode(), ".cl").name)
-    ours = [_element(layer, store(layer.source)) for layer in dict.fromkeys(layers)]
-    elements = [*ours, *(_users_layers(Path(users_file)) if users_file else [])]
-    return store_by_content(b"\n".join(ElementTree.tostring(element) for element in elements), ".xml")
+    files: dict[str, bytes] = {}
+
+    @cache
+    def add(content: bytes, suffix: str = ".cl") -> str:
+        files[name := hashlib.sha256(content).hexdigest()[:32] + suffix] = content
+        return name
+
+    ours = [_element(layer, add(layer.source.encode())) for layer in dict.fromkeys(layers)]
+    elements = [*ours, *(_users_layers(Path(users_file), add) if users_file else [])]
+    name = add(b"\n".join(ElementTree.tostring(element) for element in elements), ".xml")
+    return _folder_with(files) / name
+
+
+def _folder_with(files: Mapping[str, bytes]) -> Path:
+    """The cache, if possible: a source's path ends up in what the driver's own cache hashes."""
+    failure, root = None, cache_root() if settings.cache_size() else None
+    for folder in chain([root] if root else [], temporary_folders()):
+        try:
+            written = sum(_write(folder / LAYERS / name, content) for name, content in files.items())
+        except OSError as error:
+            failure = error
+            continue
+        if folder is root:
+            account_for(folder, written)
+        return folder / LAYERS
+    raise ConfigError(f"the GPU plugin reads kernels from files, but none can be written ({failure}): set TMPDIR")
+
+
+def _write(path: Path, content: bytes) -> int:
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == content:
+            os.utime(path)
+            return 0
+    write_atomically(path, content)
+    return len(content)
 
 
 def _element(layer: Description, source_file: str) -> Element:
@@ -51,7 +88,7 @@ def _element(layer: Description, source_file: str) -> Element:
     return root
 
 
-def _users_layers(path: Path) -> list[Element]:
+def _users_layers(path: Path, add: Callable[[bytes], str]) -> list[Element]:
     """Sources are named relative to the XML file, so they are copied beside ours."""
     try:
         declaration, layers = re.fullmatch(
@@ -62,7 +99,7 @@ def _users_layers(path: Path) -> list[Element]:
         )  # the file has no one root
         for source in root.iter("Source"):
             content = (path.resolve().parent / source.get("filename", "").lstrip("/")).read_bytes()
-            source.set("filename", store_by_content(content, ".cl").name)
+            source.set("filename", add(content))
     except (OSError, ElementTree.ParseError) as error:
         raise ConfigError(f"CONFIG_FILE {str(path)!r} can't be read: {error}") from None
     return list(root)

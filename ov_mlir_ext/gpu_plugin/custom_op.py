@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import openvino as ov
 
+from ov_mlir_ext._lifetime import ReleasableOp
+
 
 class Rule(Protocol):
     def outputs(self, node: ov.Node) -> Sequence[tuple[ov.Type, tuple[int, ...] | ov.PartialShape]]: ...
@@ -18,13 +20,13 @@ class Rule(Protocol):
         """OpenVINO merges nodes of one type whose inputs and identities are equal."""
 
 
-class CustomOp(ov.Op):  # type: ignore[misc]
+class CustomOp(ReleasableOp):
     def __init__(self, inputs: Sequence[ov.Output] | None = None, rule: Rule | None = None) -> None:
         self._rule = rule
         self._outputs: dict[int, tuple[int, ...]] = {}  # most stay as they are from one token to the next
         self._probes: dict[int, CustomOp] = {}
         self._is_dynamic = any(value.get_partial_shape().is_dynamic for value in inputs or ())
-        super().__init__(self, None if inputs is None else list(inputs))
+        super().__init__(inputs)
 
     def visit_attributes(self, visitor: ov.AttributeVisitor) -> bool:
         visitor.on_attributes({"rule": self._rule.identity if self._rule else ""})
@@ -40,7 +42,7 @@ class CustomOp(ov.Op):  # type: ignore[misc]
                 known[n] = shape if isinstance(shape, tuple) else ()
 
     def clone_with_new_inputs(self, new_inputs: Sequence[ov.Output]) -> CustomOp:
-        """The plugin makes a clone to infer each new shape, and no Python op is ever freed. So a thread reuses one."""
+        """The plugin makes a clone to infer each new shape, and none is ever wholly freed. So a thread reuses one."""
         is_probe = self._is_dynamic and all(
             value.get_partial_shape().is_static and value.get_node().get_type_name() == "Parameter"
             for value in new_inputs

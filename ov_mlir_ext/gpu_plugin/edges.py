@@ -34,13 +34,14 @@ def padded(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
     if elements.constant is not None:
         return ops.reshape(value, sizes.flat_shape(elements), False).output(0)
     positions, factor = positions_of(elements)
-    room = room_of(sizes.room(positions, factor, is_padded=True)) * factor
+    room = room_of(sizes.room(positions, factor, value.get_element_type().size, is_padded=True)) * factor
     return _pad(sizes, ops.reshape(value, integers(1, -1), False).output(0), (ONE, elements), 1, room)
 
 
 def padded_along(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int) -> tuple[ov.Output, Expr]:
     """For a cache, which the plugin would flatten with a kernel built for each length. Also gives the new extent."""
-    room = room_of(sizes.room(shape[axis], product([*shape[:axis], *shape[axis + 1 :]]).factor, is_padded=True))
+    factor = product([*shape[:axis], *shape[axis + 1 :]]).factor
+    room = room_of(sizes.room(shape[axis], factor, value.get_element_type().size, is_padded=True))
     return _pad(sizes, value, shape, axis, room), room
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import openvino as ov
@@ -13,12 +15,12 @@ import openvino.opset13 as ops
 import pyopencl as cl
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._evaluate import constant_inputs, shared_constants
+from ov_mlir_ext._evaluate import constant_inputs, hosted_output_types, hosted_program
+from ov_mlir_ext._fallback import check_builds
 from ov_mlir_ext._matching import PLUMBING
 from ov_mlir_ext._op import MLIROp
-from ov_mlir_ext._ports import plugin_type, storage_type
+from ov_mlir_ext._ports import plugin_type
 from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Kernel, Launch, Program, pitch_of
-from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._shapes import Shape, SizeValues
 from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, product
 from ov_mlir_ext._transform import replace_output, words_constant
@@ -29,7 +31,7 @@ from ov_mlir_ext.gpu_plugin.capacity import Capacity
 from ov_mlir_ext.gpu_plugin.config_file import Description
 from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer, op_class
 from ov_mlir_ext.gpu_plugin.layer import Layer, OutputRule, identifier
-from ov_mlir_ext.gpu_plugin.precompiled import precompiled_sources
+from ov_mlir_ext.gpu_plugin.precompiled import prebuild
 from ov_mlir_ext.gpu_plugin.sizes import ModelSizes, OpSizes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import prepare_constants
@@ -39,33 +41,36 @@ _LARGE_SIZE = 4096  # for estimating how many elements a work-group writes
 _GROUPS_A_UNIT = (4, 16)
 
 
-def lower(model: ov.Model, device: Device, runs_in_f16: bool) -> list[Description]:
-    """Changes `model`, and returns the layers that the plugin must be told about."""
-    descriptions = _ModelLowering(model, device, runs_in_f16).run()
-    for node in model.get_ops():
-        # A layer may inherit the name of a node that the plugin removes, and that name goes into a C comment.
-        if not (name := node.get_friendly_name()).isprintable():
-            node.set_friendly_name(repr(name))
-    model.validate_nodes_and_infer_types()
-    return descriptions
-
-
-class _ModelLowering:
+class Lowering:
     """What the ops share: sizes, weights, builds, and buffers that pass from one to the next with their padding."""
 
     def __init__(self, model: ov.Model, device: Device, runs_in_f16: bool) -> None:
-        self.device, self.runs_in_f16, self.sizes = device, runs_in_f16, ModelSizes(model)
+        self.model, self.device, self.runs_in_f16 = model, device, runs_in_f16
+        self.sizes = ModelSizes(model, device.largest_buffer)
         self.survey = self.sizes.survey
         # The plugin pads a static layer's shape to rank 4. It takes that back only in a static graph of plain ops.
         others = {node.get_type_name() for node in self.survey.nodes if not isinstance(node, MLIROp)}
         self.exact_ranks = range(1 if not model.is_dynamic() and others <= {*PLUMBING, "Convert"} else 4, 5)
         self.ops = {n: _OpLowering(self, n) for n, node in enumerate(self.survey.nodes) if isinstance(node, MLIROp)}
         self.inputs: dict[PortKey, ov.Output] = {}
-        self._uses = Counter[Kernel](launch.kernel for op in self.ops.values() for launch in op.program.launches)
+        self.origins: dict[str, str] = {}  # for each layer's name, that of the last node whose work it does
+        self._uses = Counter[Kernel]()
         self._made = Counter[str]()
         self._described: list[tuple[Layer, Description, bool]] = []
 
+    @property
+    def reorders_a_cache(self) -> bool:
+        return any(self.survey.nodes[n].get_type_name() == "Gather" for n in self.survey.caches)
+
+    def check_builds(self) -> None:
+        programs = {op.node.get_instance_id(): op for op in self.ops.values()}
+        check_builds(
+            (op.node for op in self.ops.values()), self.device, lambda n, _: programs[n.get_instance_id()].program
+        )
+
     def run(self) -> list[Description]:
+        """Changes the model, and returns the layers that the plugin must be told about."""
+        self._uses.update(launch.kernel for op in self.ops.values() for launch in op.program.launches)
         for position, op in self.ops.items():
             for port in self.sizes.roots(position):
                 self.exact(port)
@@ -73,12 +78,17 @@ class _ModelLowering:
             for n, output in enumerate(op.node.outputs()):
                 if not all(isinstance(reader.get_node(), MLIROp) for reader in output.get_target_inputs()):
                     self.exact((position, n))
-        rebuilt = (layer for layer, _, is_dynamic in self._described if is_dynamic and not self.runs_in_f16)
-        sources = precompiled_sources(rebuilt, self.device)
+        rebuilt = (layer for layer, _, is_dynamic in self._described if is_dynamic)
+        sources = prebuild(rebuilt, self.device, floats_are_f32=not self.runs_in_f16)
         descriptions = [replace(own, source=sources.get(layer, own.source)) for layer, own, _ in self._described]
         descriptions += self.sizes.finish()
         for op in self.ops.values():
-            op.node.set_arguments([])  # OpenVINO never frees a Python op, and this one would keep its weights alive
+            op.node.set_arguments([])  # so that its weights are gone before the plugin copies their new form
+        for node in self.model.get_ops():
+            # A layer may inherit the name of a node that the plugin removes, and that name goes into a C comment.
+            if not (name := node.get_friendly_name()).isprintable():
+                node.set_friendly_name(repr(name))
+        self.model.validate_nodes_and_infer_types()
         return descriptions
 
     def exact(self, port: PortKey) -> ov.Output:
@@ -112,37 +122,24 @@ def _with_constant_results_folded(program: Program) -> Program:
 class _OpLowering:
     sizes: OpSizes
 
-    def __init__(self, model: _ModelLowering, position: int) -> None:
-        self.model, self.position, self.node = model, position, model.survey.nodes[position]
+    def __init__(self, model: Lowering, position: int) -> None:
+        self.model: Lowering = weakref.proxy(model)  # a cycle would keep the weights until the next collection
+        self.position, self.node = position, model.survey.nodes[position]
         self.sources, self.constants = model.survey.sources[position], constant_inputs(self.node)
         interface, caches = self.node._stored.interface, model.survey.caches
-        self.output_types = [
-            ov.Type.f16 if port.dtype.is_float and model.runs_in_f16 else plugin_type(port)
-            for port in interface.outputs
-        ]
-        input_types = [
-            self.node.get_input_element_type(n) if n in self.constants or port.packed else plugin_type(port)
-            for n, port in enumerate(interface.inputs)
-        ]
-        stored, written = (
-            tuple(storage_type(port, type_, interface.name) for port, type_ in zip(ports, types, strict=True))
-            for ports, types in ((interface.inputs, input_types), (interface.outputs, self.output_types))
-        )
+        self.output_types = hosted_output_types(interface, model.runs_in_f16)
         appended = (
             (n, caches[p].axis) for n, (p, _) in enumerate(self.sources) if p in caches and caches[p].concat == p
         )
         self.pitched = {n: axis for n, axis in appended if axis and interface.inputs[n].shape[axis].constant is None}
-        program = self.node._stored.compile(
-            target_for(model.device),
-            frozenset(self.constants),
-            stored,
-            written,
-            shared=shared_constants(self.node),
-            pitched=tuple(self.pitched.items()),
-        )
-        self.program = _with_constant_results_folded(program)
         self.buffers: dict[int, ov.Output] = {}
         self._rooms: dict[int, Expr] = {}  # the elements of the buffers that grow
+
+    @cached_property
+    def program(self) -> Program:
+        model, pitched = self.model, tuple(self.pitched.items())
+        program = hosted_program(self.node, self.node._stored, model.device, model.runs_in_f16, pitched)
+        return _with_constant_results_folded(program)
 
     def run(self) -> None:
         self.sizes = OpSizes(self.model.sizes, self.position, self.program.interface)
@@ -231,6 +228,7 @@ class _OpLowering:
         layer = Layer(launch.kernel, program.interface.name, port_types, groups.constant, is_wide, rule.grows, places)
         own_name = f"{identifier(self.node.get_friendly_name())}_{self.position}_{number}_{launch.kernel.kind}"
         node = self.model.node(layer, inputs, rule, own_name)
+        self.model.origins[node.get_friendly_name()] = ", ".join(self.node._stored.nodes_of(launch)[-1:]) or own_name
         # The plugin retypes what reads a float, but not our output, so it needs a Convert to work on.
         return (ops.convert(node, ov.Type.f32, name=f"{own_name}_result") if type_.is_real() else node).output(0)
 
@@ -238,7 +236,8 @@ class _OpLowering:
         """For the launch's output, and the capacity that it grows with, if any."""
         program, sizes, buffer = self.program, self.sizes, self.program.buffers[launch.output]
         positions, factor = edges.positions_of(sizes(buffer.elements))
-        room, is_result = sizes.room(positions, factor, is_padded=False), launch.output in program.outputs
+        is_result = launch.output in program.outputs
+        room = sizes.room(positions, factor, max(buffer.dtype.bits // 8, 1), is_padded=False)
         rule = OutputRule(
             type_name(type_),
             factor * (room if isinstance(room, int) else 1) * (2 if buffer.dtype is DType.I64 else 1),

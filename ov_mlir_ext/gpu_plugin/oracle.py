@@ -5,7 +5,7 @@ it. The answers are the dimensions after the leading 0, and a ShapeOf turns them
 cost a round trip to the device for each operation.
 
 A failed check mustn't raise: after any exception in a run, the plugin silently uses stale shapes in later ones.
-So the cause is logged, and `HOLDS` is 0.
+So `HOLDS` is 0, and the cause is logged and kept for the request to raise afterwards.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, variable
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
 from ov_mlir_ext.gpu_plugin.config_file import Description
 from ov_mlir_ext.gpu_plugin.custom_op import op_class
+from ov_mlir_ext.gpu_plugin.dynamic_model import Failures
 from ov_mlir_ext.gpu_plugin.formulas import Formulas, formulas
 
 HOLDS = variable("holds", 2)
@@ -37,9 +38,14 @@ def integers(*values: int) -> ov.Node:
 
 @dataclass(eq=False)
 class Questions:
-    """`sources` gives each symbol's input and axis. A check with no message is another oracle's to report."""
+    """`sources` gives each symbol's input and axis. A check with no message is another oracle's to report.
+
+    `parameters` says which input of the model each input is, if any.
+    """
 
     sources: Mapping[Symbol, tuple[int, int]]
+    parameters: Sequence[int | None]
+    failures: Failures
     checks: dict[Expr, str] = field(default_factory=dict)
     capacities: dict[Capacity, None] = field(default_factory=dict)
     asked: list[tuple[Expr, ...]] = field(default_factory=list)
@@ -59,10 +65,12 @@ class Questions:
         checked = self._formulas[0](sizes)
         failure = None if all(checked) else list(self.checks.values())[checked.index(0)]
         for capacity in self.capacities:
-            if not capacity.define(sizes, is_needed=failure is None) and failure is None:
-                failure = "inside the GPU plugin, a tensor of dynamic shape may have at most 2**30 elements"
+            lack = capacity.define(sizes, is_needed=failure is None)
+            failure = lack if failure is None else failure
         if failure:
             log.error("%s, so its results are empty, or NaN where their shape is static", failure)
+            seen = {n: (*shape.to_shape(),) for n, shape in zip(self.parameters, shapes, strict=True) if n is not None}
+            self.failures.add(seen, failure, is_lasting=None not in self.parameters)
         sizes[HOLDS.symbol] = int(failure is None)
         answers, type_ = iter([max(answer, 0) for answer in self._formulas[1](sizes)]), ov.Type.i32
         return [(type_, (0, *islice(answers, len(own)))) for own in self.asked]
@@ -71,8 +79,8 @@ class Questions:
 class Oracle:
     """Its node gets its type last, since the number of its outputs is part of that."""
 
-    def __init__(self, inputs: Sequence[ov.Output], sources: Mapping[Symbol, tuple[int, int]]) -> None:
-        self.questions, self._inputs = Questions(sources), list(inputs)
+    def __init__(self, inputs: Sequence[ov.Output], questions: Questions) -> None:
+        self.questions, self._inputs = questions, list(inputs)
         self._stand_ins: dict[tuple[Expr, ...], tuple[ov.Node, ov.Node]] = {}
         self._flat_shapes: dict[Expr, ov.Node] = {}
         self._crops: dict[Expr, ov.Node] = {}

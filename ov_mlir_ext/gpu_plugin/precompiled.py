@@ -1,7 +1,7 @@
-"""Shortens the wait when a capacity doubles, on NVIDIA's driver.
+"""Builds dynamic layers ahead. The plugin builds them during inference, when it is too late to fall back.
 
-The plugin builds its layers one after the other, from source, and its macros spoil the driver's cache each time. So
-we compile each layer once, and hand the plugin the PTX inside an `asm` statement. That leaves the C compiler nothing
+It builds them one after the other, from source, and its macros spoil the driver's cache each time. So on NVIDIA
+we hand the plugin the PTX inside an `asm` statement. That leaves the C compiler nothing
 to do, and the machine code for that PTX is in the driver's cache by then.
 """
 
@@ -10,10 +10,11 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import partial
 
 import pyopencl as cl
 
+from ov_mlir_ext._cache import cached
 from ov_mlir_ext._errors import DeviceError
 from ov_mlir_ext._settings import log
 from ov_mlir_ext.gpu_plugin.layer import Layer
@@ -25,23 +26,28 @@ _LONE_KERNEL = re.compile(
 )
 
 
-def precompiled_sources(layers: Iterable[Layer], device: Device) -> dict[Layer, str]:
-    """For those layers that it works for. Their float inputs must be f32."""
-    distinct = list(dict.fromkeys(layers)) if device.info.nvidia_capability else []
+def prebuild(layers: Iterable[Layer], device: Device, floats_are_f32: bool) -> dict[Layer, str]:
+    """Raises if a layer fails to build. Returns the quicker source of those that have one."""
+
+    def build(layer: Layer) -> str:
+        program = device.program(layer.usual_macros + layer.source, layer.options, layer.kernel.kind)
+        return _as_ptx(layer, program, device) if device.info.nvidia_capability and floats_are_f32 else ""
+
+    def cached_build(layer: Layer) -> str:
+        key = (device.identity, layer.usual_macros, layer.source, layer.options, floats_are_f32)
+        return cached("layer-builds", key, partial(build, layer))
+
+    distinct = list(dict.fromkeys(layers))
     with build_threads() as pool:
-        sources = pool.map(partial(_source, device), distinct)
-        return {layer: source for layer, source in zip(distinct, sources, strict=True) if source}
+        return {layer: text for layer, text in zip(distinct, pool.map(cached_build, distinct), strict=True) if text}
 
 
-@lru_cache(maxsize=256)
-def _source(device: Device, layer: Layer) -> str | None:
+def _as_ptx(layer: Layer, program: cl.Program, device: Device) -> str:
     try:
-        program = device.program(layer.usual_macros + layer.source, layer.options)
-        binaries = dict(zip(program.devices, program.get_info(cl.program_info.BINARIES), strict=True))
-        ptx = re.sub(r"//.*", "", bytes(binaries[device.queue.device]).rstrip(b"\0").decode(errors="replace"))
+        ptx = re.sub(r"//.*", "", device.binary_of(program).rstrip(b"\0").decode(errors="replace"))
         ptx = ptx.partition(".metadata_section")[0]  # the arguments' names and the like; the wrapper gets its own
         if (kernel := _LONE_KERNEL.fullmatch(ptx)) is None or ".entry" in kernel[1] or ".func" in kernel[1]:
-            return None
+            return ""
         lines = (
             json.dumps(" ".join(line.split()) + "\n") for line in f"{{\n{kernel[1]}}}".splitlines() if line.strip()
         )
@@ -49,5 +55,5 @@ def _source(device: Device, layer: Layer) -> str | None:
         device.program(layer.usual_macros + source, layer.options)
     except DeviceError as error:
         log.debug("%s is built from C: %s", layer.name, error)
-        return None
+        return ""
     return source

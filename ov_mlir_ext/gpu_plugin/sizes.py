@@ -32,7 +32,8 @@ from ov_mlir_ext._symbolic import (
 from ov_mlir_ext.converters.survey import PortKey, survey
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
 from ov_mlir_ext.gpu_plugin.config_file import Description
-from ov_mlir_ext.gpu_plugin.oracle import HOLDS, Oracle, integers
+from ov_mlir_ext.gpu_plugin.dynamic_model import Failures
+from ov_mlir_ext.gpu_plugin.oracle import HOLDS, Oracle, Questions, integers
 
 
 def _binding(interface: Interface, shapes: Sequence[Shape]) -> dict[Symbol, Expr]:
@@ -70,8 +71,9 @@ def _output_shapes(node: ov.Node, shapes: list[Shape]) -> list[Shape] | None:
 
 
 class ModelSizes:
-    def __init__(self, model: ov.Model) -> None:
-        self.survey = survey(model, _output_shapes)
+    def __init__(self, model: ov.Model, largest_buffer: int) -> None:
+        self.survey, self.largest_buffer, self.failures = survey(model, _output_shapes), largest_buffer, Failures()
+        self._parameters = {node.get_instance_id(): n for n, node in enumerate(model.get_parameters())}
         self.replaced: dict[PortKey, ov.Output] = {}
         self.capacities: dict[tuple[Expr, bool], Capacity] = {}
         self.checks: dict[Expr, str] = {}
@@ -126,7 +128,9 @@ class ModelSizes:
                 for axis, extent in enumerate(self.survey.values[port].shape)
                 if isinstance(extent.atom, Symbol) and origins[extent.atom] == port
             }
-            self._oracles[roots] = Oracle(list(map(self.in_32_bits, ports)), sources)
+            parameters = [self._parameters.get(self.survey.nodes[port[0]].get_instance_id()) for port in ports]
+            questions = Questions(sources, parameters, self.failures)
+            self._oracles[roots] = Oracle(list(map(self.in_32_bits, ports)), questions)
         return self._oracles[roots]
 
     def finish(self) -> list[Description]:
@@ -179,13 +183,14 @@ class OpSizes:
     def flat_shape(self, elements: Expr) -> ov.Node:
         return self.oracle.flat_shape(elements) if elements.constant is None else integers(1, 1, 1, elements.constant)
 
-    def room(self, positions: Expr, factor: int, is_padded: bool) -> Capacity | int:
+    def room(self, positions: Expr, factor: int, element_bytes: int, is_padded: bool) -> Capacity | int:
         """For `factor` elements at each position. It is a number where the model's bounds allow."""
         largest = self.largest(positions)
         if largest is not None and (positions.constant is not None or largest * factor <= NARROW_INDEX_LIMIT):
             return max(largest, 1)
         known = self._model.capacities
-        capacity = known.setdefault((positions, is_padded), Capacity(positions, is_padded, f"capacity{len(known)}"))
-        capacity.hold(factor)
+        fresh = Capacity(positions, is_padded, f"capacity{len(known)}", self._model.largest_buffer)
+        capacity = known.setdefault((positions, is_padded), fresh)
+        capacity.hold(factor, element_bytes)
         self.oracle.questions.capacities[capacity] = None
         return capacity

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import ClassVar
 
@@ -16,9 +16,10 @@ import numpy as np
 import numpy.typing as npt
 import pyopencl as cl
 
-from ov_mlir_ext._errors import DeviceError
+from ov_mlir_ext import _cache
+from ov_mlir_ext._errors import BuildError, DeviceError
 from ov_mlir_ext._program import WIDE_INDEX_OPTION, Kernel
-from ov_mlir_ext.runtime.discovery import describe_device, label
+from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -49,7 +50,7 @@ class Device:
         self.info = describe_device(queue.device)
         self.is_in_order = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self.lock = threading.RLock()
-        self._largest_buffer: int = queue.device.max_mem_alloc_size
+        self.largest_buffer: int = queue.device.max_mem_alloc_size
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
         self._scratch: dict[int, cl.Buffer] = {}
         self.sizes = lru_cache(maxsize=256)(partial(_sizes_buffer, self.context))
@@ -76,15 +77,30 @@ class Device:
         return self.program(kernel.source, f"{kernel.options} {WIDE_INDEX_OPTION * wide_index}", kernel.kind)
 
     def program(self, source: str, options: str, kind: str = "custom") -> cl.Program:
+        """PoCL has a cache of its own, and would compile everything once more to hand out a binary."""
+        device, key = self.queue.device, (self.identity, source, options)
+        if not is_pocl(device) and (binary := _cache.load("binaries", key)):
+            with suppress(cl.Error):
+                return self._built(cl._cl._Program(self.context, [device], [binary]), options)
         try:
-            return cl.Program(self.context, source).build(options.split(), devices=[self.queue.device])
+            program = self._built(cl._cl._Program(self.context, source), options)
         except cl.Error as error:
-            raise DeviceError(f"a {kind} kernel failed to build on {self.label}:\n{error}") from None
+            raise BuildError(f"a {kind} kernel failed to build on {self.label}:\n{error}") from None
+        if not is_pocl(device):
+            _cache.store("binaries", key, self.binary_of(program))
+        return program
+
+    def _built(self, program: cl._cl._Program, options: str) -> cl.Program:
+        """From the inner class, which pyopencl's own cache leaves alone."""
+        return cl.Program(program).build(options.split(), devices=[self.queue.device])
+
+    def binary_of(self, program: cl.Program) -> bytes:
+        return bytes(program.get_info(cl.program_info.BINARIES)[program.devices.index(self.queue.device)])
 
     def allocate(self, size: int) -> cl.Buffer:
-        if size > self._largest_buffer:
+        if size > self.largest_buffer:
             raise DeviceError(
-                f"a buffer of {size} bytes is needed, but {self.label} allows at most {self._largest_buffer}"
+                f"a buffer of {size} bytes is needed, but {self.label} allows at most {self.largest_buffer}"
             )
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, _SMALLEST_BUFFER))
 
@@ -98,7 +114,7 @@ class Device:
         """A slot that has had to grow once gets headroom, since sizes that grow tend to keep growing."""
         current = self._scratch.get(slot)
         if current is None or current.size < size:
-            roomy = max(size, min(int(current.size * _HEADROOM), self._largest_buffer)) if current else size
+            roomy = max(size, min(int(current.size * _HEADROOM), self.largest_buffer)) if current else size
             current = self._scratch[slot] = self.allocate(roomy)
         return current
 

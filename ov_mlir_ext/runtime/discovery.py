@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+from typing import Any
 
 import pyopencl as cl
 
@@ -33,6 +34,10 @@ def is_cpu(device: cl.Device) -> bool:
     return bool(device.type & cl.device_type.CPU)
 
 
+def is_pocl(device: cl.Device) -> bool:
+    return "Portable Computing Language" in device.platform.name
+
+
 def label(device: cl.Device) -> str:
     return f"{device.name.strip()} ({device.platform.name.strip()})"
 
@@ -46,8 +51,7 @@ def best_device() -> cl.Device:
         )
 
     def merit(device: cl.Device) -> tuple[bool, bool, bool, int]:
-        is_pocl = "Portable Computing Language" in device.platform.name
-        return not is_cpu(device), not device.host_unified_memory, not is_pocl, device.max_compute_units
+        return not is_cpu(device), not device.host_unified_memory, not is_pocl(device), device.max_compute_units
 
     return max(devices, key=merit)
 
@@ -84,10 +88,16 @@ def describe_device(device: cl.Device) -> DeviceInfo:
     )
 
 
+def loader_function(name: str, result: Any, *arguments: Any) -> Any:
+    """For what pyopencl doesn't know: a function of the OpenCL loader that it is linked with."""
+    function = ctypes.CDLL(cl._cl.__file__ if os.name != "nt" else "OpenCL.dll")[name]
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
 def _least_sub_group(device: cl.Device) -> int | None:
-    """pyopencl doesn't know this query, so it goes to the loader that pyopencl is linked with."""
-    query = ctypes.CDLL(cl._cl.__file__ if os.name != "nt" else "OpenCL.dll").clGetDeviceInfo
-    query.argtypes = [ctypes.c_void_p, ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p]
+    pointer = ctypes.c_void_p
+    query = loader_function("clGetDeviceInfo", ctypes.c_int, pointer, ctypes.c_uint, ctypes.c_size_t, pointer, pointer)
     sizes = (ctypes.c_size_t * 16)()
     status = query(device.int_ptr, _SUB_GROUP_SIZES_INTEL, ctypes.sizeof(sizes), sizes, None)
     return None if status else min(filter(None, sizes), default=None)

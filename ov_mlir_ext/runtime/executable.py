@@ -15,8 +15,9 @@ from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Launch, Program
 from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext.runtime.device import Bytes, Device
 from ov_mlir_ext.runtime.memory_plan import assign_slots
+from ov_mlir_ext.runtime.usm import UsmPointer
 
-Data: TypeAlias = Bytes | cl.Buffer
+Data: TypeAlias = Bytes | cl.Buffer | UsmPointer
 Shapes = tuple[tuple[int, ...], ...]
 
 
@@ -59,7 +60,11 @@ def _steps(device: Device, launches: Sequence[Launch], values: SizeValues, wide_
 
 def _enqueue(device: Device, step: _Step, buffers: Mapping[int, cl.Buffer]) -> cl.Event:
     device.keep_order()
-    step.kernel.set_args(*[buffers[n] for n in step.inputs], *step.sizes, buffers[step.output])
+    for position, memory in enumerate([*[buffers[n] for n in step.inputs], *step.sizes, buffers[step.output]]):
+        if isinstance(memory, UsmPointer):
+            memory.set_as_argument(step.kernel, position)
+        else:
+            step.kernel.set_arg(position, memory)
     return cl.enqueue_nd_range_kernel(device.queue, step.kernel, step.global_size, step.local_size)
 
 
@@ -112,7 +117,9 @@ class Executable:
         self._read = {n for launch in program.launches for n in launch.inputs} - program.resident
         self.plan = lru_cache(maxsize=64)(partial(_plan, program, device))
 
-    def run(self, plan: Plan, inputs: Sequence[Data | None], outputs: Sequence[Data]) -> list[cl.Event]:
+    def run(
+        self, plan: Plan, inputs: Sequence[Data | None], outputs: Sequence[Data], wait_for: Sequence[cl.Event] = ()
+    ) -> list[cl.Event]:
         """Enqueues all. The results are there once the last event completes; the events keep host data alive."""
         device, program = self.device, self.program
         ports = {n: data for n, data in enumerate(inputs) if data is not None and n in self._read}
@@ -121,6 +128,9 @@ class Executable:
         for n, buffer in buffers.items():
             if buffer.size < plan.byte_sizes[n]:
                 raise InputError(f"a device buffer has {buffer.size} bytes, but its tensor needs {plan.byte_sizes[n]}")
+        handles = [buffer.int_ptr for buffer in buffers.values()]
+        if any(handles.count(buffers[n].int_ptr) > 1 for n in program.outputs if n in buffers):
+            raise InputError("an output's device buffer is also another output, or an input")
         slots, capacities = self._slots(plan, frozenset(buffers))
         buffers |= self._resident
         copies = [
@@ -129,7 +139,8 @@ class Executable:
         with device.lock:
             scratch = [device.scratch(slot, size) for slot, size in enumerate(capacities)]
             buffers |= {n: scratch[slot] for n, slot in slots.items()}
-            device.keep_order()
+            if wait_for:
+                cl.enqueue_barrier(device.queue, wait_for=list(wait_for))
             events = [self._copy(buffers[n], data) for n, data in copies if n < len(inputs)]
             events += [_enqueue(device, step, buffers) for step in plan.steps]
             events += [self._copy(data, buffers[n]) for n, data in copies if n >= len(inputs)]

@@ -1,0 +1,5 @@
+"""The package imports this before anything imports pyopencl."""
+
+from ov_mlir_ext._folders import redirect_other_caches
+
+redirect_other_caches()

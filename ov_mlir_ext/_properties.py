@@ -1,0 +1,98 @@
+"""What the device names and properties that a program gives its Core mean for us."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import openvino as ov
+
+from ov_mlir_ext import _settings as settings
+
+Config = dict[str, Any]
+OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_DEVICE")
+
+
+def plain(config: Mapping[Any, Any] | None) -> Config:
+    """OpenVINO's property objects give their key when called."""
+    return {(key if isinstance(key, str) else key()): value for key, value in (config or {}).items()}
+
+
+def _unwrapped(value: object) -> Any:
+    return value.get() if isinstance(value, ov.OVAny) else value
+
+
+def text(value: object) -> str:
+    """A property's value, which may be a string, a path, a type or an enum."""
+    value = _unwrapped(value)
+    if isinstance(value, ov.Type):
+        return str(value.get_type_name())
+    return str(value if isinstance(value, os.PathLike) else getattr(value, "name", value))
+
+
+def name_of(device: object) -> str:
+    return str(device.get_device_name() if isinstance(device, ov.RemoteContext) else device or "AUTO")
+
+
+def is_gpu(device: object) -> bool:
+    return re.fullmatch(r"GPU(\.\d+)*", name_of(device)) is not None
+
+
+def candidates(name: str) -> list[str]:
+    """The devices that one such as HETERO:GPU,CPU lists."""
+    return [part.partition("(")[0].strip() for part in name.partition(":")[2].split(",") if part.strip()]
+
+
+def for_stock(config: Config) -> Config:
+    own = {key: value for key, value in config.items() if key not in OUR_KEYS}
+    if nested := _by_device(config):
+        own["DEVICE_PROPERTIES"] = {device: for_stock(properties) for device, properties in nested.items()}
+    return own
+
+
+def _by_device(config: Config) -> dict[str, Config]:
+    nested = _unwrapped(config.get("DEVICE_PROPERTIES"))
+    if not isinstance(nested, Mapping) or not all(isinstance(_unwrapped(own), Mapping) for own in nested.values()):
+        return {}
+    return {device: plain(_unwrapped(own)) for device, own in nested.items()}
+
+
+def flattened(config: Config, device: str) -> Config:
+    """With what DEVICE_PROPERTIES holds for this device at the top."""
+    if not (nested := _by_device(config)):
+        return config
+    top = {key: value for key, value in config.items() if key != "DEVICE_PROPERTIES"}
+    return top | nested.get(device.partition(".")[0], {}) | nested.get(device, {})
+
+
+def precision(config: Config, on_gpu: bool) -> str | None:
+    """The GPU plugin's default is f16, and we keep to that on cards where the plugin itself has none."""
+    hint = text(config.get("INFERENCE_PRECISION_HINT", "")).lower()
+    if hint:
+        return hint if hint in ("f16", "f32") else None
+    return "f16" if on_gpu and text(config.get("EXECUTION_MODE_HINT", "")).upper() != "ACCURACY" else None
+
+
+class Remembered:
+    """What `set_property` was given. The plugins can't tell a value that was set from their default."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, Config] = defaultdict(dict)
+
+    def add(self, device: str, properties: Config) -> None:
+        if "GPU_ENABLE_MLIR" in properties:
+            settings.parse_switch(properties["GPU_ENABLE_MLIR"], "GPU_ENABLE_MLIR")
+        self._given[device] |= properties
+
+    def effective(self, name: str, given: Config) -> Config:
+        family = re.split("[.:]", name)[0]
+        general = self._given[""] | self._given[family]
+        own = self._given[numbered(name, general | given)] if family == "GPU" else self._given[name]
+        return general | own | flattened(given, name)
+
+
+def numbered(gpu: str, config: Config) -> str:
+    return f"GPU.{text(config.get('DEVICE_ID', '')) or 0}" if gpu == "GPU" else gpu
