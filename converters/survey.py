@@ -132,6 +132,8 @@ def _visit(result: Survey, writer: Writer, node: Node, sources: list[PortKey]) -
     if node.get_type_name() == "Constant":
         return Role.CONSTANT, [_constant(writer, node)]
     entry_for(node)
+    if any(key.startswith("memory_type") for value in node.input_values() for key in value.get_rt_info()):
+        raise Refusal("it reads an image or a video surface, which the plugin converts in its own way")
     inputs = [result.values[port] for port in sources]
     if (folded := fold(node, inputs)) is not None:
         elements = [element_of(output.get_element_type()) for output in node.outputs()]

@@ -78,7 +78,8 @@ class Core(ov.Core):  # type: ignore[misc]
         first = (*properties.candidates(name), "GPU")[0]
         if name.partition(":")[0] != "AUTO" or not is_gpu(first):
             return device, given
-        config = self._remembered.effective(name, {}) | properties.flattened(given, first)
+        ours = {k: v for k, v in self._remembered.effective(first, {}).items() if k in properties.OUR_KEYS}
+        config = self._remembered.effective(name, {}) | ours | properties.flattened(given, first)
         if "GPU_ENABLE_MLIR" in config:
             is_wanted = settings.parse_switch(config["GPU_ENABLE_MLIR"], "GPU_ENABLE_MLIR")
         else:

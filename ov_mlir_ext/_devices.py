@@ -23,11 +23,15 @@ def handle_in(parameters: dict[str, ov.OVAny], name: str) -> int:
     return int(text, 16) if re.fullmatch(r"(0x)?[0-9a-fA-F]+", text) else 0
 
 
-def device_of_context(context: ov.RemoteContext) -> Device:
+def device_of_context(context: ov.RemoteContext | cl.CommandQueue) -> Device:
     """On the context's own queue. The plugin's default context has none, so it gets one of ours."""
+    if isinstance(context, cl.CommandQueue):
+        return Device.of(context)
     parameters = context.get_params() if isinstance(context, ov.RemoteContext) else {}
     if not handle_in(parameters, "OCL_CONTEXT"):
-        raise ConfigError(f"the context must be an OpenCL remote context of the GPU plugin, not {context!r}")
+        raise ConfigError(
+            f"the context must be an OpenCL remote context of the GPU plugin or a pyopencl queue, not {context!r}"
+        )
     if queue := handle_in(parameters, "OCL_QUEUE"):
         return Device.of(cl.CommandQueue.from_int_ptr(queue))
     return _device_in(handle_in(parameters, "OCL_CONTEXT"), context.get_device_name())

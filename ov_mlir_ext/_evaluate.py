@@ -12,19 +12,17 @@ import numpy as np
 import openvino as ov
 import pyopencl as cl
 
-from ov_mlir_ext._devices import handle_in
 from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._ports import packed_words, plugin_type, static_shape, storage_type
 from ov_mlir_ext._program import Interface, Program
+from ov_mlir_ext._remote_tensors import memory_of
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
-from ov_mlir_ext.runtime.usm import usm_pointer
 
 Tensor: TypeAlias = ov.Tensor | ov.RemoteTensor
-_BUFFER_KINDS = ("OCL_BUFFER", "USM_DEVICE_BUFFER", "USM_HOST_BUFFER", "USM_USER_BUFFER")
 
 
 def constant_inputs(node: ov.Node) -> dict[int, ov.op.Constant]:
@@ -125,6 +123,7 @@ class Evaluator:
         if (len(inputs), len(outputs)) != (len(interface.inputs), len(interface.outputs)):
             counts = f"{len(interface.inputs)} inputs and {len(interface.outputs)} outputs"
             raise InputError(f"{interface.name} has {counts}, but got {len(inputs)} and {len(outputs)}")
+        sources = [None if n in self._constants else self._data(tensor) for n, tensor in enumerate(inputs)]
         executable = self._executable([*inputs, *outputs])
         plan = executable.plan(tuple(map(self._shape, range(len(inputs)), inputs)))
         for n, (tensor, shape) in enumerate(zip(outputs, plan.output_shapes, strict=True)):
@@ -134,7 +133,6 @@ class Evaluator:
                         f"{interface.name}: output {n} needs the shape {list(shape)}, not {tensor.get_shape()}"
                     )
                 tensor.shape = ov.Shape(shape)
-        sources = [None if n in self._constants else self._data(tensor) for n, tensor in enumerate(inputs)]
         results = [self._data(tensor) for tensor in outputs]
         return executable.run(plan, sources, results, wait_for), results
 
@@ -163,14 +161,6 @@ class Evaluator:
         return Executable(program, self.device, data | {n: upload.buffer for n, upload in self._shared.items()})
 
     def _data(self, tensor: Tensor) -> Data:
-        if not isinstance(tensor, ov.RemoteTensor):
-            return np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
-        parameters = tensor.get_params()
-        kind = parameters["SHARED_MEM_TYPE"].astype(str)
-        if kind not in _BUFFER_KINDS:
-            raise InputError(f"evaluate takes remote tensors of the kinds {', '.join(_BUFFER_KINDS)}, not {kind}")
-        if handle_in(parameters, "OCL_CONTEXT") != self.device.context.int_ptr:
-            raise InputError("a remote tensor belongs to another context than the op: pass its context to transform")
-        if not (handle := handle_in(parameters, "MEM_HANDLE")) or not tensor.get_byte_size():
-            return np.empty(0, np.uint8)
-        return cl.Buffer.from_int_ptr(handle) if kind == "OCL_BUFFER" else usm_pointer(self.device.queue, handle)
+        if isinstance(tensor, ov.RemoteTensor):
+            return memory_of(tensor, self.device)
+        return np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+import pyopencl as cl
 
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._devices import device_of_context
@@ -23,13 +24,16 @@ from ov_mlir_ext.runtime.device import Bytes, Device
 
 
 def transform(
-    model: ov.Model, patterns: str | None = None, precision: str | None = None, context: ov.RemoteContext | None = None
+    model: ov.Model,
+    patterns: str | None = None,
+    precision: str | None = None,
+    context: ov.RemoteContext | cl.CommandQueue | None = None,
 ) -> ov.Model:
     """A new model in which each match of `patterns` is an MLIROp. `model` is untouched.
 
     `patterns` defaults to OV_MLIR_PATTERNS, and then to attention alone; "*" takes every supported op.
     `precision` "f16" allows f16 matrix operands, "f32" computes narrower models in f32, and None keeps their types.
-    `context` binds the ops' `evaluate` to a GPU remote context and its queue.
+    `context` binds the ops' `evaluate` to a GPU remote context and its queue, or to a pyopencl queue.
     """
     settings.check_precision(precision)
     device = None if context is None else device_of_context(context)

@@ -28,3 +28,8 @@ def test_the_minilm_example(launcher):
     assert "on MLIR: 6 ScaledDotProductAttention" in output
     assert launcher == "evaluate" or "inside the GPU plugin" in output
     assert difference < 1e-3
+
+
+@pytest.mark.gpu
+def test_the_shared_queue_example():
+    assert difference_printed_by("shared_queue.py")[0] < 1e-4

@@ -90,7 +90,8 @@ def runtime_nodes(compiled, layer_type):
 
 def layers_in(compiled):
     """The kinds of our kernels, for a stateful model: profiling would make its beams unreliable."""
-    names = (node.get_friendly_name() for node in runtime_nodes(compiled, "CustomGPUPrimitive"))
+    layers = runtime_nodes(compiled, "CustomGPUPrimitive")
+    names = (f"{node.get_friendly_name()} {node.get_rt_info()['primitiveType'].astype(str)}" for node in layers)
     return [kinds[-1] for name in names if (kinds := re.findall("_(map|rows|contraction|attention)", name))]
 
 

@@ -1,0 +1,229 @@
+"""Builds that fail, devices that are missing or too small, and text that can't be trusted."""
+
+import dataclasses
+import html
+import os
+import re
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+
+import ov_mlir_ext
+from ov_mlir_ext import CompileError, DeviceError
+from ov_mlir_ext._devices import default_device
+from ov_mlir_ext._self_check import target_for
+from ov_mlir_ext.compiler import pipeline, screening
+from support import processes
+from support.models import model_of, normal, small_attention
+from support.routes import EVALUATE, both_launchers, core, launches, layers_in, mlir_ops, needs_cpu_plugin
+
+ON = {"GPU_ENABLE_MLIR": True, "INFERENCE_PRECISION_HINT": "f32"}
+HOSTS = [pytest.param("CPU", marks=needs_cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def _matmul_fails_to_build(monkeypatch, tmp_path):
+    def damaged(request, target):
+        kernel, groups = sound(request, target)
+        return dataclasses.replace(kernel, body="no_such_name;\n") if kernel.kind == "contraction" else kernel, groups
+
+    target_for(default_device())
+    sound = pipeline._kernel
+    monkeypatch.setattr(pipeline, "_kernel", damaged)
+    monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(tmp_path))
+    pipeline.compile_cached.cache_clear()
+    yield
+    pipeline.compile_cached.cache_clear()
+
+
+@pytest.mark.usefixtures("_matmul_fails_to_build")
+@pytest.mark.parametrize("dynamic", [(), (2,)])
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_partition_that_fails_to_build_stays_native(host, dynamic, caplog, monkeypatch):
+    arrays = [normal(2, 3, 20, 16)]
+    model = model_of(lambda x: ops.negative(ops.matmul(x, x, False, True)), *arrays, dynamic=dynamic)
+    config = ON | {"MLIR_PATTERNS": "broken=MatMul;sound=Negative"}
+    compiled = core().compile_model(model, host, config)
+    with launches() as seen:
+        EVALUATE.check(compiled(arrays)[0], -arrays[0].astype(np.float64) @ arrays[0].mT)
+    assert (layers_in(compiled) or [name for _, name in seen]) == ["map"]
+    assert re.search(r"(?s)'broken' stays native.*no_such_name", caplog.text)
+    with pytest.raises(DeviceError, match="no_such_name"):  # a stored op has nothing to go back to
+        core().compile_model(ov_mlir_ext.transform(model), host, config)
+    monkeypatch.setenv("OV_MLIR_STRICT", "1")
+    with pytest.raises(DeviceError, match="no_such_name"):
+        core().compile_model(model, host, config)
+
+
+@needs_cpu_plugin
+def test_no_opencl_device(tmp_path):
+    code = """
+import pyopencl as cl, pytest
+model, arrays, expected = small_attention()
+own = ov.Core()
+own.add_extension(ov_mlir_ext.MLIROp)
+compiled = own.compile_model(ov_mlir_ext.transform(model), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+with mock.patch.object(cl, "get_platforms", list), mock.patch.object(ov.Core, "get_default_context", side_effect=RuntimeError):
+    with pytest.raises(ov_mlir_ext.DeviceError, match="no OpenCL device"):
+        core().compile_model(model, "CPU", ON)
+    with pytest.raises(RuntimeError, match="no OpenCL device"):
+        compiled(arrays)
+EVALUATE.check(compiled(arrays)[0], expected)
+"""
+    processes.run(code, OV_MLIR_DEVICE="")
+
+
+@both_launchers
+def test_a_buffer_above_the_devices_limit(route, monkeypatch):
+    monkeypatch.setattr(default_device(), "largest_buffer", 2**20)
+    x, y = normal(3, 1), normal(1, 500)
+    session = route.open(model_of(lambda a, b: ops.multiply(a, b), x, y, dynamic=[0]))
+    with pytest.raises((RuntimeError, DeviceError), match=r"bytes is needed, but .* allows at most 1048576"):
+        session(normal(70_000, 1), y)
+    route.check(session(x, y)[0], x * y)
+
+
+@both_launchers
+def test_shapes_that_disagree_leave_the_model_usable(route):
+    model, arrays, expected = small_attention(dynamic=(2,))
+    session = route.open(model)
+    with pytest.raises((RuntimeError, ov_mlir_ext.InputError), match="key and value differ in length"):
+        session(*arrays[:2], normal(2, 3, 7, 16))
+    route.check(session(*arrays)[0], expected)
+
+
+WILD = np.array([0, 4, 5, -6, 2**31 - 1, -(2**31), 10**6, -1], np.int32)
+
+
+@both_launchers
+def test_wild_indices_give_zeros_as_the_specification_says(route):
+    table = normal(5, 16)
+    expected = np.where(((WILD >= -5) & (WILD < 5))[:, None], table[WILD % 5], 0)
+    route.check(route.run(model_of(lambda t, i: ops.gather(t, i, 0), table, WILD), table, WILD)[0], expected)
+
+
+@pytest.mark.parametrize("index", ["%given", "%shifted", "%squared"])
+def test_hand_written_indices_stay_inside_the_tensor(index):
+    text = f"""
+    func.func @f(%t: tensor<?xf32>, %i: tensor<8xi32>) -> tensor<8xf32> {{
+      %blank = tensor.empty() : tensor<8xf32>
+      %r = linalg.map ins(%i : tensor<8xi32>) outs(%blank : tensor<8xf32>) (%n: i32, %o: f32) {{
+        %own = linalg.index 0 : index
+        %far = arith.constant 100000 : index
+        %given = arith.index_cast %n : i32 to index
+        %shifted = arith.subi %own, %far : index
+        %squared = arith.muli %shifted, %shifted : index
+        %v = tensor.extract %t[{index}] : tensor<?xf32>
+        linalg.yield %v : f32
+      }}
+      return %r : tensor<8xf32>
+    }}"""
+    table = np.arange(1, 6, dtype=np.float32)
+    assert set(ov_mlir_ext.compile_mlir(text)(table, WILD)) <= set(table)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@both_launchers
+def test_more_than_2_to_the_31_elements(route):
+    if default_device().info.is_cpu or "OPENCL_LAYERS" in os.environ:
+        pytest.skip("this needs a real GPU")
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(-9, 9, (33_001, 1), np.int8), rng.integers(-9, 9, (1, 66_000), np.int8)
+    (actual,) = route.run(model_of(ops.multiply, x, y), x, y)
+    assert actual.size > 2**31
+    assert np.array_equal(actual, x * y)
+
+
+FUNCTION = "func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {{\n{}\nreturn %y : tensor<4xf32> }}"
+CRASHES_THE_PARSER = """
+func.func @f(%q: tensor<4x8x8xf32>, %s: f32) -> tensor<4x8x8xf32> {
+  %y = iree_linalg_ext.attention <{indexing_maps = [
+      affine_map<(b, m, k1, k2, n) -> (b, m, k1)>, affine_map<(b, m, k1, k2, n) -> (b floordiv 2, k2, k1)>,
+      affine_map<(b, m, k1, k2, n) -> (b floordiv 2, k2, n)>, affine_map<(b, m, k1, k2, n) -> ()>,
+      affine_map<(b, m, k1, k2, n) -> (b, m, n)>]}>
+    ins(%q, %q, %q, %s : tensor<4x8x8xf32>, tensor<4x8x8xf32>, tensor<4x8x8xf32>, f32) outs(%q : tensor<4x8x8xf32>) {
+    ^bb0(%score: f32): iree_linalg_ext.yield %score : f32
+  } -> tensor<4x8x8xf32>
+  return %y : tensor<4x8x8xf32>
+}"""
+UNTRUSTED = {
+    "crash": (CRASHES_THE_PARSER, "crashes MLIR"),
+    "call": (
+        "func.func private @system(tensor<4xf32>) -> tensor<4xf32>\n"
+        + FUNCTION.format("%y = call @system(%x) : (tensor<4xf32>) -> tensor<4xf32>"),
+        "func.call",
+    ),
+    "unused call": (
+        "func.func private @exit()\n" + FUNCTION.format("call @exit() : () -> ()\n%y = arith.negf %x : tensor<4xf32>"),
+        "func.call",
+    ),
+    "nesting": ("#a = " + "[" * 10**5 + "]" * 10**5, "more than 128 deep"),
+    "nesting without brackets": ("#a = affine_map<(d) -> (" + "-" * 10**6 + "d)>", "not valid"),
+    "size": ("// " + "x" * screening.LONGEST_TEXT, "may have at most"),
+}
+
+
+@pytest.mark.parametrize("name", UNTRUSTED)
+def test_untrusted_text_is_refused(name, tmp_path):
+    (text, cause), path = UNTRUSTED[name], tmp_path / "model.xml"
+    with pytest.raises(CompileError, match=cause):
+        ov_mlir_ext.compile_mlir(text)
+    ov.save_model(ov_mlir_ext.transform(model_of(ops.negative, normal(4)), "*"), path)
+    attribute = 'mlir="' + html.escape(text).replace("\n", "&#10;") + '"'
+    path.write_text(re.sub('mlir="[^"]*"', lambda _: attribute, path.read_text()))
+    with pytest.raises((RuntimeError, CompileError), match=cause):
+        core().read_model(path)
+    sound = FUNCTION.format(f"// after {name}\n%y = arith.negf %x : tensor<4xf32>")
+    assert list(ov_mlir_ext.compile_mlir(sound)(np.ones(4, np.float32))) == [-1] * 4
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("func.func @f(%x: tensor<4xi32>) -> tensor<4xi32> { return %x : tensor<4xi32> }", "must be i32"),
+        (
+            "func.func @f(%x: tensor<4xf32>, %y: tensor<4xf32>) -> tensor<4xf32> { return %y : tensor<4xf32> }",
+            "takes 2",
+        ),
+        (
+            "func.func @f(%x: tensor<4xf32>) -> tensor<9xf32> {"
+            " %y = arith.constant dense<1.0> : tensor<9xf32> return %y : tensor<9xf32> }",
+            "declares other outputs",
+        ),
+        (
+            "func.func @f(%x: tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {"
+            " return %x, %x : tensor<4xf32>, tensor<4xf32> }",
+            "declares other outputs",
+        ),
+    ],
+)
+def test_mlir_that_disagrees_with_the_ports_is_refused(text, cause, tmp_path):
+    ov.save_model(ov_mlir_ext.transform(model_of(ops.negative, normal(4)), "*"), path := tmp_path / "model.xml")
+    path.write_text(re.sub('mlir="[^"]*"', f'mlir="{html.escape(text)}"', path.read_text()))
+    with pytest.raises((RuntimeError, ov_mlir_ext.MLIRError), match=cause):
+        core().read_model(path)
+
+
+HOSTILE = ["a\"b'c", "x\n#error y", "*/ oops /*", "</script><b>&", "../../up", "ends in \\", "tri??/", "\r\x85 é"]
+
+
+@both_launchers
+def test_names_stay_text_through_a_file(route, tmp_path, monkeypatch):
+    def build(x):
+        for name in HOSTILE:
+            x = ops.softsign(ops.negative(x, name=name), name=f"native {name}")
+        return x
+
+    monkeypatch.setenv("OV_MLIR_DUMP_DIR", str(tmp_path / "deep" / "er" / "dump"))
+    expected = x = normal(3, 8)
+    for _ in HOSTILE:
+        expected = -expected / (1 + np.abs(expected))
+    ov.save_model(ov_mlir_ext.transform(model_of(build, x), '../a"<b\n*/=Negative'), tmp_path / "model.xml")
+    model = core().read_model(tmp_path / "model.xml")
+    assert [op._stored.node_names[0] for op in mlir_ops(model)] == HOSTILE
+    route.check(route.run(model, x, patterns="none=Relu")[0], expected)
+    assert [path.name for path in (tmp_path / "deep").iterdir()] == ["er"]
+    assert [path.name for path in (tmp_path / "deep" / "er").iterdir()] == ["dump"]
