@@ -21,7 +21,7 @@ _construct = ov.RemoteTensor.__init__
 
 
 def _construct_and_remember(self: ov.RemoteTensor, *args: Any, **kwargs: Any) -> None:
-    """The constructor makes a part of another tensor. That has its owner's handle, and nothing else tells them apart."""
+    """The constructor makes a part of another tensor. That has its owner's handle, and nothing tells them apart."""
     _construct(self, *args, **kwargs)
     _parts.add(self)
 

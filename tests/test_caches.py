@@ -119,7 +119,8 @@ PRODUCTS = """
 def product(seed, length):
     weights, x = normal(32, 16, seed=seed, dtype=np.float16), normal(5, 16)
     parameter = ops.parameter([length, 16], np.float32, name="x")
-    node = ops.matmul(parameter, ops.convert(ops.constant(weights, name="w"), np.float32, name="c"), False, True, name="m")
+    widened = ops.convert(ops.constant(weights, name="w"), np.float32, name="c")
+    node = ops.matmul(parameter, widened, False, True, name="m")
     return ov.Model([ops.result(node, name="y")], [parameter], "product"), x, x @ weights.astype(np.float64).T
 
 def check(compiled, x, expected):

@@ -199,7 +199,7 @@ def test_usm_tensors_are_used_in_place(plugins, kind, launcher):
 
 
 def test_a_part_of_a_remote_tensor_is_not_mistaken_for_its_start():
-    (model, arrays, _), remote = small_attention(), core().get_default_context("GPU")
+    model, remote = small_attention()[0], core().get_default_context("GPU")
     whole, output = (remote.create_tensor(ov.Type.f32, ov.Shape([n, 3, 20, 16]), {}) for n in (4, 2))
     part = ov.RemoteTensor(whole, ov.Coordinate([2, 0, 0, 0]), ov.Coordinate([4, 3, 20, 16]))
     converted = ov_mlir_ext.transform(model)

@@ -51,7 +51,7 @@ def test_a_partition_that_fails_to_build_stays_native(host, dynamic, caplog, mon
     assert (layers_in(compiled) or [name for _, name in seen]) == ["map"]
     assert re.search(r"(?s)'broken' stays native.*no_such_name", caplog.text)
     with pytest.raises(DeviceError, match="no_such_name"):  # a stored op has nothing to go back to
-        core().compile_model(ov_mlir_ext.transform(model), host, config)
+        core().compile_model(ov_mlir_ext.transform(model, "*"), host, config)
     monkeypatch.setenv("OV_MLIR_STRICT", "1")
     with pytest.raises(DeviceError, match="no_such_name"):
         core().compile_model(model, host, config)
@@ -65,7 +65,8 @@ model, arrays, expected = small_attention()
 own = ov.Core()
 own.add_extension(ov_mlir_ext.MLIROp)
 compiled = own.compile_model(ov_mlir_ext.transform(model), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-with mock.patch.object(cl, "get_platforms", list), mock.patch.object(ov.Core, "get_default_context", side_effect=RuntimeError):
+no_gpu = mock.patch.object(ov.Core, "get_default_context", side_effect=RuntimeError)
+with mock.patch.object(cl, "get_platforms", list), no_gpu:
     with pytest.raises(ov_mlir_ext.DeviceError, match="no OpenCL device"):
         core().compile_model(model, "CPU", ON)
     with pytest.raises(RuntimeError, match="no OpenCL device"):
@@ -79,7 +80,7 @@ EVALUATE.check(compiled(arrays)[0], expected)
 def test_a_buffer_above_the_devices_limit(route, monkeypatch):
     monkeypatch.setattr(default_device(), "largest_buffer", 2**20)
     x, y = normal(3, 1), normal(1, 500)
-    session = route.open(model_of(lambda a, b: ops.multiply(a, b), x, y, dynamic=[0]))
+    session = route.open(model_of(ops.multiply, x, y, dynamic=[0]))
     with pytest.raises((RuntimeError, DeviceError), match=r"bytes is needed, but .* allows at most 1048576"):
         session(normal(70_000, 1), y)
     route.check(session(x, y)[0], x * y)
@@ -139,15 +140,16 @@ def test_more_than_2_to_the_31_elements(route):
 
 FUNCTION = "func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {{\n{}\nreturn %y : tensor<4xf32> }}"
 CRASHES_THE_PARSER = """
-func.func @f(%q: tensor<4x8x8xf32>, %s: f32) -> tensor<4x8x8xf32> {
+func.func @f(%q: tensor<8x8x8xf32>, %s: f32) -> tensor<8x8x8xf32> {
   %y = iree_linalg_ext.attention <{indexing_maps = [
-      affine_map<(b, m, k1, k2, n) -> (b, m, k1)>, affine_map<(b, m, k1, k2, n) -> (b floordiv 2, k2, k1)>,
+      affine_map<(b, m, k1, k2, n) -> (b floordiv 2, m, k1)>,
+      affine_map<(b, m, k1, k2, n) -> (b floordiv 2, k2, k1)>,
       affine_map<(b, m, k1, k2, n) -> (b floordiv 2, k2, n)>, affine_map<(b, m, k1, k2, n) -> ()>,
-      affine_map<(b, m, k1, k2, n) -> (b, m, n)>]}>
-    ins(%q, %q, %q, %s : tensor<4x8x8xf32>, tensor<4x8x8xf32>, tensor<4x8x8xf32>, f32) outs(%q : tensor<4x8x8xf32>) {
+      affine_map<(b, m, k1, k2, n) -> (b floordiv 2, m, n)>]}>
+    ins(%q, %q, %q, %s : tensor<8x8x8xf32>, tensor<8x8x8xf32>, tensor<8x8x8xf32>, f32) outs(%q : tensor<8x8x8xf32>) {
     ^bb0(%score: f32): iree_linalg_ext.yield %score : f32
-  } -> tensor<4x8x8xf32>
-  return %y : tensor<4x8x8xf32>
+  } -> tensor<8x8x8xf32>
+  return %y : tensor<8x8x8xf32>
 }"""
 UNTRUSTED = {
     "crash": (CRASHES_THE_PARSER, "crashes MLIR"),
