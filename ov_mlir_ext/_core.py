@@ -108,7 +108,7 @@ class Core(ov.Core):  # type: ignore[misc]
         )
 
         def attempt(rewritten: ov.Model) -> tuple[ov.CompiledModel, str]:
-            outcome, ops = report.outcome(rewritten), mlir_ops(rewritten)
+            outcome, ops = report.outcome(rewritten, patterns), mlir_ops(rewritten)
             if ops and on_gpu:
                 return compile_for_gpu(self, rewritten, device, properties.flattened(stock, name), config), outcome
             if ops:

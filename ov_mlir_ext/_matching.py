@@ -41,6 +41,16 @@ class Matching:
         is_named = any(node.get_type_name() in pattern.ops for pattern in self.patterns)
         return "it isn't in a group that fits a pattern" if is_named else "no pattern asks for it"
 
+    def refused(self) -> list[tuple[ov.Node, str]]:
+        """The nodes that a pattern asks for and that stay native, with the reasons."""
+        asked = {op for pattern in self.patterns for op in pattern.ops}
+        takes_all = any(not pattern.ops for pattern in self.patterns)
+        return [
+            (node, self.reason(position))
+            for position, node in ((n, self.survey.nodes[n]) for n in sorted(self.survivors))
+            if node.get_type_name() in asked or (takes_all and node.get_type_name() not in PLUMBING)
+        ]
+
 
 def read_patterns(text: str | None) -> list[Pattern]:
     text = settings.patterns_variable() if text is None else text

@@ -12,7 +12,7 @@ import pyopencl as cl
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._devices import device_of_context
 from ov_mlir_ext._lifetime import editing_graphs
-from ov_mlir_ext._matching import PLUMBING, Matching, as_model, match, read_patterns
+from ov_mlir_ext._matching import as_model, match, read_patterns
 from ov_mlir_ext._op import MLIROp
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.converters.elements import raw_bytes
@@ -68,7 +68,8 @@ def rewrite(
         settings.log.debug("matched %r: %s", partition.name, ", ".join(map(repr, names)))
     for old, new in replacements:  # last, since this also reconnects the ops that read one another
         replace_output(old, new)
-    _log_refusals(matching)
+    for node, reason in matching.refused():
+        settings.log.debug("%s %r stays native: %s", node.get_type_name(), node.get_friendly_name(), reason)
     result.validate_nodes_and_infer_types()
     return result, partitions
 
@@ -120,13 +121,3 @@ class _Constants:
                 constant.set_friendly_name(f"{survey.nodes[port[0]].get_friendly_name()}/packed{port[1]}")
             self._made[port] = constant.output(0)
         return self._made[port]
-
-
-def _log_refusals(matching: Matching) -> None:
-    asked = {op for pattern in matching.patterns for op in pattern.ops}
-    takes_all = any(not pattern.ops for pattern in matching.patterns)
-    for position in sorted(matching.survivors):
-        node = matching.survey.nodes[position]
-        if node.get_type_name() in asked or (takes_all and node.get_type_name() not in PLUMBING):
-            reason = matching.reason(position)
-            settings.log.debug("%s %r stays native: %s", node.get_type_name(), node.get_friendly_name(), reason)

@@ -7,6 +7,7 @@ import sys
 import openvino as ov
 import pytest
 
+from support import processes
 from support.models import small_attention
 
 PROGRAM = """
@@ -99,3 +100,12 @@ def test_a_program_without_a_model_and_one_that_is_missing(folder):
     assert "compiled no model" in done.stderr
     assert missing.returncode == 2
     assert "neither a file nor a command" in missing.stderr
+
+
+@pytest.mark.cpu_plugin
+def test_it_says_why_attention_stayed_native():
+    code = """
+ov_mlir_ext.install()
+ov.Core().compile_model(small_attention(dynamic=(3,))[0], "CPU", {"GPU_ENABLE_MLIR": True})
+"""
+    assert "stays native, as its head size is dynamic" in processes.start(code).communicate()[1]
