@@ -9,6 +9,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import torch
+from ceilings import copy_bandwidth
 from harness import check, kernel_times, print_table, torch_kernel_time
 from torch.nn import functional
 
@@ -16,13 +17,6 @@ SEQUENCES, HEADS, KEY_HEADS, KEYS, HEAD = 8, 32, 8, 8192, 128
 COLUMNS, DEPTH = 16384, 8192
 WEIGHTS = {"f16": None, "u8": None, "u4": 128, "i4": 64}  # and their group sizes
 Figures = tuple[int, float, float]  # bytes, PyTorch's time and ours
-
-
-def copy_bandwidth() -> float:
-    """Bytes a millisecond, read and written."""
-    source = torch.empty(2**28, dtype=torch.uint8, device="cuda")
-    copy = torch.empty_like(source)
-    return 2 * source.nbytes / torch_kernel_time(lambda: copy.copy_(source))
 
 
 def attention(is_dynamic: bool) -> Figures:
@@ -78,7 +72,6 @@ def main() -> None:
         (size, peer, static), (_, _, dynamic) = measure(False), measure(True)
         rows.append([name, f"{peer:.4f}", *(f"{t:.4f} ({size / t / bandwidth:.0%})" for t in (static, dynamic))])
     print_table(["kernel", "PyTorch f16", "ours, static", "ours, dynamic"], rows)
-    print(f"\nShares are of a copy's {bandwidth / 1e9:.2f} TB/s.")
 
 
 if __name__ == "__main__":

@@ -17,10 +17,12 @@ import torch
 import ov_mlir_ext
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._evaluate import constant_inputs
+from ov_mlir_ext._op import mlir_ops
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Executable
+from ov_mlir_ext.tuning.trial import with_profiling
 
 Shapes = Sequence[Sequence[int]]
 REPEATS = 30
@@ -34,8 +36,7 @@ def core() -> ov_mlir_ext.Core:
 
 @cache
 def profiling_device() -> Device:
-    queue = default_device().queue
-    return Device.of(cl.CommandQueue(queue.context, queue.device, cl.command_queue_properties.PROFILING_ENABLE))
+    return with_profiling(default_device())
 
 
 def relative_error(actual: np.ndarray, expected: torch.Tensor) -> float:
@@ -75,13 +76,16 @@ def torch_kernel_time(function: Callable[[], Any]) -> float:
 
 
 def kernel_times(
-    model: ov.Model, inputs: Sequence[np.ndarray], precision: str | None = None
+    model: ov.Model, inputs: Sequence[np.ndarray], precision: str | None = None, in_plugin: bool = False
 ) -> tuple[list[float], np.ndarray]:
-    """Each kernel's time, on buffers of the model's own types, and the first result. It must become one MLIROp."""
+    """Each kernel's time, on buffers of the model's own types, and the first result. It must become one MLIROp.
+
+    The kernels are launched directly, but with `in_plugin` they are of the target that the plugin gets.
+    """
     device, rewritten = profiling_device(), ov_mlir_ext.transform(model, "*", precision)
     (op,) = (node for node in rewritten.get_ops() if isinstance(node, ov_mlir_ext.MLIROp))
     constants = {n: raw_bytes(constant) for n, constant in constant_inputs(op).items()}
-    executable = Executable(op._stored.compile(target_for(device), frozenset(constants)), device, constants)
+    executable = Executable(op._stored.compile(target_for(device, in_plugin), frozenset(constants)), device, constants)
     given = {
         parameter.get_friendly_name(): array
         for parameter, array in zip(rewritten.get_parameters(), inputs, strict=True)
@@ -155,7 +159,52 @@ class PluginRun:
         return result.data.copy()
 
 
+class DirectRun:
+    """A model that becomes one MLIROp, which is called on remote tensors."""
+
+    def __init__(self, model: ov.Model, inputs: Sequence[np.ndarray]) -> None:
+        self.device, context = default_device(), core().get_default_context("GPU")
+        self._model = ov_mlir_ext.transform(model, "*", "f16", context=self.device.queue)
+        (self.op,) = mlir_ops(self._model)
+
+        def remote(array: np.ndarray) -> ov.RemoteTensor:
+            self._buffers.append(self.device.upload(array.reshape(-1).view(np.uint8)))
+            handle = {"SHARED_MEM_TYPE": "OCL_BUFFER", "MEM_HANDLE": self._buffers[-1].int_ptr}
+            return context.create_tensor(ov.Type(array.dtype), ov.Shape(array.shape), handle)
+
+        self._buffers: list[cl.Buffer] = []
+        self._outputs = [remote(np.zeros(port.get_shape(), np.float32)) for port in self.op.outputs()]
+        given = {p.get_instance_id(): remote(a) for p, a in zip(self._model.get_parameters(), inputs, strict=True)}
+        self._inputs = [given.get(value.get_node().get_instance_id()) for value in self.op.input_values()]
+        self._first = self._model.get_results()[0].input_value(0).get_index()
+        self.op.evaluate(self._outputs, self._inputs)
+
+    def wall_time(self) -> float:
+        return statistics.median(self._timed(self.op.evaluate) for _ in range(REPEATS))
+
+    def host_microseconds_a_kernel(self) -> float:
+        """All of a call that doesn't wait for the device."""
+        (executable,) = self.op._evaluator._executables.values()
+        return (
+            statistics.median(self._timed(self.op.enqueue) for _ in range(REPEATS))
+            * 1e3
+            / len(executable.program.launches)
+        )
+
+    def _timed(self, call: Callable[..., object]) -> float:
+        self.device.queue.finish()
+        started = time.perf_counter()
+        call(self._outputs, self._inputs)
+        return (time.perf_counter() - started) * 1e3
+
+    def result(self) -> np.ndarray:
+        result = np.empty(self.op.get_output_shape(self._first), np.float32)
+        cl.enqueue_copy(self.device.queue, result, self._buffers[self._first])
+        return result
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print(f"\n{torch.cuda.get_device_name()}, OpenVINO {ov.__version__.split('-')[0]}, PyTorch {torch.__version__}\n")
+    versions = f"OpenVINO {ov.__version__.split('-')[0]}, PyTorch {torch.__version__.split('+')[0]}"
+    print(f"\n_{torch.cuda.get_device_name()}, {versions}_\n")
     for row in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(row) + " |")

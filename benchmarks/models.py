@@ -1,73 +1,60 @@
-"""Whole models inside the GPU plugin, against PyTorch f16 eager and the stock plugin. Needs an NVIDIA card."""
+"""Whole models by both routes, against PyTorch f16 and the stock plugin. Needs an NVIDIA card."""
 
 from __future__ import annotations
 
 import argparse
-import json
 from collections import Counter
-from pathlib import Path
+from collections.abc import Callable
 
-import openvino as ov
 import torch
-from harness import OURS, PluginRun, check, print_table, torch_time
-from networks import NETWORKS
+from harness import OURS, DirectRun, PluginRun, check, print_table, torch_time
+from networks import NETWORKS, converted
+from together import measure_in_turn
 
 WITH_STOCK = ("BERT", "Whisper")  # the stock plugin's attention faults the device on the larger ones
 
 
-def first(result: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
-    return result[0] if isinstance(result, tuple) else result
-
-
-def measure(name: str, show_profile: bool) -> dict[str, float]:
+def prepare(case: tuple[str, bool]) -> Callable[[], list[list[str]]]:
+    name, shows_profile = case
     torch.manual_seed(0)
+    torch.set_num_threads(4)
     network, inputs = NETWORKS[name]()
-    network, inputs = network.eval().cuda(), [x.cuda() for x in inputs]
-    with torch.no_grad():
-        for vector in (p for p in network.parameters() if p.ndim == 1):
-            vector.add_(torch.randn_like(vector) / 50)  # OpenVINO would drop biases of 0 and gains of 1
-        expected = first(network(*inputs)).clone()
-        model = ov.convert_model(
-            network.cpu(), example_input=tuple(x.cpu() for x in inputs), input=[list(x.shape) for x in inputs]
-        )
-    arrays = [x.cpu().numpy() for x in inputs]
-    ours = PluginRun(model, arrays, OURS)
-    times = {"ours": ours.wall_time(), "compile": ours.compile_seconds, "error": check(ours.result(), expected, 1e-2)}
-    if show_profile:
-        by_kernel: Counter[str] = Counter()
-        profile = PluginRun(model, arrays, OURS | {"PERF_COUNT": True}).profile()
-        for _, kernel, time in profile:
-            by_kernel[kernel] += time
-        print(name, f"{len(profile)} kernels:", ", ".join(f"{k} {t:.3f}" for k, t in by_kernel.most_common()))
-    if name.startswith(WITH_STOCK):
-        stock = PluginRun(model, arrays, {})
-        times |= {"stock": stock.wall_time(repeats=1), "stock compile": stock.compile_seconds}
-        check(stock.result(), expected, 1e-2)
-    network, halves = network.cuda().half(), [x.half() if x.is_floating_point() else x for x in inputs]
-    return times | {"eager": torch_time(lambda: network(*halves))}
+    (model, expected), arrays = converted(network.eval(), inputs), [x.numpy() for x in inputs]
+    inside, direct = PluginRun(model, arrays, OURS), DirectRun(model, arrays)
+    profiled = PluginRun(model, arrays, OURS | {"PERF_COUNT": True}) if shows_profile else None
+    stock = PluginRun(model, arrays, {}) if name.startswith(WITH_STOCK) else None
+    network, halves = network.cuda().half(), [x.cuda().half() if x.is_floating_point() else x.cuda() for x in inputs]
+    compiled = torch.compile(network)
+    with torch.inference_mode():
+        compiled(*halves)
+
+    def measure() -> list[list[str]]:
+        eager, peer = torch_time(lambda: network(*halves)), torch_time(lambda: compiled(*halves))
+        ours, evaluate, stocks = inside.wall_time(), direct.wall_time(), stock and stock.wall_time(repeats=1)
+        errors = [f"{check(run.result(), expected, 1e-2):.0e}" for run in (inside, direct, stock) if run]
+        if profiled:
+            by_kernel: Counter[str] = Counter()
+            for _, kernel, time in profiled.profile():
+                by_kernel[kernel] += time
+            print(name, ", ".join(f"{kernel} {time:.3f}" for kernel, time in by_kernel.most_common()))
+        host = f"{direct.host_microseconds_a_kernel():.1f}"
+        return [
+            [name, f"{eager:.2f}", f"{ours:.2f} ({ours / eager:.2f}×)", f"{stocks:.0f}" if stocks else "", errors[0]],
+            [name, f"{peer:.2f}", f"{evaluate:.2f} ({evaluate / peer:.2f}×)", host, errors[1]],
+        ]
+
+    return measure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a part of a model's name")
-    parser.add_argument("--profile", action="store_true", help="also print the time in each kind of kernel")
-    parser.add_argument("--json", type=Path, help="write the figures here, for plot.py")
+    parser.add_argument("--profile", action="store_true", help="also print the plugin's time in each kind of kernel")
     arguments = parser.parse_args()
-    results = {name: measure(name, arguments.profile) for name in NETWORKS if arguments.only.lower() in name.lower()}
-    rows = [
-        [
-            name,
-            f"{t['eager']:.2f}",
-            f"{t['ours']:.2f} ({t['ours'] / t['eager']:.2f}×)",
-            f"{t['stock']:.0f}" if "stock" in t else "",
-            f"{t['error']:.0e}",
-            f"{t['compile']:.1f}" + (f" (stock {t['stock compile']:.1f})" if "stock" in t else ""),
-        ]
-        for name, t in results.items()
-    ]
-    print_table(["model", "PyTorch eager", "ours", "stock plugin", "our error", "compile, s"], rows)
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"device": torch.cuda.get_device_name(), "models": results}))
+    cases = [(name, arguments.profile) for name in NETWORKS if arguments.only.lower() in name.lower()]
+    inside, direct = zip(*measure_in_turn(prepare, cases), strict=True)
+    print_table(["model", "PyTorch eager", "ours in the plugin", "stock plugin", "our error"], inside)
+    print_table(["model", "torch.compile", "ours through `evaluate`", "host µs a kernel", "our error"], direct)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import openvino as ov
 import torch
 import transformers
 from torch import Tensor, nn
@@ -17,8 +18,22 @@ class FirstOutput(nn.Module):
         return self.model(x)[0]
 
 
-def bert_base() -> tuple[nn.Module, list[Tensor]]:
-    model = transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
+def first(result: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
+@torch.no_grad()
+def converted(network: nn.Module, inputs: list[Tensor]) -> tuple[ov.Model, Tensor]:
+    """With static shapes, and the first result that PyTorch gives in f32."""
+    for vector in (p for p in network.parameters() if p.ndim == 1):
+        vector.add_(torch.randn_like(vector) / 50)  # OpenVINO would drop biases of 0 and gains of 1
+    expected = first(network.cuda()(*(x.cuda() for x in inputs))).clone()
+    shapes = [list(x.shape) for x in inputs]
+    return ov.convert_model(network.cpu(), example_input=tuple(inputs), input=shapes), expected
+
+
+def bert_base(layers: int = 12) -> tuple[nn.Module, list[Tensor]]:
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers), add_pooling_layer=False)
     return FirstOutput(model), [torch.randint(1000, 30000, (8, 512))]
 
 

@@ -15,14 +15,17 @@ from ov_mlir_ext import _ir_file as ir_file
 from ov_mlir_ext import _properties as properties
 from ov_mlir_ext import _report as report
 from ov_mlir_ext import _settings as settings
-from ov_mlir_ext._devices import device_named
+from ov_mlir_ext._devices import default_device, device_named
 from ov_mlir_ext._errors import ConfigError
 from ov_mlir_ext._fallback import check_builds, with_native_fallback
 from ov_mlir_ext._lifetime import editing_graphs, sweep
 from ov_mlir_ext._matching import as_model, read_patterns
 from ov_mlir_ext._op import MLIROp, mlir_ops
 from ov_mlir_ext._properties import Config, is_gpu
-from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu
+from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, plugins_device
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.tuning import records
+from ov_mlir_ext.tuning.model import DEFAULT_SECONDS, Tuner
 
 
 class Core(ov.Core):  # type: ignore[misc]
@@ -103,9 +106,7 @@ class Core(ov.Core):  # type: ignore[misc]
             return super().compile_model(model, device, stock, weights=weights), f"no MLIR, since {reason}"
 
         patterns = read_patterns(config.get("MLIR_PATTERNS")) if is_on else []
-        bound = (
-            device_named(properties.text(config["MLIR_DEVICE"])) if config.get("MLIR_DEVICE") and not on_gpu else None
-        )
+        bound = self._device(device, config)[0] if config.get("MLIR_DEVICE") and not on_gpu else None
 
         def attempt(rewritten: ov.Model) -> tuple[ov.CompiledModel, str]:
             outcome, ops = report.outcome(rewritten, patterns), mlir_ops(rewritten)
@@ -118,12 +119,39 @@ class Core(ov.Core):  # type: ignore[misc]
             own = {"CACHE_DIR": ""} if config.get("CACHE_DIR") and any(op._device for op in ops) else {}
             return super(Core, self).compile_model(rewritten, device, stock | own), outcome
 
+        def is_faster_native(op: MLIROp) -> bool:
+            verdict = records.verdict_on(records.partition_key(self._device(device, config)[0], name, op._stored))
+            return verdict is not None and verdict.is_native
+
         with editing_graphs():
             source, precision = self._load(model, weights), properties.precision(config, on_gpu)
-            compiled, outcome = with_native_fallback(attempt, source, patterns, precision, bound)
+            if is_on and (seconds := settings.tuning_seconds(config, DEFAULT_SECONDS)) is not None:
+                self._tune(source, device, config, seconds)
+            compiled, outcome = with_native_fallback(attempt, source, patterns, precision, bound, is_faster_native)
             del source
         weakref.finalize(compiled, sweep).atexit = False
         return compiled, outcome
+
+    def _device(self, device: Any, config: Config) -> tuple[Device, bool]:
+        """Where our kernels run, and whether their host computes in f16."""
+        if is_gpu(device):
+            return plugins_device(self, device, config)
+        wanted = config.get("MLIR_DEVICE")
+        return device_named(properties.text(wanted)) if wanted else default_device(), False
+
+    def _tuner(self, model: ov.Model, device: Any, config: Config, inputs: list[ov.Tensor] | None = None) -> Tuner:
+        own, runs_in_f16 = self._device(device, config)
+        name = properties.name_of(device)
+        host = properties.numbered(name, config) if "DEVICE_ID" in config else name
+        with editing_graphs():
+            return Tuner(model, host, own, config, runs_in_f16, inputs)
+
+    def _tune(self, model: ov.Model, device: Any, config: Config, seconds: float) -> None:
+        if any(port.get_partial_shape().is_dynamic for port in model.inputs):
+            settings.log.warning("MLIR_TUNE needs static shapes; `ov-mlir tune --inputs` tunes a dynamic model")
+        elif not (tuner := self._tuner(model, device, config)).is_finished:
+            settings.log.info("tuning for up to %g s", seconds)
+            tuner.run(seconds)
 
     def _load(self, model: Any, weights: bytes | None) -> ov.Model:
         if weights is not None:

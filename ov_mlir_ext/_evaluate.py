@@ -14,13 +14,16 @@ import pyopencl as cl
 
 from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._ports import packed_words, plugin_type, static_shape, storage_type
-from ov_mlir_ext._program import Interface, Program
+from ov_mlir_ext._program import Interface
 from ov_mlir_ext._remote_tensors import memory_of
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._stored import StoredFunction
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
+from ov_mlir_ext.tuning.records import tuned_program
 
 Tensor: TypeAlias = ov.Tensor | ov.RemoteTensor
 
@@ -40,38 +43,38 @@ def shared_constants(node: ov.Node) -> frozenset[int]:
     return frozenset(n for n, constant in constant_inputs(node).items() if is_shared(constant))
 
 
-def hosted_program(
+def hosted_options(
     node: ov.Node,
     function: StoredFunction,
-    device: Device,
+    target: Target,
     runs_in_f16: bool = False,
     pitched: tuple[tuple[int, int], ...] = (),
-) -> Program:
+) -> Options:
     """For the types that a plugin gives the ports."""
     constants, interface = constant_inputs(node), function.interface
     types = [
         node.get_input_element_type(n) if n in constants or port.packed else plugin_type(port)
         for n, port in enumerate(interface.inputs)
     ]
-    return _program(node, function, device, [*types, *hosted_output_types(interface, runs_in_f16)], pitched)
+    return _options(node, function, target, [*types, *hosted_output_types(interface, runs_in_f16)], pitched)
 
 
 def hosted_output_types(interface: Interface, runs_in_f16: bool) -> list[ov.Type]:
     return [ov.Type.f16 if port.dtype.is_float and runs_in_f16 else plugin_type(port) for port in interface.outputs]
 
 
-def _program(
+def _options(
     node: ov.Node,
     function: StoredFunction,
-    device: Device,
+    target: Target,
     types: Sequence[ov.Type],
-    pitched: tuple[tuple[int, int], ...],
-) -> Program:
+    pitched: tuple[tuple[int, int], ...] = (),
+) -> Options:
     name, inputs, outputs = function.interface.name, function.interface.inputs, function.interface.outputs
     stored = tuple(storage_type(port, types[n], f"{name}: input {n}") for n, port in enumerate(inputs))
     written = tuple(storage_type(port, types[len(inputs) + n], f"{name}: output {n}") for n, port in enumerate(outputs))
     constants, shared = frozenset(constant_inputs(node)), shared_constants(node)
-    return function.compile(target_for(device), constants, stored, written, shared=shared, pitched=pitched)
+    return Options(target, function.precision, constants, stored, written, shared, pitched)
 
 
 @dataclass
@@ -96,6 +99,11 @@ class Evaluator:
         self._node, self._constants = weakref.ref(node), constant_inputs(node)
         self._shared = {n: _upload_once(device, self._constants[n]) for n in shared_constants(node)}
         self._port_types = [port.get_element_type() for port in (*node.inputs(), *node.outputs())]
+        self._variable = [n for n in range(len(self._interface.inputs)) if n not in self._constants]
+        self._constant_shapes = [
+            () if n not in self._constants else static_shape(port) if port.packed else tuple(node.get_input_shape(n))
+            for n, port in enumerate(self._interface.inputs)
+        ]
         self._executables: dict[tuple[str, ...], Executable] = {}
         self._lock = threading.Lock()
 
@@ -108,7 +116,7 @@ class Evaluator:
                 tensor.data[...] = result.view(tensor.data.dtype).reshape(tensor.data.shape)
 
     def enqueue(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], wait_for: Sequence[cl.Event]) -> cl.Event:
-        read = [tensor for n, tensor in enumerate(inputs) if n not in self._constants]
+        read = [inputs[n] for n in self._variable if n < len(inputs)]
         if not all(isinstance(tensor, ov.RemoteTensor) for tensor in (*outputs, *read)):
             raise InputError("enqueue takes remote tensors alone; evaluate also takes host tensors")
         events, _ = self._enqueue(outputs, inputs, wait_for)
@@ -123,9 +131,12 @@ class Evaluator:
         if (len(inputs), len(outputs)) != (len(interface.inputs), len(interface.outputs)):
             counts = f"{len(interface.inputs)} inputs and {len(interface.outputs)} outputs"
             raise InputError(f"{interface.name} has {counts}, but got {len(inputs)} and {len(outputs)}")
-        sources = [None if n in self._constants else self._data(tensor) for n, tensor in enumerate(inputs)]
+        sources: list[Data | None] = [None] * len(inputs)
+        shapes = self._constant_shapes.copy()
+        for n in self._variable:
+            sources[n], shapes[n] = self._data(inputs[n]), self._shape(n, inputs[n])
         executable = self._executable([*inputs, *outputs])
-        plan = executable.plan(tuple(map(self._shape, range(len(inputs)), inputs)))
+        plan = executable.plan(tuple(shapes))
         for n, (tensor, shape) in enumerate(zip(outputs, plan.output_shapes, strict=True)):
             if tuple(tensor.get_shape()) != shape:
                 if isinstance(tensor, ov.RemoteTensor):
@@ -138,25 +149,22 @@ class Evaluator:
 
     def _shape(self, position: int, tensor: Tensor) -> tuple[int, ...]:
         port = self._interface.inputs[position]
-        if position in self._constants:
-            return static_shape(port) if port.packed else tuple(self._constants[position].get_output_shape(0))
         if port.packed and tuple(tensor.get_shape()) != (packed_words(port),):
             raise InputError(f"{self._interface.name}: input {position} must hold {packed_words(port)} words")
         return static_shape(port) if port.packed else tuple(tensor.get_shape())
 
     def _executable(self, tensors: Sequence[Tensor]) -> Executable:
-        types = [
-            own if n in self._constants or isinstance(tensor, ov.RemoteTensor) else tensor.get_element_type()
-            for n, (tensor, own) in enumerate(zip(tensors, self._port_types, strict=True))
-        ]
-        key = tuple(type_.get_type_name() for type_ in types)
+        varying = (*self._variable, *range(len(self._interface.inputs), len(tensors)))
+        given = {n: tensors[n].get_element_type() for n in varying if not isinstance(tensors[n], ov.RemoteTensor)}
+        key = tuple(given.get(n, self._port_types[n]).get_type_name() for n in varying)
         with self._lock:
             if key not in self._executables:
-                self._executables[key] = self._compile(types)
+                self._executables[key] = self._compile([given.get(*pair) for pair in enumerate(self._port_types)])
             return self._executables[key]
 
     def _compile(self, types: Sequence[ov.Type]) -> Executable:
-        program = _program(self._node(), self._function, self.device, types, ())
+        options = _options(self._node(), self._function, target_for(self.device), types)
+        program = tuned_program(self.device, self._function, options)
         data: dict[int, Data] = {n: raw_bytes(constant) for n, constant in self._constants.items()}
         return Executable(program, self.device, data | {n: upload.buffer for n, upload in self._shared.items()})
 

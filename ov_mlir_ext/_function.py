@@ -17,11 +17,13 @@ from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._program import Port
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._stored import StoredFunction
+from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.screening import screen
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
+from ov_mlir_ext.tuning.records import tuned_program
 
-_NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16, DType.BOOL: np.bool_}
+NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16, DType.BOOL: np.bool_}
 
 
 def compile_mlir(
@@ -36,11 +38,12 @@ def compile_mlir(
     settings.apply_debug_switch()
     screen(text)
     device = default_device() if queue is None else Device.of(queue)
-    return _Function(Executable(StoredFunction(text, precision).compile(target_for(device)), device, {}))
+    program = tuned_program(device, StoredFunction(text, precision), Options(target_for(device), precision))
+    return _Function(Executable(program, device, {}))
 
 
 def _numpy_type(port: Port) -> np.dtype[Any]:
-    return np.dtype(_NUMPY_TYPES.get(port.dtype) or f"{'u' if port.unsigned else 'i'}{max(port.dtype.bits // 8, 1)}")
+    return np.dtype(NUMPY_TYPES.get(port.dtype) or f"{'u' if port.unsigned else 'i'}{max(port.dtype.bits // 8, 1)}")
 
 
 class _Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -104,6 +105,7 @@ class Kernel:
     """OpenCL C in parts, since each launcher declares the arguments in its own way.
 
     The body reads `in0`, `in1`, … and writes `out`. It expects the macros `inN_ALIGNED`, and for floats `inN_HALF`.
+    `variants` describes the ways to schedule it, the default first. It `is_narrow` if it multiplies in 16 bits.
     """
 
     kind: str
@@ -114,6 +116,12 @@ class Kernel:
     body: str
     options: str
     sub_group_size: int | None = None
+    variants: tuple[str, ...] = ()
+    is_narrow: bool = False
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(f"{self.options}\n{self.source}".encode()).hexdigest()
 
     @property
     def attributes(self) -> str:

@@ -13,7 +13,7 @@ import openvino as ov
 from ov_mlir_ext import _settings as settings
 
 Config = dict[str, Any]
-OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_DEVICE")
+OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_DEVICE", "MLIR_TUNE", "MLIR_TUNE_SECONDS")
 
 
 def plain(config: Mapping[Any, Any] | None) -> Config:

@@ -55,7 +55,7 @@ def outcome(rewritten: ov.Model, patterns: list[Pattern]) -> str:
 def _why_none(model: ov.Model, patterns: list[Pattern]) -> str:
     matching = match(model, patterns)
     if matching.partitions:
-        return "what matches was left native; the log says why"
+        return "what matches failed to build, or tuning found it faster native"
     for node, reason in matching.refused():
         return f"nothing matches the patterns: {node.get_type_name()} stays native, as {reason}"
     return "nothing matches the patterns; OV_MLIR_PATTERNS=* takes every supported op"

@@ -26,15 +26,15 @@ def sample_inputs(model: ov.Model) -> list[ov.Tensor]:
 
 def tensor_like(port: ov.Output, values: np.ndarray) -> ov.Tensor:
     tensor = ov.Tensor(port.get_element_type(), ov.Shape(values.shape))
-    _array_of(tensor)[...] = values
+    array_of(tensor)[...] = values
     return tensor
 
 
 def as_float64(tensor: ov.Tensor) -> np.ndarray:
-    return _array_of(tensor).astype(np.float64)
+    return array_of(tensor).astype(np.float64)
 
 
-def _array_of(tensor: ov.Tensor) -> np.ndarray:
+def array_of(tensor: ov.Tensor) -> np.ndarray:
     data: np.ndarray = tensor.data
     return data.view(ml_dtypes.bfloat16) if tensor.get_element_type() == ov.Type.bf16 else data
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from ov_mlir_ext._errors import ConfigError
@@ -12,6 +13,7 @@ from ov_mlir_ext._errors import ConfigError
 log = logging.getLogger("ov_mlir_ext")
 
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+_NUMBER = r"[0-9]{1,9}(\.[0-9]+)?"
 PRECISIONS = (None, "f16", "f32")
 
 
@@ -44,9 +46,19 @@ def dump_folder() -> Path | None:
 def cache_size() -> int:
     """In bytes."""
     text = variable("OV_MLIR_CACHE_SIZE") or "1024"
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
+    if not re.fullmatch(_NUMBER, text):
         raise ConfigError(f"OV_MLIR_CACHE_SIZE is {text!r}, but must be a number of MiB")
     return int(float(text) * 2**20)
+
+
+def tuning_seconds(config: Mapping[str, object], default: float) -> float | None:
+    """None unless tuning is on."""
+    if not parse_switch(config.get("MLIR_TUNE", variable("OV_MLIR_TUNE") or "0"), "MLIR_TUNE"):
+        return None
+    text = str(config.get("MLIR_TUNE_SECONDS", variable("OV_MLIR_TUNE_SECONDS") or default))
+    if not re.fullmatch(_NUMBER, text):
+        raise ConfigError(f"MLIR_TUNE_SECONDS is {text!r}, but must be a number of seconds")
+    return float(text)
 
 
 def check_precision(precision: str | None) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ov_mlir_ext import _settings as settings
-from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._errors import CompileError
 from ov_mlir_ext._program import Interface, Launch, Program
 from ov_mlir_ext.compiler import pipeline
@@ -66,16 +65,11 @@ class StoredFunction:
         return re.sub(r'loc\("node (\d{1,9})"\)', name, self.text)
 
     def compile(
-        self,
-        target: Target,
-        constants: frozenset[int] = frozenset(),
-        input_types: tuple[DType, ...] | None = None,
-        output_types: tuple[DType, ...] | None = None,
-        dump_folder: Path | None = None,
-        shared: frozenset[int] = frozenset(),
-        pitched: tuple[tuple[int, int], ...] = (),
+        self, target: Target, constants: frozenset[int] = frozenset(), dump_folder: Path | None = None
     ) -> Program:
-        options = Options(target, self.precision, constants, input_types, output_types, shared, pitched)
+        return self.compile_with(Options(target, self.precision, constants), dump_folder)
+
+    def compile_with(self, options: Options, dump_folder: Path | None = None) -> Program:
         if (folder := dump_folder or settings.dump_folder()) is None:
             return pipeline.compile_cached(self.text, options)
         text = self._named_text()

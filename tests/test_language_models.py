@@ -11,7 +11,7 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext._devices import default_device
-from ov_mlir_ext._evaluate import Evaluator, constant_inputs, shared_constants
+from ov_mlir_ext._evaluate import Evaluator, hosted_options
 from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.runtime.device import Device
@@ -98,7 +98,7 @@ def test_evaluate_builds_nothing_for_a_new_shape():
 def programs(patterns, *stored, shape=TINY):
     ops = mlir_ops(ov_mlir_ext.transform(tiny_llama(*stored, shape=shape)[0], patterns, "f16"))
     target = offline_target("nvidia")
-    return [op._stored.compile(target, frozenset(constant_inputs(op)), shared=shared_constants(op)) for op in ops]
+    return [op._stored.compile_with(hosted_options(op, op._stored, target)) for op in ops]
 
 
 def test_grouped_heads_are_never_expanded():

@@ -1,6 +1,7 @@
 """Many requests, many threads, many models, and the end of the process."""
 
 import gc
+import os
 import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -59,8 +60,9 @@ def megabytes():
     gc.collect()
     own = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
     if default_device().info.nvidia_capability:  # elsewhere, the device's memory is the host's
-        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0"]
-        own += int(subprocess.run(query, capture_output=True, check=True).stdout)
+        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+        lines = subprocess.run(query, capture_output=True, check=True, text=True).stdout.splitlines()
+        own += int(dict(line.split(", ") for line in lines)[str(os.getpid())])
     return own
 
 x, host, length = normal(2, 5000), sys.argv[1], int(sys.argv[2])
@@ -94,6 +96,8 @@ for round_ in range(20):
     ],
 )
 def test_compiling_and_dropping_100_megabytes_20_times_leaves_memory_flat(host, length):
+    if host == "GPU" and "OPENCL_LAYERS" in os.environ:
+        pytest.skip("with-cpu-as-gpu frees no program")
     used = [float(line) for line in processes.run(REPEATED, host, length).split()]
     assert max(used[-5:]) - max(used[:5]) < 100  # less than one model in 15
 

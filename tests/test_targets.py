@@ -31,7 +31,9 @@ on_intel_targets = pytest.mark.parametrize(
 @pytest.mark.parametrize(
     ("device", "name"),
     [
-        *((family.reference, name) for name, family in TARGETS.items()),
+        *((family.reference, name) for name, family in TARGETS.items() if name != "nvidia"),
+        (DeviceInfo(nvidia_capability=(8, 0)), "nvidia"),
+        (DeviceInfo(nvidia_capability=(10, 0)), "nvidia"),
         (DeviceInfo(nvidia_capability=(7, 5)), "portable"),
         (dataclasses.replace(TARGETS["xe2"].reference, is_cpu=True), "cpu"),
         (dataclasses.replace(TARGETS["xe2"].reference, least_sub_group=32), "xe-lp"),
@@ -106,7 +108,7 @@ def test_conformance_on_each_intel_target(route):
 def test_the_block_reads_twin_fails_where_the_hardware_would_misread(target, address, is_misread):
     device, own = default_device(), choose_target(DeviceInfo(), target)
     size = own.fixed_sub_group
-    source = f"""{own.prelude(True)}
+    source = f"""{own.prelude(["read_block"])}
         __kernel __attribute__((intel_reqd_sub_group_size({size}))) void probe(__global int* out) {{
           __local ushort tile[512] __attribute__((aligned(64)));
           for (int i = get_local_id(0); i < 512; i += {size}) tile[i] = i;
@@ -128,8 +130,8 @@ def test_the_block_reads_twin_fails_where_the_hardware_would_misread(target, add
 def test_a_wrong_primitive_is_caught_once_and_the_next_target_is_used(monkeypatch, tmp_path, caplog, old, new, cause):
     if default_device().info.nvidia_capability:
         pytest.skip("this damages the twin, which a real card doesn't use")
-    read = description._read
-    monkeypatch.setattr(description, "_read", lambda name: read(name).replace(old, new))
+    read = description.read_source
+    monkeypatch.setattr(description, "read_source", lambda name: read(name).replace(old, new))
     monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("OV_MLIR_TARGET", "nvidia")
 

@@ -97,7 +97,7 @@ def _time(
     start = time.perf_counter()
     request = compile_(model).create_infer_request()
     compile_time, times = time.perf_counter() - start, list[float]()
-    request.set_input_tensors(inputs)
+    request.set_input_tensors(dict(enumerate(inputs)))
     while len(times) <= _LEAST_RUNS or sum(times[1:]) < seconds:
         request.reset_state()
         start = time.perf_counter()

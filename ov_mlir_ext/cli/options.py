@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import openvino as ov
@@ -17,16 +17,21 @@ from ov_mlir_ext._op import MLIROp, mlir_ops
 from ov_mlir_ext.cli.shapes import parse_shapes, reshape
 from ov_mlir_ext.compiler.targets import TARGETS
 
-_NO_MATCH = "nothing in the model matches the patterns; `ov-mlir explain` says why"
+F = TypeVar("F", bound=Callable[..., Any])
+NO_MATCH = "nothing in the model matches the patterns; `ov-mlir explain` says why"
 
 model_argument = click.argument("model", type=click.Path(exists=True, dir_okay=False))
 shape_option = click.option("--shape", help="As for benchmark_app: [1,128], or ids[1,?],mask[1,1..512].")
 patterns_option = click.option(
     "--patterns", help="As OV_MLIR_PATTERNS: '*', or name=Op,Op;...  [default: attention alone]"
 )
-precision_option = click.option(
-    "--precision", type=click.Choice(["f16", "f32"]), help="[default: the model's own types]"
-)
+
+
+def precision_option_with(default: str) -> Callable[[F], F]:
+    return click.option("--precision", type=click.Choice(["f16", "f32"]), help=f"[default: {default}]")
+
+
+precision_option = precision_option_with("the model's own types")
 device_option = click.option(
     "--device",
     envvar="OV_MLIR_DEVICE",
@@ -65,7 +70,7 @@ def read_model(path: str, shape: str | None) -> ov.Model:
 def matched_ops(model: ov.Model) -> list[MLIROp]:
     if found := mlir_ops(model):
         return found
-    raise click.ClickException(_NO_MATCH)
+    raise click.ClickException(NO_MATCH)
 
 
 def matching_of(model: ov.Model, patterns: str | None) -> Matching:
@@ -74,7 +79,7 @@ def matching_of(model: ov.Model, patterns: str | None) -> Matching:
         raise click.UsageError("this model is already converted, so stock OpenVINO can't run it: give the original")
     matching = match(model, read_patterns(patterns))
     if not matching.partitions:
-        raise click.ClickException(_NO_MATCH)
+        raise click.ClickException(NO_MATCH)
     return matching
 
 

@@ -25,6 +25,7 @@ class Request:
     output_is_unsigned: bool
     sizes: int
     only_if: Expr
+    variant: int = 0  # see `Builder.choose`
 
 
 def bind_arguments(

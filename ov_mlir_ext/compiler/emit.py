@@ -234,18 +234,21 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
     for argument, name in zip(block.arguments, names, strict=True):
         printer.name(argument, name)
     if scheduled.local_bytes:
-        printer.line(f"__local uint4 local_memory[{scheduled.local_bytes // 16}] __attribute__((aligned(128)));")
+        aligned = f"__attribute__((aligned({target.local_alignment})))"
+        printer.line(f"__local uint4 local_memory[{scheduled.local_bytes // 16}] {aligned};")
     if scheduled.primitives:
         printer.line(f"MLIR_BEGIN_KERNEL({scheduled.group_size})")
     printer.block(block)
-    multiplies = any(name.startswith("mma") for name in scheduled.primitives)
+    multiplies = any(name.startswith(("mma", "product")) for name in scheduled.primitives)
     return Kernel(
         scheduled.kind,
         scheduled.inputs,
         scheduled.output,
         scheduled.group_size,
-        prelude=target.prelude(bool(scheduled.primitives)),
+        prelude=target.prelude(scheduled.primitives),
         body="".join(printer.lines),
         options=f"{target.build_options} {target.matrix_options * multiplies}".strip(),
         sub_group_size=target.fixed_sub_group if scheduled.primitives else None,
+        variants=scheduled.variants,
+        is_narrow=multiplies,
     )

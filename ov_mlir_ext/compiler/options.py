@@ -14,6 +14,7 @@ class Options:
 
     `constants` are the positions of the inputs that are the same in every call, and other functions read the
     `shared` ones too. A `pitched` (input, axis) has room along that axis for `pitch_of(input)` elements.
+    `variants` are what tuning chose, by the digest of the default kernel.
     """
 
     target: Target
@@ -23,3 +24,4 @@ class Options:
     output_types: tuple[DType, ...] | None = None
     shared: frozenset[int] = frozenset()
     pitched: tuple[tuple[int, int], ...] = ()
+    variants: tuple[tuple[str, int], ...] = ()

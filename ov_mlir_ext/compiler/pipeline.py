@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 
 from ov_mlir_ext._cache import cached
 from ov_mlir_ext._dtypes import DType
@@ -30,6 +31,8 @@ from ov_mlir_ext.compiler.simplify import simplify
 from ov_mlir_ext.compiler.size_names import own_size
 from ov_mlir_ext.compiler.targets import Target
 
+Variants = dict[Launch, Callable[[int], Launch]]  # for each launch, what makes its others
+
 
 def read_interface(text: str) -> Interface:
     """The function's ports and shape rules. This needs no device."""
@@ -47,6 +50,10 @@ def compile_cached(text: str, options: Options) -> Program:
 
 
 def compile_text(text: str, options: Options, dump: Dump | None = None) -> Program:
+    return compile_with_variants(text, options, dump)[0]
+
+
+def compile_with_variants(text: str, options: Options, dump: Dump | None = None) -> tuple[Program, Variants]:
     module = simplify(text)
     if dump:
         dump.write("1-input.mlir", text)
@@ -131,6 +138,20 @@ def _kernel(request: Request, target: Target) -> tuple[Kernel, Expr]:
     return emit(scheduled, target), scheduled.groups
 
 
+def _launch(
+    request: Request,
+    target: Target,
+    inputs: tuple[int, ...],
+    output: int,
+    sizes: tuple[Expr, ...],
+    origins: tuple[str, ...],
+    variant: int,
+) -> Launch:
+    kernel, groups = _kernel(replace(request, variant=variant), target)
+    groups = groups.substitute({own_size(n).symbol: value for n, value in enumerate(sizes)})
+    return Launch(kernel, inputs, output, groups, sizes, origins)
+
+
 def _assemble(
     function: Function,
     jobs: Sequence[Job],
@@ -138,22 +159,24 @@ def _assemble(
     constants: Collection[Tensor],
     options: Options,
     dump: Dump | None,
-) -> Program:
+) -> tuple[Program, Variants]:
     interface, fixed = function.interface, _fixed(jobs, constants, function)
     unsigned = {tensor for tensor, port in zip(function.outputs, interface.outputs, strict=True) if port.unsigned}
     numbers = {tensor: n for n, tensor in enumerate(function.inputs)}
     setup: list[Launch] = []
     launches: list[Launch] = []
+    variants, tuned = Variants(), dict(options.variants)
     for position, job in enumerate(jobs):
         request, sources, sizes = bind_arguments(job, storage, job.result in unsigned)
-        kernel, groups = _kernel(request, options.target)
-        groups = groups.substitute({own_size(n).symbol: value for n, value in enumerate(sizes)})
         *inputs, output = (numbers.setdefault(tensor, len(numbers)) for tensor in [*sources, job.result])
-        launch = Launch(kernel, tuple(inputs), output, groups, sizes, job.origins)
+        make = partial(_launch, request, options.target, tuple(inputs), output, sizes, job.origins)
+        variant = tuned.get(make(0).kernel.digest, 0) if tuned else 0
+        launch, request = make(variant), replace(request, variant=variant)
+        variants[launch] = make
         (setup if job.result in fixed else launches).append(launch)
         if dump:
             dump.write_kernel(position, launch, mlir.to_text(schedule(request, options.target, job.origins).module))
-    return Program(
+    program = Program(
         interface,
         buffers=tuple(Buffer(storage[tensor], tensor.elements, tensor.data) for tensor in numbers),
         outputs=tuple(numbers[tensor] for tensor in function.outputs),
@@ -163,3 +186,4 @@ def _assemble(
         index_ranges=tuple({tensor.elements: None for tensor in [*numbers, *graph.in_order(function.outputs)]}),
         target=options.target.name,
     )
+    return program, variants

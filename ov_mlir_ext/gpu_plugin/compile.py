@@ -15,17 +15,23 @@ from ov_mlir_ext.gpu_plugin.config_file import write_config_file
 from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer
 from ov_mlir_ext.gpu_plugin.dynamic_model import DynamicModel
 from ov_mlir_ext.gpu_plugin.lower import Lowering
+from ov_mlir_ext.runtime.device import Device
 
 _STOCK_COMPILE = ov.Core.compile_model
 
 
-def compile_for_gpu(core: ov.Core, model: ov.Model, device: Any, stock: Config, config: Config) -> ov.CompiledModel:
-    """Changes `model`. `stock` goes to the plugin, and `config` also has what `set_property` was given."""
+def plugins_device(core: ov.Core, device: Any, config: Config) -> tuple[Device, bool]:
+    """And whether the plugin computes in f16 there."""
     name = properties.name_of(device)
     name = properties.numbered(name, config) if "DEVICE_ID" in config else name
     context = device if isinstance(device, ov.RemoteContext) else core.get_default_context(name)
     has_f16 = "FP16" in core.get_property(name, "OPTIMIZATION_CAPABILITIES")
-    lowering = Lowering(model, device_of_context(context), has_f16 and properties.precision(config, True) == "f16")
+    return device_of_context(context), has_f16 and properties.precision(config, True) == "f16"
+
+
+def compile_for_gpu(core: ov.Core, model: ov.Model, device: Any, stock: Config, config: Config) -> ov.CompiledModel:
+    """Changes `model`. `stock` goes to the plugin, and `config` also has what `set_property` was given."""
+    lowering = Lowering(model, *plugins_device(core, device, config))
     if properties.text(config.get("PERF_COUNT", "")).lower() in ("true", "yes", "1") and lowering.reorders_a_cache:
         log.warning("with PERF_COUNT, the GPU plugin may give wrong results when beams are reordered")
     try:

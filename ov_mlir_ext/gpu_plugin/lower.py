@@ -15,15 +15,17 @@ import openvino.opset13 as ops
 import pyopencl as cl
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._evaluate import constant_inputs, hosted_output_types, hosted_program
+from ov_mlir_ext._evaluate import constant_inputs, hosted_options, hosted_output_types
 from ov_mlir_ext._fallback import check_builds
 from ov_mlir_ext._matching import PLUMBING
 from ov_mlir_ext._op import MLIROp
 from ov_mlir_ext._ports import plugin_type
 from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Kernel, Launch, Program, pitch_of
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._shapes import Shape, SizeValues
 from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, product
 from ov_mlir_ext._transform import replace_output, words_constant
+from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.converters.elements import raw_bytes, type_name
 from ov_mlir_ext.converters.survey import PortKey
 from ov_mlir_ext.gpu_plugin import edges
@@ -35,6 +37,7 @@ from ov_mlir_ext.gpu_plugin.precompiled import prebuild
 from ov_mlir_ext.gpu_plugin.sizes import ModelSizes, OpSizes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import prepare_constants
+from ov_mlir_ext.tuning.records import tuned_program
 
 _LARGE_SIZE = 4096  # for estimating how many elements a work-group writes
 # A few positions need more groups than their elements suggest, and idle groups aren't free.
@@ -78,7 +81,8 @@ class Lowering:
             for n, output in enumerate(op.node.outputs()):
                 if not all(isinstance(reader.get_node(), MLIROp) for reader in output.get_target_inputs()):
                     self.exact((position, n))
-        rebuilt = (layer for layer, _, is_dynamic in self._described if is_dynamic)
+        is_nvidia = bool(self.device.info.nvidia_capability) and not __import__("os").environ.get("NOPRE")
+        rebuilt = (layer for layer, _, is_dynamic in self._described if is_dynamic or is_nvidia)
         sources = prebuild(rebuilt, self.device, floats_are_f32=not self.runs_in_f16)
         descriptions = [replace(own, source=sources.get(layer, own.source)) for layer, own, _ in self._described]
         descriptions += self.sizes.finish()
@@ -136,10 +140,13 @@ class _OpLowering:
         self._rooms: dict[int, Expr] = {}  # the elements of the buffers that grow
 
     @cached_property
+    def options(self) -> Options:
+        target = target_for(self.model.device, in_plugin=True)
+        return hosted_options(self.node, self.node._stored, target, self.model.runs_in_f16, tuple(self.pitched.items()))
+
+    @cached_property
     def program(self) -> Program:
-        model, pitched = self.model, tuple(self.pitched.items())
-        program = hosted_program(self.node, self.node._stored, model.device, model.runs_in_f16, pitched)
-        return _with_constant_results_folded(program)
+        return _with_constant_results_folded(tuned_program(self.model.device, self.node._stored, self.options))
 
     def run(self) -> None:
         self.sizes = OpSizes(self.model.sizes, self.position, self.program.interface)
@@ -228,7 +235,8 @@ class _OpLowering:
         layer = Layer(launch.kernel, program.interface.name, port_types, groups.constant, is_wide, rule.grows, places)
         own_name = f"{identifier(self.node.get_friendly_name())}_{self.position}_{number}_{launch.kernel.kind}"
         node = self.model.node(layer, inputs, rule, own_name)
-        self.model.origins[node.get_friendly_name()] = ", ".join(self.node._stored.nodes_of(launch)[-1:]) or own_name
+        origin = ", ".join(self.node._stored.nodes_of(launch)[-1:]) or own_name
+        self.model.origins |= dict.fromkeys([node.get_friendly_name(), f"{own_name}_result"], origin)
         # The plugin retypes what reads a float, but not our output, so it needs a Convert to work on.
         return (ops.convert(node, ov.Type.f32, name=f"{own_name}_result") if type_.is_real() else node).output(0)
 

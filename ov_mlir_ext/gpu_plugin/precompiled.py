@@ -1,6 +1,6 @@
-"""Builds dynamic layers ahead. The plugin builds them during inference, when it is too late to fall back.
+"""Builds layers ahead. The plugin builds dynamic ones during inference, when it is too late to fall back.
 
-It builds them one after the other, from source, and its macros spoil the driver's cache each time. So on NVIDIA
+It builds all one after the other, from source, and its macros spoil the driver's cache each time. So on NVIDIA
 we hand the plugin the PTX inside an `asm` statement. That leaves the C compiler nothing
 to do, and the machine code for that PTX is in the driver's cache by then.
 """
@@ -12,13 +12,12 @@ import re
 from collections.abc import Iterable
 from functools import partial
 
-import pyopencl as cl
-
 from ov_mlir_ext._cache import cached
 from ov_mlir_ext._errors import DeviceError
 from ov_mlir_ext._settings import log
 from ov_mlir_ext.gpu_plugin.layer import Layer
-from ov_mlir_ext.runtime.device import Device, build_threads
+from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
+from ov_mlir_ext.runtime.device import Device
 
 # A module that holds nothing but the kernel. Its parameters are named after it, so they are the wrapper's too.
 _LONE_KERNEL = re.compile(
@@ -30,21 +29,28 @@ def prebuild(layers: Iterable[Layer], device: Device, floats_are_f32: bool) -> d
     """Raises if a layer fails to build. Returns the quicker source of those that have one."""
 
     def build(layer: Layer) -> str:
-        program = device.program(layer.usual_macros + layer.source, layer.options, layer.kernel.kind)
-        return _as_ptx(layer, program, device) if device.info.nvidia_capability and floats_are_f32 else ""
+        binary = _binary(layer, layer.source, device)
+        return _as_ptx(layer, binary, device) if device.info.nvidia_capability and floats_are_f32 else ""
 
     def cached_build(layer: Layer) -> str:
         key = (device.identity, layer.usual_macros, layer.source, layer.options, floats_are_f32)
         return cached("layer-builds", key, partial(build, layer))
 
     distinct = list(dict.fromkeys(layers))
-    with build_threads() as pool:
-        return {layer: text for layer, text in zip(distinct, pool.map(cached_build, distinct), strict=True) if text}
+    sources = in_parallel(device.queue.device, cached_build, distinct)
+    return {layer: text for layer, text in zip(distinct, sources, strict=True) if text}
 
 
-def _as_ptx(layer: Layer, program: cl.Program, device: Device) -> str:
+def _binary(layer: Layer, source: str, device: Device) -> bytes:
+    whole = layer.usual_macros + source
+    return built_by_helper(whole, layer.options) or device.binary_of(
+        device.program(whole, layer.options, layer.kernel.kind)
+    )
+
+
+def _as_ptx(layer: Layer, binary: bytes, device: Device) -> str:
     try:
-        ptx = re.sub(r"//.*", "", device.binary_of(program).rstrip(b"\0").decode(errors="replace"))
+        ptx = re.sub(r"//.*", "", binary.rstrip(b"\0").decode(errors="replace"))
         ptx = ptx.partition(".metadata_section")[0]  # the arguments' names and the like; the wrapper gets its own
         if (kernel := _LONE_KERNEL.fullmatch(ptx)) is None or ".entry" in kernel[1] or ".func" in kernel[1]:
             return ""
@@ -52,7 +58,7 @@ def _as_ptx(layer: Layer, program: cl.Program, device: Device) -> str:
             json.dumps(" ".join(line.split()) + "\n") for line in f"{{\n{kernel[1]}}}".splitlines() if line.strip()
         )
         source = layer.with_usual_body("  __asm__ volatile(\n" + "\n".join(lines) + ");\n")
-        device.program(layer.usual_macros + source, layer.options)
+        _binary(layer, source, device)
     except DeviceError as error:
         log.debug("%s is built from C: %s", layer.name, error)
         return ""

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import warnings
 import weakref
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import ClassVar
 
@@ -19,19 +16,14 @@ import pyopencl as cl
 from ov_mlir_ext import _cache
 from ov_mlir_ext._errors import BuildError, DeviceError
 from ov_mlir_ext._program import WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext.runtime import ptx
+from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
 from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label
 
 Bytes = npt.NDArray[np.uint8]
 
 _SMALLEST_BUFFER = 64  # OpenCL has no empty buffers
 _HEADROOM = 1.5
-
-
-@contextmanager
-def build_threads() -> Iterator[ThreadPoolExecutor]:
-    with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
-        warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
-        yield pool
 
 
 def _sizes_buffer(context: cl.Context, sizes: tuple[int, ...]) -> cl.Buffer:
@@ -53,6 +45,7 @@ class Device:
         self.largest_buffer: int = queue.device.max_mem_alloc_size
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
         self._scratch: dict[int, cl.Buffer] = {}
+        self.scratch_changes = 0
         self.sizes = lru_cache(maxsize=256)(partial(_sizes_buffer, self.context))
 
     @classmethod
@@ -67,32 +60,43 @@ class Device:
         with self.lock:
             missing = [kernel for kernel in wanted if (kernel, wide_index) not in self._kernels]
             if missing:
-                with build_threads() as pool:
-                    programs = list(pool.map(lambda kernel: self._build(kernel, wide_index), missing))
-                for kernel, program in zip(missing, programs, strict=True):
-                    self._kernels[kernel, wide_index] = cl.Kernel(program, kernel.kind)
+                in_parallel(self.queue.device, partial(self._build, wide_index=wide_index), missing)
             return {kernel: self._kernels[kernel, wide_index] for kernel in wanted}
 
-    def _build(self, kernel: Kernel, wide_index: bool) -> cl.Program:
-        return self.program(kernel.source, f"{kernel.options} {WIDE_INDEX_OPTION * wide_index}", kernel.kind)
+    def try_to_build(self, kernels: Iterable[Kernel], wide_index: bool) -> None:
+        """Those that fail raise when `build` is asked for them."""
+        with suppress(BuildError):
+            self.build(kernels, wide_index)
+
+    def _build(self, kernel: Kernel, wide_index: bool) -> None:
+        program = self.program(kernel.source, f"{kernel.options} {WIDE_INDEX_OPTION * wide_index}", kernel.kind)
+        self._kernels[kernel, wide_index] = cl.Kernel(program, kernel.kind)
 
     def program(self, source: str, options: str, kind: str = "custom") -> cl.Program:
         """PoCL has a cache of its own, and would compile everything once more to hand out a binary."""
-        device, key = self.queue.device, (self.identity, source, options)
-        if not is_pocl(device) and (binary := _cache.load("binaries", key)):
+        key, has_binaries = (self.identity, source, options), not is_pocl(self.queue.device)
+        if has_binaries and (binary := _cache.load("binaries", key)):
             with suppress(cl.Error):
-                return self._built(cl._cl._Program(self.context, [device], [binary]), options)
+                return self._built(binary, options)
         try:
-            program = self._built(cl._cl._Program(self.context, source), options)
+            if not has_binaries:
+                return self._built(source, options)
+            program = None if (binary := built_by_helper(source, options)) else self._built(source, options)
+            binary = binary or self.binary_of(program)
+            if ptx.MARK in source:
+                program, binary = None, ptx.uncovered(binary)
+                built_by_helper(binary, options)  # for the driver's cache
+            program = program or self._built(binary, options)
         except cl.Error as error:
             raise BuildError(f"a {kind} kernel failed to build on {self.label}:\n{error}") from None
-        if not is_pocl(device):
-            _cache.store("binaries", key, self.binary_of(program))
+        _cache.store("binaries", key, binary)
         return program
 
-    def _built(self, program: cl._cl._Program, options: str) -> cl.Program:
-        """From the inner class, which pyopencl's own cache leaves alone."""
-        return cl.Program(program).build(options.split(), devices=[self.queue.device])
+    def _built(self, given: str | bytes, options: str) -> cl.Program:
+        """From a source or a binary, by way of the inner class, which pyopencl's own cache leaves alone."""
+        devices = [self.queue.device]
+        inner = cl._cl._Program(self.context, *([given] if isinstance(given, str) else [devices, [given]]))
+        return cl.Program(inner).build(options.split(), devices=devices)
 
     def binary_of(self, program: cl.Program) -> bytes:
         return bytes(program.get_info(cl.program_info.BINARIES)[program.devices.index(self.queue.device)])
@@ -116,6 +120,7 @@ class Device:
         if current is None or current.size < size:
             roomy = max(size, min(int(current.size * _HEADROOM), self.largest_buffer)) if current else size
             current = self._scratch[slot] = self.allocate(roomy)
+            self.scratch_changes += 1
         return current
 
     def keep_order(self) -> None:

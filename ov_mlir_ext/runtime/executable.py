@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TypeAlias
@@ -22,8 +22,9 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
-class _Step:
+class Step:
     kernel: cl.Kernel
+    kind: str
     inputs: tuple[int, ...]
     sizes: tuple[cl.Buffer, ...]
     output: int
@@ -31,22 +32,23 @@ class _Step:
     local_size: tuple[int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """All that follows from the input shapes."""
 
     output_shapes: Shapes
     byte_sizes: tuple[int, ...]
-    steps: tuple[_Step, ...]
+    steps: tuple[Step, ...]
     slots: dict[frozenset[int], tuple[dict[int, int], list[int]]]
 
 
-def _steps(device: Device, launches: Sequence[Launch], values: SizeValues, wide_index: bool) -> tuple[_Step, ...]:
+def steps_of(device: Device, launches: Sequence[Launch], values: SizeValues, wide_index: bool) -> tuple[Step, ...]:
     """Builds the kernels that these sizes don't need too, so that no later shape waits for one."""
     kernels = device.build((launch.kernel for launch in launches), wide_index)
     return tuple(
-        _Step(
+        Step(
             kernels[launch.kernel],
+            launch.kernel.kind,
             launch.inputs,
             (device.sizes(tuple(map(values, launch.sizes))),) if launch.sizes else (),
             launch.output,
@@ -58,13 +60,21 @@ def _steps(device: Device, launches: Sequence[Launch], values: SizeValues, wide_
     )
 
 
-def _enqueue(device: Device, step: _Step, buffers: Mapping[int, cl.Buffer]) -> cl.Event:
-    device.keep_order()
+def _set_argument(kernel: cl.Kernel, position: int, memory: Data) -> None:
+    if isinstance(memory, UsmPointer):
+        memory.set_as_argument(kernel, position)
+    else:
+        kernel.set_arg(position, memory)
+
+
+def _set_arguments(kernel: cl.Kernel, step: Step, buffers: Mapping[int, Data]) -> None:
     for position, memory in enumerate([*[buffers[n] for n in step.inputs], *step.sizes, buffers[step.output]]):
-        if isinstance(memory, UsmPointer):
-            memory.set_as_argument(step.kernel, position)
-        else:
-            step.kernel.set_arg(position, memory)
+        _set_argument(kernel, position, memory)
+
+
+def enqueue_step(device: Device, step: Step, buffers: Mapping[int, Data]) -> cl.Event:
+    device.keep_order()
+    _set_arguments(step.kernel, step, buffers)
     return cl.enqueue_nd_range_kernel(device.queue, step.kernel, step.global_size, step.local_size)
 
 
@@ -88,8 +98,8 @@ def prepare_constants(
         for position, launch in enumerate(program.setup):
             fetch(launch.inputs)
             buffers[launch.output] = device.allocate(program.byte_size(launch.output, values))
-            for step in _steps(device, [launch], values, is_wide):
-                _enqueue(device, step, buffers).wait()
+            for step in steps_of(device, [launch], values, is_wide):
+                enqueue_step(device, step, buffers).wait()
             for n in launch.inputs:
                 if last_use[n] == position and n not in wanted:
                     del buffers[n]
@@ -103,9 +113,33 @@ def _plan(program: Program, device: Device, shapes: Shapes) -> Plan:
     return Plan(
         output_shapes=tuple(tuple(map(values, port.shape)) for port in interface.outputs),
         byte_sizes=tuple(program.byte_size(n, values) for n in range(len(program.buffers))),
-        steps=_steps(device, program.launches, values, program.needs_wide_index(values)),
+        steps=steps_of(device, program.launches, values, program.needs_wide_index(values)),
         slots={},
     )
+
+
+class _Binding:
+    """A kernel object for each step, so that a repeated shape sets only the arguments that the caller gives."""
+
+    def __init__(self) -> None:
+        self.state: object = None  # all that the other arguments depend on
+        self.launches: list[tuple[cl.Kernel, tuple[int], tuple[int]]] = []
+        self._given: list[tuple[cl.Kernel, int, int]] = []
+        self._kernels: dict[tuple[int, int], cl.Kernel] = {}
+
+    def set_all(self, plan: Plan, buffers: Mapping[int, Data], given: Collection[int]) -> None:
+        self.state, self.launches, self._given = None, [], []
+        for step in plan.steps:
+            if (key := (step.output, step.kernel.int_ptr)) not in self._kernels:
+                self._kernels[key] = cl.Kernel(step.kernel.program, step.kind)
+            kernel, numbers = self._kernels[key], [*step.inputs, *[-1] * len(step.sizes), step.output]
+            _set_arguments(kernel, step, buffers)
+            self.launches.append((kernel, step.global_size, step.local_size))
+            self._given += [(kernel, position, n) for position, n in enumerate(numbers) if n in given]
+
+    def set_given(self, buffers: Mapping[int, Data]) -> None:
+        for kernel, position, n in self._given:
+            _set_argument(kernel, position, buffers[n])
 
 
 class Executable:
@@ -116,6 +150,8 @@ class Executable:
         self._resident = prepare_constants(program, device, constants, program.resident)
         self._read = {n for launch in program.launches for n in launch.inputs} - program.resident
         self.plan = lru_cache(maxsize=64)(partial(_plan, program, device))
+        self._ports = [*range(len(program.interface.inputs)), *program.outputs]
+        self._binding = _Binding()
 
     def run(
         self, plan: Plan, inputs: Sequence[Data | None], outputs: Sequence[Data], wait_for: Sequence[cl.Event] = ()
@@ -131,20 +167,33 @@ class Executable:
         handles = [buffer.int_ptr for buffer in buffers.values()]
         if any(handles.count(buffers[n].int_ptr) > 1 for n in program.outputs if n in buffers):
             raise InputError("an output's device buffer is also another output, or an input")
-        slots, capacities = self._slots(plan, frozenset(buffers))
-        buffers |= self._resident
         copies = [
             (n, data[: plan.byte_sizes[n]]) for n, data in ports.items() if isinstance(data, np.ndarray) and data.size
         ]
         with device.lock:
-            scratch = [device.scratch(slot, size) for slot, size in enumerate(capacities)]
-            buffers |= {n: scratch[slot] for n, slot in slots.items()}
+            staged = self._bind(plan, buffers)
             if wait_for:
                 cl.enqueue_barrier(device.queue, wait_for=list(wait_for))
-            events = [self._copy(buffers[n], data) for n, data in copies if n < len(inputs)]
-            events += [_enqueue(device, step, buffers) for step in plan.steps]
-            events += [self._copy(data, buffers[n]) for n, data in copies if n >= len(inputs)]
+            events = [self._copy(staged[n], data) for n, data in copies if n < len(inputs)]
+            enqueue, queue = cl.enqueue_nd_range_kernel, device.queue
+            for kernel, global_size, local_size in self._binding.launches:
+                if not device.is_in_order:
+                    device.keep_order()
+                events.append(enqueue(queue, kernel, global_size, local_size))
+            events += [self._copy(data, staged[n]) for n, data in copies if n >= len(inputs)]
         return events
+
+    def _bind(self, plan: Plan, buffers: Mapping[int, Data]) -> Mapping[int, cl.Buffer]:
+        """Sets the kernels' arguments, and returns the scratch memory for the ports that have no buffer."""
+        device, binding, given = self.device, self._binding, frozenset(buffers)
+        slots, capacities = self._slots(plan, given)
+        scratch = [device.scratch(slot, size) for slot, size in enumerate(capacities)]
+        if binding.state == (state := (plan, given, device.scratch_changes)):
+            binding.set_given(buffers)
+        else:
+            binding.set_all(plan, {**buffers, **self._resident, **{n: scratch[s] for n, s in slots.items()}}, given)
+            binding.state = state
+        return {n: scratch[slots[n]] for n in self._ports if n in slots}
 
     def _copy(self, destination: Data, source: Data) -> cl.Event:
         self.device.keep_order()

@@ -70,8 +70,8 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
 
     tilings = tilings_for(b.target, kernel.operand_type)
     if kernel.split:
-        return min(fitting(b, filter(fits, tilings.decoding + tilings.attention)), key=lambda tiling: tiling.rows)
-    return min(fitting(b, filter(fits, tilings.attention)), key=time)
+        return b.choose(sorted(fitting(b, filter(fits, tilings.decoding + tilings.attention)), key=lambda t: t.rows))
+    return b.choose(sorted(fitting(b, filter(fits, tilings.attention)), key=time))
 
 
 def _plain_scale(score: Scalar) -> float | None:
@@ -114,8 +114,11 @@ class _RunningSoftmax:
         """For a score in the units of `top`."""
         return self._exp2(score - top if self.plain_scale else (score - top) * LOG2_E)
 
-    def absorb(self, scores: Accumulator, result: Accumulator) -> None:
-        """Turns the scores into weights, and rescales what was summed under an older maximum."""
+    def absorb(self, scores: Accumulator, result: Accumulator, is_busy: bool) -> None:
+        """Turns the scores into weights, and rescales what was summed under an older maximum.
+
+        A result that `is_busy` in a product is waited for as late as can be.
+        """
         b, factor = self.b, (self.plain_scale or 0) * LOG2_E
         highest, width = b.registers(*self.top.shape, width=scores.statistics_width).fill(_NEVER), scores.vector
         for r in scores.rows():
@@ -127,13 +130,15 @@ class _RunningSoftmax:
             highest[r] = highest[r] * factor if factor else highest[r]
             lag[0] = b.arithmetic("arith.maxnumf", lag[0], highest[r][0] - self.top[r][0])
         # Any reference near the maximum gives the same softmax, so most steps can skip the rescaling.
-        for _ in b.when(lag[0].exceeds(_MOST_LAG)):
+        is_behind, fades = lag[0].exceeds(_MOST_LAG), b.registers(*self.top.shape, width=self.top.width).fill(1)
+        for _ in b.when(is_behind):
             for r in scores.rows():
                 before = self.top[r]
                 self.top[r] = b.arithmetic("arith.maxnumf", before, highest[r])
-                fade = self._weight(before, self._finite(self.top[r]))
-                self.sums[r] *= fade
-                result.scale_row(r, fade)
+                fades[r] = self._weight(before, self._finite(self.top[r]))
+                self.sums[r] *= fades[r]
+                if not is_busy:
+                    result.scale_row(r, fades[r])
         for r in scores.rows():
             top = self._finite(self.top[r])
             for c in scores.columns(width):
@@ -141,6 +146,11 @@ class _RunningSoftmax:
                 weight = self._exp2(b.multiply_add(score, factor, -top)) if factor else self._weight(score, top)
                 scores.write(r, c, weight)
                 self.sums[r] = scores.fold(self.sums[r], weight, "arith.addf")
+        if is_busy:
+            self.unit.wait_for(result, after=self.sums)
+            for _ in b.when(is_behind):
+                for r in result.rows():
+                    result.scale_row(r, fades[r])
 
     def normalise(self, result: Accumulator, sinks: Registers | None) -> None:
         b = self.b
@@ -170,6 +180,7 @@ def build(b: KernelBuilder, kernel: Attention) -> None:
         batch, tile = _place(b, kernel, b.pin(group // part.extent, kernel.batch.extent * row_tiles), row_tiles)
         own_part, first_row = b.pin(group % part.extent, part.extent), tile * tiling.rows
         unit.live_rows = kernel.row.extent - first_row
+        unit.begin()
         own = substituted(kernel, binding([kernel.batch, part], [batch, own_part]))
         _store(b, own, unit, _attend(b, own, unit, tiling, first_row), first_row)
 
@@ -197,7 +208,8 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
     start, stages = first_step * tiling.columns, tiling.stages
     keys = TileCopy(b, key, Tile.allocate(b, layouts.key, stages), (start, ZERO), (tiling.columns, 0))
     values = TileCopy(b, value, Tile.allocate(b, layouts.value, stages), (ZERO, start), (0, tiling.columns))
-    pipeline, query_tile = Pipeline(b, [keys, values], steps, all_steps, tiling.stages), Tile.allocate(b, layouts.query)
+    on_time, late = ([keys], [values]) if tiling.overlaps else ([keys, values], [])
+    pipeline, query_tile = Pipeline(b, on_time, steps, all_steps, stages, late=late), Tile.allocate(b, layouts.query)
     pipeline.prime(once=[TileCopy(b, query, query_tile, (first_row, ZERO))])
     if tiling.holds_query:
         pipeline.arrive(ZERO)
@@ -206,18 +218,44 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
     result = unit.accumulator(layouts.query, layouts.value)
     plain_scale = _plain_scale(kernel.score) if unit.dtype is not DType.F32 else None
     softmax = _RunningSoftmax(b, unit, result, plain_scale)
-    for step in b.loop(steps, unroll=1):
+
+    def weigh(step: Expr, earlier: Tile | Registers | None) -> Tile | Registers:
+        """The step's weights. The `earlier` ones are multiplied meanwhile."""
         first_key, stage = b.pin(first_step + step, all_steps) * tiling.columns, pipeline.stage(step)
         pipeline.arrive(step)
-        scores = unit.accumulator(layouts.query, layouts.key)
-        unit.multiply(scores, queries, keys.tile.at_stage(stage))
+        scores = unit.product(layouts.query, queries, keys.tile.at_stage(stage))
+        if earlier:
+            unit.multiply(result, earlier, values.tile.at_stage(stage))
         pipeline.start_ahead(step)
+        unit.wait_for(scores, later=int(earlier is not None))
         if not plain_scale:
             _compute_scores(b, kernel, scores, first_row, first_key)
         _hide_keys(b, kernel, scores, first_row, first_key)
-        softmax.absorb(scores, result)
-        unit.multiply(result, unit.as_operand(scores), values.tile.at_stage(stage))
-        pipeline.finish_ahead(step)
+        softmax.absorb(scores, result, is_busy=earlier is not None)
+        weights = unit.as_operand(scores)
+        unit.settle(result.values, weights)
+        return weights
+
+    def add(weights: Tile | Registers, step: Expr) -> None:
+        unit.multiply(result, weights, values.tile.at_stage(pipeline.stage(step)))
+        unit.wait_for(result)
+
+    if tiling.overlaps:
+        for _ in b.when(less(0, steps)):
+            weights = weigh(ZERO, None)
+            assert isinstance(weights, Registers)
+            pipeline.finish_ahead(ZERO)
+            for before in b.loop(steps - 1, unroll=1):
+                newer = weigh(before + 1, weights)
+                assert isinstance(newer, Registers)
+                weights.assign(newer)
+                pipeline.finish_ahead(before + 1)
+            pipeline.arrive(steps)
+            add(weights, steps)
+    else:
+        for step in b.loop(steps, unroll=1):
+            add(weigh(step, None), step)
+            pipeline.finish_ahead(step)
     pipeline.drain()
     if kernel.split:
         softmax.store_statistics(result, kernel.row, first_row, kernel.split.offset)

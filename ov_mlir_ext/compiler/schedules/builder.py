@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._shapes import flatten
@@ -31,6 +31,7 @@ from ov_mlir_ext.compiler.mlir import ir
 from ov_mlir_ext.compiler.size_names import own_size
 from ov_mlir_ext.compiler.targets import Target
 
+T = TypeVar("T")
 FULLY = 0
 _LOCAL = "#gpu.address_space<workgroup>"
 _INDEX_OPS = {"add": "arith.addi", "mul": "arith.muli", "min": "arith.minsi", "max": "arith.maxsi", "xor": "arith.xori"}
@@ -48,6 +49,7 @@ class Scheduled:
     local_bytes: int
     reads_sizes: bool
     primitives: frozenset[str]
+    variants: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,8 +130,16 @@ class Registers:
 
     def fill(self, value: Val | float) -> Registers:
         for n in self.memory.builder.unrolled(math.prod(self.shape)):
-            Registers(self.memory, (math.prod(self.shape),), self.width)[n] = value
+            self.flat[n] = value
         return self
+
+    def assign(self, other: Registers) -> None:
+        for n in self.memory.builder.unrolled(math.prod(self.shape)):
+            self.flat[n] = other.flat[n]
+
+    @property
+    def flat(self) -> Registers:
+        return Registers(self.memory, (math.prod(self.shape),), self.width)
 
 
 Operand = Val | Memory | Expr
@@ -148,6 +158,7 @@ class Builder(Translator[Val]):
         self._ages: dict[Symbol, int] = {}
         self._local_top = self._local_peak = 0
         self._primitives: dict[str, Any] = {}
+        self._variants: list[str] = []
         self._sizes: Memory | None = None
         self.module = ir.Module.create()
         self._function = self._declare(kind, ir.FunctionType.get([], []), "public")
@@ -173,7 +184,19 @@ class Builder(Translator[Val]):
             self._local_peak,
             reads_sizes=self._sizes is not None,
             primitives=frozenset(self._primitives),
+            variants=tuple(self._variants),
         )
+
+    def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:
+        """The first, which should be the best guess, unless the request's variant stands for one of the others.
+
+        A variant departs from the default in one choice alone, so the choices before that one number it alike.
+        """
+        own = list(dict.fromkeys(candidates))
+        self._variants = self._variants or [describe(own[0])]
+        wanted = self.request.variant - len(self._variants) + 1
+        self._variants += map(describe, own[1:])
+        return own[wanted if 0 < wanted < len(own) else 0]
 
     # Ops
 
@@ -247,10 +270,18 @@ class Builder(Translator[Val]):
             return value
         return self.arithmetic("arith.extf" if dtype is DType.F32 else "arith.truncf", value, dtype=dtype)
 
-    def primitive(self, name: str, operands: Sequence[Operand] = (), dtype: DType | None = None, width: int = 1) -> Any:
+    def _unsized(self, registers: Registers) -> Memory:
+        dtype = registers.memory.dtype
+        type_ = ir.Type.parse(f"memref<?x{self._type(dtype, registers.width)}>")
+        return Memory(self, self.statement("memref.cast", [registers.memory], [type_]).results[0], dtype)
+
+    def primitive(
+        self, name: str, operands: Sequence[Operand | Registers] = (), dtype: DType | None = None, width: int = 1
+    ) -> Any:
         """Calls a function of the target's .cl file. The result is a `Val` if it has a type."""
         results = [self._type(dtype, width)] if dtype else []
-        call = self.statement("func.call", operands, results, callee=ir.FlatSymbolRefAttr.get(f"mlir_{name}"))
+        given = [self._unsized(operand) if isinstance(operand, Registers) else operand for operand in operands]
+        call = self.statement("func.call", given, results, callee=ir.FlatSymbolRefAttr.get(f"mlir_{name}"))
         if name not in self._primitives:
             signature = ir.FunctionType.get([operand.type for operand in call.operands], results)
             self._primitives[name] = self._declare(f"mlir_{name}", signature, "private")

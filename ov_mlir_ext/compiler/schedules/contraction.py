@@ -49,6 +49,8 @@ def _choose_tilings(b: KernelBuilder, kernel: Contraction) -> tuple[Tiling, Tili
         operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, unit, tiling))
         needed = max(operands, len(kernel.rights) * unit.result_bytes(tiling.rows, columns))
         is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
+        if tiling.is_direct and _operands(kernel, kernel.batch)[1].lies_along_outer:
+            return False
         return is_whole and needed <= b.target.local_memory and unit.group_size <= b.target.max_group_size
 
     def time(tiling: Tiling, rows: int) -> float:
@@ -61,15 +63,18 @@ def _choose_tilings(b: KernelBuilder, kernel: Contraction) -> tuple[Tiling, Tili
         kernel.row.extent,
     )
     if rows.constant is not None or b.target.is_serial:
-        best = min(candidates, key=lambda tiling: time(tiling, typical(rows)))
+        best = b.choose(sorted(candidates, key=lambda tiling: time(tiling, typical(rows))))
         return best, best, 0
     samples = [n for n in _SAMPLE_ROWS if n >= rows.factor] or [typical(rows, 4)]
     logs = {tiling: [math.log(time(tiling, n)) for n in samples] for tiling in candidates}
     size = {tiling: make_unit(b, kernel.operand_type, tiling).group_size for tiling in candidates}
-    small, large, cut = min(
-        ((x, y, n) for n in range(len(samples)) for x in candidates for y in candidates if size[x] == size[y]),
-        key=lambda choice: sum(logs[choice[0]][: choice[2]] + logs[choice[1]][choice[2] :]),
-    )
+
+    def partner(large: Tiling) -> tuple[float, Tiling, int]:
+        pairs = ((x, n) for n in range(len(samples)) for x in candidates if size[x] == size[large])
+        return min(((sum(logs[x][:n] + logs[large][n:]), x, n) for x, n in pairs), key=lambda choice: choice[0])
+
+    large = b.choose(sorted(candidates, key=lambda tiling: partner(tiling)[0]))
+    _, small, cut = partner(large)
     return small, large, samples[cut - 1] if cut else 0
 
 
@@ -102,14 +107,16 @@ def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
         batch, row_tile, column_tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
         top, first = row_tile * tiling.rows, column_tile * columns
         unit.live_rows = kernel.row.extent - top
+        unit.begin()
         copies = [
             TileCopy(b, operand, Tile.allocate(b, layout, tiling.stages), (first if n else top, ZERO), (0, tiling.step))
             for n, (operand, layout) in enumerate(zip(_operands(kernel, batch), layouts, strict=True))
         ]
-        pipeline = Pipeline(b, copies, steps, steps, tiling.stages)
+        pipeline = Pipeline(b, copies, steps, steps, tiling.stages, lag=int(tiling.overlaps))
         pipeline.prime()
         sums = [unit.accumulator(layouts[0], layout) for layout in layouts[1:]]
         unit.multiply_all(sums, copies[0].tile, [copy.tile for copy in copies[1:]], pipeline)
         pipeline.drain()
         for row, column, runs in unit.results(sums, min(run_width(r.column.extent, 16) for r in kernel.ranges)):
-            store_products(b, kernel, batch, top + row, first + column, runs)
+            own_row = b.pin(top + row, kernel.row.extent) if unit.gives_only_live_rows else top + row
+            store_products(b, kernel, batch, own_row, first + column, runs)

@@ -40,6 +40,7 @@ def _in_order(b: KernelBuilder, kernel: Map) -> None:
             for run in b.loop(minimum(runs, (group + 1) * _SERIAL_RUNS), group * _SERIAL_RUNS):
                 b.write(_run_store(kernel, b.pin(run, runs), width), width, ONE)
         return
+    each = b.choose([each, 1, 2, 4], "runs a work-item: {}".format)
     for group in b.work_groups(ceil_divide(runs, size * each), size):
         pending = []
         for n in range(each):

@@ -78,6 +78,10 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _Shape:
             runs //= 2
         else:
             break
+    if is_alone:
+        splits = [n for n in (32, 64, 128) if n <= min(size, steps)]
+        others = [(n, own) for n in splits for own in (1, 2, 4, 8) if own <= room]
+        lanes, runs = b.choose([(lanes, runs), *others], "depth split {0[0]} ways, columns a team: {0[1]}".format)
     return _Shape(rows, runs, width, True, lanes, size // lanes)
 
 
@@ -153,7 +157,7 @@ def _dot(b: KernelBuilder, left: Val, right: Val, start: Val | float) -> Val:
 def _totals(b: KernelBuilder, shape: _Shape, sums: Registers, stride: int) -> Registers:
     """The team's sums, by right operand and element. They are a copy, which may be indexed at run time."""
     count = sums.shape[0] * shape.rows * shape.runs
-    flat, combined = Registers(sums.memory, (count,), sums.width), b.registers(count * shape.columns_a_run)
+    flat, combined = sums.flat, b.registers(count * shape.columns_a_run)
     for n in b.unrolled(count):
         parts = flat[n].split(1)
         for lane, part in enumerate([reduce(Val.__add__, parts)] if shape.along_depth else parts):

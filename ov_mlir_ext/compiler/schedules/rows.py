@@ -77,6 +77,9 @@ def _team_shape(b: KernelBuilder, kernel: RowReduction, reductions: list[Scalar]
     if lanes > b.target.exchange_width >= tiles_over(runs, _MOST_RUNS_IN_REGISTERS) and to_fill_device <= 32:
         lanes = b.target.exchange_width  # no barrier is needed then
     lanes = group_size_up_to(b, min(lanes, 1024 if runs > 256 * _MOST_RUNS_IN_REGISTERS else 256))
+    if not b.group_size:
+        others = (group_size_up_to(b, n) for n in (2 * lanes, max(lanes // 2, 1), 4 * lanes, max(lanes // 4, 1)))
+        lanes = b.choose([lanes, *(n for n in others if n <= max(runs, lanes))], "{} work-items a row".format)
     size = b.group_size or max(lanes, group_size_up_to(b, 128))
     return min(lanes, size), size, 1, widest
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import ClassVar
 
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, less, xor
@@ -39,6 +40,9 @@ class TileLayout:
 
     Reading 16 bytes from each of 8 lines must touch every bank once. So 16-bit tiles permute the 16-byte pieces of a
     line by its number, which keeps asynchronous copies dense, and f32 tiles are padded.
+
+    With a `spread` above 2, lines are reordered so that the pairs of results which one lane of four holds join up into
+    runs of that length.
     """
 
     dtype: DType
@@ -46,6 +50,8 @@ class TileLayout:
     depth: int
     transposed: bool = False
     piece_bytes: int = 16
+    spread: int = field(default=2, kw_only=True)
+    is_read_in_background: ClassVar[bool] = False
 
     @property
     def lines_at_once(self) -> int:
@@ -75,6 +81,13 @@ class TileLayout:
     @property
     def bytes(self) -> int:
         return self.dtype.bytes_for(self.elements)
+
+    def source_of(self, outer: Expr) -> Expr:
+        """The operand's line that is stored as this one."""
+        if self.spread == 2:
+            return outer
+        span = 4 * self.spread
+        return outer // span * span + outer % 8 // 2 * self.spread + outer % span // 8 * 2 + outer % 2
 
     def offset(self, line: Expr, position: Expr) -> Expr:
         if self.dtype.bits == 16:
@@ -154,7 +167,7 @@ class TileCopy:
 
     def _source(self, step: Expr, outer: Expr, depth: Expr) -> tuple[Scalar, Expr]:
         """The run at this place of the step's tile, and whether it lies inside the operand."""
-        operand = self.operand
+        operand, outer = self.operand, self.tile.layout.source_of(outer)
         place = [a + step * k + own for a, k, own in zip(self.origin, self.advance, (outer, depth), strict=True)]
         inside = less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
         place[0 if self.tile.layout.transposed else 1] += lane_of(self._width)
@@ -204,18 +217,29 @@ class Pipeline:
     """Brings in the tiles of later steps while a loop works on those of one step, for one barrier a step.
 
     Each step calls `arrive`, `start_ahead` and `finish_ahead`. There are `steps` of them, and `limit` at most.
+    A step's tiles may be read for `lag` more steps. The `late` copies bring theirs a step after the others.
     """
 
-    def __init__(self, b: KernelBuilder, copies: Sequence[TileCopy], steps: Expr, limit: Expr, stages: int) -> None:
-        self.b, self.copies, self.steps, self.limit, self.stages = b, copies, steps, limit, stages
-        self._is_async = any(copy.is_async for copy in copies)
+    def __init__(
+        self,
+        b: KernelBuilder,
+        copies: Sequence[TileCopy],
+        steps: Expr,
+        limit: Expr,
+        stages: int,
+        lag: int = 0,
+        late: Sequence[TileCopy] = (),
+    ) -> None:
+        self.b, self.steps, self.limit, self.stages, self.lag = b, steps, limit, stages, lag
+        self._by_delay, self._ahead = (copies, late), stages - 1 - lag
+        self._is_async = any(copy.is_async for copy in (*copies, *late))
 
     def prime(self, once: Sequence[TileCopy] = ()) -> None:
         """Loads the first stages, and with the very first, the tiles that are needed `once`."""
-        for early in range(self.stages - 1):
-            self._start(expr(early), expr(early), once if early == 0 else ())
-            self._finish(expr(early), expr(early))
-        if self.stages == 1:
+        for early in range(self._ahead):
+            self._start(expr(early), once if early == 0 else ())
+            self._finish(expr(early))
+        if not self._ahead:
             for copy in once:
                 copy.start(ZERO, ZERO, ONE)
 
@@ -223,41 +247,52 @@ class Pipeline:
         return self.b.pin(step % self.stages, self.stages)
 
     def arrive(self, step: Expr) -> None:
-        """Afterwards this step's tiles can be read, and those of the step before may be overwritten."""
-        if self.stages == 1:
+        """Afterwards this step's tiles can be read, and the oldest may be overwritten."""
+        if not self._ahead:
             self.b.barrier()
-            self._start(step, ZERO)
-            self._finish(step, ZERO)
+            self._start(step)
+            self._finish(step)
         if self._is_async:
-            self.b.primitive("await_copies", [expr(max(self.stages - 2, 0))])
+            self.b.primitive("await_copies", [expr(max(self._ahead - 1, 0))])
+        if self._by_delay[0][0].tile.layout.is_read_in_background and not getattr(self, "nofence", 0):
+            self.b.primitive("publish_tiles")
         self.b.barrier()
 
     def start_ahead(self, step: Expr) -> None:
-        if self.stages > 1:
-            self._start(step + self.stages - 1, self.stage(step + self.stages - 1))
+        if self._ahead:
+            self._start(step + self._ahead)
 
     def finish_ahead(self, step: Expr) -> None:
-        if self.stages > 1:
-            self._finish(step + self.stages - 1, self.stage(step + self.stages - 1))
+        if self._ahead:
+            self._finish(step + self._ahead)
 
     def drain(self) -> None:
         """Copies past the last step write zeros, which must land before the memory is used for anything else."""
         if self._is_async:
             self.b.primitive("await_copies", [ZERO])
 
-    def _start(self, step: Expr, stage: Expr, once: Sequence[TileCopy] = ()) -> None:
-        wanted, step = less(step, self.steps), self.b.pin(step, self.limit)
-        for copy in self.copies:
-            # A branch would keep the compiler from spreading asynchronous copies between the multiplications.
-            for _ in self.b.when(ONE if copy.is_async else wanted):
-                copy.start(step, stage, wanted if copy.is_async else ONE)
+    def _due(self, step: Expr) -> Iterator[tuple[Sequence[TileCopy], Expr, Expr]]:
+        """The copies that this step's stage gets, the step that they bring, and whether there is such a step."""
+        for delay, copies in enumerate(self._by_delay):
+            if copies and (step - delay).constant != -1:
+                yield copies, step - delay, less(step - delay, self.steps)
+
+    def _start(self, step: Expr, once: Sequence[TileCopy] = ()) -> None:
+        stage = self.stage(step)
+        for copies, due, wanted in self._due(step):
+            own = self.b.pin(due, self.limit)
+            for copy in copies:
+                # A branch would keep the compiler from spreading asynchronous copies between the multiplications.
+                for _ in self.b.when(ONE if copy.is_async else wanted):
+                    copy.start(own, stage, wanted if copy.is_async else ONE)
         for copy in once:
             copy.start(ZERO, ZERO, ONE)
         self._is_async |= any(copy.is_async for copy in once)
         if self._is_async:
             self.b.primitive("commit_copies")
 
-    def _finish(self, step: Expr, stage: Expr) -> None:
-        for _ in self.b.when(less(step, self.steps)):
-            for copy in self.copies:
-                copy.finish(stage)
+    def _finish(self, step: Expr) -> None:
+        for copies, _, wanted in self._due(step):
+            for _ in self.b.when(wanted):
+                for copy in copies:
+                    copy.finish(self.stage(step))

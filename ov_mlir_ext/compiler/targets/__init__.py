@@ -8,7 +8,7 @@ from functools import partial
 
 from ov_mlir_ext._errors import ConfigError
 from ov_mlir_ext._program import DeviceInfo
-from ov_mlir_ext.compiler.targets import generic, intel, nvidia
+from ov_mlir_ext.compiler.targets import generic, hopper, intel, nvidia
 from ov_mlir_ext.compiler.targets.description import Target, Tiling
 
 __all__ = ["TARGETS", "Target", "Tiling", "choose_target", "offline_target"]
@@ -26,6 +26,7 @@ class _Family:
 # A device gets the first that suits it.
 TARGETS = {
     "cpu": _Family(generic.cpu, lambda device: device.is_cpu, DeviceInfo(compute_units=8, is_cpu=True, vector_width=8)),
+    "hopper": _Family(hopper.hopper, hopper.is_hopper, DeviceInfo(48 * 1024, 1024, 132, nvidia_capability=(9, 0))),
     "nvidia": _Family(
         nvidia.nvidia, nvidia.has_tensor_cores, DeviceInfo(48 * 1024, 1024, 132, nvidia_capability=(9, 0))
     ),

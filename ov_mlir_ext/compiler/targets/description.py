@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 
@@ -15,6 +16,9 @@ class Tiling:
 
     Its workers (sub-groups on a matrix unit, else work-items) stand in a grid of `workers`. For attention, `columns`
     are the keys of one step. `speed` is the share of the best tiling's throughput, on a full device.
+
+    `slices` such grids share each step's depth out. A tiling that `overlaps` leaves a product running while the next
+    step begins. One that `is_direct` stores from its registers, and not by way of local memory.
     """
 
     rows: int
@@ -25,6 +29,26 @@ class Tiling:
     speed: float = 1.0
     largest_head: int = 256
     holds_query: bool = False
+    slices: int = 1
+    overlaps: bool = False
+    is_direct: bool = False
+    resident: int = 1  # work-groups at a time on a compute unit
+    exp: str = ""
+    unit: str | None = None  # in place of the target's matrix unit
+
+    def __str__(self) -> str:
+        flags = {
+            f"{self.slices} slices": self.slices > 1,
+            "query held": self.holds_query,
+            "overlapped": self.overlaps,
+            "direct": self.is_direct,
+            f"{self.resident} resident": self.resident > 1,
+            self.exp: self.exp,
+            f"{self.unit}": self.unit,
+        }
+        tile = "×".join(str(n) for n in (self.rows, self.columns, self.step) if n)
+        parts = [f"{tile} on {self.workers[0]}×{self.workers[1]}", f"{self.stages} stage{'s' * (self.stages > 1)}"]
+        return ", ".join([*parts, *(name for name, is_set in flags.items() if is_set)])
 
 
 @dataclass(frozen=True)
@@ -58,6 +82,9 @@ class Target:
     has_three_way_logic: bool = False
     fixed_sub_group: int | None = None  # the size that kernels must ask for, where a device has several
     weight_panels: tuple[str, int] | None = None  # weights are stored in panels this wide, along "depth" or "outer"
+    local_alignment: int = 128
+    more_primitives: Callable[[Collection[str]], str] | None = field(default=None, repr=False)  # by the names in use
+    needs_binary: bool = False  # its kernels can't be built from source alone, so the GPU plugin gets the fallback
     fallback: str | None = None  # the next target down, for one that must pass the self-check
 
     @property
@@ -65,11 +92,14 @@ class Target:
         """Whether a work-group is one work-item with wide vectors, and its "local memory" is on the stack."""
         return self.vector_width > 0
 
-    def prelude(self, with_primitives: bool) -> str:
+    def prelude(self, primitives: Collection[str]) -> str:
         size = f"#define MLIR_SUB_GROUP {self.fixed_sub_group}\n" if self.fixed_sub_group else ""
-        return _read("common.cl") + (size + "".join(map(_read, self.primitives)) if with_primitives else "")
+        more = self.more_primitives(primitives) if self.more_primitives else ""
+        return read_source("common.cl") + (
+            "".join([size, *map(read_source, self.primitives), more]) if primitives else ""
+        )
 
 
 @cache
-def _read(name: str) -> str:
+def read_source(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -10,12 +10,17 @@ from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
 from ov_mlir_ext.compiler.schedules.units.scalar import ScalarUnit
 from ov_mlir_ext.compiler.schedules.units.tensor_cores import TensorCores
 from ov_mlir_ext.compiler.schedules.units.vectors import VectorUnit
+from ov_mlir_ext.compiler.schedules.units.warp_groups import WarpGroups
 from ov_mlir_ext.compiler.schedules.units.xmx import Xmx
 from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
 
 __all__ = ["Accumulator", "Unit", "make_unit", "tilings_for"]
 
-MATRIX_UNITS: dict[str | None, Callable[[Builder, DType, Tiling], Unit]] = {"mma.sync": TensorCores, "xmx": Xmx}
+MATRIX_UNITS: dict[str | None, Callable[[Builder, DType, Tiling], Unit]] = {
+    "mma.sync": TensorCores,
+    "wgmma": WarpGroups,
+    "xmx": Xmx,
+}
 
 
 def tilings_for(target: Target, dtype: DType) -> Tilings:
@@ -24,5 +29,5 @@ def tilings_for(target: Target, dtype: DType) -> Tilings:
 
 def make_unit(b: Builder, dtype: DType, tiling: Tiling) -> Unit:
     if dtype is not DType.F32:
-        return MATRIX_UNITS[b.target.matrix_unit](b, dtype, tiling)
+        return MATRIX_UNITS[tiling.unit or b.target.matrix_unit](b, dtype, tiling)
     return VectorUnit(b, dtype, tiling) if b.target.is_serial else ScalarUnit(b, dtype, tiling)

@@ -70,8 +70,11 @@ class Unit(ABC):
     least_columns = 1  # of a worker
 
     def __init__(self, b: Builder, dtype: DType, tiling: Tiling) -> None:
-        self.b, self.dtype, self.workers = b, dtype, tiling.workers
+        self.b, self.dtype, self.tiling, self.workers = b, dtype, tiling, tiling.workers
         self.live_rows: Expr | None = None  # how many of the tile's rows exist; a unit may skip the others
+
+    def begin(self) -> None:  # noqa: B027
+        """Called once a work-group has its tile."""
 
     def layout(self, outer: int, depth: int, lies_along_outer: bool, is_right: bool) -> TileLayout:
         return TileLayout(self.dtype, outer, depth, lies_along_outer)
@@ -121,6 +124,26 @@ class Unit(ABC):
             for into, right in zip(sums, rights, strict=True):
                 self.multiply(into, left.at_stage(stage), right.at_stage(stage))
             pipeline.finish_ahead(step)
+
+    @property
+    def gives_only_live_rows(self) -> bool:
+        """From `results`, which may then give a row more than once."""
+        return False
+
+    def product(self, shape: TileLayout, left: Tile | Registers, right: Tile) -> Accumulator:
+        """`shape` is the left operand's."""
+        sums = self.accumulator(shape, right.layout)
+        self.multiply(sums, left, right)
+        return sums
+
+    def settle(self, *registers: Registers | Tile) -> None:  # noqa: B027
+        """For a unit that multiplies in the background: these are written before whatever follows."""
+
+    def wait_for(self, sums: Accumulator, later: int = 0, after: Registers | None = None) -> None:  # noqa: B027
+        """For the same: a product is done, though `later` ones may still run.
+
+        The work that leads to the values `after`, none of them negative, is done during the wait.
+        """
 
     def result_bytes(self, rows: int, columns: int) -> int:
         return 0

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import ZERO, Expr, expr, less
+from ov_mlir_ext._symbolic import ZERO, Expr, expr, less, minimum
 from ov_mlir_ext.compiler.schedules.builder import Registers, Val
 from ov_mlir_ext.compiler.schedules.exchange import combine_across
 from ov_mlir_ext.compiler.schedules.sizing import round_up, tiles_over
@@ -17,30 +19,52 @@ class TensorCores(Unit):
     """Sub-groups of 32 multiply 16x16 by 16x8. targets/nvidia_twin.cl has the lane layouts."""
 
     least_columns = 16
+    _warps = 1  # in a worker
+    _layout = TileLayout
 
     @property
     def group_size(self) -> int:
-        return 32 * self.workers[0] * self.workers[1]
+        return 32 * self._warps * self.workers[0] * self.workers[1] * self.tiling.slices
 
     def padded(self, depth: int, columns: int) -> tuple[int, int]:
         return round_up(depth, 16), round_up(columns, 16)
 
+    def layout(self, outer: int, depth: int, lies_along_outer: bool, is_right: bool) -> TileLayout:
+        """A lane that stores directly should have 16 bytes in a row."""
+        wanted = 8 if self.b.output.dtype.bits <= 16 else 4
+        spread = math.gcd(wanted, outer // self.workers[1] // 4) if self.tiling.is_direct and is_right else 2
+        return self._layout(self.dtype, outer, depth, lies_along_outer, spread=spread)
+
+    @property
+    def _slice(self) -> Expr:
+        return self.b.thread // (self.group_size // self.tiling.slices)
+
     def _corner(self, rows: int, columns: int) -> tuple[Expr, Expr]:
-        worker = self.b.thread // 32
-        return worker // self.workers[1] * (rows // self.workers[0]), worker % self.workers[1] * (
-            columns // self.workers[1]
+        """Of this warp's first block of 16 rows."""
+        (down, across), warp = self.workers, self.b.thread // 32
+        worker = warp // self._warps % (down * across)
+        return worker // across * (rows // down) + warp % self._warps * 16, worker % across * (columns // across)
+
+    def _blocks(self, outer: int, side: int) -> tuple[int, int]:
+        """How many blocks of 16 a warp has along the left or the right side, and how far apart they are."""
+        distance = 16 if side else 16 * self._warps
+        return outer // self.workers[side] // distance, distance
+
+    def _uninitialised(self, left: TileLayout, right: TileLayout) -> Accumulator:
+        lane, (top, first) = self.b.thread % 32, self._corner(left.outer, right.outer)
+        (blocks, distance), run = self._blocks(left.outer, 0), right.spread
+        return Accumulator(
+            self.b.registers(2 * blocks, right.outer // self.workers[1] // 4),
+            (left.outer, right.outer),
+            row=lambda r: top + r // 2 * distance + r % 2 * 8 + lane // 4,
+            column=lambda c: first + c // run * 4 * run + lane % 4 * run + c % run,
+            run=run,
         )
 
     def accumulator(self, left: TileLayout, right: TileLayout) -> Accumulator:
-        lane, (top, first) = self.b.thread % 32, self._corner(left.outer, right.outer)
-        values = self.b.registers(left.outer // self.workers[0] // 8, right.outer // self.workers[1] // 4).fill(0)
-        return Accumulator(
-            values,
-            (left.outer, right.outer),
-            row=lambda r: top + r * 8 + lane // 4,
-            column=lambda c: first + c // 2 * 8 + lane % 4 * 2 + c % 2,
-            run=2,
-        )
+        sums = self._uninitialised(left, right)
+        sums.values.fill(0)
+        return sums
 
     def _fragments(self, tile: Tile, outer: Expr, depth: Expr, is_left: bool) -> Val:
         """A 16x16 block as four 8x8 matrices: one left fragment, or two right ones."""
@@ -55,13 +79,15 @@ class TensorCores(Unit):
         return fragments
 
     def _registers(self, tile: Tile, side: int, steps: int) -> Registers:
-        return self.b.registers(tile.layout.outer // self.workers[side] // 16, steps, dtype=DType.I32, width=4)
+        return self.b.registers(self._blocks(tile.layout.outer, side)[0], steps, dtype=DType.I32, width=4)
 
     def _load(self, held: Registers, slot: Expr | int, tile: Tile, k: Expr | int, side: int) -> None:
-        """This worker's fragments at the `k`th 16 of the tile's depth."""
+        """This worker's fragments at the `k`th 16 of its slice of the tile's depth."""
         start = self._corner(tile.layout.outer, tile.layout.outer)[side]
-        for n in self.b.unrolled(held.shape[0]):
-            held[n, slot] = self._fragments(tile, start + n * 16, expr(k) * 16, is_left=side == 0)
+        depth = self._slice * (tile.layout.depth // self.tiling.slices) + k * 16
+        count, distance = self._blocks(tile.layout.outer, side)
+        for n in self.b.unrolled(count):
+            held[n, slot] = self._fragments(tile, start + n * distance, depth, is_left=side == 0)
 
     def hold(self, left: Tile) -> Registers:
         held = self._registers(left, 0, left.layout.depth // 16)
@@ -91,7 +117,7 @@ class TensorCores(Unit):
 
     def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
         """Fragments are loaded one multiplication ahead, across the barrier too, so the tensor cores never wait."""
-        b, depth, tiles = self.b, left.layout.depth // 16, [left, *rights]
+        b, depth, tiles = self.b, left.layout.depth // 16 // self.tiling.slices, [left, *rights]
         assert depth % 2 == 0
         assert pipeline.stages > 1
         held = [self._registers(tile, min(n, 1), 2) for n, tile in enumerate(tiles)]
@@ -133,23 +159,36 @@ class TensorCores(Unit):
     def combine_rows(self, values: Registers, combiner: str) -> None:
         combine_across(self.b, values, combiner, lanes=4)
 
+    @property
+    def gives_only_live_rows(self) -> bool:
+        return not self.tiling.is_direct
+
     def result_bytes(self, rows: int, columns: int) -> int:
-        return rows * (columns + 8) * 4
+        return 0 if self.tiling.is_direct else rows * (columns + 8) * 4 * self.tiling.slices
 
     def results(self, sums: Sequence[Accumulator], widest: int) -> Iterator[tuple[Expr, Expr, list[Val]]]:
-        """A lane holds only pairs, so the tile goes through local memory to be stored in whole lines."""
-        b, (rows, columns), width = self.b, sums[0].shape, min(widest, 4)
+        return super().results(sums, widest) if self.tiling.is_direct else self._through_local(sums, min(widest, 4))
+
+    def _through_local(self, sums: Sequence[Accumulator], width: int) -> Iterator[tuple[Expr, Expr, list[Val]]]:
+        """This joins the lanes' pairs into whole lines, and adds the slices up.
+
+        Rows past the end repeat the last one. A branch there would keep the epilogue's loads from being issued together.
+        """
+        b, (rows, columns), slices = self.b, sums[0].shape, self.tiling.slices
         b.reuse_local()
         pitch = columns + 8
-        boards = [b.local(DType.F32, rows * pitch) for _ in sums]
+        boards = [b.local(DType.F32, slices * rows * pitch) for _ in sums]
         for board, values in zip(boards, sums, strict=True):
             for r in values.rows():
                 for c in values.columns(2):
-                    board.store(values.row(r) * pitch + values.column(c), values.read(r, c, 2))
+                    board.store((self._slice * rows + values.row(r)) * pitch + values.column(c), values.read(r, c, 2))
         b.barrier()
         in_a_row = columns // width
-        for n in b.loop(tiles_over(rows * in_a_row, b.group_size), unroll=4):
+        assert self.live_rows is not None
+        for n in b.loop(tiles_over(rows * in_a_row, b.group_size), unroll=8):
             piece = n * b.group_size + b.thread
             for _ in b.when(less(piece, rows * in_a_row)):
                 row, column = piece // in_a_row, piece % in_a_row * width
-                yield row, column, [board.load(row * pitch + column, width) for board in boards]
+                row = b.pin(minimum(row, self.live_rows - 1), rows) if less(self.live_rows, rows) is not ZERO else row
+                places = [(part * rows + row) * pitch + column for part in range(slices)]
+                yield row, column, [reduce(Val.__add__, (own.load(p, width) for p in places)) for own in boards]

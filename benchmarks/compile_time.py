@@ -1,0 +1,80 @@
+"""Compile time for the GPU plugin, beside the stock plugin's, and how it grows with depth. Needs an NVIDIA card."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+
+import ov_mlir_ext
+
+DEPTHS = (4, 40)
+
+
+def compile_once(path: str, side: str) -> None:
+    """Prints the seconds until a model can run, and the megabytes by which that raised the peak of memory."""
+    core = ov_mlir_ext.Core()
+    model, data = core.read_model(path), np.load(Path(path).with_suffix(".npz"))
+    core.get_default_context("GPU")
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    if side == "evaluate":
+        converted, results = ov_mlir_ext.transform(model, "*", "f16"), ov.TensorVector([ov.Tensor(ov.Type.f32, [0])])
+        converted.evaluate(results, [ov.Tensor(data["input"])])
+    else:
+        compiled = core.compile_model(model, "GPU", {"GPU_ENABLE_MLIR": side == "ours", "MLIR_PATTERNS": "*"})
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    result = results[0].data if side == "evaluate" else compiled(data["input"])[0]
+    if not np.linalg.norm(result - data["output"]) <= 1e-2 * np.linalg.norm(data["output"]):
+        raise SystemExit(f"{side}: wrong result")
+    print(json.dumps([seconds, (peak - before) / 1024]))
+
+
+def save_bert(path: Path, layers: int) -> Path:
+    import torch
+    from networks import bert_base, converted
+
+    network, inputs = bert_base(layers)
+    model, expected = converted(network.eval(), inputs)
+    ov.save_model(model, path, compress_to_fp16=False)
+    np.savez(path.with_suffix(".npz"), input=inputs[0].numpy(), output=expected.to(torch.float).cpu().numpy())
+    return path
+
+
+def in_a_child(path: Path, side: str, caches: Path) -> list[float]:
+    """Both caches are in `caches`, and so are cold the first time that it is given."""
+    folders = {"OV_MLIR_CACHE_DIR": str(caches), "CUDA_CACHE_PATH": str(caches / "driver"), "CUDA_CACHE_DISABLE": "0"}
+    command = [sys.executable, __file__, path, side]
+    return json.loads(subprocess.run(command, env=os.environ | folders, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def main() -> None:
+    from harness import print_table
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, rows = Path(name), []
+        path = save_bert(folder / "base.xml", 12)
+        times = {
+            side: [in_a_child(path, side, folder / side)[0] for _ in range(2)] for side in ("stock", "ours", "evaluate")
+        }
+        for n, state in enumerate(("cold", "warm")):
+            stock, ours, direct = (own[n] for own in times.values())
+            rows.append([state, f"{stock:.1f}", f"{ours:.1f} ({ours / stock:.2f}×)", f"{direct:.1f}"])
+        print_table(["BERT-base, seconds", "stock plugin", "ours in the plugin", "ours, to a first `evaluate`"], rows)
+        few, many = (in_a_child(save_bert(folder / f"{n}.xml", n), "ours", folder / str(n)) for n in DEPTHS)
+        rows = [
+            [what, f"{a:.{digits}f}", f"{b:.{digits}f}", f"{b / a:.1f}×"]
+            for what, digits, a, b in zip(("seconds", "peak memory, MB"), (1, 0), few, many, strict=True)
+        ]
+        print_table(["cold, in the plugin", *(f"{n} layers" for n in DEPTHS), "ratio"], rows)
+
+
+if __name__ == "__main__":
+    compile_once(*sys.argv[1:]) if sys.argv[1:] else main()

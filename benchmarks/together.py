@@ -1,0 +1,41 @@
+"""Prepares several measurements at once, each in a process of its own, and then times them one at a time."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def _serve(prepare: Callable[[Any], Callable[[], Any]], case: Any, pipe: Connection) -> None:
+    measure = prepare(case)
+    pipe.send("ready")
+    pipe.recv()
+    pipe.send(measure())
+
+
+def measure_in_turn(prepare: Callable[[Any], Callable[[], T]], cases: Sequence[Any]) -> list[T]:
+    """`prepare` does the compiling, and returns what does the timing."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    try:
+        for case in cases:
+            ours, theirs = context.Pipe()
+            processes.append(context.Process(target=_serve, args=(prepare, case, theirs)))
+            processes[-1].start()
+            theirs.close()
+            pipes.append(ours)
+        for pipe in pipes:
+            pipe.recv()
+        results = []
+        for pipe, process in zip(pipes, processes, strict=True):
+            pipe.send("go")
+            results.append(pipe.recv())
+            process.kill()
+            process.join()
+        return results
+    finally:
+        for process in processes:
+            process.kill()

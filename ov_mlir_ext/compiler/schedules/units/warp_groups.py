@@ -1,0 +1,133 @@
+"""Hopper's wgmma."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._symbolic import ZERO, Expr, expr
+from ov_mlir_ext.compiler.schedules.builder import Registers, Val
+from ov_mlir_ext.compiler.schedules.tiles import Pipeline, Tile, TileLayout
+from ov_mlir_ext.compiler.schedules.units.base import Accumulator
+from ov_mlir_ext.compiler.schedules.units.tensor_cores import TensorCores
+
+_SWIZZLE_MODES = {64: 1, 32: 2, 16: 3}  # by the elements in a block
+
+
+@dataclass(frozen=True)
+class BlockedLayout(TileLayout):
+    """The hardware's swizzle spans at most 128 bytes, so longer lines are cut into blocks that lie in a row."""
+
+    is_read_in_background = True
+
+    @property
+    def block(self) -> int:
+        return math.gcd(self.length, 64)
+
+    def offset(self, line: Expr, position: Expr) -> Expr:
+        inside = TileLayout(self.dtype, self.lines, self.block).offset(line, position % self.block)
+        return position // self.block * self.lines * self.block + inside
+
+
+class WarpGroups(TensorCores):
+    """Four sub-groups multiply 64x16 by 16xN in the background, straight from local memory.
+
+    Their registers are laid out as for mma.sync. targets/hopper_twin.cl has the rest.
+    """
+
+    least_columns = 32
+    _warps = 4
+    _layout = BlockedLayout
+
+    def begin(self) -> None:
+        assert self.workers[1] == 1
+        b = self.b
+        b.primitive("keep_resident", [expr(self.tiling.resident)])
+        uniform = b.primitive("same_in_warp", [b.thread // 128], DType.INDEX)
+        self._worker = b.pin(uniform, self.workers[0])
+
+    def _describe(self, tile: Tile, outer: Expr, depth: Expr) -> tuple[Val, Expr]:
+        """The matrix that starts there, and whether it is transposed."""
+        layout = tile.layout
+        assert isinstance(layout, BlockedLayout)
+        line, position = (depth, outer) if layout.transposed else (outer, depth)
+        block, between_blocks = layout.block, layout.lines * layout.block
+        start = tile.stage * layout.elements + position // block * between_blocks + line * block + position % block
+        fields = [between_blocks // 8 << 16, (_SWIZZLE_MODES[block] << 30 | block)]
+        words = [self.b.number((field + 2**31) % 2**32 - 2**31, DType.I32) for field in fields]
+        return self.b.primitive("describe", [tile.memory, start // 8, *words], DType.I64), expr(int(layout.transposed))
+
+    def _pin(self, registers: Registers) -> None:
+        name = "pin_sums" if registers.width == 1 else "pin_fragments"
+        self.b.primitive(name, [registers, expr(math.prod(registers.shape))])
+
+    def _issue(
+        self, into: Accumulator, left: Tile | Registers, right: Tile, adds: bool, part: slice = slice(None)
+    ) -> None:
+        (rows, columns), sums = into.shape, into.values
+        for k in range(right.layout.depth // 16)[part]:
+            for m in range(sums.shape[0] // 2):
+                if isinstance(left, Tile):
+                    top = self._worker * (rows // self.workers[0]) + m * 64
+                    form, operand = "described", self._describe(left, top, expr(k * 16))
+                else:
+                    form, operand = "held", (left[m, k], ZERO)
+                place = (sums, expr(m * columns // 2), expr(int(adds or k > 0)))
+                name = f"product_{self.dtype.value}_{columns}_{form}"
+                self.b.primitive(name, [*place, *operand, *self._describe(right, ZERO, expr(k * 16))])
+
+    def _batch(self, sums: Sequence[Accumulator], left: Tile | Registers, rights: Sequence[Tile], adds: bool) -> None:
+        self.b.primitive("begin_products")
+        for into, right in zip(sums, rights, strict=True):
+            self._issue(into, left, right, adds)
+        self.b.primitive("commit_products")
+
+    def hold(self, left: Tile) -> Tile:
+        """The assembler of CUDA 13.0 may overwrite fragments that a loop multiplies by again."""
+        return left
+
+    def product(self, shape: TileLayout, left: Tile | Registers, right: Tile) -> Accumulator:
+        sums = self._uninitialised(shape, right.layout)
+        self._batch([sums], left, [right], adds=False)
+        return sums
+
+    def multiply(self, into: Accumulator, left: Tile | Registers, right: Tile) -> None:
+        self._batch([into], left, [right], adds=True)
+
+    def settle(self, *registers: Registers | Tile) -> None:
+        for own in registers:
+            if isinstance(own, Registers):
+                self._pin(own)
+
+    def wait_for(self, sums: Accumulator, later: int = 0, after: Registers | None = None) -> None:
+        if after:
+            self.b.primitive("compute_first", [reduce(Val.__add__, (after[n] for n in range(*after.shape)))])
+        self.b.primitive("await_products", [expr(later)])
+        self._pin(sums.values)
+
+    def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
+        pipeline.nofence = self.tiling.exp[0] == "F"
+        self.settle(*(own.values for own in sums))
+        for step in self.b.loop(pipeline.steps, unroll=1):
+            pipeline.arrive(step)
+            stage = pipeline.stage(step)
+            early = int(self.tiling.exp[1])
+            if not early:
+                pipeline.start_ahead(step)
+            self.b.primitive("begin_products")
+            for into, right in zip(sums, rights, strict=True):
+                self._issue(into, left.at_stage(stage), right.at_stage(stage), True, slice(early))
+            if 0 < early < 4:
+                pipeline.start_ahead(step)
+            for into, right in zip(sums, rights, strict=True):
+                self._issue(into, left.at_stage(stage), right.at_stage(stage), True, slice(early, None))
+            self.b.primitive("commit_products")
+            if early == 4:
+                pipeline.start_ahead(step)
+            self.b.primitive("await_products", [expr(pipeline.lag)])
+            pipeline.finish_ahead(step)
+        for own in sums:
+            self.wait_for(own)

@@ -1,0 +1,99 @@
+"""NVIDIA's compute capability 9.0. Its kernels are built by way of a binary, so the GPU plugin can't take them."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Collection
+from functools import partial
+
+from ov_mlir_ext._program import DeviceInfo
+from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings, read_source
+from ov_mlir_ext.compiler.targets.nvidia import nvidia
+
+_wide = partial(Tiling, unit="wgmma")
+_ATTENTION = (
+    _wide(128, 128, (2, 1), largest_head=64, resident=2),
+    _wide(128, 64, (2, 1), largest_head=128, resident=2),
+    _wide(128, 64, (2, 1), largest_head=96, resident=2, overlaps=True),
+    _wide(64, 128, (1, 1), largest_head=128, overlaps=True),
+    _wide(64, 64, (1, 1), overlaps=True),
+    _wide(128, 64, (2, 1), overlaps=True),
+    _wide(128, 64, (2, 1)),
+    _wide(128, 128, (2, 1), largest_head=128, overlaps=True),
+)
+_CONTRACTION = tuple(
+    _wide(
+        rows,
+        columns,
+        workers,
+        step=64,
+        stages=stages,
+        resident=resident,
+        overlaps=overlaps,
+        is_direct=exp == "F2D",
+        exp=exp,
+    )
+    for rows, columns, workers, stages, resident, overlaps in [
+        (128, 256, (2, 1), 4, 1, True),
+        (192, 192, (3, 1), 4, 1, True),
+        (128, 192, (2, 1), 5, 1, True),
+        (128, 128, (2, 1), 3, 2, False),
+        (128, 128, (2, 1), 6, 1, True),
+        (128, 96, (2, 1), 4, 2, True),
+        (64, 64, (1, 1), 6, 2, True),
+    ]
+    for exp in ("f4", "f0", "f1", "F4", "F0", "F2", "F2D")
+)
+
+
+def hopper(device: DeviceInfo) -> Target:
+    """The narrower instruction of `nvidia` is still there for small tiles."""
+    base, is_real = nvidia(device), is_hopper(device)
+    own = base.matrix_tilings
+    return dataclasses.replace(
+        base,
+        name="hopper",
+        more_primitives=partial(_primitives, is_real),
+        matrix_tilings=Tilings(_ATTENTION + own.attention, _CONTRACTION + own.contraction, own.decoding),
+        local_alignment=1024,
+        needs_binary=True,
+        fallback="nvidia",
+    )
+
+
+def is_hopper(device: DeviceInfo) -> bool:
+    return device.nvidia_capability == (9, 0)
+
+
+def _primitives(is_real: bool, names: Collection[str]) -> str:
+    products = [found for found in map(_PRODUCT.fullmatch, sorted(names)) if found]
+    if not products:
+        return ""
+    defined = (_HEAD.format(found[0]) + (_product if is_real else _twin_product)(found) + "\n" for found in products)
+    return read_source("hopper.cl" if is_real else "hopper_twin.cl") + "".join(defined)
+
+
+_PRODUCT = re.compile(r"product_(f16|bf16)_(\d+)_(held|described)")
+_HEAD = "#define mlir_{}(sums, at, adds, left, left_transposed, right, right_transposed) "
+
+
+def _product(found: re.Match[str]) -> str:
+    """The instruction names each register of the sums, so no one macro serves all widths."""
+    type_, columns, is_held = found[1], int(found[2]), found[3] == "held"
+    count = columns // 2
+    sums = ", ".join(f'"+f"(sums[at + {n // 2 % 2 * columns // 4 + n // 4 * 2 + n % 2}])' for n in range(count))
+    left = [f'"r"(left.{lane})' for lane in "xyzw"] if is_held else ['"l"(left)']
+    flags = ["adds", "1", "1", *["left_transposed"] * (not is_held), "right_transposed"]
+    inputs = [*left, '"l"(right)', *(f'"n"((int)({flag}))' for flag in flags)]
+    places = [f"%{n}" for n in range(count + len(inputs))]
+    if is_held:
+        places[count : count + 4] = ["{" + ", ".join(places[count : count + 4]) + "}"]
+    text = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{type_}.{type_}"
+    text += f" {{{', '.join(places[:count])}}}, {', '.join(places[count:])};"
+    return f'__asm__ volatile(MLIR_SM90A "{text}" : {sums} : {", ".join(inputs)})'
+
+
+def _twin_product(found: re.Match[str]) -> str:
+    form = f"{int(found[1] == 'bf16')}, {found[2]}, sums + at, adds, {'left, 0' if found[3] == 'held' else '0, left'}"
+    return f"mlir_twin_product(mlir_board, local_memory, {form}, left_transposed, right, right_transposed)"

@@ -1,0 +1,87 @@
+"""Builds several programs at once. NVIDIA's driver takes turns within a process, so there each thread has a helper."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import pyopencl as cl
+
+T = TypeVar("T")
+R = TypeVar("R")
+_FEWEST_WORTH_HELPERS = 3  # starting one takes about as long as a build
+_MOST_HELPERS = 12
+_BYTES_A_HELPER = 4 * 2**30  # of the card's memory, which leaves most of it: a context takes up to 0.5 GB
+_thread = threading.local()
+
+
+class _Helper:
+    """It starts with the first request."""
+
+    def __init__(self, device: cl.Device) -> None:
+        self._device = device
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def build(self, given: str | bytes, options: str) -> bytes:
+        messages: list[object] = [(given, options)]
+        try:
+            if self._process is None:
+                platform, pipe = self._device.platform, subprocess.PIPE
+                messages.insert(0, ([*map(str, sys.path)], platform.name, platform.get_devices().index(self._device)))
+                command = [sys.executable, "-P", str(Path(__file__).with_name("build_helper.py"))]
+                self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            assert self._process.stdin
+            assert self._process.stdout
+            self._process.stdin.write(b"".join(map(pickle.dumps, messages)))
+            self._process.stdin.flush()
+            return bytes(pickle.load(self._process.stdout))
+        except Exception:  # unpickling may raise anything, and the caller can build by itself
+            self.stop()
+            return b""
+
+    def stop(self) -> None:
+        if process := self._process:
+            process.kill()
+            threading.Thread(target=_reap, args=(process,), daemon=True).start()  # the driver lets go slowly
+
+
+def _reap(process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError), process:
+        pass
+
+
+def built_by_helper(given: str | bytes, options: str) -> bytes:
+    """The binary of a source or of another binary. It is empty if this thread has no helper, or on any failure."""
+    helper: _Helper | None = getattr(_thread, "helper", None)
+    return helper.build(given, options) if helper else b""
+
+
+def in_parallel(device: cl.Device, build: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    threads, helpers = os.cpu_count() or 1, list[_Helper]()
+    most = min(threads, len(items), _MOST_HELPERS, device.global_mem_size // _BYTES_A_HELPER)
+    has_helpers = "cl_nv_device_attribute_query" in device.extensions and most >= _FEWEST_WORTH_HELPERS
+
+    def give_helper() -> None:
+        if has_helpers:
+            _thread.helper = _Helper(device)
+            helpers.append(_thread.helper)
+
+    try:
+        with (
+            warnings.catch_warnings(),
+            ThreadPoolExecutor(most if has_helpers else threads, initializer=give_helper) as pool,
+        ):
+            warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
+            return list(pool.map(build, items))
+    finally:
+        for helper in helpers:
+            helper.stop()

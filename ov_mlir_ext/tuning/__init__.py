@@ -1,0 +1,1 @@
+"""Measures on the user's device what the cost model only estimates."""

@@ -1,0 +1,147 @@
+"""Shares a time budget out among a model's kernels, and tries their variants, the likeliest first."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._program import Launch, Program
+from ov_mlir_ext._shapes import SizeValues
+from ov_mlir_ext._stored import StoredFunction
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.pipeline import compile_with_variants
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.tuning import records
+from ov_mlir_ext.tuning.trial import Trial, with_profiling
+
+Shapes = tuple[tuple[int, ...], ...]
+_MOST_BUILT_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Call:
+    """An op, and the input shapes to tune it at."""
+
+    function: StoredFunction
+    options: Options
+    shapes: Shapes
+
+    @property
+    def values(self) -> SizeValues:
+        return self.function.interface.bind(self.shapes)
+
+    def tunable(self, program: Program) -> list[Launch]:
+        values = self.values
+        return [launch for launch in program.launches if len(launch.kernel.variants) > 1 and values(launch.groups)]
+
+
+@dataclass(frozen=True)
+class TunedKernel:
+    kind: str
+    node: str
+    calls: int
+    default: str
+    default_ms: float
+    best: str
+    best_ms: float
+    candidates: int
+    tried: int
+    rejected: int
+    has_changed: bool
+
+
+@dataclass
+class _Subject:
+    program: Program
+    launch: Launch
+    variant: Callable[[int], Launch]
+    values: SizeValues
+    node: str
+    calls: int = 0
+    milliseconds: float = 0.0
+    ratios: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def untried(self) -> list[int]:
+        return [n for n in range(1, len(self.launch.kernel.variants)) if n not in self.ratios]
+
+    @property
+    def weight(self) -> float:
+        return self.calls * self.milliseconds * bool(self.untried)
+
+
+def _subjects(calls: Iterable[Call]) -> list[_Subject]:
+    found: dict[str, _Subject] = {}
+    compiled = {}
+    for call in calls:
+        key = (call.function.text, call.options)
+        if key not in compiled:
+            compiled[key] = compile_with_variants(*key)
+        (program, variants), values = compiled[key], call.values
+        for launch in call.tunable(program):
+            node = "".join(call.function.nodes_of(launch)[-1:])
+            found.setdefault(launch.kernel.digest, _Subject(program, launch, variants[launch], values, node)).calls += 1
+    return list(found.values())
+
+
+def all_are_tuned(device: Device, calls: Iterable[Call]) -> bool:
+    """Quick, since it reads only the caches."""
+    kernels = {launch.kernel for call in calls for launch in call.tunable(call.function.compile_with(call.options))}
+    return all(len(records.ratios_of(device, kernel)) >= len(kernel.variants) - 1 for kernel in kernels)
+
+
+def tune_kernels(
+    device: Device, calls: Sequence[Call], deadline: float, advance: Callable[[], None], afresh: bool = False
+) -> list[TunedKernel]:
+    """Goes on from what earlier runs stored. The kernels that take the most time get the most of it."""
+    device, subjects = with_profiling(device), _subjects(calls)
+    device.try_to_build((subject.launch.kernel for subject in subjects), wide_index=False)
+    for own in subjects:
+        own.ratios = {} if afresh else dict(records.ratios_of(device, own.launch.kernel))
+        own.milliseconds = Trial(device, own.program, own.launch, own.values).milliseconds(own.launch)
+        advance()
+    subjects.sort(key=lambda own: -own.calls * own.milliseconds)
+    before = [records.winner(records.ratios_of(device, own.launch.kernel)) for own in subjects]
+    while time.monotonic() < deadline and (waiting := [own for own in subjects if own.untried]):
+        for n, own in enumerate(waiting):
+            share = own.weight / (sum(later.weight for later in waiting[n:]) or 1)
+            if (left := deadline - time.monotonic()) > 0:
+                _try_variants(device, own, time.monotonic() + left * share, advance)
+    return [_outcome(*pair) for pair in zip(subjects, before, strict=True)]
+
+
+def _try_variants(device: Device, own: _Subject, deadline: float, advance: Callable[[], None]) -> None:
+    """One batch at least."""
+    trial, kernel = Trial(device, own.program, own.launch, own.values), own.launch.kernel
+    while batch := {n: own.variant(n) for n in own.untried[: min(os.cpu_count() or 1, _MOST_BUILT_AT_ONCE)]}:
+        trial.prebuild(batch.values())
+        for n, launch in batch.items():
+            own.ratios[n], rejection = trial.ratio(launch)
+            if rejection:
+                settings.log.warning(
+                    "%s at %r is rejected as %s: %s", kernel.kind, own.node, kernel.variants[n], rejection
+                )
+        records.keep_ratios(device, kernel, own.ratios)
+        advance()
+        if time.monotonic() >= deadline:
+            return
+
+
+def _outcome(own: _Subject, before: int) -> TunedKernel:
+    names, best = own.launch.kernel.variants, records.winner(own.ratios)
+    return TunedKernel(
+        own.launch.kernel.kind,
+        own.node,
+        own.calls,
+        default=names[0],
+        default_ms=own.milliseconds,
+        best=names[best],
+        best_ms=own.milliseconds * own.ratios.get(best, 1),
+        candidates=len(names),
+        tried=len(own.ratios) + 1,
+        rejected=sum(ratio == float("inf") for ratio in own.ratios.values()),
+        has_changed=best != before,
+    )

@@ -1,0 +1,92 @@
+"""Tunes a model: first its kernels, and then which partitions are worth taking from the plugin."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import openvino as ov
+
+from ov_mlir_ext import _properties as properties
+from ov_mlir_ext._errors import ConfigError
+from ov_mlir_ext._evaluate import hosted_options
+from ov_mlir_ext._matching import read_patterns
+from ov_mlir_ext._op import MLIROp, mlir_ops
+from ov_mlir_ext._ports import static_shape
+from ov_mlir_ext._properties import Config, is_gpu
+from ov_mlir_ext._sample_inputs import array_of, sample_inputs
+from ov_mlir_ext._self_check import target_for
+from ov_mlir_ext._transform import rewrite
+from ov_mlir_ext.gpu_plugin.lower import Lowering
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.tuning import records
+from ov_mlir_ext.tuning.kernels import Call, Shapes, TunedKernel, all_are_tuned, tune_kernels
+from ov_mlir_ext.tuning.partitions import Contest, TimedPartition, time_partitions
+
+DEFAULT_SECONDS = 120
+_SHARE_FOR_KERNELS = 0.6
+_PASSED_ON = ("INFERENCE_PRECISION_HINT", "EXECUTION_MODE_HINT", "MLIR_PATTERNS", "MLIR_DEVICE", "CONFIG_FILE")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kernels: list[TunedKernel]
+    partitions: list[TimedPartition]
+
+
+class Tuner:
+    """For `model` as the OpenVINO device `host` would compile it. A dynamic model needs `inputs`."""
+
+    def __init__(
+        self,
+        model: ov.Model,
+        host: str,
+        device: Device,
+        config: Config,
+        runs_in_f16: bool,
+        inputs: Sequence[ov.Tensor] | None = None,
+    ) -> None:
+        if inputs is None and any(port.get_partial_shape().is_dynamic for port in model.inputs):
+            raise ConfigError("a dynamic model is tuned at the shapes of real inputs: use `ov-mlir tune --inputs`")
+        self._model, self._host, self._device, self._inputs = model, host, device, inputs
+        self._config = {key: properties.text(config[key]) for key in _PASSED_ON if config.get(key) is not None}
+        patterns, precision = read_patterns(config.get("MLIR_PATTERNS")), properties.precision(config, is_gpu(host))
+        rewritten, partitions = rewrite(model, patterns, precision, None)
+        ops = mlir_ops(rewritten)
+        if is_gpu(host):
+            lowered = Lowering(rewritten, device, runs_in_f16).ops
+            options = [own.options for own in lowered.values()]
+        else:
+            options = [hosted_options(op, op._stored, target_for(device)) for op in ops]
+        if inputs is not None:
+            rewritten.reshape({n: ov.PartialShape(tensor.get_shape()) for n, tensor in enumerate(inputs)})
+        pairs = zip(ops, options, strict=True)
+        self._calls = [Call(op._stored, own, shapes) for op, own in pairs if (shapes := _input_shapes(op)) is not None]
+        self._matched = [op._stored for op in ops if op.get_instance_id() in partitions]
+        self.has_work = bool(ops)
+
+    @property
+    def is_finished(self) -> bool:
+        keys = (records.partition_key(self._device, self._host, function) for function in self._matched)
+        return all(map(records.verdict_on, keys)) and all_are_tuned(self._device, self._calls)
+
+    def run(self, seconds: float, advance: Callable[[], None] = lambda: None, afresh: bool = False) -> Outcome:
+        start, share = time.monotonic(), _SHARE_FOR_KERNELS if self._matched else 1
+        kernels = tune_kernels(self._device, self._calls, start + seconds * share, advance, afresh)
+        arrays = [array_of(tensor).copy() for tensor in self._inputs or sample_inputs(self._model)]
+        contest = Contest(self._host, self._config | {"GPU_ENABLE_MLIR": True, "MLIR_TUNE": False}, arrays)
+        is_stale = afresh or any(kernel.has_changed for kernel in kernels)
+        partitions = time_partitions(
+            self._model, self._matched, self._device, contest, start + seconds, advance, is_stale
+        )
+        return Outcome(kernels, partitions)
+
+
+def _input_shapes(op: MLIROp) -> Shapes | None:
+    """None where they depend on a state, or on data."""
+    shapes = [port.get_partial_shape() for port in op.inputs()]
+    if any(shape.is_dynamic for shape in shapes):
+        return None
+    pairs = zip(op._stored.interface.inputs, shapes, strict=True)
+    return tuple(static_shape(port) if port.packed else tuple(shape.to_shape()) for port, shape in pairs)

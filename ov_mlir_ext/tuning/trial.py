@@ -1,0 +1,102 @@
+"""Times the variants of one kernel on generated data, and checks each against the default."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable
+
+import numpy as np
+import pyopencl as cl
+
+from ov_mlir_ext._difference import relative_error
+from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._errors import MLIRError
+from ov_mlir_ext._function import NUMPY_TYPES
+from ov_mlir_ext._program import Launch, Program
+from ov_mlir_ext._shapes import SizeValues
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.executable import enqueue_step, steps_of
+
+_PERIOD = 1_000_003  # of the generated data: a prime, so that no two rows are equal
+_MOST_COMPARED = 2**20
+_MILLISECONDS_A_TIMING = 2
+_REPEATS = (3, 20)
+
+
+def with_profiling(device: Device) -> Device:
+    queue = device.queue
+    return Device.of(cl.CommandQueue(queue.context, queue.device, cl.command_queue_properties.PROFILING_ENABLE))
+
+
+def _numpy_type(dtype: DType) -> np.dtype[np.generic]:
+    return np.dtype(NUMPY_TYPES.get(dtype) or f"i{max(dtype.bits // 8, 1)}")
+
+
+def _generated(dtype: DType, size: int, seed: int) -> np.ndarray:
+    """Any integers will do, since kernels clamp their indices."""
+    rng, type_ = np.random.default_rng(seed), _numpy_type(dtype)
+    count = min(size // type_.itemsize, _PERIOD)
+    values = rng.standard_normal(count, np.float32) / 2 if dtype.is_float else rng.integers(0, 100, count)
+    return np.resize(values.astype(type_).view(np.uint8), size)
+
+
+class Trial:
+    """`device` must have profiling."""
+
+    def __init__(self, device: Device, program: Program, default: Launch, values: SizeValues) -> None:
+        self._device, self._values, self._default = device, values, default
+        self._is_wide, self._size = program.needs_wide_index(values), program.byte_size(default.output, values)
+        self._buffers = {
+            n: device.upload(_generated(program.buffers[n].dtype, program.byte_size(n, values), n))
+            for n in default.inputs
+        }
+        self._output = self._buffers[default.output] = device.allocate(self._size)
+        # Another tiling sums in another order, and rounds attention's weights differently.
+        is_narrow = {default.kernel.output, *default.kernel.inputs} & {
+            DType.F16,
+            DType.BF16,
+        } or default.kernel.is_narrow
+        self._tolerance = (1e-2 if DType.BF16 in default.kernel.inputs else 2e-3) if is_narrow else 2e-5
+        self._expected: np.ndarray | None = None
+
+    def prebuild(self, launches: Iterable[Launch]) -> None:
+        self._device.try_to_build((launch.kernel for launch in launches), self._is_wide)
+
+    def milliseconds(self, launch: Launch) -> float:
+        (once,) = self._run(launch, 1)
+        least, most = _REPEATS
+        repeats = min(max(int(_MILLISECONDS_A_TIMING / max(once, 1e-6)), least), most)
+        return statistics.median(self._run(launch, repeats))
+
+    def ratio(self, launch: Launch) -> tuple[float, str | None]:
+        """Its time over the default's, or infinity and the reason why it is rejected."""
+        self._expected = self._result(self._default) if self._expected is None else self._expected
+        try:
+            error = relative_error(self._result(launch), self._expected)
+        except (MLIRError, cl.Error) as failure:
+            return math.inf, f"it doesn't run: {failure}"
+        if error > (self._tolerance if launch.kernel.output.is_float else 0):
+            return math.inf, f"its result differs by {error:.1e}"
+        # In turns, since the device's clock drifts.
+        times = [self.milliseconds(own) for own in (launch, self._default, self._default, launch)]
+        return (times[0] + times[3]) / max(times[1] + times[2], 1e-9), None
+
+    def _run(self, launch: Launch, repeats: int) -> list[float]:
+        steps = steps_of(self._device, [launch], self._values, self._is_wide)
+        events = [enqueue_step(self._device, step, self._buffers) for step in steps * repeats]
+        self._device.queue.finish()
+        return [(event.profile.end - event.profile.start) / 1e6 for event in events] or [0.0]
+
+    def _result(self, launch: Launch) -> np.ndarray:
+        """Of a large one, evenly spread elements and the end."""
+        queue, result = self._device.queue, np.empty(self._size, np.uint8)
+        cl.enqueue_fill_buffer(queue, self._output, np.uint8(0xFF), 0, self._output.size)  # NaN
+        self._run(launch, 1)
+        if self._size:
+            cl.enqueue_copy(queue, result, self._output)
+        values = result.view(_numpy_type(launch.kernel.output))
+        stride = values.size // _MOST_COMPARED | 1
+        return np.concatenate([values[::stride], values[-1024:]]).astype(
+            np.float32 if launch.kernel.output.is_float else np.int64
+        )
