@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import pyopencl as cl
 
-from ov_mlir_ext import _cache
+from ov_mlir_ext import _bundled_pocl, _cache
 from ov_mlir_ext._errors import BuildError, DeviceError
 from ov_mlir_ext._program import WIDE_INDEX_OPTION, Kernel
 from ov_mlir_ext.runtime import ptx
@@ -37,6 +37,8 @@ class Device:
     _opening = threading.Lock()
 
     def __init__(self, queue: cl.CommandQueue) -> None:
+        if _bundled_pocl.would_crash(queue.device.platform.version):
+            raise DeviceError("PoCL 3.0 would crash on this CPU: import ov_mlir_ext before the first call to pyopencl")
         self.queue, self.context, self.label = queue, queue.context, label(queue.device)
         self.identity = f"{self.label} {queue.device.version} {queue.device.driver_version}"
         self.info = describe_device(queue.device)

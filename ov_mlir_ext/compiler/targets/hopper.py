@@ -31,19 +31,22 @@ _CONTRACTION = tuple(
         stages=stages,
         resident=resident,
         overlaps=overlaps,
-        is_direct=exp == "F2D",
+        is_direct=exp == "F4D",
         exp=exp,
     )
     for rows, columns, workers, stages, resident, overlaps in [
         (128, 256, (2, 1), 4, 1, True),
         (192, 192, (3, 1), 4, 1, True),
+        (192, 256, (3, 1), 4, 1, True),
+        (256, 192, (2, 1), 4, 1, True),
+        (64, 128, (1, 1), 4, 2, True),
         (128, 192, (2, 1), 5, 1, True),
         (128, 128, (2, 1), 3, 2, False),
         (128, 128, (2, 1), 6, 1, True),
         (128, 96, (2, 1), 4, 2, True),
         (64, 64, (1, 1), 6, 2, True),
     ]
-    for exp in ("f4", "f0", "f1", "F4", "F0", "F2", "F2D")
+    for exp in ("f4", "f0", "f1", "F4", "F0", "F4D")
 )
 
 

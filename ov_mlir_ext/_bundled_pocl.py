@@ -1,0 +1,59 @@
+"""Keeps the PoCL from PyPI from crashing on AMD's Zen 4.
+
+Its LLVM takes that CPU for a Zen 3, but it links built-in functions that need AVX-512, and the process aborts.
+It finds those beside the path that it was loaded from. So we load it first, through a tree of links that has AVX2 there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from ov_mlir_ext._folders import temporary_folders
+
+_DATA = Path("pocl_binary_distribution", ".libs")
+_needs_repair = False
+
+
+def is_zen4(cpu_info: str) -> bool:
+    return all(re.search(mark, cpu_info) for mark in ("AuthenticAMD", r"cpu family\s*: 25\b", r"\bavx512f\b"))
+
+
+def would_crash(platform_version: str) -> bool:
+    """Only if it was loaded before us."""
+    return _needs_repair and "PoCL 3.0" in platform_version and "LLVM 14" in platform_version
+
+
+def repair() -> None:
+    global _needs_repair
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as file:
+        _needs_repair = is_zen4(file.read(8192))
+    pyopencl = find_spec("pyopencl") if _needs_repair else None
+    if not pyopencl or not pyopencl.origin:
+        return
+    for library in Path(pyopencl.origin).parent.glob(".libs/libpocl*.so"):
+        with contextlib.suppress(OSError, StopIteration):
+            if not _is_loaded(library):
+                ctypes.CDLL(str(_linked(library, next(temporary_folders()))))
+                # Its cache doesn't know which built-in functions a program got.
+                os.environ["POCL_EXTRA_BUILD_FLAGS"] = os.environ.get("POCL_EXTRA_BUILD_FLAGS") or "-DAVX2_BUILT_INS"
+                _needs_repair = False
+
+
+def _is_loaded(library: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(ctypes.CDLL(str(library), os.RTLD_NOLOAD))
+    return False
+
+
+def _linked(library: Path, folder: Path) -> Path:
+    site = library.parents[2]
+    for own in (library, *(path for path in (site / _DATA).rglob("*") if path.is_file())):
+        link = folder / own.relative_to(site)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(own.with_name(own.name.replace("-avx512.", "-avx2.")))
+    return folder / library.relative_to(site)
