@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -48,11 +49,17 @@ def save_bert(path: Path, layers: int) -> Path:
     return path
 
 
-def in_a_child(path: Path, side: str, caches: Path) -> list[float]:
-    """Both caches are in `caches`, and so are cold the first time that it is given."""
-    folders = {"OV_MLIR_CACHE_DIR": str(caches), "CUDA_CACHE_PATH": str(caches / "driver"), "CUDA_CACHE_DISABLE": "0"}
+def in_a_child(path: Path, side: str, caches: Path, driver_cache: bool = False) -> list[float]:
+    """Ours and the driver's are in `caches`, and so are cold the first time that it is given."""
+    folders = {"OV_MLIR_CACHE_DIR": str(caches), "CUDA_CACHE_PATH": str(caches / "driver")}
+    folders["CUDA_CACHE_DISABLE"] = str(int(not driver_cache))
     command = [sys.executable, __file__, path, side]
     return json.loads(subprocess.run(command, env=os.environ | folders, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def three_times(path: Path, side: str) -> list[float]:
+    caches = path.parent / side
+    return [in_a_child(path, side, *how)[0] for how in ((caches / "off", False), (caches, True), (caches, True))]
 
 
 def main() -> None:
@@ -60,20 +67,18 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder, rows = Path(name), []
-        path = save_bert(folder / "base.xml", 12)
-        times = {
-            side: [in_a_child(path, side, folder / side)[0] for _ in range(2)] for side in ("stock", "ours", "evaluate")
-        }
-        for n, state in enumerate(("cold", "warm")):
-            stock, ours, direct = (own[n] for own in times.values())
+        with multiprocessing.get_context("spawn").Pool(3) as pool:
+            path, *others = pool.starmap(save_bert, [(folder / f"{n}.xml", n) for n in (12, *DEPTHS)])
+        times = [three_times(path, side) for side in ("stock", "ours", "evaluate")]
+        for state, stock, ours, direct in zip(("cold, driver cache off", "cold", "warm"), *times, strict=True):
             rows.append([state, f"{stock:.1f}", f"{ours:.1f} ({ours / stock:.2f}×)", f"{direct:.1f}"])
         print_table(["BERT-base, seconds", "stock plugin", "ours in the plugin", "ours, to a first `evaluate`"], rows)
-        few, many = (in_a_child(save_bert(folder / f"{n}.xml", n), "ours", folder / str(n)) for n in DEPTHS)
+        few, many = (in_a_child(own, "ours", own.with_suffix("")) for own in others)
         rows = [
             [what, f"{a:.{digits}f}", f"{b:.{digits}f}", f"{b / a:.1f}×"]
             for what, digits, a, b in zip(("seconds", "peak memory, MB"), (1, 0), few, many, strict=True)
         ]
-        print_table(["cold, in the plugin", *(f"{n} layers" for n in DEPTHS), "ratio"], rows)
+        print_table(["cold, driver cache off", *(f"{n} layers" for n in DEPTHS), "ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def timed(compiled: ov.CompiledModel, inputs: list[np.ndarray]) -> tuple[float, 
 
 def main() -> None:
     core = ov_mlir_ext.Core()
-    print(f"{default_device().label}\n\n| job | CPU plugin, ms | ours, ms | ratio |\n| --- | --- | --- | --- |")
+    print(f"_{default_device().label}_\n\n| job | CPU plugin, ms | ours, ms | ratio |\n| --- | --- | --- | --- |")
     for name, job in {
         "attention [1,12,512,64]": attention,
         "MatMul 512×768×3072": matmul,

@@ -64,7 +64,7 @@ def matmul(kind: str, rows: int, is_dynamic: bool) -> Figures:
 
 def main() -> None:
     bandwidth, rows = copy_bandwidth(), []
-    cases = {f"attention, {SEQUENCES}×{HEADS}×{KEYS}×{HEAD}": attention}
+    cases = {f"attention, 1 query, {SEQUENCES} × {HEADS} heads ({KEY_HEADS} for keys) × {KEYS} × {HEAD}": attention}
     for kind, count in [*((kind, 1) for kind in WEIGHTS), ("f16", 4), ("f16", 8)]:
         name = f"MatMul {count}×{DEPTH}×{COLUMNS}, {kind}" + (f" in groups of {WEIGHTS[kind]}" if WEIGHTS[kind] else "")
         cases[name] = lambda is_dynamic, kind=kind, count=count: matmul(kind, count, is_dynamic)

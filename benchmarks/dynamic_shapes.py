@@ -29,16 +29,16 @@ def reshaped(model: ov.Model, *shape: int | ov.Dimension) -> ov.Model:
     return result
 
 
-def show_waits(model: ov.Model) -> None:
+def waits_of(model: ov.Model) -> list[str]:
     started = time.perf_counter()
     request, waits = core().compile_model(model, "GPU", OURS).create_infer_request(), []
-    print(f"{model.input().get_partial_shape()} compiled in {time.perf_counter() - started:.1f} s.", end=" ")
+    row = [f"`{model.input().get_partial_shape()}`", f"{time.perf_counter() - started:.1f}"]
     for length in np.random.default_rng(1).integers(1, 513, 200).tolist():
         started = time.perf_counter()
         request.infer([tokens(1, length)])
         if (seconds := time.perf_counter() - started) > STALL:
             waits.append(f"{seconds:.1f} s at {length}")
-    print("Waits in 200 random lengths:", ", ".join(waits) or "none")
+    return [*row, ", ".join(waits) or "none"]
 
 
 def static_time(model: ov.Model, length: int, expected: torch.Tensor) -> float:
@@ -69,8 +69,7 @@ def main() -> None:
     for vector in (p for p in network.parameters() if p.ndim == 1):
         vector.add_(torch.randn_like(vector) / 50)  # OpenVINO would drop biases of 0 and gains of 1
     model = ov.convert_model(network.eval(), example_input=inputs[0][:2, :9], input=[[-1, -1]])
-    show_waits(model)
-    show_waits(reshaped(model, 1, ov.Dimension(1, 512)))
+    waits = [waits_of(own) for own in (model, reshaped(model, 1, ov.Dimension(1, 512)))]
 
     # One from each part of the range, in random order. No call repeats the length before it.
     rng = np.random.default_rng(0)
@@ -85,6 +84,7 @@ def main() -> None:
     table["mean"] = [statistics.mean(column.values()) for column in columns]
     rows = [[n, f"{s:.2f}", *(f"{t:.2f} ({t / s:.2f}×)" for t in others)] for n, (s, *others) in table.items()]
     print_table(["length", "static", "dynamic length", "dynamic batch and length"], rows)
+    print_table(["input shape", "compile, s", "waits in 200 random lengths"], waits)
 
 
 if __name__ == "__main__":

@@ -81,11 +81,11 @@ def measure(case: str, target: str) -> Mix:
 
 
 def main() -> None:
-    print("| target | kernel | dpas | sends | other | spills |\n| --- | --- | --- | --- | --- | --- |")
+    print("| target | kernel | tiling | dpas | sends | other | spills |\n| --- | --- | --- | --- | --- | --- | --- |")
     for target, device in DEVICES.items():
         for case in CASES:
             mix = measure(case, target)
-            counts = f"{mix.dpas} | {mix.sends} | {mix.other}"
+            counts = f"{kernel_for(case, offline_target(target)).variants[0]} | {mix.dpas} | {mix.sends} | {mix.other}"
             print(f"| {target} ({device}) | {case} | {counts} | {'yes' if mix.spills else 'no'} |")
 
 

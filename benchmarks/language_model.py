@@ -121,9 +121,12 @@ def main() -> None:
 
     ours.generate(short, 1000)
     waits = [f"{t:.1f} s at {SHORT_PROMPT + n}" for n, t in enumerate(ours.times) if t > STALL]
-    print(f"Compiled in {ours.compile_seconds:.1f} s. Waits in a prompt and 1,000 tokens:", ", ".join(waits))
     check(ours.read(long), peer_logits(long), 2e-2)
-    print(f"The first prompt of {LONG_PROMPT} tokens waited {ours.times[0]:.1f} s.")
+    stalls = [
+        ["compiling", f"{ours.compile_seconds:.1f} s"],
+        [f"a prompt of {SHORT_PROMPT} tokens and 1,000 more", ", ".join(waits)],
+        [f"the first prompt of {LONG_PROMPT} tokens", f"{ours.times[0]:.1f} s"],
+    ]
     reading = in_turns(lambda: seconds(lambda: peer_logits(long)) * 1e3, lambda: seconds(lambda: ours.read(long)) * 1e3)
     rows = [[f"a prompt of {LONG_PROMPT} tokens, ms", *reading, ""]]
     for prompt in (short, long):
@@ -135,6 +138,7 @@ def main() -> None:
         stock = Decoder(in_f32, {})
         rows[1][3] = f"{max(rate(stock, short, 8) for _ in range(3)):.1f}"
     print_table(["", "transformers, eager", "ours", "stock plugin"], rows)
+    print_table(["step", "our waits"], stalls)
     if arguments.profile:
         profiled = Decoder(model, OURS | {"PERF_COUNT": True})
         profiled.read(long)

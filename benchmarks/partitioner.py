@@ -43,7 +43,7 @@ def main() -> None:
             partial(explain, "a=Sigmoid,Multiply,Tanh"),
             partial(ov_mlir_ext.transform, model, "*"),
         ]
-        print(f"| {nodes} | {expected} | {' | '.join(map(seconds, jobs))} |")
+        print(f"| {nodes:,} | {expected} | {' | '.join(map(seconds, jobs))} |")
 
 
 if __name__ == "__main__":

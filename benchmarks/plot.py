@@ -1,42 +1,56 @@
-"""Draws what `models.py --json` wrote: plot.py FIGURES.json PICTURE.svg."""
+"""Draws the performance page's plots from its tables."""
 
 from __future__ import annotations
 
-import json
-import sys
-from pathlib import Path
-
 import matplotlib.pyplot as plt
+from page import PAGE, tables_of
 
-BARS = [
-    ("stock", "stock GPU plugin", "#b0b0b0"),
-    ("eager", "PyTorch f16 eager", "#e69f00"),
-    ("ours", "ov-mlir-ext", "#0072b2"),
-]
+Table = list[list[str]]
+GREY, ORANGE, RED, LIGHT_BLUE, BLUE = "#b0b0b0", "#e69f00", "#d55e00", "#56b4e9", "#0072b2"
 
 
-def main(figures: str, picture: str) -> None:
-    measured = json.loads(Path(figures).read_text())
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
-    for n, (key, label, colour) in enumerate(BARS):
-        rows = {
-            row + (n - 1) * 0.27: times[key] for row, times in enumerate(measured["models"].values()) if key in times
-        }
-        bars = axes.barh(list(rows), list(rows.values()), 0.27, label=label, color=colour)
-        axes.bar_label(bars, [f"{time:.0f}" if time > 50 else f"{time:.2f}" for time in rows.values()], padding=3)
-    axes.set(
-        xscale="log",
-        xlim=(0.3, 5000),
-        xlabel="milliseconds a call (log scale; shorter is better)",
-        title=measured["device"],
-    )
-    axes.set_yticks(range(len(measured["models"])), measured["models"])
-    axes.invert_yaxis()
+def column(table: Table, number: int) -> list[str]:
+    """Without the ratios in brackets."""
+    return [row[number].partition(" ")[0] for row in table]
+
+
+def draw(name: str, labels: list[str], series: dict[str, tuple[str, list[str]]], **settings: object) -> None:
+    figure, axes = plt.subplots(figsize=(8, 1.2 + 0.19 * len(labels) * (len(series) + 0.5)), layout="constrained")
+    height = 1 / (len(series) + 0.7)
+    for n, (label, (colour, cells)) in enumerate(series.items()):
+        shown = {row + (n - (len(series) - 1) / 2) * height: cell for row, cell in enumerate(cells) if cell}
+        bars = axes.barh(list(shown), [float(x.rstrip("%")) for x in shown.values()], height, label=label, color=colour)
+        axes.bar_label(bars, list(shown.values()), padding=3, fontsize=9)
+    axes.set(**settings)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    figure.savefig(picture, metadata={"Date": None} if picture.endswith(".svg") else None)
+    figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    figure.savefig(PAGE.with_name(name), metadata={"Date": None})
+
+
+def main() -> None:
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "the same ids each time"}
+    page = PAGE.read_text("utf-8")
+    inside, direct = tables_of(page, "models.py")
+    series = {
+        "stock GPU plugin": (GREY, column(inside, 3)),
+        "PyTorch eager": (ORANGE, column(inside, 1)),
+        "ours in the plugin": (LIGHT_BLUE, column(inside, 2)),
+        "torch.compile": (RED, column(direct, 1)),
+        "ours through evaluate": (BLUE, column(direct, 2)),
+    }
+    label = "milliseconds a call (log scale; shorter is better)"
+    draw("models.svg", [row[0] for row in inside], series, xscale="log", xlim=(0.3, 5000), xlabel=label)
+
+    (direct, inside), (matmuls, _) = tables_of(page, "attention.py"), tables_of(page, "single_ops.py")
+    names = [*(f"attention {row[0]}" for row in direct), *(f"MatMul {row[0]}" for row in matmuls)]
+    series = {
+        "nvidia, in the plugin": (LIGHT_BLUE, column(inside, 3) + column(matmuls, 5)),
+        "hopper, through evaluate": (BLUE, column(direct, 3) + column(matmuls, 3)),
+    }
+    draw("kernels.svg", names, series, xlim=(0, 100), xlabel="share of the ceiling, % (longer is better)")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 import torch
-from attention import STOCK_CASE, attention_model, plugin_time
+from attention import STOCK_CASE, attention_model, plugin_timer
 from harness import OURS, print_table
 from single_ops import matmul
 from torch.nn.functional import scaled_dot_product_attention
@@ -17,7 +17,7 @@ def attention() -> list[str]:
     model, arrays = attention_model(STOCK_CASE, False, np.float32), [x.cpu().numpy() for x in tensors]
     expected = scaled_dot_product_attention(*(x.double() for x in tensors))
     stock, ours = (
-        plugin_time(model, arrays, expected, c | {"INFERENCE_PRECISION_HINT": "f32"}, 2e-5) for c in ({}, OURS)
+        plugin_timer(model, arrays, expected, c | {"INFERENCE_PRECISION_HINT": "f32"}, 2e-5)() for c in ({}, OURS)
     )
     return [f"attention {list(STOCK_CASE)}", "stock plugin", f"{stock:.3f}", f"{ours:.3f}", f"{ours / stock:.2f}×"]
 
@@ -25,8 +25,9 @@ def attention() -> list[str]:
 def main() -> None:
     os.environ["OV_MLIR_TARGET"] = "portable"
     torch.backends.cuda.matmul.allow_tf32 = False
-    shape, *times = matmul(4096, 4096, 4096, torch.float)
-    print_table(["job", "peer", "peer's time", "ours", "ratio"], [[f"MatMul {shape}", "cuBLAS", *times], attention()])
+    peer, ours = matmul(4096, 4096, 4096, torch.float, in_plugin=False)
+    first = ["MatMul 4096×4096×4096", "cuBLAS, TF32 off", f"{peer:.3f}", f"{ours:.3f}", f"{ours / peer:.2f}×"]
+    print_table(["job", "peer", "peer's time", "ours", "ratio"], [first, attention()])
 
 
 if __name__ == "__main__":

@@ -6,20 +6,39 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import torch
+from ceilings import share
 from harness import check, kernel_times, print_table, torch_kernel_time
 from torch.nn import functional
 
-MATMULS = [(4096, 768, 3072), (8858, 1536, 6144), (4096, 4096, 4096), (1024, 1536, 1536)]
+MATMULS = [
+    (4096, 4096, 4096),
+    (8858, 1536, 6144),
+    (4096, 768, 3072),
+    (1024, 1536, 1536),
+    (128, 3072, 768),
+    (33, 4096, 4096),
+]
 ROWS, COLUMNS = 32768, 3072  # 200 MB in f16, several times the L2
 
 
-def matmul(m: int, k: int, n: int, dtype: torch.dtype) -> list[str]:
+def matmul(m: int, k: int, n: int, dtype: torch.dtype, in_plugin: bool) -> tuple[float, float]:
+    """The times of cuBLAS and of our kernel."""
     a, b = (torch.randn(rows, k, device="cuda", dtype=dtype) for rows in (m, n))
     peer, arrays = torch_kernel_time(lambda: a @ b.T), [a.cpu().numpy(), b.cpu().numpy()]
     parameters = [ops.parameter(array.shape, array.dtype) for array in arrays]
-    (time,), result = kernel_times(ov.Model([ops.matmul(*parameters, False, True)], parameters), arrays)
+    (time,), result = kernel_times(
+        ov.Model([ops.matmul(*parameters, False, True)], parameters), arrays, in_plugin=in_plugin
+    )
     check(result, a.double() @ b.double().T, 2e-3 if dtype == torch.half else 2e-5)
-    return [f"{m}×{k}×{n}", f"{peer:.4f}", f"{time:.4f}", f"{time / peer:.2f}×"]
+    return peer, time
+
+
+def matmul_row(m: int, k: int, n: int) -> list[str]:
+    (peer, direct), (_, inside) = (matmul(m, k, n, torch.half, in_plugin) for in_plugin in (False, True))
+    row, work = [f"{m}×{k}×{n}", f"{peer:.4f}"], (2 * m * k * n, 2 * (m * k + k * n + m * n))
+    for time in (direct, inside):
+        row += [f"{time:.4f} ({time / peer:.2f}×)", f"{share(time, *work):.0%}"]
+    return row
 
 
 def memory_bound(dtype: torch.dtype) -> dict[str, str]:
@@ -55,7 +74,8 @@ def memory_bound(dtype: torch.dtype) -> dict[str, str]:
 
 
 def main() -> None:
-    print_table(["M×K×N", "cuBLAS", "ours", "ratio"], [matmul(*shape, torch.half) for shape in MATMULS])
+    header = ["M×K×N", "cuBLAS", "ours, `hopper`", "of the ceiling", "ours, `nvidia`", "of the ceiling"]
+    print_table(header, [matmul_row(*shape) for shape in MATMULS])
     half, single = memory_bound(torch.half), memory_bound(torch.float)
     print_table(["kernel", "f16", "f32"], [[name, half[name], single[name]] for name in half])
 

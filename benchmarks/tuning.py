@@ -48,6 +48,8 @@ CASES: list[Case] = [
     ("attention", (1, 8, 1500, 64)),
     ("attention", (1, 12, 129, 64)),
     ("attention", (2, 16, 3000, 80)),
+    ("masked attention", (8, 12, 512, 64)),
+    ("causal attention", (2, 8, 4096, 256)),
     ("causal attention", (4, 32, 2048, 128)),
     ("causal attention", (1, 7, 999, 96)),
     ("softmax", (4099, 1000)),
@@ -68,7 +70,8 @@ def model_of(kind: str, sizes: tuple[int, ...]) -> ov.Model:
         if kind != "MatMul":
             result = ops.gelu(result + given(n), "erf") if kind.endswith("GELU") else result + given(n) + given(m, n)
     elif kind.endswith("attention"):
-        result = ops.scaled_dot_product_attention(*(given(*sizes) for _ in range(3)), causal=kind != "attention")
+        shapes = [sizes] * 3 + [(sizes[0], 1, sizes[2], sizes[2])] * kind.startswith("masked")
+        result = ops.scaled_dot_product_attention(*(given(*own) for own in shapes), causal=kind.startswith("causal"))
     elif kind == "softmax":
         result = ops.softmax(given(*sizes), -1)
     else:

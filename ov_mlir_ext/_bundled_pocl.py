@@ -1,7 +1,7 @@
 """Keeps the PoCL from PyPI from crashing on AMD's Zen 4.
 
 Its LLVM takes that CPU for a Zen 3, but it links built-in functions that need AVX-512, and the process aborts.
-It finds those beside the path that it was loaded from. So we load it first, through a tree of links that has AVX2 there.
+It finds those beside the path that it was loaded from. So we load it first, through links that have AVX2 there.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from pathlib import Path
 from ov_mlir_ext._folders import temporary_folders
 
 _DATA = Path("pocl_binary_distribution", ".libs")
-_needs_repair = False
+_unrepaired: list[Path] = []
 
 
 def is_zen4(cpu_info: str) -> bool:
@@ -25,23 +25,28 @@ def is_zen4(cpu_info: str) -> bool:
 
 def would_crash(platform_version: str) -> bool:
     """Only if it was loaded before us."""
-    return _needs_repair and "PoCL 3.0" in platform_version and "LLVM 14" in platform_version
+    return bool(_unrepaired) and "PoCL 3.0" in platform_version and "LLVM 14" in platform_version
 
 
 def repair() -> None:
-    global _needs_repair
-    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as file:
-        _needs_repair = is_zen4(file.read(8192))
-    pyopencl = find_spec("pyopencl") if _needs_repair else None
-    if not pyopencl or not pyopencl.origin:
+    try:
+        with Path("/proc/cpuinfo").open(encoding="utf-8") as file:
+            pyopencl = find_spec("pyopencl") if is_zen4(file.read(8192)) else None
+    except OSError:
         return
-    for library in Path(pyopencl.origin).parent.glob(".libs/libpocl*.so"):
-        with contextlib.suppress(OSError, StopIteration):
-            if not _is_loaded(library):
-                ctypes.CDLL(str(_linked(library, next(temporary_folders()))))
-                # Its cache doesn't know which built-in functions a program got.
-                os.environ["POCL_EXTRA_BUILD_FLAGS"] = os.environ.get("POCL_EXTRA_BUILD_FLAGS") or "-DAVX2_BUILT_INS"
-                _needs_repair = False
+    for library in Path(pyopencl.origin).parent.glob(".libs/libpocl*.so") if pyopencl and pyopencl.origin else ():
+        if _is_loaded(library) or not _load_through_links(library):
+            _unrepaired.append(library)
+
+
+def _load_through_links(library: Path) -> bool:
+    for folder in temporary_folders():
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(_linked(library, folder)))
+            # Its cache doesn't know which built-in functions a program got.
+            os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-DAVX2_BUILT_INS")
+            return True
+    return False
 
 
 def _is_loaded(library: Path) -> bool:

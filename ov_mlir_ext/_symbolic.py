@@ -12,7 +12,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,6 +21,7 @@ LARGEST_SIZE = 2**31 - 1
 
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _intern_lock = threading.RLock()
+_remembered = lru_cache(maxsize=8192)  # the layers of a model, and the lines of a tile, repeat the same arithmetic
 
 
 def intern(kind: Callable[..., T], *fields: Hashable) -> T:
@@ -80,12 +81,7 @@ class Expr:
         self.terms = terms
         self.order: int = hash(tuple((*(a.order for a in atoms), k, k < 0, abs(k)) for atoms, k in terms))
         self.symbols: frozenset[Symbol] = frozenset().union(*(a.symbols for atoms, _ in terms for a in atoms))
-
-    @property
-    def constant(self) -> int | None:
-        if not self.terms:
-            return 0
-        return self.terms[0][1] if len(self.terms) == 1 and not self.terms[0][0] else None
+        self.constant: int | None = None if any(atoms for atoms, _ in terms) else sum(k for _, k in terms)
 
     @property
     def atom(self) -> Atom | None:
@@ -134,12 +130,10 @@ class Expr:
         return done[self]
 
     def __add__(self, other: Expr | int) -> Expr:
-        return polynomial([*self.terms, *expr(other).terms])
+        return _sum(self, other)
 
     def __mul__(self, other: Expr | int) -> Expr:
-        if self is ONE or other is ONE:
-            return expr(other) if self is ONE else self
-        return polynomial((_monomial(a + b), j * k) for a, j in self.terms for b, k in expr(other).terms)
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -181,7 +175,22 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Expr:
 
 
 def expr(value: Expr | int) -> Expr:
-    return value if isinstance(value, Expr) else polynomial([((), int(value))])
+    return value if isinstance(value, Expr) else _number(value)
+
+
+@_remembered
+def _number(value: int) -> Expr:
+    return polynomial([((), int(value))])
+
+
+@_remembered
+def _sum(left: Expr, right: Expr | int) -> Expr:
+    return polynomial([*left.terms, *expr(right).terms])
+
+
+@_remembered
+def _product(left: Expr, right: Expr | int) -> Expr:
+    return polynomial((_monomial(a + b), j * k) for a, j in left.terms for b, k in expr(right).terms)
 
 
 def from_atom(atom: Atom) -> Expr:
@@ -264,6 +273,7 @@ def _drop_low_digits(value: Expr, divisor: int) -> tuple[Expr, int]:
     return value, 1
 
 
+@_remembered
 def _floor_divide(value: Expr, divisor: Expr) -> Expr:
     if divisor is ZERO:  # only in the indices of an empty tensor, which nothing reads
         return ZERO
@@ -373,6 +383,7 @@ def _largest(atom: Atom) -> Expr | None:
     return None
 
 
+@_remembered
 def proves_less(a: Expr | int, b: Expr | int) -> bool:
     """Whether `a < b` always holds. False also means "can't tell"."""
     slack = expr(b) - a - 1

@@ -11,10 +11,11 @@ import openvino.opset13 as ops
 import pytest
 
 import ov_mlir_ext
-from ov_mlir_ext import CompileError, DeviceError
+from ov_mlir_ext import CompileError, DeviceError, _bundled_pocl
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.compiler import pipeline, screening
+from ov_mlir_ext.runtime import discovery
 from support import processes
 from support.models import model_of, normal, small_attention
 from support.routes import EVALUATE, both_launchers, core, launches, layers_in, mlir_ops, needs_cpu_plugin
@@ -74,6 +75,34 @@ with mock.patch.object(cl, "get_platforms", list), no_gpu:
 EVALUATE.check(compiled(arrays)[0], expected)
 """
     processes.run(code, OV_MLIR_DEVICE="")
+
+
+def test_the_bundled_pocl_has_built_in_functions_that_fit_the_cpu():
+    code = """
+import pyopencl as cl
+device = _devices.device_named("pocl")
+source = "__kernel void raise(__global float* x) { vstore16(exp(vload16(0, x)), 0, x); }"
+x = np.linspace(-1, 1, 16, dtype=np.float32)
+buffer, powers = device.upload(x), np.empty_like(x)
+cl.Kernel(device.program(source, ""), "raise")(device.queue, (1,), (1,), buffer)
+cl.enqueue_copy(device.queue, powers, buffer)
+np.testing.assert_allclose(powers, np.exp(x), rtol=1e-6)
+"""
+    if not any(map(discovery.is_pocl, discovery.all_devices().values())):
+        pytest.skip("there is no PoCL")
+    processes.run("from ov_mlir_ext import _devices" + code)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "family", "flags", "expected"),
+    [
+        ("AuthenticAMD", 25, "avx2 avx512f", True),
+        ("AuthenticAMD", 25, "avx2", False),
+        ("GenuineIntel", 6, "avx512f", False),
+    ],
+)
+def test_only_zen4_gets_the_repair(vendor, family, flags, expected):
+    assert _bundled_pocl.is_zen4(f"vendor_id\t: {vendor}\ncpu family\t: {family}\nflags\t\t: {flags}\n") == expected
 
 
 @both_launchers
@@ -140,12 +169,13 @@ def test_more_than_2_to_the_31_elements(route):
 
 FUNCTION = "func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {{\n{}\nreturn %y : tensor<4xf32> }}"
 CRASHES_THE_PARSER = """
-func.func @f(%q: tensor<8x8x8xf32>, %s: f32) -> tensor<8x8x8xf32> {
+func.func @f(%q: tensor<8x8x8xf32>) -> tensor<8x8x8xf32> {
+  %s = arith.constant 1.0 : f32
   %y = iree_linalg_ext.attention <{indexing_maps = [
-      affine_map<(b, m, k1, k2, n) -> (b floordiv 2, m, k1)>,
+      affine_map<(b, m, k1, k2, n) -> (b, m, k1)>,
       affine_map<(b, m, k1, k2, n) -> (b floordiv 2, k2, k1)>,
       affine_map<(b, m, k1, k2, n) -> (b floordiv 2, k2, n)>, affine_map<(b, m, k1, k2, n) -> ()>,
-      affine_map<(b, m, k1, k2, n) -> (b floordiv 2, m, n)>]}>
+      affine_map<(b, m, k1, k2, n) -> (b, m, n)>]}>
     ins(%q, %q, %q, %s : tensor<8x8x8xf32>, tensor<8x8x8xf32>, tensor<8x8x8xf32>, f32) outs(%q : tensor<8x8x8xf32>) {
     ^bb0(%score: f32): iree_linalg_ext.yield %score : f32
   } -> tensor<8x8x8xf32>

@@ -81,7 +81,7 @@ class Lowering:
             for n, output in enumerate(op.node.outputs()):
                 if not all(isinstance(reader.get_node(), MLIROp) for reader in output.get_target_inputs()):
                     self.exact((position, n))
-        is_nvidia = bool(self.device.info.nvidia_capability) and not __import__("os").environ.get("NOPRE")
+        is_nvidia = bool(self.device.info.nvidia_capability)
         rebuilt = (layer for layer, _, is_dynamic in self._described if is_dynamic or is_nvidia)
         sources = prebuild(rebuilt, self.device, floats_are_f32=not self.runs_in_f16)
         descriptions = [replace(own, source=sources.get(layer, own.source)) for layer, own, _ in self._described]

@@ -21,6 +21,7 @@ R = TypeVar("R")
 _FEWEST_WORTH_HELPERS = 3  # starting one takes about as long as a build
 _MOST_HELPERS = 12
 _BYTES_A_HELPER = 4 * 2**30  # of the card's memory, which leaves most of it: a context takes up to 0.5 GB
+_SECONDS_OF_REST = 5
 _thread = threading.local()
 
 
@@ -28,15 +29,19 @@ class _Helper:
     """It starts with the first request."""
 
     def __init__(self, device: cl.Device) -> None:
-        self._device = device
+        self.device = device
         self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
 
     def build(self, given: str | bytes, options: str) -> bytes:
         messages: list[object] = [(given, options)]
         try:
             if self._process is None:
-                platform, pipe = self._device.platform, subprocess.PIPE
-                messages.insert(0, ([*map(str, sys.path)], platform.name, platform.get_devices().index(self._device)))
+                platform, pipe = self.device.platform, subprocess.PIPE
+                messages.insert(0, ([*map(str, sys.path)], platform.name, platform.get_devices().index(self.device)))
                 command = [sys.executable, "-P", str(Path(__file__).with_name("build_helper.py"))]
                 self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
             assert self._process.stdin
@@ -65,14 +70,49 @@ def built_by_helper(given: str | bytes, options: str) -> bytes:
     return helper.build(given, options) if helper else b""
 
 
+class _Resting:
+    """A compilation builds in several rounds, so helpers wait a little for the next before they are stopped."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._timers: dict[_Helper, threading.Timer] = {}
+
+    def count(self, device: cl.Device) -> int:
+        with self._lock:
+            return sum(helper.device == device for helper in self._timers)
+
+    def take(self, device: cl.Device) -> _Helper:
+        with self._lock:
+            helper = next((helper for helper in self._timers if helper.device == device), None)
+            if helper:
+                self._timers.pop(helper).cancel()
+        return helper or _Helper(device)
+
+    def add(self, helper: _Helper) -> None:
+        with self._lock:
+            timer = self._timers[helper] = threading.Timer(_SECONDS_OF_REST, self._stop, [helper])
+            timer.daemon = True  # a helper ends by itself once its pipe closes
+            timer.start()
+
+    def _stop(self, helper: _Helper) -> None:
+        with self._lock:
+            was_resting = self._timers.pop(helper, None)
+        if was_resting:
+            helper.stop()
+
+
+_resting = _Resting()
+
+
 def in_parallel(device: cl.Device, build: Callable[[T], R], items: Sequence[T]) -> list[R]:
     threads, helpers = os.cpu_count() or 1, list[_Helper]()
     most = min(threads, len(items), _MOST_HELPERS, device.global_mem_size // _BYTES_A_HELPER)
-    has_helpers = "cl_nv_device_attribute_query" in device.extensions and most >= _FEWEST_WORTH_HELPERS
+    is_worth_it = most >= _FEWEST_WORTH_HELPERS or 1 < most <= _resting.count(device)
+    has_helpers = is_worth_it and "cl_nv_device_attribute_query" in device.extensions
 
     def give_helper() -> None:
         if has_helpers:
-            _thread.helper = _Helper(device)
+            _thread.helper = _resting.take(device)
             helpers.append(_thread.helper)
 
     try:
@@ -84,4 +124,4 @@ def in_parallel(device: cl.Device, build: Callable[[T], R], items: Sequence[T]) 
             return list(pool.map(build, items))
     finally:
         for helper in helpers:
-            helper.stop()
+            _resting.add(helper) if helper.is_running else helper.stop()

@@ -17,7 +17,7 @@ from ov_mlir_ext.compiler.runs import lane_of, run_width
 from ov_mlir_ext.compiler.scalar import PRODUCT, Scalar
 from ov_mlir_ext.compiler.schedules.builder import Registers, Val
 from ov_mlir_ext.compiler.schedules.evaluate import LOG2_E, KernelBuilder, at, held, store_at
-from ov_mlir_ext.compiler.schedules.sizing import fitting, power_of_two_above, tiles_over, time_of, typical
+from ov_mlir_ext.compiler.schedules.sizing import fitting, power_of_two_above, round_up, tiles_over, time_of, typical
 from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
@@ -66,7 +66,7 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
 
     def time(tiling: Tiling) -> float:
         groups = typical(kernel.batch.extent, 4) * tiles_over(typical(kernel.row.extent), tiling.rows)
-        return time_of(b, tiling, groups, tiling.rows)
+        return time_of(b, tiling, groups, tiling.rows * round_up(typical(kernel.position.extent), tiling.columns))
 
     tilings = tilings_for(b.target, kernel.operand_type)
     if kernel.split:

@@ -49,8 +49,6 @@ def _choose_tilings(b: KernelBuilder, kernel: Contraction) -> tuple[Tiling, Tili
         operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, unit, tiling))
         needed = max(operands, len(kernel.rights) * unit.result_bytes(tiling.rows, columns))
         is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
-        if tiling.is_direct and _operands(kernel, kernel.batch)[1].lies_along_outer:
-            return False
         return is_whole and needed <= b.target.local_memory and unit.group_size <= b.target.max_group_size
 
     def time(tiling: Tiling, rows: int) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
@@ -40,9 +40,6 @@ class TileLayout:
 
     Reading 16 bytes from each of 8 lines must touch every bank once. So 16-bit tiles permute the 16-byte pieces of a
     line by its number, which keeps asynchronous copies dense, and f32 tiles are padded.
-
-    With a `spread` above 2, lines are reordered so that the pairs of results which one lane of four holds join up into
-    runs of that length.
     """
 
     dtype: DType
@@ -50,7 +47,6 @@ class TileLayout:
     depth: int
     transposed: bool = False
     piece_bytes: int = 16
-    spread: int = field(default=2, kw_only=True)
     is_read_in_background: ClassVar[bool] = False
 
     @property
@@ -81,13 +77,6 @@ class TileLayout:
     @property
     def bytes(self) -> int:
         return self.dtype.bytes_for(self.elements)
-
-    def source_of(self, outer: Expr) -> Expr:
-        """The operand's line that is stored as this one."""
-        if self.spread == 2:
-            return outer
-        span = 4 * self.spread
-        return outer // span * span + outer % 8 // 2 * self.spread + outer % span // 8 * 2 + outer % 2
 
     def offset(self, line: Expr, position: Expr) -> Expr:
         if self.dtype.bits == 16:
@@ -167,7 +156,7 @@ class TileCopy:
 
     def _source(self, step: Expr, outer: Expr, depth: Expr) -> tuple[Scalar, Expr]:
         """The run at this place of the step's tile, and whether it lies inside the operand."""
-        operand, outer = self.operand, self.tile.layout.source_of(outer)
+        operand = self.operand
         place = [a + step * k + own for a, k, own in zip(self.origin, self.advance, (outer, depth), strict=True)]
         inside = less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
         place[0 if self.tile.layout.transposed else 1] += lane_of(self._width)
@@ -254,7 +243,7 @@ class Pipeline:
             self._finish(step)
         if self._is_async:
             self.b.primitive("await_copies", [expr(max(self._ahead - 1, 0))])
-        if self._by_delay[0][0].tile.layout.is_read_in_background and not getattr(self, "nofence", 0):
+        if self._by_delay[0][0].tile.layout.is_read_in_background:
             self.b.primitive("publish_tiles")
         self.b.barrier()
 

@@ -15,10 +15,10 @@ class Tiling:
     """A work-group computes `rows` x `columns` results, going `step` deep at a time through `stages` buffers.
 
     Its workers (sub-groups on a matrix unit, else work-items) stand in a grid of `workers`. For attention, `columns`
-    are the keys of one step. `speed` is the share of the best tiling's throughput, on a full device.
+    are the keys of one step. `speed` is its throughput on a full device, relative to the other tilings'.
 
     `slices` such grids share each step's depth out. A tiling that `overlaps` leaves a product running while the next
-    step begins. One that `is_direct` stores from its registers, and not by way of local memory.
+    step begins.
     """
 
     rows: int
@@ -31,9 +31,7 @@ class Tiling:
     holds_query: bool = False
     slices: int = 1
     overlaps: bool = False
-    is_direct: bool = False
     resident: int = 1  # work-groups at a time on a compute unit
-    exp: str = ""
     unit: str | None = None  # in place of the target's matrix unit
 
     def __str__(self) -> str:
@@ -41,9 +39,7 @@ class Tiling:
             f"{self.slices} slices": self.slices > 1,
             "query held": self.holds_query,
             "overlapped": self.overlaps,
-            "direct": self.is_direct,
             f"{self.resident} resident": self.resident > 1,
-            self.exp: self.exp,
             f"{self.unit}": self.unit,
         }
         tile = "×".join(str(n) for n in (self.rows, self.columns, self.step) if n)

@@ -11,42 +11,23 @@ from ov_mlir_ext._program import DeviceInfo
 from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings, read_source
 from ov_mlir_ext.compiler.targets.nvidia import nvidia
 
-_wide = partial(Tiling, unit="wgmma")
+_wide = partial(Tiling, unit="wgmma")  # the speeds are from an H200, on the scale of nvidia's
 _ATTENTION = (
-    _wide(128, 128, (2, 1), largest_head=64, resident=2),
-    _wide(128, 64, (2, 1), largest_head=128, resident=2),
-    _wide(128, 64, (2, 1), largest_head=96, resident=2, overlaps=True),
-    _wide(64, 128, (1, 1), largest_head=128, overlaps=True),
-    _wide(64, 64, (1, 1), overlaps=True),
-    _wide(128, 64, (2, 1), overlaps=True),
-    _wide(128, 64, (2, 1)),
-    _wide(128, 128, (2, 1), largest_head=128, overlaps=True),
+    _wide(128, 128, (2, 1), largest_head=64, resident=2, speed=1.4),
+    _wide(64, 128, (1, 1), largest_head=64, overlaps=True, speed=1.37),
+    _wide(128, 64, (2, 1), largest_head=128, resident=2, speed=1.3),
+    _wide(128, 64, (2, 1), largest_head=96, resident=2, overlaps=True, speed=1.27),
+    _wide(128, 64, (2, 1), speed=1.25),
+    _wide(64, 64, (1, 1), overlaps=True, speed=1.1),
 )
-_CONTRACTION = tuple(
-    _wide(
-        rows,
-        columns,
-        workers,
-        step=64,
-        stages=stages,
-        resident=resident,
-        overlaps=overlaps,
-        is_direct=exp == "F4D",
-        exp=exp,
-    )
-    for rows, columns, workers, stages, resident, overlaps in [
-        (128, 256, (2, 1), 4, 1, True),
-        (192, 192, (3, 1), 4, 1, True),
-        (192, 256, (3, 1), 4, 1, True),
-        (256, 192, (2, 1), 4, 1, True),
-        (64, 128, (1, 1), 4, 2, True),
-        (128, 192, (2, 1), 5, 1, True),
-        (128, 128, (2, 1), 3, 2, False),
-        (128, 128, (2, 1), 6, 1, True),
-        (128, 96, (2, 1), 4, 2, True),
-        (64, 64, (1, 1), 6, 2, True),
-    ]
-    for exp in ("f4", "f0", "f1", "F4", "F0", "F4D")
+_CONTRACTION = (
+    _wide(128, 256, (2, 1), step=64, stages=4, overlaps=True, speed=1.62),
+    _wide(192, 192, (3, 1), step=64, stages=4, overlaps=True, speed=1.55),
+    _wide(128, 192, (2, 1), step=64, stages=5, overlaps=True, speed=1.45),
+    _wide(128, 128, (2, 1), step=64, stages=3, resident=2, speed=1.42),
+    _wide(128, 96, (2, 1), step=64, stages=4, resident=2, overlaps=True, speed=1.28),
+    _wide(64, 128, (1, 1), step=64, stages=4, resident=2, overlaps=True, speed=1.0),
+    _wide(64, 64, (1, 1), step=64, stages=6, resident=2, overlaps=True, speed=0.78),
 )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
@@ -30,10 +29,7 @@ class TensorCores(Unit):
         return round_up(depth, 16), round_up(columns, 16)
 
     def layout(self, outer: int, depth: int, lies_along_outer: bool, is_right: bool) -> TileLayout:
-        """A lane that stores directly should have 16 bytes in a row."""
-        wanted = 8 if self.b.output.dtype.bits <= 16 else 4
-        spread = math.gcd(wanted, outer // self.workers[1] // 4) if self.tiling.is_direct and is_right else 2
-        return self._layout(self.dtype, outer, depth, lies_along_outer, spread=spread)
+        return self._layout(self.dtype, outer, depth, lies_along_outer)
 
     @property
     def _slice(self) -> Expr:
@@ -52,13 +48,13 @@ class TensorCores(Unit):
 
     def _uninitialised(self, left: TileLayout, right: TileLayout) -> Accumulator:
         lane, (top, first) = self.b.thread % 32, self._corner(left.outer, right.outer)
-        (blocks, distance), run = self._blocks(left.outer, 0), right.spread
+        blocks, distance = self._blocks(left.outer, 0)
         return Accumulator(
             self.b.registers(2 * blocks, right.outer // self.workers[1] // 4),
             (left.outer, right.outer),
             row=lambda r: top + r // 2 * distance + r % 2 * 8 + lane // 4,
-            column=lambda c: first + c // run * 4 * run + lane % 4 * run + c % run,
-            run=run,
+            column=lambda c: first + c // 2 * 8 + lane % 4 * 2 + c % 2,
+            run=2,
         )
 
     def accumulator(self, left: TileLayout, right: TileLayout) -> Accumulator:
@@ -89,7 +85,7 @@ class TensorCores(Unit):
         for n in self.b.unrolled(count):
             held[n, slot] = self._fragments(tile, start + n * distance, depth, is_left=side == 0)
 
-    def hold(self, left: Tile) -> Registers:
+    def hold(self, left: Tile) -> Tile | Registers:
         held = self._registers(left, 0, left.layout.depth // 16)
         for k in self.b.unrolled(held.shape[1]):
             self._load(held, k, left, k, 0)
@@ -161,22 +157,19 @@ class TensorCores(Unit):
 
     @property
     def gives_only_live_rows(self) -> bool:
-        return not self.tiling.is_direct
+        return True
 
     def result_bytes(self, rows: int, columns: int) -> int:
-        return 0 if self.tiling.is_direct else rows * (columns + 8) * 4 * self.tiling.slices
+        return rows * (columns + 8) * 4 * self.tiling.slices
 
     def results(self, sums: Sequence[Accumulator], widest: int) -> Iterator[tuple[Expr, Expr, list[Val]]]:
-        return super().results(sums, widest) if self.tiling.is_direct else self._through_local(sums, min(widest, 4))
-
-    def _through_local(self, sums: Sequence[Accumulator], width: int) -> Iterator[tuple[Expr, Expr, list[Val]]]:
         """This joins the lanes' pairs into whole lines, and adds the slices up.
 
-        Rows past the end repeat the last one. A branch there would keep the epilogue's loads from being issued together.
+        Rows past the end repeat the last one: a branch would keep the epilogue's loads from being issued together.
         """
         b, (rows, columns), slices = self.b, sums[0].shape, self.tiling.slices
         b.reuse_local()
-        pitch = columns + 8
+        pitch, width = columns + 8, min(widest, 4)
         boards = [b.local(DType.F32, slices * rows * pitch) for _ in sums]
         for board, values in zip(boards, sums, strict=True):
             for r in values.rows():

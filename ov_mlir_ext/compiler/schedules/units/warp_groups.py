@@ -64,11 +64,9 @@ class WarpGroups(TensorCores):
         name = "pin_sums" if registers.width == 1 else "pin_fragments"
         self.b.primitive(name, [registers, expr(math.prod(registers.shape))])
 
-    def _issue(
-        self, into: Accumulator, left: Tile | Registers, right: Tile, adds: bool, part: slice = slice(None)
-    ) -> None:
+    def _issue(self, into: Accumulator, left: Tile | Registers, right: Tile, adds: bool) -> None:
         (rows, columns), sums = into.shape, into.values
-        for k in range(right.layout.depth // 16)[part]:
+        for k in range(right.layout.depth // 16):
             for m in range(sums.shape[0] // 2):
                 if isinstance(left, Tile):
                     top = self._worker * (rows // self.workers[0]) + m * 64
@@ -109,24 +107,12 @@ class WarpGroups(TensorCores):
         self._pin(sums.values)
 
     def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
-        pipeline.nofence = self.tiling.exp[0] == "F"
         self.settle(*(own.values for own in sums))
         for step in self.b.loop(pipeline.steps, unroll=1):
             pipeline.arrive(step)
+            pipeline.start_ahead(step)
             stage = pipeline.stage(step)
-            early = int(self.tiling.exp[1])
-            if not early:
-                pipeline.start_ahead(step)
-            self.b.primitive("begin_products")
-            for into, right in zip(sums, rights, strict=True):
-                self._issue(into, left.at_stage(stage), right.at_stage(stage), True, slice(early))
-            if 0 < early < 4:
-                pipeline.start_ahead(step)
-            for into, right in zip(sums, rights, strict=True):
-                self._issue(into, left.at_stage(stage), right.at_stage(stage), True, slice(early, None))
-            self.b.primitive("commit_products")
-            if early == 4:
-                pipeline.start_ahead(step)
+            self._batch(sums, left.at_stage(stage), [right.at_stage(stage) for right in rights], adds=True)
             self.b.primitive("await_products", [expr(pipeline.lag)])
             pipeline.finish_ahead(step)
         for own in sums:
