@@ -55,8 +55,8 @@ class Tuner:
         rewritten, partitions = rewrite(model, patterns, precision, None)
         ops = mlir_ops(rewritten)
         if is_gpu(host):
-            lowered = Lowering(rewritten, device, runs_in_f16).ops
-            options = [own.options for own in lowered.values()]
+            lowering = Lowering(rewritten, device, runs_in_f16)
+            ops, options = [own.node for own in lowering.ops.values()], [own.options for own in lowering.ops.values()]
         else:
             options = [hosted_options(op, op._stored, target_for(device)) for op in ops]
         if inputs is not None:
