@@ -23,13 +23,19 @@ def first(result: Tensor | tuple[Tensor, ...]) -> Tensor:
 
 
 @torch.no_grad()
+def traced(network: nn.Module, inputs: list[Tensor]) -> ov.Model:
+    """Tracing runs the model on the CPU three times, so it gets a small part of the inputs."""
+    parts = tuple(x[:2, :128] if x.ndim == 3 or not x.is_floating_point() else x[:2] for x in inputs)
+    return ov.convert_model(network, example_input=parts, input=[list(x.shape) for x in inputs])
+
+
+@torch.no_grad()
 def converted(network: nn.Module, inputs: list[Tensor]) -> tuple[ov.Model, Tensor]:
     """With static shapes, and the first result that PyTorch gives in f32."""
     for vector in (p for p in network.parameters() if p.ndim == 1):
         vector.add_(torch.randn_like(vector) / 50)  # OpenVINO would drop biases of 0 and gains of 1
     expected = first(network.cuda()(*(x.cuda() for x in inputs))).clone()
-    shapes = [list(x.shape) for x in inputs]
-    return ov.convert_model(network.cpu(), example_input=tuple(inputs), input=shapes), expected
+    return traced(network.cpu(), inputs), expected
 
 
 def bert_base(layers: int = 12) -> tuple[nn.Module, list[Tensor]]:

@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from ov_mlir_ext.runtime import builders
+
 T = TypeVar("T")
 
 
 def _serve(prepare: Callable[[Any], Callable[[], Any]], case: Any, pipe: Connection) -> None:
+    builders._MOST_HELPERS = 0  # the other cases keep the cores busy
     measure = prepare(case)
     pipe.send("ready")
     pipe.recv()

@@ -82,11 +82,18 @@ def device_named(name: str | None) -> Device:
     return device
 
 
+@cache
+def _lasting_context(name: str) -> tuple[ov.Core, ov.RemoteContext]:
+    """Once no Core is left, the next one would get another default context than ours."""
+    core = ov.Core()
+    return core, core.get_default_context(name)
+
+
 def _plugin_device(name: str) -> Device | None:
     if not re.fullmatch(r"GPU(\.\d+)*", name.upper()):
         return None
     try:
-        return device_of_context(ov.Core().get_default_context(name.upper()))
+        return device_of_context(_lasting_context(name.upper())[1])
     except RuntimeError as error:  # how OpenVINO says that the plugin, its driver or the device is missing
         settings.log.debug("the GPU plugin has no device %s: %s", name, error)
         return None

@@ -9,8 +9,9 @@ import pytest
 from openvino.preprocess import ColorFormat, PrePostProcessor
 
 import ov_mlir_ext
+from support import processes
 from support.models import attention, model_of, normal, sdpa, small_attention
-from support.routes import PLUGIN, core, launches, layers_in, mlir_ops, needs_cpu_plugin
+from support.routes import PLUGIN, core, has_cpu_plugin, launches, layers_in, mlir_ops, needs_cpu_plugin
 
 pytestmark = pytest.mark.gpu
 ON = {"GPU_ENABLE_MLIR": True, "INFERENCE_PRECISION_HINT": "f32"}
@@ -43,6 +44,19 @@ def wrap(remote, memory, shape, kind="OCL_BUFFER", type_=ov.Type.f32):
     return remote.create_tensor(type_, ov.Shape(shape), {"SHARED_MEM_TYPE": kind, "MEM_HANDLE": spell(address)})
 
 
+def skip_without_auto(device):
+    if (device or "AUTO").startswith("AUTO") and not has_cpu_plugin():
+        pytest.skip("an OpenVINO without the CPU plugin has no AUTO either")
+
+
+def test_the_default_device_is_on_the_context_of_later_cores():
+    code = """
+from ov_mlir_ext._devices import device_of_context
+assert default_device() is device_of_context(ov.Core().get_default_context("GPU"))
+"""
+    processes.run(code)
+
+
 def runs_inside_the_plugin(compiled):
     _, arrays, expected = small_attention()
     PLUGIN.check(compiled(arrays)[0], expected)
@@ -63,6 +77,7 @@ def runs_inside_the_plugin(compiled):
     ids=str,
 )
 def test_ways_to_ask_for_the_gpu(device, config):
+    skip_without_auto(device)
     assert runs_inside_the_plugin(core().compile_model(small_attention()[0], device, config))
 
 
@@ -70,12 +85,14 @@ def test_ways_to_ask_for_the_gpu(device, config):
     ("set_for", "device"), [((), "GPU"), (["GPU"], "GPU.0"), (["GPU.0"], "GPU"), (["GPU"], "AUTO")]
 )
 def test_set_property(set_for, device):
+    skip_without_auto(device)
     own = ov_mlir_ext.Core()
     own.set_property(*set_for, {"GPU_ENABLE_MLIR": True})
     own.set_property("GPU", {ov.properties.hint.inference_precision: ov.Type.f32})
     assert runs_inside_the_plugin(own.compile_model(small_attention()[0], device))
 
 
+@needs_cpu_plugin
 def test_auto_takes_a_converted_model_to_the_gpu():
     model = ov_mlir_ext.transform(small_attention()[0])
     assert runs_inside_the_plugin(core().compile_model(model, "AUTO", {"INFERENCE_PRECISION_HINT": "f32"}))

@@ -5,12 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from support.routes import needs_cpu_plugin
+
 ROOT = Path(__file__).parents[1]
 BY_BOTH_ROUTES = pytest.mark.parametrize("launcher", ["evaluate", pytest.param("plugin", marks=pytest.mark.gpu)])
 
 
 def difference_printed_by(example):
-    result = subprocess.run([sys.executable, ROOT / "examples" / example], check=True, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, ROOT / "examples" / example], check=False, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
     return float(re.search(r"largest difference .*: (\S+)", result.stdout)[1]), result.stdout
 
 
@@ -22,6 +25,7 @@ def test_the_tiny_example(launcher):
 
 
 @pytest.mark.slow
+@needs_cpu_plugin
 @BY_BOTH_ROUTES
 def test_the_minilm_example(launcher):
     difference, output = difference_printed_by("embed_sentences.py")

@@ -182,7 +182,7 @@ func.func @f(%q: tensor<8x8x8xf32>) -> tensor<8x8x8xf32> {
   return %y : tensor<8x8x8xf32>
 }"""
 UNTRUSTED = {
-    "crash": (CRASHES_THE_PARSER, "crashes MLIR"),
+    "crash": (CRASHES_THE_PARSER, "crashes MLIR|isn't supported"),  # it reads out of bounds, which may go unnoticed
     "call": (
         "func.func private @system(tensor<4xf32>) -> tensor<4xf32>\n"
         + FUNCTION.format("%y = call @system(%x) : (tensor<4xf32>) -> tensor<4xf32>"),

@@ -136,7 +136,7 @@ def keep_busy(length):
     "host",
     [
         *HOSTS,
-        pytest.param("AUTO", marks=pytest.mark.gpu),
+        pytest.param("AUTO", marks=[pytest.mark.gpu, needs_cpu_plugin]),
         pytest.param("stock AUTO", marks=[pytest.mark.gpu, needs_cpu_plugin]),
     ],
 )

@@ -102,8 +102,9 @@ def test_wgmma(route, name, monkeypatch, tmp_path):
 
 @pytest.mark.slow
 @on_hopper
-def test_a_wrong_descriptor_falls_back_to_nvidia(route, monkeypatch, tmp_path, caplog):
-    monkeypatch.setitem(warp_groups._SWIZZLE_MODES, 64, 2)
+def test_a_wrong_product_falls_back_to_nvidia(route, monkeypatch, tmp_path, caplog):
+    issue = warp_groups.WarpGroups._issue
+    monkeypatch.setattr(warp_groups.WarpGroups, "_issue", lambda *given: [issue(*given) for _ in range(2)])
     monkeypatch.setattr(_self_check, "_verdicts", {})
     monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(tmp_path))
     caches = (pipeline._kernel, pipeline.compile_cached)

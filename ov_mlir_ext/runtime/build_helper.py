@@ -1,11 +1,13 @@
 """A script that builds programs for `builders.py`. It imports nothing of ours, so that it starts quickly."""
 
+import os
 import pickle
 import sys
 
 
 def serve() -> None:
-    requests, answers = sys.stdin.buffer, sys.stdout.buffer
+    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a driver may print
     sys.path[:], platform_name, number = pickle.load(requests)
     import pyopencl as cl
 

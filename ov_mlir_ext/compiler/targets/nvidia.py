@@ -13,7 +13,6 @@ _NVIDIA_TILINGS = Tilings(
     attention=(
         Tiling(128, 64, (4, 1), largest_head=64, holds_query=True),
         Tiling(128, 64, (4, 1), largest_head=128, speed=0.98),
-        Tiling(128, 48, (4, 1), largest_head=128, speed=0.1),
         Tiling(128, 32, (4, 1), largest_head=128, speed=0.92),
         Tiling(64, 64, (4, 1), largest_head=128, holds_query=True, speed=0.87),
         Tiling(64, 64, (4, 1), speed=0.85),
@@ -23,10 +22,8 @@ _NVIDIA_TILINGS = Tilings(
     contraction=(
         Tiling(128, 128, (2, 2), step=64, stages=3),
         Tiling(256, 128, (4, 2), step=64, stages=4, speed=1.05),
-        Tiling(192, 192, (2, 4), step=64, stages=4, speed=0.99),
-        Tiling(192, 192, (3, 4), step=64, stages=4, speed=0.1),
-        Tiling(192, 128, (2, 2), step=32, stages=4, speed=0.1),
-        Tiling(128, 192, (2, 4), step=64, stages=4, speed=0.95),
+        Tiling(192, 192, (2, 4), step=64, stages=4, speed=1.02),
+        Tiling(128, 192, (2, 4), step=64, stages=4, speed=0.93),
         Tiling(128, 96, (2, 2), step=64, stages=3, speed=0.9),
         Tiling(128, 64, (2, 2), step=64, stages=3, speed=0.84),
         Tiling(64, 64, (2, 2), step=64, stages=3, speed=0.72),
