@@ -19,7 +19,7 @@ import pyopencl as cl
 T = TypeVar("T")
 R = TypeVar("R")
 _FEWEST_WORTH_HELPERS = 3  # starting one takes about as long as a build
-_MOST_HELPERS = 12
+_MOST_HELPERS = 5  # more are no quicker, since their contexts are made in turns
 _BYTES_A_HELPER = 4 * 2**30  # of the card's memory, which leaves most of it: a context takes up to 0.5 GB
 _SECONDS_OF_REST = 5
 _thread = threading.local()
