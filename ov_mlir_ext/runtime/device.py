@@ -43,6 +43,7 @@ class Device:
         self.identity = f"{self.label} {queue.device.version} {queue.device.driver_version}"
         self.info = describe_device(queue.device)
         self.is_in_order = not queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        self.has_profiling = bool(queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
         self.lock = threading.RLock()
         self.largest_buffer: int = queue.device.max_mem_alloc_size
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}

@@ -14,6 +14,7 @@ from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Launch, Program
 from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext.runtime.device import Bytes, Device
+from ov_mlir_ext.runtime.dispatch import Dispatch
 from ov_mlir_ext.runtime.memory_plan import assign_slots
 from ov_mlir_ext.runtime.usm import UsmPointer
 
@@ -123,18 +124,18 @@ class _Binding:
 
     def __init__(self) -> None:
         self.state: object = None  # all that the other arguments depend on
-        self.launches: list[tuple[cl.Kernel, tuple[int], tuple[int]]] = []
+        self.launches: list[Dispatch] = []
         self._given: list[tuple[cl.Kernel, int, int]] = []
         self._kernels: dict[tuple[int, int], cl.Kernel] = {}
 
-    def set_all(self, plan: Plan, buffers: Mapping[int, Data], given: Collection[int]) -> None:
+    def set_all(self, queue: cl.CommandQueue, plan: Plan, buffers: Mapping[int, Data], given: Collection[int]) -> None:
         self.state, self.launches, self._given = None, [], []
         for step in plan.steps:
             if (key := (step.output, step.kernel.int_ptr)) not in self._kernels:
                 self._kernels[key] = cl.Kernel(step.kernel.program, step.kind)
             kernel, numbers = self._kernels[key], [*step.inputs, *[-1] * len(step.sizes), step.output]
             _set_arguments(kernel, step, buffers)
-            self.launches.append((kernel, step.global_size, step.local_size))
+            self.launches.append(Dispatch(queue, kernel, step.global_size, step.local_size))
             self._given += [(kernel, position, n) for position, n in enumerate(numbers) if n in given]
 
     def set_given(self, buffers: Mapping[int, Data]) -> None:
@@ -175,11 +176,12 @@ class Executable:
             if wait_for:
                 cl.enqueue_barrier(device.queue, wait_for=list(wait_for))
             events = [self._copy(staged[n], data) for n, data in copies if n < len(inputs)]
-            enqueue, queue = cl.enqueue_nd_range_kernel, device.queue
-            for kernel, global_size, local_size in self._binding.launches:
-                if not device.is_in_order:
-                    device.keep_order()
-                events.append(enqueue(queue, kernel, global_size, local_size))
+            for launch in self._binding.launches:
+                device.keep_order()
+                if device.has_profiling or launch is self._binding.launches[-1]:
+                    events.append(launch.with_event())
+                else:
+                    launch.without_event()
             events += [self._copy(data, staged[n]) for n, data in copies if n >= len(inputs)]
         return events
 
@@ -191,7 +193,8 @@ class Executable:
         if binding.state == (state := (plan, given, device.scratch_changes)):
             binding.set_given(buffers)
         else:
-            binding.set_all(plan, {**buffers, **self._resident, **{n: scratch[s] for n, s in slots.items()}}, given)
+            own = {n: scratch[slot] for n, slot in slots.items()}
+            binding.set_all(device.queue, plan, {**buffers, **self._resident, **own}, given)
             binding.state = state
         return {n: scratch[slots[n]] for n in self._ports if n in slots}
 

@@ -16,6 +16,7 @@ import ov_mlir_ext
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.conformance.run import tensor_of
+from ov_mlir_ext.runtime.dispatch import Dispatch
 from support import edge_cases
 
 EDGE_CASES = [name for name in dir(edge_cases) if name.startswith("case_")]
@@ -56,14 +57,18 @@ needs_cpu_plugin = pytest.mark.cpu_plugin
 
 @contextmanager
 def launches():
-    """The queue and the kernel's name, for each kernel that pyopencl enqueues meanwhile."""
-    seen, enqueue = [], cl.enqueue_nd_range_kernel
+    """The queue and the kernel's name, for each kernel that we enqueue meanwhile."""
+    seen, enqueue, without_event = [], cl.enqueue_nd_range_kernel, Dispatch.without_event
 
     def spy(queue, kernel, *arguments):
         seen.append((queue, kernel.function_name))
         return enqueue(queue, kernel, *arguments)
 
-    with mock.patch.object(cl, "enqueue_nd_range_kernel", spy):
+    def quiet_spy(own):
+        seen.append((own.queue, own.kernel.function_name))
+        without_event(own)
+
+    with mock.patch.object(cl, "enqueue_nd_range_kernel", spy), mock.patch.object(Dispatch, "without_event", quiet_spy):
         yield seen
 
 
