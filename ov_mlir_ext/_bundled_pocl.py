@@ -16,16 +16,20 @@ from pathlib import Path
 from ov_mlir_ext._folders import temporary_folders
 
 _DATA = Path("pocl_binary_distribution", ".libs")
-_unrepaired: list[Path] = []
+_repairs: list[bool] = []  # whether each succeeded
 
 
 def is_zen4(cpu_info: str) -> bool:
     return all(re.search(mark, cpu_info) for mark in ("AuthenticAMD", r"cpu family\s*: 25\b", r"\bavx512f\b"))
 
 
+def is_affected(platform_version: str) -> bool:
+    return bool(_repairs) and "PoCL 3.0" in platform_version and "LLVM 14" in platform_version
+
+
 def would_crash(platform_version: str) -> bool:
     """Only if it was loaded before us."""
-    return bool(_unrepaired) and "PoCL 3.0" in platform_version and "LLVM 14" in platform_version
+    return is_affected(platform_version) and not all(_repairs)
 
 
 def repair() -> None:
@@ -35,8 +39,7 @@ def repair() -> None:
     except OSError:
         return
     for library in Path(pyopencl.origin).parent.glob(".libs/libpocl*.so") if pyopencl and pyopencl.origin else ():
-        if _is_loaded(library) or not _load_through_links(library):
-            _unrepaired.append(library)
+        _repairs.append(not _is_loaded(library) and _load_through_links(library))
 
 
 def _load_through_links(library: Path) -> bool:

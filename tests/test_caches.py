@@ -12,10 +12,8 @@ import ov_mlir_ext
 from ov_mlir_ext import _cache
 from support import processes
 from support.models import small_attention
-from support.routes import core, needs_cpu_plugin
+from support.routes import core, needs_cpu_plugin, on_both_hosts
 
-HOSTS = [pytest.param("CPU", marks=needs_cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)]
-on_both_hosts = pytest.mark.parametrize("host", HOSTS)
 ATTENTION = """
 model, arrays, expected = small_attention()
 with launches() as seen:

@@ -9,6 +9,7 @@ import pytest
 from openvino.preprocess import ColorFormat, PrePostProcessor
 
 import ov_mlir_ext
+from ov_mlir_ext._devices import default_device
 from support import processes
 from support.models import attention, model_of, normal, sdpa, small_attention
 from support.routes import PLUGIN, core, has_cpu_plugin, launches, layers_in, mlir_ops, needs_cpu_plugin
@@ -55,6 +56,15 @@ from ov_mlir_ext._devices import device_of_context
 assert default_device() is device_of_context(ov.Core().get_default_context("GPU"))
 """
     processes.run(code)
+
+
+def test_evaluate_on_the_bare_driver():
+    """with-cpu-as-gpu keeps every program alive, which would hide one that we let go of too early."""
+    code = """
+model, arrays, expected = small_attention()
+EVALUATE.check(EVALUATE.run(model, *arrays)[0], expected)
+"""
+    processes.run(code, OPENCL_LAYERS="", OV_MLIR_DEVICE=default_device().queue.device.platform.name)
 
 
 def runs_inside_the_plugin(compiled):

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -12,7 +13,9 @@ BY_BOTH_ROUTES = pytest.mark.parametrize("launcher", ["evaluate", pytest.param("
 
 
 def difference_printed_by(example):
-    result = subprocess.run([sys.executable, ROOT / "examples" / example], check=False, capture_output=True, text=True)
+    command = [sys.executable, ROOT / "examples" / example]
+    # Some OpenCL loaders cut up their variables, but not Python's copy of them.
+    result = subprocess.run(command, env=os.environ, check=False, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return float(re.search(r"largest difference .*: (\S+)", result.stdout)[1]), result.stdout
 

@@ -18,10 +18,18 @@ from ov_mlir_ext.compiler import pipeline, screening
 from ov_mlir_ext.runtime import discovery
 from support import processes
 from support.models import model_of, normal, small_attention
-from support.routes import EVALUATE, both_launchers, core, launches, layers_in, mlir_ops, needs_cpu_plugin
+from support.routes import (
+    EVALUATE,
+    both_launchers,
+    core,
+    launches,
+    layers_in,
+    mlir_ops,
+    needs_cpu_plugin,
+    on_both_hosts,
+)
 
 ON = {"GPU_ENABLE_MLIR": True, "INFERENCE_PRECISION_HINT": "f32"}
-HOSTS = [pytest.param("CPU", marks=needs_cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture
@@ -42,7 +50,7 @@ def _matmul_fails_to_build(monkeypatch, tmp_path):
 
 @pytest.mark.usefixtures("_matmul_fails_to_build")
 @pytest.mark.parametrize("dynamic", [(), (2,)])
-@pytest.mark.parametrize("host", HOSTS)
+@on_both_hosts
 def test_a_partition_that_fails_to_build_stays_native(host, dynamic, caplog, monkeypatch):
     arrays = [normal(2, 3, 20, 16)]
     model = model_of(lambda x: ops.negative(ops.matmul(x, x, False, True)), *arrays, dynamic=dynamic)

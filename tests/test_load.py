@@ -13,10 +13,8 @@ import pytest
 import ov_mlir_ext
 from support import processes
 from support.models import attention, normal, small_attention
-from support.routes import EVALUATE, core, launches, layers_in, mlir_ops, needs_cpu_plugin
+from support.routes import EVALUATE, HOSTS, core, launches, layers_in, mlir_ops, needs_cpu_plugin, on_both_hosts
 
-HOSTS = [pytest.param("CPU", marks=needs_cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)]
-on_both_hosts = pytest.mark.parametrize("host", HOSTS)
 ON = {"GPU_ENABLE_MLIR": True, "INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": "2"}
 
 

@@ -22,9 +22,8 @@ from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning import partitions, records
 from ov_mlir_ext.tuning.trial import Trial
 from support.models import model_of, normal, small_attention
-from support.routes import EVALUATE, core, launches, layers_in, needs_cpu_plugin
+from support.routes import EVALUATE, HOSTS, core, launches, layers_in, needs_cpu_plugin, on_both_hosts
 
-HOSTS = [pytest.param("CPU", marks=needs_cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)]
 ON = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*", "INFERENCE_PRECISION_HINT": "f32"}
 X, Y = normal(70, 40), normal(40, 72, seed=1)
 
@@ -101,7 +100,7 @@ def matmul(dynamic=False):
 
 
 @pytest.mark.usefixtures("no_contest")
-@pytest.mark.parametrize("host", HOSTS)
+@on_both_hosts
 def test_the_fastest_variant_is_stored_and_used(host, later_is_faster, monkeypatch):
     assert kernels_used(monkeypatch, matmul(), host, {"MLIR_TUNE": True}) == {later_is_faster[max(later_is_faster)]}
     best, count = later_is_faster[max(later_is_faster)], len(later_is_faster)
@@ -156,7 +155,7 @@ def test_a_dynamic_model_is_tuned_at_given_inputs(tmp_path, later_is_faster, mon
     assert (result.exit_code, "--inputs" in result.output) == (2, True)
 
 
-@pytest.mark.parametrize("host", HOSTS)
+@on_both_hosts
 @pytest.mark.parametrize(
     ("verdict", "is_native"),
     [(records.Verdict(2, 1), True), (records.Verdict(1, 1), False), (records.Verdict(2, 1, "it is wrong"), False)],

@@ -43,7 +43,10 @@ class _Helper:
                 platform, pipe = self.device.platform, subprocess.PIPE
                 messages.insert(0, ([*map(str, sys.path)], platform.name, platform.get_devices().index(self.device)))
                 command = [sys.executable, "-P", str(Path(__file__).with_name("build_helper.py"))]
-                self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+                # Python's copy of the environment, since some OpenCL loaders cut up their variables.
+                self._process = subprocess.Popen(
+                    command, env=os.environ, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+                )
             assert self._process.stdin
             assert self._process.stdout
             self._process.stdin.write(b"".join(map(pickle.dumps, messages)))

@@ -47,6 +47,7 @@ class Device:
         self.lock = threading.RLock()
         self.largest_buffer: int = queue.device.max_mem_alloc_size
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
+        self._programs: dict[int, cl.Program] = {}  # on Intel's runtime, a kernel can't give its own back
         self._scratch: dict[int, cl.Buffer] = {}
         self.scratch_changes = 0
         self.sizes = lru_cache(maxsize=256)(partial(_sizes_buffer, self.context))
@@ -73,7 +74,12 @@ class Device:
 
     def _build(self, kernel: Kernel, wide_index: bool) -> None:
         program = self.program(kernel.source, f"{kernel.options} {WIDE_INDEX_OPTION * wide_index}", kernel.kind)
-        self._kernels[kernel, wide_index] = cl.Kernel(program, kernel.kind)
+        built = cl.Kernel(program, kernel.kind)
+        self._programs[built.int_ptr], self._kernels[kernel, wide_index] = program, built
+
+    def copy_of(self, built: cl.Kernel) -> cl.Kernel:
+        """With arguments of its own."""
+        return cl.Kernel(self._programs[built.int_ptr], built.function_name)
 
     def program(self, source: str, options: str, kind: str = "custom") -> cl.Program:
         """PoCL has a cache of its own, and would compile everything once more to hand out a binary."""

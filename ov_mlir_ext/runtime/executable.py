@@ -25,7 +25,6 @@ Shapes = tuple[tuple[int, ...], ...]
 @dataclass(frozen=True)
 class Step:
     kernel: cl.Kernel
-    kind: str
     inputs: tuple[int, ...]
     sizes: tuple[cl.Buffer, ...]
     output: int
@@ -49,7 +48,6 @@ def steps_of(device: Device, launches: Sequence[Launch], values: SizeValues, wid
     return tuple(
         Step(
             kernels[launch.kernel],
-            launch.kernel.kind,
             launch.inputs,
             (device.sizes(tuple(map(values, launch.sizes))),) if launch.sizes else (),
             launch.output,
@@ -128,14 +126,14 @@ class _Binding:
         self._given: list[tuple[cl.Kernel, int, int]] = []
         self._kernels: dict[tuple[int, int], cl.Kernel] = {}
 
-    def set_all(self, queue: cl.CommandQueue, plan: Plan, buffers: Mapping[int, Data], given: Collection[int]) -> None:
+    def set_all(self, device: Device, plan: Plan, buffers: Mapping[int, Data], given: Collection[int]) -> None:
         self.state, self.launches, self._given = None, [], []
         for step in plan.steps:
             if (key := (step.output, step.kernel.int_ptr)) not in self._kernels:
-                self._kernels[key] = cl.Kernel(step.kernel.program, step.kind)
+                self._kernels[key] = device.copy_of(step.kernel)
             kernel, numbers = self._kernels[key], [*step.inputs, *[-1] * len(step.sizes), step.output]
             _set_arguments(kernel, step, buffers)
-            self.launches.append(Dispatch(queue, kernel, step.global_size, step.local_size))
+            self.launches.append(Dispatch(device.queue, kernel, step.global_size, step.local_size))
             self._given += [(kernel, position, n) for position, n in enumerate(numbers) if n in given]
 
     def set_given(self, buffers: Mapping[int, Data]) -> None:
@@ -194,7 +192,7 @@ class Executable:
             binding.set_given(buffers)
         else:
             own = {n: scratch[slot] for n, slot in slots.items()}
-            binding.set_all(device.queue, plan, {**buffers, **self._resident, **own}, given)
+            binding.set_all(device, plan, {**buffers, **self._resident, **own}, given)
             binding.state = state
         return {n: scratch[slots[n]] for n in self._ports if n in slots}
 

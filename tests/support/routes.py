@@ -200,3 +200,5 @@ needs_sub_groups = pytest.mark.sub_groups
 both_launchers = pytest.mark.parametrize(
     "route", [EVALUATE, pytest.param(PLUGIN, marks=pytest.mark.gpu)], ids=str, indirect=True
 )
+HOSTS = [pytest.param("CPU", marks=needs_cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)]
+on_both_hosts = pytest.mark.parametrize("host", HOSTS)
