@@ -20,6 +20,7 @@ from ov_mlir_ext.compiler.schedules.units import Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
 
 _ROWS_AT_ONCE = 4
+_LAUNCH = 10**7  # multiply-adds that a compute unit does in the time of a launch; few rows can't gain much
 _SAMPLE_ROWS = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
@@ -64,7 +65,8 @@ def _choose_tilings(b: KernelBuilder, kernel: Contraction) -> tuple[Tiling, Tili
         best = b.choose(sorted(candidates, key=lambda tiling: time(tiling, typical(rows))))
         return best, best, 0
     samples = [n for n in _SAMPLE_ROWS if n >= rows.factor] or [typical(rows, 4)]
-    logs = {tiling: [math.log(time(tiling, n)) for n in samples] for tiling in candidates}
+    launch = _LAUNCH / max(typical(kernel.depth.extent), 1)
+    logs = {tiling: [math.log(launch + time(tiling, n)) for n in samples] for tiling in candidates}
     size = {tiling: make_unit(b, kernel.operand_type, tiling).group_size for tiling in candidates}
 
     def partner(large: Tiling) -> tuple[float, Tiling, int]:
