@@ -87,7 +87,7 @@ for round_ in range(20):
 @pytest.mark.parametrize(
     ("host", "length"),
     [
-        pytest.param("CPU", 2, marks=needs_cpu_plugin),
+        pytest.param("CPU", 2, marks=[needs_cpu_plugin, pytest.mark.slow]),
         pytest.param("stock", 2, marks=[needs_cpu_plugin, pytest.mark.slow]),
         pytest.param("GPU", 2, marks=[pytest.mark.gpu, pytest.mark.slow]),
         pytest.param("GPU", -1, marks=[pytest.mark.gpu, pytest.mark.slow]),
