@@ -86,7 +86,7 @@ def test_a_remote_tensor_as_a_dynamic_output(dynamic):
 def test_a_capacity_is_at_most_twice_the_need_and_only_a_large_padded_one_shrinks(is_padded, rooms):
     positions = size("positions")
     capacity, found = Capacity(positions, is_padded, "own", 2**40), []
-    capacity.hold(768)
+    capacity.hold(768, element_bytes=4)
     for needed in (0, 65, 2049, 100, 3):
         sizes = {positions.symbol: needed}
         assert capacity.define(sizes, is_needed=True)
