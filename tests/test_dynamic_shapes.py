@@ -89,7 +89,7 @@ def test_a_capacity_is_at_most_twice_the_need_and_only_a_large_padded_one_shrink
     capacity.hold(768, element_bytes=4)
     for needed in (0, 65, 2049, 100, 3):
         sizes = {positions.symbol: needed}
-        assert capacity.define(sizes, is_needed=True)
+        assert capacity.define(sizes, is_needed=True) is None
         found.append(sizes[capacity.room.symbol])
     assert found == rooms
-    assert not capacity.define({positions.symbol: 2**22}, is_needed=True)
+    assert "at most 2**30 elements" in capacity.define({positions.symbol: 2**22}, is_needed=True)
