@@ -125,6 +125,7 @@ def test_check_on_given_inputs(two_partitions, tmp_path, arrays, status, said):
 @on_both_hosts
 def test_bench_reports_both_sides(two_partitions, device):
     flags = ["--device", device, "--shape", "[512,16]", "--seconds", "0"]
+    flags += ["--patterns", "m=MatMul"]  # of two ops, the timing would decide which is named
     found = json.loads(command("bench", *two_partitions, *flags, "--json", "-").stdout)
     assert found["difference"] < 1e-4
     assert found["speedup"] == found["stock"]["latency_ms"] / found["mlir"]["latency_ms"]
