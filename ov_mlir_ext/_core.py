@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import openvino as ov
@@ -119,8 +119,10 @@ class Core(ov.Core):  # type: ignore[misc]
             own = {"CACHE_DIR": ""} if config.get("CACHE_DIR") and any(op._device for op in ops) else {}
             return super(Core, self).compile_model(rewritten, device, stock | own), outcome
 
+        own_device = cache(lambda: self._device(device, config)[0])  # not looked for unless something matches
+
         def is_faster_native(op: MLIROp) -> bool:
-            verdict = records.verdict_on(records.partition_key(self._device(device, config)[0], name, op._stored))
+            verdict = records.verdict_on(records.partition_key(own_device(), name, op._stored))
             return verdict is not None and verdict.is_native
 
         with editing_graphs():
@@ -141,10 +143,8 @@ class Core(ov.Core):  # type: ignore[misc]
 
     def _tuner(self, model: ov.Model, device: Any, config: Config, inputs: list[ov.Tensor] | None = None) -> Tuner:
         own, runs_in_f16 = self._device(device, config)
-        name = properties.name_of(device)
-        host = properties.numbered(name, config) if "DEVICE_ID" in config else name
         with editing_graphs():
-            return Tuner(model, host, own, config, runs_in_f16, inputs)
+            return Tuner(model, properties.chosen_name(device, config), own, config, runs_in_f16, inputs)
 
     def _tune(self, model: ov.Model, device: Any, config: Config, seconds: float) -> None:
         if any(port.get_partial_shape().is_dynamic for port in model.inputs):

@@ -23,7 +23,7 @@ from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
 from ov_mlir_ext.tuning.records import tuned_program
 
-NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16, DType.BOOL: np.bool_}
+_NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16, DType.BOOL: np.bool_}
 
 
 def compile_mlir(
@@ -42,8 +42,12 @@ def compile_mlir(
     return _Function(Executable(program, device, {}))
 
 
+def numpy_type(dtype: DType, unsigned: bool = False) -> np.dtype[Any]:
+    return np.dtype(_NUMPY_TYPES.get(dtype) or f"{'u' if unsigned else 'i'}{max(dtype.bits // 8, 1)}")
+
+
 def _numpy_type(port: Port) -> np.dtype[Any]:
-    return np.dtype(NUMPY_TYPES.get(port.dtype) or f"{'u' if port.unsigned else 'i'}{max(port.dtype.bits // 8, 1)}")
+    return numpy_type(port.dtype, port.unsigned)
 
 
 class _Function:

@@ -94,5 +94,10 @@ class Remembered:
         return general | own | flattened(given, name)
 
 
+def chosen_name(device: Any, config: Config) -> str:
+    """With the number that DEVICE_ID gives it, if any."""
+    return numbered(name_of(device), config) if "DEVICE_ID" in config else name_of(device)
+
+
 def numbered(gpu: str, config: Config) -> str:
     return f"GPU.{text(config.get('DEVICE_ID', '')) or 0}" if gpu == "GPU" else gpu

@@ -22,8 +22,7 @@ _STOCK_COMPILE = ov.Core.compile_model
 
 def plugins_device(core: ov.Core, device: Any, config: Config) -> tuple[Device, bool]:
     """And whether the plugin computes in f16 there."""
-    name = properties.name_of(device)
-    name = properties.numbered(name, config) if "DEVICE_ID" in config else name
+    name = properties.chosen_name(device, config)
     context = device if isinstance(device, ov.RemoteContext) else core.get_default_context(name)
     has_f16 = "FP16" in core.get_property(name, "OPTIMIZATION_CAPABILITIES")
     return device_of_context(context), has_f16 and properties.precision(config, True) == "f16"

@@ -14,10 +14,10 @@ from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.pipeline import compile_with_variants
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.executable import Shapes
 from ov_mlir_ext.tuning import records
 from ov_mlir_ext.tuning.trial import Trial, with_profiling
 
-Shapes = tuple[tuple[int, ...], ...]
 _MOST_BUILT_AT_ONCE = 8
 
 

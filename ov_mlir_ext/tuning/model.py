@@ -20,8 +20,9 @@ from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._transform import rewrite
 from ov_mlir_ext.gpu_plugin.lower import Lowering
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.executable import Shapes
 from ov_mlir_ext.tuning import records
-from ov_mlir_ext.tuning.kernels import Call, Shapes, TunedKernel, all_are_tuned, tune_kernels
+from ov_mlir_ext.tuning.kernels import Call, TunedKernel, all_are_tuned, tune_kernels
 from ov_mlir_ext.tuning.partitions import Contest, TimedPartition, time_partitions
 
 DEFAULT_SECONDS = 120

@@ -12,7 +12,7 @@ import pyopencl as cl
 from ov_mlir_ext._difference import relative_error
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._errors import MLIRError
-from ov_mlir_ext._function import NUMPY_TYPES
+from ov_mlir_ext._function import numpy_type
 from ov_mlir_ext._program import Launch, Program
 from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext.runtime.device import Device
@@ -29,13 +29,9 @@ def with_profiling(device: Device) -> Device:
     return Device.of(cl.CommandQueue(queue.context, queue.device, cl.command_queue_properties.PROFILING_ENABLE))
 
 
-def _numpy_type(dtype: DType) -> np.dtype[np.generic]:
-    return np.dtype(NUMPY_TYPES.get(dtype) or f"i{max(dtype.bits // 8, 1)}")
-
-
 def _generated(dtype: DType, size: int, seed: int) -> np.ndarray:
     """Any integers will do, since kernels clamp their indices."""
-    rng, type_ = np.random.default_rng(seed), _numpy_type(dtype)
+    rng, type_ = np.random.default_rng(seed), numpy_type(dtype)
     count = min(size // type_.itemsize, _PERIOD)
     values = rng.standard_normal(count, np.float32) / 2 if dtype.is_float else rng.integers(0, 100, count)
     return np.resize(values.astype(type_).view(np.uint8), size)
@@ -95,7 +91,7 @@ class Trial:
         self._run(launch, 1)
         if self._size:
             cl.enqueue_copy(queue, result, self._output)
-        values = result.view(_numpy_type(launch.kernel.output))
+        values = result.view(numpy_type(launch.kernel.output))
         stride = values.size // _MOST_COMPARED | 1
         return np.concatenate([values[::stride], values[-1024:]]).astype(
             np.float32 if launch.kernel.output.is_float else np.int64
