@@ -2,7 +2,6 @@
 
 import dataclasses
 import html
-import os
 import re
 
 import numpy as np
@@ -15,6 +14,7 @@ from ov_mlir_ext import CompileError, DeviceError, _bundled_pocl
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.compiler import pipeline, screening
+from ov_mlir_ext.gpu_plugin.compile import plugins_device
 from ov_mlir_ext.runtime import discovery
 from support import processes
 from support.models import model_of, normal, small_attention
@@ -163,17 +163,64 @@ def test_hand_written_indices_stay_inside_the_tensor(index):
     assert set(ov_mlir_ext.compile_mlir(text)(table, WILD)) <= set(table)
 
 
+def outer_product(rows, dtype):
+    rng = np.random.default_rng(0)
+    return rng.integers(-9, 9, (rows, 1)).astype(dtype), rng.integers(-9, 9, (1, 66_000)).astype(dtype)
+
+
+def skip_unless_it_fits(size):
+    if default_device().largest_buffer < size:
+        pytest.skip("the device's buffers are too small")
+
+
 @pytest.mark.slow
 @pytest.mark.gpu
 @both_launchers
 def test_more_than_2_to_the_31_elements(route):
-    if default_device().info.is_cpu or "OPENCL_LAYERS" in os.environ:
-        pytest.skip("this needs a real GPU")
-    rng = np.random.default_rng(0)
-    x, y = rng.integers(-9, 9, (33_001, 1), np.int8), rng.integers(-9, 9, (1, 66_000), np.int8)
+    x, y = outer_product(33_001, np.int8)
+    skip_unless_it_fits(x.size * y.size)
+    if route.launcher == "plugin" and default_device().info.nvidia_capability:
+        with pytest.raises(DeviceError, match="can clear at most 2147483647"):
+            route.open(model_of(ops.multiply, x, y))
+        x = x[:9]
     (actual,) = route.run(model_of(ops.multiply, x, y), x, y)
-    assert actual.size > 2**31
     assert np.array_equal(actual, x * y)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@both_launchers
+def test_more_than_2_to_the_31_elements_within_a_kernel(route):
+    x, y = outer_product(33_001, np.int32)
+    model = model_of(lambda a, b: ops.reduce_sum(ops.maximum(a, b), 1), x, y)
+    sums = np.array([np.maximum(value, y).sum() for value in range(-9, 9)])
+    assert np.array_equal(route.run(model, x, y)[0], sums[x[:, 0] + 9])
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@both_launchers
+def test_a_dynamic_tensor_of_more_than_2_to_the_31_bytes(route):
+    x, y = outer_product(8_191, np.int32)
+    skip_unless_it_fits(2**32)
+    (actual,) = route.run(model_of(ops.multiply, x, y, dynamic=[0]), x, y)
+    assert actual.nbytes > 2**31
+    assert np.array_equal(actual, x * y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", ["input", "layer", "output"])
+def test_a_buffer_that_the_driver_cannot_clear_is_refused(place, monkeypatch):
+    device, _ = plugins_device(core(), "GPU", {})
+    monkeypatch.setattr(device, "largest_fill", 9_999)
+    x, y = normal(50, 50 if place == "input" else 1), normal(1, 50)
+    models = {
+        "input": lambda a, b: ops.reduce_sum(ops.multiply(a, b), 1),
+        "layer": lambda a, b: ops.cum_sum(ops.reduce_sum(ops.cum_sum(ops.multiply(a, b), 0), 1), 0),
+        "output": lambda a, b: ops.cum_sum(ops.broadcast(ops.cum_sum(ops.exp(b), 1), [50, 50]), 0),
+    }
+    with pytest.raises(DeviceError, match=r"a buffer of 10000 bytes.* can clear at most 9999"):
+        core().compile_model(model_of(models[place], x, y), "GPU", ON | {"MLIR_PATTERNS": "*"})
 
 
 FUNCTION = "func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {{\n{}\nreturn %y : tensor<4xf32> }}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Iterable
@@ -24,6 +25,7 @@ Bytes = npt.NDArray[np.uint8]
 
 _SMALLEST_BUFFER = 64  # OpenCL has no empty buffers
 _HEADROOM = 1.5
+_NVIDIAS_LARGEST_FILL = 2**31 - 1  # bytes; with more, clEnqueueFillBuffer faults and the context is lost
 
 
 def _sizes_buffer(context: cl.Context, sizes: tuple[int, ...]) -> cl.Buffer:
@@ -46,6 +48,7 @@ class Device:
         self.has_profiling = bool(queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
         self.lock = threading.RLock()
         self.largest_buffer: int = queue.device.max_mem_alloc_size
+        self.largest_fill = _NVIDIAS_LARGEST_FILL if self.info.nvidia_capability else math.inf
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
         self._programs: dict[int, cl.Program] = {}  # on Intel's runtime, a kernel can't give its own back
         self._scratch: dict[int, cl.Buffer] = {}
