@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import openvino as ov
@@ -75,14 +76,16 @@ def prepare(case: tuple[tuple[int, ...], bool]) -> Callable[[], list[float]]:
         with sdpa_kernel(backend):
             return torch_kernel_time(partial(scaled_dot_product_attention, *tensors, is_causal=causal))
 
-    def direct() -> float:
-        times, result = kernel_times(attention_model(shape, causal, np.float16), [x.cpu().numpy() for x in tensors])
+    def direct(target: str | None = None) -> float:
+        model = attention_model(shape, causal, np.float16)
+        times, result = kernel_times(model, [x.cpu().numpy() for x in tensors], target=target)
         check(result, expected, 2e-3)
         return sum(times)
 
     arrays = [x.float().cpu().numpy() for x in tensors]
     in_f32 = partial(plugin_timer, attention_model(shape, causal, np.float32), arrays, expected, tolerance=2e-3)
-    timers = [partial(peer, SDPBackend.CUDNN_ATTENTION), direct, partial(peer, SDPBackend.FLASH_ATTENTION)]
+    timers = [partial(peer, SDPBackend.CUDNN_ATTENTION), direct, partial(direct, "nvidia")]
+    timers.append(partial(peer, SDPBackend.FLASH_ATTENTION))
     for timer in timers:
         timer()  # these compile on their first call
     timers += [between_projections(shape, causal), in_f32(OURS), *([in_f32({})] if shape == STOCK_CASE else [])]
@@ -92,16 +95,15 @@ def prepare(case: tuple[tuple[int, ...], bool]) -> Callable[[], list[float]]:
 def main() -> None:
     direct_rows, plugin_rows = [], []
     for (shape, causal), times in zip(CASES, measure_in_turn(prepare, CASES), strict=True):
-        cudnn, direct, flash, inside, in_f32, *stock = times
+        cudnn, wide, narrow, flash, inside, in_f32, *stock = times
         name, elements = f"{list(shape)}{' causal' * causal}", math.prod(shape)
         work = (2 if causal else 4) * elements * shape[2], 8 * elements
-        direct_rows.append(
-            [name, f"{cudnn:.3f}", f"{direct:.3f} ({direct / cudnn:.2f}×)", f"{share(direct, *work):.0%}"]
-        )
+        cells = ([f"{time:.3f} ({time / cudnn:.2f}×)", f"{share(time, *work):.0%}"] for time in (wide, narrow))
+        direct_rows.append([name, f"{cudnn:.3f}", *chain(*cells)])
         in_f16 = [f"{inside:.3f} ({inside / flash:.2f}×)", f"{share(inside, *work):.0%}"]
         others = [f"{in_f32:.3f} ({in_f32 / flash:.2f}×)", "".join(f"{time:.3f}" for time in stock)]
         plugin_rows.append([name, f"{flash:.3f}", *in_f16, *others])
-    print_table(["shape", "cuDNN", "ours, `hopper`", "of the ceiling"], direct_rows)
+    print_table(["shape", "cuDNN", "ours, `hopper`", "of the ceiling", "ours, `nvidia`", "of the ceiling"], direct_rows)
     print_table(
         ["shape", "FlashAttention-2", "ours in the plugin", "of the ceiling", "ours, f32 ports", "stock plugin"],
         plugin_rows,

@@ -19,6 +19,7 @@ from ov_mlir_ext._devices import default_device
 from ov_mlir_ext._evaluate import constant_inputs
 from ov_mlir_ext._op import mlir_ops
 from ov_mlir_ext._self_check import target_for
+from ov_mlir_ext.compiler.targets import choose_target
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Executable
@@ -76,16 +77,17 @@ def torch_kernel_time(function: Callable[[], Any]) -> float:
 
 
 def kernel_times(
-    model: ov.Model, inputs: Sequence[np.ndarray], precision: str | None = None, in_plugin: bool = False
+    model: ov.Model, inputs: Sequence[np.ndarray], precision: str | None = None, target: str | None = None
 ) -> tuple[list[float], np.ndarray]:
     """Each kernel's time, on buffers of the model's own types, and the first result. It must become one MLIROp.
 
-    The kernels are launched directly, but with `in_plugin` they are of the target that the plugin gets.
+    The kernels are launched directly.
     """
     device, rewritten = profiling_device(), ov_mlir_ext.transform(model, "*", precision)
     (op,) = (node for node in rewritten.get_ops() if isinstance(node, ov_mlir_ext.MLIROp))
     constants = {n: raw_bytes(constant) for n, constant in constant_inputs(op).items()}
-    executable = Executable(op._stored.compile(target_for(device, in_plugin), frozenset(constants)), device, constants)
+    own = choose_target(device.info, target) if target else target_for(device)
+    executable = Executable(op._stored.compile(own, frozenset(constants)), device, constants)
     given = {
         parameter.get_friendly_name(): array
         for parameter, array in zip(rewritten.get_parameters(), inputs, strict=True)
@@ -182,14 +184,19 @@ class DirectRun:
     def wall_time(self) -> float:
         return statistics.median(self._timed(self.op.evaluate) for _ in range(REPEATS))
 
-    def host_microseconds_a_kernel(self) -> float:
-        """All of a call that doesn't wait for the device."""
+    def host_microseconds_a_kernel(self) -> list[float]:
+        """All of a call that doesn't wait for the device, and its launches alone. They take turns."""
         (executable,) = self.op._evaluator._executables.values()
-        return (
-            statistics.median(self._timed(self.op.enqueue) for _ in range(REPEATS))
-            * 1e3
-            / len(executable.program.launches)
-        )
+        *launches, last = executable._binding.launches
+
+        def launch_alone(*_: object) -> None:
+            for launch in launches:
+                launch.without_event()
+            last.with_event()
+            self.device.queue.flush()
+
+        rounds = [[self._timed(call) for call in (self.op.enqueue, launch_alone)] for _ in range(5 * REPEATS)]
+        return [statistics.median(own) * 1e3 / (len(launches) + 1) for own in zip(*rounds, strict=True)]
 
     def _timed(self, call: Callable[..., object]) -> float:
         self.device.queue.finish()

@@ -37,10 +37,10 @@ def prepare(case: tuple[str, bool]) -> Callable[[], list[list[str]]]:
             for _, kernel, time in profiled.profile():
                 by_kernel[kernel] += time
             print(name, ", ".join(f"{kernel} {time:.3f}" for kernel, time in by_kernel.most_common()))
-        host = f"{direct.host_microseconds_a_kernel():.1f}"
+        host = [f"{time:.1f}" for time in direct.host_microseconds_a_kernel()]
         return [
             [name, f"{eager:.2f}", f"{ours:.2f} ({ours / eager:.2f}×)", f"{stocks:.0f}" if stocks else "", errors[0]],
-            [name, f"{peer:.2f}", f"{evaluate:.2f} ({evaluate / peer:.2f}×)", host, errors[1]],
+            [name, f"{peer:.2f}", f"{evaluate:.2f} ({evaluate / peer:.2f}×)", *host, errors[1]],
         ]
 
     return measure
@@ -54,7 +54,8 @@ def main() -> None:
     cases = [(name, arguments.profile) for name in NETWORKS if arguments.only.lower() in name.lower()]
     inside, direct = zip(*measure_in_turn(prepare, cases), strict=True)
     print_table(["model", "PyTorch eager", "ours in the plugin", "stock plugin", "our error"], inside)
-    print_table(["model", "torch.compile", "ours through `evaluate`", "host µs a kernel", "our error"], direct)
+    header = ["model", "torch.compile", "ours through `evaluate`", "host µs a kernel", "the launch alone", "our error"]
+    print_table(header, direct)
 
 
 if __name__ == "__main__":

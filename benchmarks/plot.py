@@ -43,11 +43,11 @@ def main() -> None:
     label = "milliseconds a call (log scale; shorter is better)"
     draw("models.svg", [row[0] for row in inside], series, xscale="log", xlim=(0.3, 5000), xlabel=label)
 
-    (direct, inside), (matmuls, _) = tables_of(page, "attention.py"), tables_of(page, "single_ops.py")
-    names = [*(f"attention {row[0]}" for row in direct), *(f"MatMul {row[0]}" for row in matmuls)]
+    (attentions, _), (matmuls, _) = tables_of(page, "attention.py"), tables_of(page, "single_ops.py")
+    names = [*(f"attention {row[0]}" for row in attentions), *(f"MatMul {row[0]}" for row in matmuls)]
     series = {
-        "nvidia, in the plugin": (LIGHT_BLUE, column(inside, 3) + column(matmuls, 5)),
-        "hopper, through evaluate": (BLUE, column(direct, 3) + column(matmuls, 3)),
+        "nvidia (mma.sync)": (LIGHT_BLUE, column(attentions + matmuls, 5)),
+        "hopper (wgmma)": (BLUE, column(attentions + matmuls, 3)),
     }
     draw("kernels.svg", names, series, xlim=(0, 100), xlabel="share of the ceiling, % (longer is better)")
 

@@ -25,7 +25,7 @@ def attention() -> list[str]:
 def main() -> None:
     os.environ["OV_MLIR_TARGET"] = "portable"
     torch.backends.cuda.matmul.allow_tf32 = False
-    peer, ours = matmul(4096, 4096, 4096, torch.float, in_plugin=False)
+    peer, ours = matmul(4096, 4096, 4096, torch.float)
     first = ["MatMul 4096×4096×4096", "cuBLAS, TF32 off", f"{peer:.3f}", f"{ours:.3f}", f"{ours / peer:.2f}×"]
     print_table(["job", "peer", "peer's time", "ours", "ratio"], [first, attention()])
 

@@ -21,22 +21,20 @@ MATMULS = [
 ROWS, COLUMNS = 32768, 3072  # 200 MB in f16, several times the L2
 
 
-def matmul(m: int, k: int, n: int, dtype: torch.dtype, in_plugin: bool) -> tuple[float, float]:
+def matmul(m: int, k: int, n: int, dtype: torch.dtype, target: str | None = None) -> tuple[float, float]:
     """The times of cuBLAS and of our kernel."""
     a, b = (torch.randn(rows, k, device="cuda", dtype=dtype) for rows in (m, n))
     peer, arrays = torch_kernel_time(lambda: a @ b.T), [a.cpu().numpy(), b.cpu().numpy()]
     parameters = [ops.parameter(array.shape, array.dtype) for array in arrays]
-    (time,), result = kernel_times(
-        ov.Model([ops.matmul(*parameters, False, True)], parameters), arrays, in_plugin=in_plugin
-    )
+    (time,), result = kernel_times(ov.Model([ops.matmul(*parameters, False, True)], parameters), arrays, target=target)
     check(result, a.double() @ b.double().T, 2e-3 if dtype == torch.half else 2e-5)
     return peer, time
 
 
 def matmul_row(m: int, k: int, n: int) -> list[str]:
-    (peer, direct), (_, inside) = (matmul(m, k, n, torch.half, in_plugin) for in_plugin in (False, True))
+    (peer, wide), (_, narrow) = (matmul(m, k, n, torch.half, target) for target in (None, "nvidia"))
     row, work = [f"{m}×{k}×{n}", f"{peer:.4f}"], (2 * m * k * n, 2 * (m * k + k * n + m * n))
-    for time in (direct, inside):
+    for time in (wide, narrow):
         row += [f"{time:.4f} ({time / peer:.2f}×)", f"{share(time, *work):.0%}"]
     return row
 

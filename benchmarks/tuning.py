@@ -24,6 +24,7 @@ from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.pipeline import Variants, compile_with_variants
+from ov_mlir_ext.compiler.targets import choose_target
 from ov_mlir_ext.tuning.trial import Trial, with_profiling
 
 Case = tuple[str, tuple[int, ...]]
@@ -80,34 +81,35 @@ def model_of(kind: str, sizes: tuple[int, ...]) -> ov.Model:
 
 
 @cache
-def compiled(case: Case, in_plugin: bool) -> tuple[Program, Variants]:
+def compiled(case: Case, target: str | None = None) -> tuple[Program, Variants]:
     (op,) = mlir_ops(ov_mlir_ext.transform(model_of(*case), "*"))
-    return compile_with_variants(op._stored.text, Options(target_for(default_device(), in_plugin)))
+    own = choose_target(default_device().info, target) if target else target_for(default_device())
+    return compile_with_variants(op._stored.text, Options(own))
 
 
 def candidates(case: Case) -> tuple[Program, tuple[str, ...]]:
-    """The program for `evaluate`, and the names of the plugin's candidates, which are among its own."""
-    (in_plugin,) = compiled(case, True)[0].launches
-    return compiled(case, False)[0], in_plugin.kernel.variants
+    """The program for the device's target, and the names of `nvidia`'s candidates, which are among its own."""
+    (narrow,) = compiled(case, "nvidia")[0].launches
+    return compiled(case)[0], narrow.kernel.variants
 
 
 def built(case: Case, variant: int) -> Launch:
     """Its binary reaches the timing process through the cache."""
-    (make,) = compiled(case, False)[1].values()
+    (make,) = compiled(case)[1].values()
     launch = make(variant)
     default_device().try_to_build([launch.kernel], wide_index=False)
     return launch
 
 
 def sweep(pool: Executor, cases: list[Case]) -> Iterator[tuple[dict[str, float], tuple[str, ...]]]:
-    """Each candidate's time, the default first, and the plugin's candidates."""
+    """Each candidate's time, the default first, and `nvidia`'s candidates."""
     found = list(pool.map(candidates, cases))
     counts = [len(program.launches[0].kernel.variants) for program, _ in found]
     jobs = [[pool.submit(built, case, n) for n in range(count)] for case, count in zip(cases, counts, strict=True)]
     launches = [[job.result() for job in own] for own in jobs]
     pool.shutdown()
     device = with_profiling(default_device())
-    for case, (program, in_plugin), (default, *others) in zip(cases, found, launches, strict=True):
+    for case, (program, narrow), (default, *others) in zip(cases, found, launches, strict=True):
         trial, names = Trial(device, program, default, SizeValues({})), default.kernel.variants
         times = {names[0]: trial.milliseconds(default)}
         for name, launch in zip(names[1:], others, strict=True):
@@ -115,7 +117,7 @@ def sweep(pool: Executor, cases: list[Case]) -> Iterator[tuple[dict[str, float],
             times[name] = ratio * times[names[0]]
             if rejection:
                 print(f"{case}: {name} is rejected: {rejection}")
-        yield times, in_plugin
+        yield times, narrow
 
 
 def main() -> None:
@@ -129,16 +131,16 @@ def main() -> None:
     if any(math.inf in times.values() for times, _ in results):
         raise SystemExit("wrong result")
     rows, losses = [], []
-    for (kind, sizes), (times, in_plugin) in zip(CASES, results, strict=True):
-        pairs = [(times[names[0]], min(map(times.get, names))) for names in (list(times), in_plugin)]
+    for (kind, sizes), (times, narrow) in zip(CASES, results, strict=True):
+        pairs = [(times[names[0]], min(map(times.get, names))) for names in (list(times), narrow)]
         losses.append([default / best for default, best in pairs])
         cells = [text for own, best in pairs for text in (f"{own:.4f} ({own / best:.2f}×)", f"{best:.4f}")]
         rows.append([f"{kind} {'×'.join(map(str, sizes))}", *cells])
-    direct, inside = (f"{statistics.geometric_mean(column):.2f}×" for column in zip(*losses, strict=True))
+    means = [f"{statistics.geometric_mean(column):.2f}×" for column in zip(*losses, strict=True)]
     from harness import print_table  # not at the top, where each worker would import PyTorch
 
-    header = ["kernel", "`evaluate`, default", "tuned", "plugin, default", "tuned"]
-    print_table(header, [*rows, ["geometric mean", direct, "", inside, ""]])
+    header = ["kernel", "`hopper`, default", "tuned", "`nvidia`, default", "tuned"]
+    print_table(header, [*rows, ["geometric mean", means[0], "", means[1], ""]])
 
 
 if __name__ == "__main__":

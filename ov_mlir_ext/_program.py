@@ -118,6 +118,7 @@ class Kernel:
     sub_group_size: int | None = None
     variants: tuple[str, ...] = ()
     is_narrow: bool = False
+    register_limit: int | None = None  # `options` has it too
 
     @cached_property
     def digest(self) -> str:
@@ -125,6 +126,8 @@ class Kernel:
 
     @property
     def attributes(self) -> str:
+        if self.register_limit:
+            return ""  # given the group's size, NVIDIA's assembler would ignore the limit
         sub_group = f" __attribute__((intel_reqd_sub_group_size({self.sub_group_size})))" if self.sub_group_size else ""
         return f"__attribute__((reqd_work_group_size({self.group_size}, 1, 1))){sub_group}"
 

@@ -41,9 +41,9 @@ _lock = threading.Lock()
 _verdicts: dict[tuple[str, Target], bool] = {}
 
 
-def target_for(device: Device, in_plugin: bool = False) -> Target:
+def target_for(device: Device) -> Target:
     target = choose_target(device.info, settings.variable("OV_MLIR_TARGET"))
-    while target.fallback and ((in_plugin and target.needs_binary) or not _is_sound(device, target)):
+    while target.fallback and not _is_sound(device, target):
         target = choose_target(device.info, target.fallback)
     return target
 

@@ -38,8 +38,7 @@ def _matmul_fails_to_build(monkeypatch, tmp_path):
         kernel, groups = sound(request, target)
         return dataclasses.replace(kernel, body="no_such_name;\n") if kernel.kind == "contraction" else kernel, groups
 
-    for in_plugin in (False, True):  # the self-checks must come before the damage
-        target_for(default_device(), in_plugin)
+    target_for(default_device())  # the self-check must come before the damage
     sound = pipeline._kernel
     monkeypatch.setattr(pipeline, "_kernel", damaged)
     monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(tmp_path))

@@ -6,13 +6,12 @@ import numpy as np
 import openvino.opset13 as ops
 import pytest
 
-from ov_mlir_ext import DeviceError, _self_check
+from ov_mlir_ext import _self_check
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext.compiler import pipeline
 from ov_mlir_ext.compiler.schedules.units import warp_groups
-from ov_mlir_ext.runtime import ptx
 from support.models import attention, model_of, normal, sdpa
-from support.routes import Route
+from support.routes import Route, core
 
 HOPPER = Route("evaluate", "hopper", "f16")
 on_hopper = pytest.mark.parametrize("route", [pytest.param(HOPPER, marks=pytest.mark.gpu)], indirect=True, ids=str)
@@ -116,15 +115,20 @@ def test_a_wrong_product_falls_back_to_nvidia(route, monkeypatch, tmp_path, capl
         [own.cache_clear() for own in caches]
 
 
-@on_hopper
-def test_the_plugin_gets_nvidia_instead(route):
-    assert _self_check.target_for(default_device(), in_plugin=True).name == "nvidia"
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", [Route("plugin", "hopper", "f16")], indirect=True, ids=str)
+def test_wgmma_inside_the_plugin(route, monkeypatch, tmp_path):
+    x, y = normal(264, 328), normal(328, 200, seed=1)
+    monkeypatch.setitem(CASES, "f32 ports", lambda: (model_of(lambda a: ops.matmul(a, y, False, False), x), [x], x @ y))
+    check_variants(route, "f32 ports", monkeypatch, tmp_path, only_the_first_with="wgmma")
 
 
-def test_uncovering_ptx():
-    given = b".target sm_90, texmode_independent\n.reqntid 256, 1, 1\n{\n//sm_90a resident 2\n//sm_90a wgmma.fence;\n}"
-    wanted = b".target sm_90a, texmode_independent\n.reqntid 256, 1, 1\n.minnctapersm 2\n{\n\nwgmma.fence;\n}"
-    assert ptx.uncovered(given) == wanted
-    for other in (b"\x7fELF\xff", given.replace(b"sm_90,", b"sm_89,"), given.split(b"//")[0]):
-        with pytest.raises(DeviceError, match="no PTX for sm_90"):
-            ptx.uncovered(other)
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", [Route("plugin", "hopper", "f16")], indirect=True, ids=str)
+def test_an_exported_model_keeps_the_register_limit(route):
+    if default_device().info.nvidia_capability != (9, 0):
+        pytest.skip("this needs a Hopper card")
+    arrays = [normal(2, 66, 512, 64, seed=n) for n in range(3)]
+    stored = route.open(model_of(sdpa, *arrays)).request.get_compiled_model().export_model()
+    assert b".maxnreg 128" in stored.getvalue()
+    route.check(core().import_model(stored, "GPU")(arrays)[0], attention(*arrays))

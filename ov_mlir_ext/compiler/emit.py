@@ -17,6 +17,7 @@ from ov_mlir_ext.compiler.targets import Target
 # A rule returns the C expression for the op's result, or writes statements itself and returns None.
 Rule = Callable[..., str | None]
 _RULES: dict[str, Rule] = {}
+_MOST_REGISTERS = 255  # that a work-item can have on NVIDIA
 
 
 def _prints(*names: str) -> Callable[[Rule], Rule]:
@@ -226,6 +227,13 @@ def _leave(p: _Printer, operation: Operation, *values: CValue) -> None:
         p.line(f"{p.values[result]} = {value};")
 
 
+def _register_limit(scheduled: Scheduled, target: Target) -> int | None:
+    if not target.registers_a_unit or scheduled.resident == 1:
+        return None
+    limit = target.registers_a_unit // (scheduled.resident * scheduled.group_size) // 8 * 8
+    return limit if limit < _MOST_REGISTERS else None
+
+
 def emit(scheduled: Scheduled, target: Target) -> Kernel:
     printer = _Printer()
     block = mlir.body(next(mlir.operations(scheduled.module.body)))
@@ -240,6 +248,8 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
         printer.line(f"MLIR_BEGIN_KERNEL({scheduled.group_size})")
     printer.block(block)
     multiplies = any(name.startswith(("mma", "product")) for name in scheduled.primitives)
+    limit = _register_limit(scheduled, target)
+    option = f" -cl-nv-maxrregcount={limit}" if limit else ""
     return Kernel(
         scheduled.kind,
         scheduled.inputs,
@@ -247,8 +257,9 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
         scheduled.group_size,
         prelude=target.prelude(scheduled.primitives),
         body="".join(printer.lines),
-        options=f"{target.build_options} {target.matrix_options * multiplies}".strip(),
+        options=f"{target.build_options} {target.matrix_options * multiplies}".strip() + option,
         sub_group_size=target.fixed_sub_group if scheduled.primitives else None,
         variants=scheduled.variants,
         is_narrow=multiplies,
+        register_limit=limit,
     )

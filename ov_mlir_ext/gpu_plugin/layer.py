@@ -97,11 +97,11 @@ class Layer:
             for port, type_ in zip(self._ports, types, strict=True)
         )
 
-    def with_usual_body(self, body: str) -> str:
+    def with_usual_body(self, body: str, before: str = "") -> str:
         """The source, with another body for `usual_macros`."""
         usual = " && ".join(f"{port}_OFFSET == 0 && defined({port}_FORMAT_BFYX)" for port in self._ports)
         floats = "".join(f"typedef char f32_{n}[sizeof(INPUT{n}_TYPE) == 4 ? 1 : -1];\n" for n in self.retyped)
-        return f"#if {usual}\n{floats}{self._signature} {{\n{body}}}\n#else\n{self.source}#endif\n"
+        return f"#if {usual}\n{floats}{before}{self._signature} {{\n{body}}}\n#else\n{self.source}#endif\n"
 
     @cached_property
     def name(self) -> str:

@@ -141,7 +141,7 @@ class _OpLowering:
 
     @cached_property
     def options(self) -> Options:
-        target = target_for(self.model.device, in_plugin=True)
+        target = target_for(self.model.device)
         return hosted_options(self.node, self.node._stored, target, self.model.runs_in_f16, tuple(self.pitched.items()))
 
     @cached_property

@@ -21,7 +21,7 @@ from ov_mlir_ext.runtime.device import Device
 
 # A module that holds nothing but the kernel. Its parameters are named after it, so they are the wrapper's too.
 _LONE_KERNEL = re.compile(
-    r"(?:\s*\.(?:version|target|address_size) .*\n)+\s*(?:\.visible )?\.entry [^{]*\{((?s:.*))\}\s*"
+    r"(?:\s*\.(?:version|target|address_size) .*\n)+\s*(?P<head>(?:\.visible )?\.entry [^{]*)\{(?P<body>(?s:.*))\}\s*"
 )
 
 
@@ -50,16 +50,23 @@ def _binary(layer: Layer, source: str, device: Device) -> bytes:
 
 def _as_ptx(layer: Layer, binary: bytes, device: Device) -> str:
     try:
-        ptx = re.sub(r"//.*", "", binary.rstrip(b"\0").decode(errors="replace"))
+        ptx = re.sub(r"//.*", "", binary.partition(b"\0")[0].decode(errors="replace"))
         ptx = ptx.partition(".metadata_section")[0]  # the arguments' names and the like; the wrapper gets its own
-        if (kernel := _LONE_KERNEL.fullmatch(ptx)) is None or ".entry" in kernel[1] or ".func" in kernel[1]:
+        if (kernel := _LONE_KERNEL.fullmatch(ptx)) is None or re.search(r"\.entry|\.func", kernel["body"]):
             return ""
-        lines = (
-            json.dumps(" ".join(line.split()) + "\n") for line in f"{{\n{kernel[1]}}}".splitlines() if line.strip()
-        )
-        source = layer.with_usual_body("  __asm__ volatile(\n" + "\n".join(lines) + ");\n")
+        source = _wrapper(layer, kernel["head"], kernel["body"])
         _binary(layer, source, device)
     except DeviceError as error:
         log.debug("%s is built from C: %s", layer.name, error)
         return ""
     return source
+
+
+def _wrapper(layer: Layer, head: str, body: str) -> str:
+    text, before = f"{{\n{body}}}", ""
+    if limit := layer.kernel.register_limit:
+        # The plugin drops the options when it loads a stored model, and no attribute puts the limit in the PTX.
+        # So a PTX comment hides the head that the compiler writes, and ours follows.
+        text, before = f"*/\n{head}\n.maxnreg {limit}\n{{\n{text}", '__asm__("/*");\n'
+    lines = (json.dumps(" ".join(line.split()) + "\n") for line in text.splitlines() if line.strip())
+    return layer.with_usual_body("  __asm__ volatile(\n" + "\n".join(lines) + ");\n", before)

@@ -14,9 +14,9 @@ def serve() -> None:
     device = next(own for own in cl.get_platforms() if own.name == platform_name).get_devices()[number]
     context = cl.Context([device])
     while True:
-        given, options = pickle.load(requests)
+        source, options = pickle.load(requests)
         try:
-            own = cl._cl._Program(context, *([given] if isinstance(given, str) else [[device], [given]]))
+            own = cl._cl._Program(context, source)
             binary = bytes(cl.Program(own).build(options.split()).get_info(cl.program_info.BINARIES)[0])
         except cl.Error:
             binary = b""

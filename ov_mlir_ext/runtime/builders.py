@@ -37,8 +37,8 @@ class _Helper:
     def is_running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
-    def build(self, given: str | bytes, options: str) -> bytes:
-        messages: list[object] = [(given, options)]
+    def build(self, source: str, options: str) -> bytes:
+        messages: list[object] = [(source, options)]
         try:
             if self._process is None:
                 platform, pipe = self.device.platform, subprocess.PIPE
@@ -68,10 +68,10 @@ def _reap(process: subprocess.Popen[bytes]) -> None:
         pass
 
 
-def built_by_helper(given: str | bytes, options: str) -> bytes:
-    """The binary of a source or of another binary. It is empty if this thread has no helper, or on any failure."""
+def built_by_helper(source: str, options: str) -> bytes:
+    """The binary, which is empty if this thread has no helper, or on any failure."""
     helper: _Helper | None = getattr(_thread, "helper", None)
-    return helper.build(given, options) if helper else b""
+    return helper.build(source, options) if helper else b""
 
 
 class _Resting:

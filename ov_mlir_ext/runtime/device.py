@@ -17,7 +17,6 @@ import pyopencl as cl
 from ov_mlir_ext import _bundled_pocl, _cache
 from ov_mlir_ext._errors import BuildError, DeviceError
 from ov_mlir_ext._program import WIDE_INDEX_OPTION, Kernel
-from ov_mlir_ext.runtime import ptx
 from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
 from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label
 
@@ -93,15 +92,11 @@ class Device:
         try:
             if not has_binaries:
                 return self._built(source, options)
-            program = None if (binary := built_by_helper(source, options)) else self._built(source, options)
-            binary = binary or self.binary_of(program)
-            if ptx.MARK in source:
-                program, binary = None, ptx.uncovered(binary)
-                built_by_helper(binary, options)  # for the driver's cache
-            program = program or self._built(binary, options)
+            binary = built_by_helper(source, options)
+            program = self._built(binary or source, options)
         except cl.Error as error:
             raise BuildError(f"a {kind} kernel failed to build on {self.label}:\n{error}") from None
-        _cache.store("binaries", key, binary)
+        _cache.store("binaries", key, binary or self.binary_of(program))
         return program
 
     def _built(self, given: str | bytes, options: str) -> cl.Program:

@@ -148,8 +148,9 @@ class Executable:
         self.program, self.device = program, device
         self._resident = prepare_constants(program, device, constants, program.resident)
         self._read = {n for launch in program.launches for n in launch.inputs} - program.resident
+        self._read_inputs = sorted(self._read.intersection(range(len(program.interface.inputs))))
         self.plan = lru_cache(maxsize=64)(partial(_plan, program, device))
-        self._ports = [*range(len(program.interface.inputs)), *program.outputs]
+        self._ports = [*self._read_inputs, *program.outputs]
         self._binding = _Binding()
 
     def run(
@@ -157,7 +158,7 @@ class Executable:
     ) -> list[cl.Event]:
         """Enqueues all. The results are there once the last event completes; the events keep host data alive."""
         device, program = self.device, self.program
-        ports = {n: data for n, data in enumerate(inputs) if data is not None and n in self._read}
+        ports = {n: data for n in self._read_inputs if (data := inputs[n]) is not None}
         ports.update(zip(program.outputs, outputs, strict=True))
         buffers = {n: data for n, data in ports.items() if not isinstance(data, np.ndarray)}
         for n, buffer in buffers.items():

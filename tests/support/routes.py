@@ -111,9 +111,7 @@ class Session:
 
     def __init__(self, model, route, patterns):
         self.route, self.kernels, self.request = route, [], None
-        assert route.target in (None, "", target_for(default_device(), route.launcher == "plugin").name), (
-            "the target failed its self-check"
-        )
+        assert route.target in (None, "", target_for(default_device()).name), "the target failed its self-check"
         if route.launcher == "plugin":
             skip_if_the_plugin_cannot_hold_the_ports(model)
             config = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": patterns, "PERF_COUNT": not model.get_sinks()}
@@ -194,6 +192,7 @@ ROUTES = [
     pytest.param(Route("evaluate", "hopper", "f16"), marks=[pytest.mark.gpu, pytest.mark.slow]),
     pytest.param(PLUGIN, marks=pytest.mark.gpu),
     pytest.param(Route("plugin", "nvidia", "f16"), marks=[pytest.mark.gpu, pytest.mark.slow]),
+    pytest.param(Route("plugin", "hopper", "f16"), marks=[pytest.mark.gpu, pytest.mark.slow]),
 ]
 INTEL_TARGETS = ["xe2", "xe-hpg", "xe-lp"]
 needs_sub_groups = pytest.mark.sub_groups

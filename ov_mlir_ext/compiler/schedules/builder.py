@@ -50,6 +50,7 @@ class Scheduled:
     reads_sizes: bool
     primitives: frozenset[str]
     variants: tuple[str, ...]
+    resident: int  # the work-groups that must fit on a compute unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +153,7 @@ class Builder(Translator[Val]):
         super().__init__()
         self.kind, self.request, self.target = kind, request, target
         self.group_size, self.thread, self.groups = 0, ZERO, ZERO  # the first schedule to start sets the size
+        self.resident: int | None = None
         self._condition = ONE
         self.scoped: list[dict[Any, Val]] = [self.known]
         self._symbols: dict[Symbol, Val] = {}
@@ -185,6 +187,7 @@ class Builder(Translator[Val]):
             reads_sizes=self._sizes is not None,
             primitives=frozenset(self._primitives),
             variants=tuple(self._variants),
+            resident=self.resident or 1,
         )
 
     def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:

@@ -80,7 +80,7 @@ class Target:
     weight_panels: tuple[str, int] | None = None  # weights are stored in panels this wide, along "depth" or "outer"
     local_alignment: int = 128
     more_primitives: Callable[[Collection[str]], str] | None = field(default=None, repr=False)  # by the names in use
-    needs_binary: bool = False  # its kernels can't be built from source alone, so the GPU plugin gets the fallback
+    registers_a_unit: int | None = None  # where a kernel's registers must be limited for `Tiling.resident`
     fallback: str | None = None  # the next target down, for one that must pass the self-check
 
     @property

@@ -1,8 +1,7 @@
-/* Hopper's wgmma. hopper_twin.cl says what each primitive does. No build option allows these instructions, so they
- * stand in PTX comments, which the runtime uncovers. hopper.py spells out the products, one for each width. */
-#define MLIR_SM90A "//sm_90a "
+/* Hopper's wgmma. hopper_twin.cl says what each primitive does. hopper.py spells out the products, one for each width.
+ * No build option selects the PTX target of these instructions, but a directive inside a kernel may raise it. */
+#define MLIR_SM90A ".target sm_90a\n"
 
-#define mlir_keep_resident(groups) __asm__ volatile(MLIR_SM90A "resident %0" ::"n"((int)(groups)))
 #define mlir_publish_tiles() __asm__ volatile(MLIR_SM90A "fence.proxy.async.shared::cta;" ::: "memory")
 #define mlir_begin_products() __asm__ volatile(MLIR_SM90A "wgmma.fence.sync.aligned;" ::: "memory")
 #define mlir_commit_products() __asm__ volatile(MLIR_SM90A "wgmma.commit_group.sync.aligned;" ::: "memory")

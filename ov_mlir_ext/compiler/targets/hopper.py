@@ -1,4 +1,4 @@
-"""NVIDIA's compute capability 9.0. Its kernels are built by way of a binary, so the GPU plugin can't take them."""
+"""NVIDIA's compute capability 9.0."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def hopper(device: DeviceInfo) -> Target:
         more_primitives=partial(_primitives, is_real),
         matrix_tilings=Tilings(_ATTENTION + own.attention, _CONTRACTION + own.contraction, own.decoding),
         local_alignment=1024,
-        needs_binary=True,
+        registers_a_unit=65536 if is_real else None,
         fallback="nvidia",
     )
 

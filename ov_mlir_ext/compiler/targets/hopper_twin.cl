@@ -13,8 +13,6 @@
 /* What follows waits until this value, which is not negative, has been computed. */
 #define mlir_compute_first(sum)
 
-/* Limits the registers, so that this many work-groups fit on a compute unit. */
-#define mlir_keep_resident(groups)
 #define mlir_same_in_warp(x) (x)
 
 /* In units of 16 bytes: bits 0-13 have the start, 16-29 the distance between blocks of a line, and 32-45 that between

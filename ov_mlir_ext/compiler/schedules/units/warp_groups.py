@@ -45,7 +45,7 @@ class WarpGroups(TensorCores):
     def begin(self) -> None:
         assert self.workers[1] == 1
         b = self.b
-        b.primitive("keep_resident", [expr(self.tiling.resident)])
+        b.resident = min(self.tiling.resident, b.resident or self.tiling.resident)
         uniform = b.primitive("same_in_warp", [b.thread // 128], DType.INDEX)
         self._worker = b.pin(uniform, self.workers[0])
 
