@@ -22,7 +22,6 @@ _FEWEST_WORTH_HELPERS = 3  # starting one takes about as long as a build
 _MOST_HELPERS = 5  # more are no quicker, since their contexts are made in turns
 _BYTES_A_HELPER = 4 * 2**30  # of the card's memory, which leaves most of it: a context takes up to 0.5 GB
 _SECONDS_OF_REST = 5
-_INTELS_CPU_RUNTIME = "Intel(R) OpenCL"  # it now and then crashes while several threads build
 _thread = threading.local()
 
 
@@ -109,7 +108,7 @@ _resting = _Resting()
 
 
 def in_parallel(device: cl.Device, build: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    threads, helpers = 1 if device.platform.name == _INTELS_CPU_RUNTIME else os.cpu_count() or 1, list[_Helper]()
+    threads, helpers = os.cpu_count() or 1, list[_Helper]()
     most = min(threads, len(items), _MOST_HELPERS, device.global_mem_size // _BYTES_A_HELPER)
     is_worth_it = most >= _FEWEST_WORTH_HELPERS or 1 < most <= _resting.count(device)
     has_helpers = is_worth_it and "cl_nv_device_attribute_query" in device.extensions
