@@ -9,8 +9,9 @@ import pyopencl as cl
 import pytest
 from click.testing import CliRunner
 
-from ov_mlir_ext import ConfigError, _self_check
+from ov_mlir_ext import ConfigError, _self_check, transform
 from ov_mlir_ext._devices import default_device
+from ov_mlir_ext._op import mlir_ops
 from ov_mlir_ext._program import DeviceInfo
 from ov_mlir_ext.cli import main
 from ov_mlir_ext.compiler import pipeline
@@ -174,3 +175,12 @@ def test_dump_needs_no_device_and_writes_complete_kernels(tmp_path, monkeypatch)
     (path,) = (tmp_path / "out").glob("attention*.cl")
     assert "dpas" in intel_assembly.assemble(path.read_text(), path.with_suffix(".options").read_text().strip(), "pvc")
     assert CliRunner().invoke(main, [*arguments[:2], "--patterns", "a=Nope", "--out", str(tmp_path)]).exit_code == 2
+
+
+@pytest.mark.parametrize(("dtype", "is_wide"), [(np.float16, True), (np.float32, False)])
+def test_hopper_leaves_room_in_registers_for_keys_that_it_converts(dtype, is_wide):
+    model = model_of(sdpa, *[np.zeros((32, 12, 197, 64), dtype)] * 3)
+    (op,) = mlir_ops(transform(model, "*", "f16"))
+    (launch,) = op._stored.compile(choose_target(TARGETS["hopper"].reference)).launches
+    assert ("wgmma" in launch.kernel.variants[0]) == is_wide
+    assert (launch.kernel.register_limit is not None) == is_wide

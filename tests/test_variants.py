@@ -10,8 +10,9 @@ from ov_mlir_ext import _self_check
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext.compiler import pipeline
 from ov_mlir_ext.compiler.schedules.units import warp_groups
+from ov_mlir_ext.compiler.targets import TARGETS, hopper
 from support.models import attention, model_of, normal, sdpa
-from support.routes import Route, core
+from support.routes import EDGE_CASES, Route, core
 
 HOPPER = Route("evaluate", "hopper", "f16")
 on_hopper = pytest.mark.parametrize("route", [pytest.param(HOPPER, marks=pytest.mark.gpu)], indirect=True, ids=str)
@@ -97,6 +98,19 @@ def test_every_variant(route, name, monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", ["product", "attention in blocks of 32"])
 def test_wgmma(route, name, monkeypatch, tmp_path):
     check_variants(route, name, monkeypatch, tmp_path, only_the_first_with="wgmma")
+
+
+@pytest.mark.slow
+@on_hopper
+@pytest.mark.parametrize("name", EDGE_CASES)
+def test_edge_cases_on_wgmma_alone(route, name, monkeypatch):
+    """Left to choose, most of these would take the narrower instruction."""
+    own = hopper.hopper(default_device().info)
+    wide = dataclasses.replace(own.matrix_tilings, attention=hopper._ATTENTION, contraction=hopper._CONTRACTION)
+    target = dataclasses.replace(own, matrix_tilings=wide)
+    monkeypatch.setitem(TARGETS, "hopper", dataclasses.replace(TARGETS["hopper"], describe=lambda _: target))
+    assert _self_check.target_for(default_device()) is target
+    route.check_edge_case(name)
 
 
 @pytest.mark.slow

@@ -71,7 +71,10 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
     tilings = tilings_for(b.target, kernel.operand_type)
     if kernel.split:
         return b.choose(sorted(fitting(b, filter(fits, tilings.decoding + tilings.attention)), key=lambda t: t.rows))
-    return b.choose(sorted(fitting(b, filter(fits, tilings.attention)), key=time))
+    # Keys and values that are converted on their way wait in registers, which the tilings of a wider unit can't spare.
+    converts = any(x.unwidened.dtype is not kernel.operand_type for x in (kernel.key, kernel.value))
+    candidates = fitting(b, filter(fits, tilings.attention))
+    return b.choose(sorted(candidates, key=lambda tiling: (converts and tiling.unit is not None, time(tiling))))
 
 
 def _plain_scale(score: Scalar) -> float | None:
