@@ -9,7 +9,7 @@ from collections.abc import Callable
 from openvino import Node
 
 from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext.converters.elements import F32, element_of
+from ov_mlir_ext.converters.elements import F32, Element, element_of
 from ov_mlir_ext.converters.linalg import Body, elementwise, in_f32
 from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.registry import ANY, BOOLEAN, FLOAT, INTEGER, NUMERIC, Refusal, attribute, converts
@@ -151,14 +151,26 @@ def clamp(node: Node, x: Value) -> Value:
     return elementwise(lambda v: v.maximum(low).minimum(high), x)
 
 
-@converts("Convert", types=(*ANY, "u4", "i4"), limits="4-bit types only as the source, and only from constants.")
+def _refuse_wide_inputs(node: Node, x: Value, element: Element) -> None:
+    """Plugins cut a model's i64 input to 32 bits for every reader but a native Convert."""
+    is_input = node.input_value(0).get_node().get_type_name() == "Parameter"
+    if is_input and x.element.dtype is DType.I64 and element.is_float:
+        raise Refusal("it turns a 64-bit input of the model into floats, and the plugin would give us only 32 bits")
+
+
+_WIDE_INPUTS = "From a 64-bit input of the model to floats it stays native."
+
+
+@converts("Convert", types=(*ANY, "u4", "i4"), limits=f"4-bit types only from constants. {_WIDE_INPUTS}")
 def convert(node: Node, x: Value) -> Value:
     element = element_of(node.get_output_element_type(0))
     if element.dtype is DType.I4:
         raise Refusal("it converts to a 4-bit type")
+    _refuse_wide_inputs(node, x, element)
     return elementwise(lambda v: v.to(element), x, element=element)
 
 
-@converts("ConvertLike")
+@converts("ConvertLike", limits=_WIDE_INPUTS)
 def convert_like(node: Node, x: Value, like: Value) -> Value:
+    _refuse_wide_inputs(node, x, like.element)
     return elementwise(lambda v: v.to(like.element), x, element=like.element)

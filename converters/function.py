@@ -9,7 +9,7 @@ import numpy as np
 
 from ov_mlir_ext._symbolic import Expr, Symbol, broadcast, call, expr, from_atom, product, size, total
 from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
-from ov_mlir_ext.converters.elements import BOOL, Element
+from ov_mlir_ext.converters.elements import BOOL, I32, Element
 from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.converters.values import Value, known_value
 from ov_mlir_ext.converters.writer import Writer, quoted
@@ -17,7 +17,7 @@ from ov_mlir_ext.converters.writer import Writer, quoted
 
 @dataclass(frozen=True)
 class Argument:
-    """A packed argument is a constant narrower than f32, which enters as i32 words so that no plugin widens it."""
+    """A packed argument is a constant that enters as i32 words, so that no plugin changes its type."""
 
     port: PortKey
     is_constant: bool
@@ -55,7 +55,8 @@ def convert_partition(
     writer = conversion.writer
     writer.location = ""
     writer.line(f"return {', '.join(v.name for v in outputs)} : {', '.join(v.type for v in outputs)}")
-    returned = ", ".join(value.type + _marks(value.element) for value in outputs)
+    # No plugin takes a u32 output, so those bits leave as i32, and a Convert follows.
+    returned = ", ".join(value.type + _marks(value.element) * (value.element.name != "u32") for value in outputs)
     header = f"func.func @{quoted(name)}({', '.join(conversion.parameters)}) -> ({returned}) {{"
     return ConvertedFunction("\n".join([header, *writer.lines, "}", ""]), conversion.arguments, conversion.converted)
 
@@ -122,13 +123,21 @@ class _Conversion:
         elif known is not None and known.size <= 1:
             self.values[port] = known_value(self.writer, known, surveyed.element)
         elif known is not None or self.survey.nodes[port[0]].get_type_name() == "Constant":
-            argument = Argument(port, is_constant=True, is_packed=surveyed.element.dtype.bits < 32)
+            argument = Argument(port, is_constant=True, is_packed=self._would_be_changed(port))
             self.values[port] = Value(
                 self.writer, surveyed.element, surveyed.shape, lambda: self._add_argument(argument), known
             )
         else:
             self.convert(port[0])
         return self.values[port]
+
+    def _would_be_changed(self, port: PortKey) -> bool:
+        """Plugins widen narrow constants, and clamp wide integers to i32."""
+        value = self.survey.values[port]
+        if value.element.is_float or value.element.dtype.bits < 32 or value.element is I32:
+            return value.element.dtype.bits < 32
+        data = self.survey.nodes[port[0]].get_data() if value.known is None else value.known
+        return bool(data.min(initial=0) < I32.limits[0] or data.max(initial=0) > I32.limits[1])
 
     def convert(self, position: int) -> None:
         inputs = [self._value(port) for port in self.survey.sources[position]]

@@ -17,6 +17,7 @@ from ov_mlir_ext._symbolic import (
     ceil_divide,
     equal,
     expr,
+    from_atom,
     less,
     maximum,
     minimum,
@@ -46,11 +47,29 @@ _FROM_SHAPES = "follows from constants and tensor shapes, not from data."
 Window = tuple[Expr, Expr, int]  # start, count, step
 
 
+def _copied_if_zero(size: Expr, old: Expr, x: Value) -> Expr:
+    """Reshape's special zero, also for a size that is 0 only at run time.
+
+    A choice would keep index arithmetic from cancelling. So there is none for a size that is 0 only when `x` is empty.
+    """
+    if size.constant is None:
+        needs_a_zero = size.substitute({symbol: from_atom(symbol) + 1 for symbol in size.symbols}).bounds[0] > 0
+        empties_x = all(product(x.shape).substitute({symbol: ZERO}) is ZERO for symbol in size.symbols)
+        if size in x.shape or (needs_a_zero and empties_x):
+            return size
+    return select(equal(size, 0), old, size)
+
+
+def _inferred_if_minus_one(size: Expr, inferred: Expr, x: Value) -> Expr:
+    """For a size that may be -1 at run time."""
+    return size if size in x.shape else select(equal(size, -1), inferred, size)
+
+
 @converts("Reshape", limits=f"The target shape {_FROM_SHAPES}")
 def reshape_op(node: Node, x: Value, target: Value) -> Value:
     shape = target.sizes("target shape") if node.get_output_partial_shape(0).rank.get_length() else []
     if attribute(node, "special_zero"):
-        shape = [x.shape[n] if extent is ZERO and n < x.rank else extent for n, extent in enumerate(shape)]
+        shape[: x.rank] = [_copied_if_zero(size, old, x) for size, old in zip(shape, x.shape, strict=False)]
     if expr(-1) in shape:
         free = shape.index(expr(-1))
         inferred = node.get_output_partial_shape(0)[free]
@@ -61,6 +80,9 @@ def reshape_op(node: Node, x: Value, target: Value) -> Value:
                 own.remove(extent)
                 others.remove(extent)
         shape[free] = expr(inferred.get_length()) if inferred.is_static else product(own) // product(others)
+    elif product(shape) is not product(x.shape):
+        quotients = (product(x.shape) // maximum(product(shape[:n] + shape[n + 1 :]), 1) for n in range(len(shape)))
+        shape = [_inferred_if_minus_one(size, rest, x) for size, rest in zip(shape, quotients, strict=True)]
     x.writer.require(equal(product(shape), product(x.shape)), "a Reshape changes the number of elements")
     return reshape(x, shape)
 
@@ -184,7 +206,9 @@ def split(node: Node, x: Value, axis: Value) -> list[Value]:
 def variadic_split(node: Node, x: Value, axis: Value, lengths: Value) -> list[Value]:
     (along,), sizes = axis.axes(x.rank), lengths.sizes("list of lengths")
     rest = x.shape[along] - total(sizes) - 1
-    return _pieces(x, along, [rest if size.constant == -1 else size for size in sizes])
+    if expr(-1) in sizes or total(sizes) is x.shape[along]:
+        return _pieces(x, along, [rest if size.constant == -1 else size for size in sizes])
+    return _pieces(x, along, [_inferred_if_minus_one(size, rest, x) for size in sizes])
 
 
 @converts("Broadcast", limits=f"The target shape {_FROM_SHAPES}")

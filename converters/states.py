@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from openvino import Node
+from openvino import Model, Node
 
 from ov_mlir_ext.converters.registry import attribute
 
@@ -37,3 +37,8 @@ def find_caches(nodes: Sequence[Node], feeds: Sequence[Sequence[int]]) -> Iterat
         if types[read] == "ReadValue":
             start = next((node for node in feeds[read] if types[node] == "Broadcast"), None)
             yield Cache(start, read, gather, concat, attribute(nodes[concat], "axis") % rank.get_length())
+
+
+def has_kv_cache(model: Model) -> bool:
+    appends = (sink.input_value(0).get_node().get_type_name() == "Concat" for sink in model.get_sinks())
+    return any(appends)

@@ -38,18 +38,17 @@ def embed(compiled, tokens):
 
 def main():
     model = ov.convert_model(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-    tokens, core = tokenize(SENTENCES), ov_mlir_ext.Core()
-    if any(name.startswith("GPU") for name in core.available_devices):
-        device = "GPU"
-        print(f"device: {core.get_property('GPU', 'FULL_DEVICE_NAME')}, inside the GPU plugin")
-    else:
-        device = "CPU"
-        print("device: no GPU, so the CPU plugin calls MLIROp.evaluate, which launches on an OpenCL CPU device")
-    for op, count in ov_mlir_ext.explain(model).totals.items():
-        if count["converted"]:
-            print(f"on MLIR: {count['converted']} {op}")
+    tokens, core = tokenize(SENTENCES), ov.Core()
+    core.add_extension(ov_mlir_ext.MLIROp)
+    # With no GPU, the CPU plugin calls our op, which launches its kernels on an OpenCL CPU device.
+    device = "GPU" if any(name.startswith("GPU") for name in core.available_devices) else "CPU"
+    compiled = core.compile_model(model, device, {"GPU_ENABLE_MLIR": True, **F32})
+    execution = ov_mlir_ext.what_runs(compiled)
+    print(execution)
+    if not execution:
+        return 1
 
-    ours = embed(core.compile_model(model, device, {"GPU_ENABLE_MLIR": True, **F32}), tokens)
+    ours = embed(compiled, tokens)
     stock = embed(ov.Core().compile_model(model, "CPU" if "CPU" in core.available_devices else "GPU", F32), tokens)
     for sentence, similarity in zip(SENTENCES, ours @ ours[0], strict=True):
         print(f"  {similarity:5.2f}  {sentence}")

@@ -1,5 +1,7 @@
 """Your own OpenCL kernels and a model, on one queue and one set of buffers. Nothing is copied between them."""
 
+import sys
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -13,7 +15,8 @@ __kernel void fill(__global float* x) { x[get_global_id(0)] = sin((float)get_glo
 __kernel void twice(__global float* y) { y[get_global_id(0)] *= 2; }
 """
 
-core = ov_mlir_ext.Core()
+core = ov.Core()
+core.add_extension(ov_mlir_ext.MLIROp)
 remote = core.get_default_context("GPU")
 context = cl.Context.from_int_ptr(int(remote.get_params()["OCL_CONTEXT"].astype(str), 16))
 queue = cl.CommandQueue(context)
@@ -36,6 +39,10 @@ if "NVIDIA" not in queue.device.vendor:
     handles = {"CONTEXT_TYPE": "OCL", "OCL_CONTEXT": spell(context.int_ptr), "OCL_QUEUE": spell(queue.int_ptr)}
     remote = core.create_context("GPU", handles)
     compiled = core.compile_model(model, remote, {"GPU_ENABLE_MLIR": True, "INFERENCE_PRECISION_HINT": "f32"})
+    execution = ov_mlir_ext.what_runs(compiled)
+    print(execution)
+    if not execution:
+        sys.exit(1)
     request = compiled.create_infer_request()
     request.set_tensor(compiled.input().any_name, tensor_on(source))
     request.set_tensor(compiled.output().any_name, tensor_on(result))
@@ -45,7 +52,8 @@ else:
     # There the plugin can't take a queue. A model that is one MLIROp can do without the plugin, on any device.
     converted = ov_mlir_ext.transform(model, "*", context=queue)
     (op,) = (node for node in converted.get_ops() if isinstance(node, ov_mlir_ext.MLIROp))
-    done = op.enqueue([tensor_on(result)], [tensor_on(source)], wait_for=[filled])
+    done = op.enqueue([tensor_on(result)], [tensor_on(source)], wait_for=[filled])  # raises if it can't build
+    print(f"MLIR kernels: enqueued directly, on {queue.device.name}")
 
 mine.twice(queue, (count,), None, result, wait_for=[done])
 actual = np.empty(SHAPE, np.float32)

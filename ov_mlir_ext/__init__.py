@@ -5,11 +5,14 @@ The names below are the whole public interface. Every submodule is private.
 
 from ov_mlir_ext import _before_opencl  # noqa: F401
 from ov_mlir_ext._core import Core
+from ov_mlir_ext._core import adopt as _adopt
 from ov_mlir_ext._errors import CompileError, ConfigError, DeviceError, InputError, MLIRError
+from ov_mlir_ext._execution import Execution, what_runs
 from ov_mlir_ext._explain import Explanation, explain
 from ov_mlir_ext._function import compile_mlir
 from ov_mlir_ext._install import install
 from ov_mlir_ext._op import MLIROp
+from ov_mlir_ext._openvino_patches import patch_on_import as _patch_on_import
 from ov_mlir_ext._transform import transform
 
 __version__ = "0.1.0"
@@ -18,6 +21,7 @@ __all__ = [
     "ConfigError",
     "Core",
     "DeviceError",
+    "Execution",
     "Explanation",
     "InputError",
     "MLIRError",
@@ -26,4 +30,7 @@ __all__ = [
     "explain",
     "install",
     "transform",
+    "what_runs",
 ]
+
+_patch_on_import(MLIROp, _adopt)

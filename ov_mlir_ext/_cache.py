@@ -18,6 +18,7 @@ from ov_mlir_ext._folders import cache_root, write_atomically
 
 T = TypeVar("T")
 LAYERS = "layers"  # the folder that the GPU plugin reads sources from
+TUNINGS = "tunings"  # these entries outlive an upgrade, so they must hold only built-in types
 
 _IN_USE_SECONDS = 600  # another process may be about to read a layer's source, or to rename a partial file
 _SLACK = 16  # a trim frees this fraction of the cap, so that few writes need one
@@ -34,7 +35,8 @@ def _release() -> bytes:
 
 def _path(kind: str, key: Iterable[object]) -> Path | None:
     root = cache_root() if settings.cache_size() else None
-    return root and root / kind / hashlib.sha256(_release() + repr(tuple(key)).encode()).hexdigest()
+    release = b"" if kind == TUNINGS else _release()
+    return root and root / kind / hashlib.sha256(release + repr(tuple(key)).encode()).hexdigest()
 
 
 def _seal(path: Path, content: bytes) -> bytes:

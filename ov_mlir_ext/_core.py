@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache, cached_property, partial
 from typing import Any
 
 import openvino as ov
@@ -15,13 +16,16 @@ from ov_mlir_ext import _ir_file as ir_file
 from ov_mlir_ext import _properties as properties
 from ov_mlir_ext import _report as report
 from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._builds import check_builds
 from ov_mlir_ext._devices import default_device, device_named
-from ov_mlir_ext._errors import ConfigError
-from ov_mlir_ext._fallback import check_builds, with_native_fallback
+from ov_mlir_ext._errors import ConfigError, UnusableDeviceError
+from ov_mlir_ext._execution import Execution, RunningPartition, record, running, summary
+from ov_mlir_ext._fallback import with_native_fallback
 from ov_mlir_ext._lifetime import editing_graphs, sweep
 from ov_mlir_ext._matching import as_model, read_patterns
 from ov_mlir_ext._op import MLIROp, mlir_ops
 from ov_mlir_ext._properties import Config, is_gpu
+from ov_mlir_ext._transform import rewrite
 from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, plugins_device
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning import records
@@ -31,13 +35,15 @@ from ov_mlir_ext.tuning.model import DEFAULT_SECONDS, Tuner
 class Core(ov.Core):  # type: ignore[misc]
     """An ov.Core that knows MLIROp, and reads our config keys."""
 
+    _is_adopted = False  # whether it began as a stock Core, whose earlier `set_property` calls we didn't see
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._set_up()
-
-    def _set_up(self) -> None:
-        self._remembered = properties.Remembered()
         self.add_extension(MLIROp)
+
+    @cached_property
+    def _remembered(self) -> properties.Remembered:
+        return properties.Remembered()
 
     def set_property(self, *args: Any, **kwargs: Any) -> None:
         """As ov.Core's, and it also takes our keys."""
@@ -68,11 +74,12 @@ class Core(ov.Core):  # type: ignore[misc]
             device_name, config = None, device_name
         device, given = self._past_auto(model, device_name, properties.plain(config))
         try:
-            compiled, outcome = self._compile(model, device, given, weights)
+            compiled, execution = self._compile(model, device, given, weights)
         except Exception as error:  # torch.compile would hide it
             report.note(model, properties.name_of(device), f"compiling failed: {error}")
             raise
-        report.note(model, properties.name_of(device), outcome)
+        record(compiled, execution)
+        report.note(model, properties.name_of(device), summary(execution))
         return compiled
 
     def _past_auto(self, model: Any, device: Any, given: Config) -> tuple[Any, Config]:
@@ -93,8 +100,9 @@ class Core(ov.Core):  # type: ignore[misc]
         only_auto = supported("AUTO").keys() - supported(first) - {"CACHE_DIR"}
         return first, {key: value for key, value in config.items() if key not in only_auto}
 
-    def _compile(self, model: Any, device: Any, given: Config, weights: bytes | None) -> tuple[ov.CompiledModel, str]:
-        """Also says what runs on MLIR."""
+    def _compile(
+        self, model: Any, device: Any, given: Config, weights: bytes | None
+    ) -> tuple[ov.CompiledModel, Execution]:
         on_gpu, name = is_gpu(device), properties.name_of(device)
         config, stock = self._remembered.effective(name, given), properties.for_stock(given)
         if "GPU_ENABLE_MLIR" in config:
@@ -103,36 +111,41 @@ class Core(ov.Core):  # type: ignore[misc]
             is_on = on_gpu and settings.switch("OV_GPU_ENABLE_MLIR")
         if not is_on and not ir_file.holds_our_op(model):
             reason = "the switch is off" if on_gpu or "GPU_ENABLE_MLIR" in config else "the switch affects only GPUs"
-            return super().compile_model(model, device, stock, weights=weights), f"no MLIR, since {reason}"
+            return super().compile_model(model, device, stock, weights=weights), Execution(reason=reason)
+        if self._is_adopted:
+            config = properties.set_before_adoption(self, name) | config
 
         patterns = read_patterns(config.get("MLIR_PATTERNS")) if is_on else []
-        bound = self._device(device, config)[0] if config.get("MLIR_DEVICE") and not on_gpu else None
+        our_device = cache(lambda: self._device(device, config)[0])  # not looked for unless something matches
 
-        def attempt(rewritten: ov.Model) -> tuple[ov.CompiledModel, str]:
-            outcome, ops = report.outcome(rewritten, patterns), mlir_ops(rewritten)
+        def attempt(rewritten: ov.Model) -> tuple[ov.CompiledModel, list[RunningPartition]]:
+            ops = mlir_ops(rewritten)
             if ops and on_gpu:
-                return compile_for_gpu(self, rewritten, device, properties.flattened(stock, name), config), outcome
+                compiled, built = compile_for_gpu(self, rewritten, device, properties.flattened(stock, name), config)
+                return compiled, [running(*each, "plugin") for each in built]
             if ops:
                 _check_host(name)
-                check_builds(ops)
+            for op in ops if config.get("MLIR_DEVICE") else ():
+                op._device = op._device or our_device()
+            partitions = [running(*each, "evaluate") for each in check_builds(ops)]
             # A model from the cache would have lost its device.
-            own = {"CACHE_DIR": ""} if config.get("CACHE_DIR") and any(op._device for op in ops) else {}
-            return super(Core, self).compile_model(rewritten, device, stock | own), outcome
-
-        own_device = cache(lambda: self._device(device, config)[0])  # not looked for unless something matches
+            uncached = {"CACHE_DIR": ""} if config.get("CACHE_DIR") and any(op._device for op in ops) else {}
+            return super(Core, self).compile_model(rewritten, device, stock | uncached), partitions
 
         def is_faster_native(op: MLIROp) -> bool:
-            verdict = records.verdict_on(records.partition_key(own_device(), name, op._stored))
+            verdict = records.verdict_on(our_device(), "GPU" if on_gpu else name, op._stored)
             return verdict is not None and verdict.is_native
 
         with editing_graphs():
             source, precision = self._load(model, weights), properties.precision(config, on_gpu)
             if is_on and (seconds := settings.tuning_seconds(config, DEFAULT_SECONDS)) is not None:
-                self._tune(source, device, config, seconds)
-            compiled, outcome = with_native_fallback(attempt, source, patterns, precision, bound, is_faster_native)
-            del source
+                with suppress(UnusableDeviceError):  # the attempt below meets it again, and falls back
+                    self._tune(source, device, config, seconds)
+            rewriter = partial(rewrite, source, patterns, precision, None, properties.activation_scale(source, config))
+            compiled, execution = with_native_fallback(rewriter, attempt, is_faster_native)
+            del source, rewriter
         weakref.finalize(compiled, sweep).atexit = False
-        return compiled, outcome
+        return compiled, execution
 
     def _device(self, device: Any, config: Config) -> tuple[Device, bool]:
         """Where our kernels run, and whether their host computes in f16."""
@@ -159,6 +172,21 @@ class Core(ov.Core):  # type: ignore[misc]
         if not isinstance(model, str | bytes | os.PathLike):
             return as_model(model)
         return load_model(self, os.fsdecode(model))
+
+
+def adopt(core: ov.Core) -> None:
+    """Makes a stock Core behave as ours. A user's subclass keeps its methods, and their `super()` calls reach ours."""
+    if not isinstance(core, Core):
+        users: type = type(core)
+        core.__class__ = _extended(users)
+        core._is_adopted = True
+
+
+@cache
+def _extended(users: type) -> type:
+    if issubclass(Core, users):
+        return Core
+    return type(users)(users.__name__, (users, Core), {"__module__": users.__module__})
 
 
 def _check_host(name: str) -> None:

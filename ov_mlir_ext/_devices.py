@@ -5,14 +5,16 @@ from __future__ import annotations
 import logging
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 import openvino as ov
 import pyopencl as cl
 
 from ov_mlir_ext import _settings as settings
-from ov_mlir_ext._errors import ConfigError
+from ov_mlir_ext._errors import ConfigError, UnusableDeviceError
+from ov_mlir_ext._openvino_patches import keep_plugins_loaded
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.runtime import discovery
 from ov_mlir_ext.runtime.device import Device
 
@@ -68,18 +70,45 @@ def default_device() -> Device:
     return device_named(settings.variable("OV_MLIR_DEVICE"))
 
 
-@cache
 def device_named(name: str | None) -> Device:
-    """ "GPU" and "GPU.N" are OpenVINO's devices. `discovery.named_device` has the other spellings."""
-    device = _plugin_device(name or "GPU")
-    if device is None:
-        found = discovery.named_device(name) if name else discovery.best_device()
+    """The first matching device that passes the self-check. "GPU" and "GPU.N" are OpenVINO's devices.
+
+    `discovery.candidates` has the other spellings.
+    """
+    found = _first_usable(name)
+    if isinstance(found, str):
+        raise UnusableDeviceError(found)
+    return found
+
+
+@cache
+def _first_usable(name: str | None) -> Device | str:
+    """Or why there is none."""
+    failures: dict[int, UnusableDeviceError] = {}
+    for device in _candidates(name):
+        try:
+            target_for(device)
+        except UnusableDeviceError as error:
+            failures[device.queue.device.int_ptr] = error
+            continue
+        for failure in failures.values():
+            settings.log.warning("%s is used, since %s", device.label, failure)
+        if device.info.is_cpu:
+            level = logging.INFO if name else logging.WARNING
+            settings.log.log(level, "MLIR kernels run on a CPU, %s, which is far slower than a GPU", device.label)
+        return device
+    return "; ".join(map(str, failures.values()))
+
+
+def _candidates(name: str | None) -> Iterator[Device]:
+    if plugins := _plugin_device(name or "GPU"):
+        yield plugins
+        if name:
+            return
+    keep_plugins_loaded()  # so that they are bound to OpenVINO's TBB before Intel's CPU runtime brings another
+    for found in discovery.candidates(name):
         context = cl.Context([found])  # on some drivers a queue doesn't keep its context alive
-        device = Device.of(cl.CommandQueue(context))
-    if device.info.is_cpu:
-        level = logging.INFO if name else logging.WARNING
-        settings.log.log(level, "MLIR kernels run on a CPU, %s, which is far slower than a GPU", device.label)
-    return device
+        yield Device.of(cl.CommandQueue(context))
 
 
 @cache

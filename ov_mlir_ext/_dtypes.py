@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from enum import Enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
 
 
 class DType(Enum):
@@ -32,3 +36,10 @@ class DType(Enum):
 
     def bytes_for(self, elements: int) -> int:
         return (elements * self.bits + 7) // 8
+
+
+_NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16, DType.BOOL: np.bool_}
+
+
+def numpy_type(dtype: DType, unsigned: bool = False) -> np.dtype[Any]:
+    return np.dtype(_NUMPY_TYPES.get(dtype) or f"{'u' if unsigned else 'i'}{max(dtype.bits // 8, 1)}")

@@ -1,5 +1,7 @@
 """The exceptions that the package raises."""
 
+import re
+
 
 class MLIRError(Exception):
     """Base of every error from this package."""
@@ -25,5 +27,15 @@ class BuildError(DeviceError):
     """The driver can't build a kernel. The message has its log."""
 
 
+class UnusableDeviceError(BuildError):
+    """A device fails the self-check, so no kernel may run on it. The message gives the cause and the cure."""
+
+
 class RunError(InputError, RuntimeError):
     """An inference failed, which OpenVINO's users expect to be a RuntimeError."""
+
+
+def gist(error: object) -> str:
+    """One line of a long message: a build log's first error, or else the last line, where OpenVINO puts the cause."""
+    lines = [line.strip() for line in str(error).partition("\nAt:\n")[0].splitlines() if line.strip()] or [repr(error)]
+    return next((found[0] for line in lines if (found := re.search(r"\berror: .*", line))), lines[-1])

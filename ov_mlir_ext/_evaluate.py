@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -72,9 +72,12 @@ def _options(
 ) -> Options:
     name, inputs, outputs = function.interface.name, function.interface.inputs, function.interface.outputs
     stored = tuple(storage_type(port, types[n], f"{name}: input {n}") for n, port in enumerate(inputs))
-    written = tuple(storage_type(port, types[len(inputs) + n], f"{name}: output {n}") for n, port in enumerate(outputs))
-    constants, shared = frozenset(constant_inputs(node)), shared_constants(node)
-    return Options(target, function.precision, constants, stored, written, shared, pitched)
+    written = tuple(
+        storage_type(port, types[len(inputs) + n], f"{name}: output {n}", is_output=True)
+        for n, port in enumerate(outputs)
+    )
+    plain = function.options(target, frozenset(constant_inputs(node)))
+    return replace(plain, input_types=stored, output_types=written, shared=shared_constants(node), pitched=pitched)
 
 
 @dataclass

@@ -1,82 +1,76 @@
-"""Leaves a partition native if its kernels fail to build, or if tuning found it faster so."""
+"""Leaves partitions native if their kernels fail to build, the plugin refuses them, or tuning found them slower."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Collection, Sequence
 
 import openvino as ov
 
 from ov_mlir_ext import _settings as settings
-from ov_mlir_ext._devices import default_device
-from ov_mlir_ext._errors import BuildError, CompileError, MLIRError
-from ov_mlir_ext._evaluate import hosted_options
+from ov_mlir_ext._builds import UnbuildableError
+from ov_mlir_ext._errors import BuildError, CompileError, DeviceError, InputError, UnusableDeviceError, gist
+from ov_mlir_ext._execution import Execution, RunningPartition
 from ov_mlir_ext._op import MLIROp, mlir_ops
-from ov_mlir_ext._program import Program
-from ov_mlir_ext._self_check import target_for
-from ov_mlir_ext._transform import rewrite
+from ov_mlir_ext._transform import Rewritten
 from ov_mlir_ext.patterns.graph import Partition
-from ov_mlir_ext.patterns.spec import Pattern
-from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.tuning import records
 
-T = TypeVar("T")
-
-
-class UnbuildableError(Exception):
-    """`errors` are by the ops' instance ids."""
-
-    def __init__(self, errors: dict[int, MLIRError]) -> None:
-        self.errors = errors
+Attempt = Callable[[ov.Model], tuple[ov.CompiledModel, Sequence[RunningPartition]]]
+_HOW_TO_REPORT = "Please report this, with the output of `ov-mlir doctor`. OV_MLIR_STRICT=1 raises the whole error"
 
 
 def with_native_fallback(
-    attempt: Callable[[ov.Model], T],
-    model: ov.Model,
-    patterns: list[Pattern],
-    precision: str | None,
-    device: Device | None,
-    is_faster_native: Callable[[MLIROp], bool],
-) -> T:
-    """Calls `attempt` on the rewritten model, and again without the partitions that it can't build."""
-    native, is_strict = set[Partition](), settings.switch("OV_MLIR_STRICT")
+    rewrite: Callable[[Collection[Partition]], Rewritten], attempt: Attempt, is_faster_native: Callable[[MLIROp], bool]
+) -> tuple[ov.CompiledModel, Execution]:
+    """Calls `attempt` on the rewritten model, and again without the partitions that failed.
+
+    `rewrite` takes the partitions to leave alone. If the model fails without ours too, that error is raised.
+    """
+    is_strict, slower = settings.switch("OV_MLIR_STRICT"), set[Partition]()
+    failed: dict[Partition, Exception] = {}
     while True:
-        rewritten, partitions = rewrite(model, patterns, precision, device, native)
-        ops = (op for op in mlir_ops(rewritten) if op.get_instance_id() in partitions)
-        if slower := [partitions[op.get_instance_id()] for op in ops if is_faster_native(op)]:
-            settings.log.info("%d partitions stay native, since tuning found them faster so", len(slower))
-            native.update(slower)
-            continue
+        rewritten = rewrite({*slower, *failed})
+        partitions = rewritten.partitions
         try:
-            return attempt(rewritten)
+            ops = (op for op in mlir_ops(rewritten.model) if op.get_instance_id() in partitions)
+            if losers := [partitions[op.get_instance_id()] for op in ops if is_faster_native(op)]:
+                settings.log.info("%d partitions stay native, since tuning found them faster so", len(losers))
+                slower.update(losers)
+                continue
+            compiled, running = attempt(rewritten.model)
+            break
         except UnbuildableError as failure:
-            errors = failure.errors
-        names = defaultdict(list)
-        for op, error in errors.items():
-            if is_strict or op not in partitions:  # a stored op has no native nodes to go back to
-                raise error from None
-            native.add(partitions[op])
-            names[str(error)].append(partitions[op].name)
-        for log, own in names.items():
-            settings.log.warning("%d × the partition %r stays native, since %s", len(own), own[0], log)
+            for op, error in failure.errors.items():
+                if is_strict or op not in partitions:  # a stored op has no native nodes to go back to
+                    raise error from None
+                failed[partitions[op]] = error.with_traceback(None)
+        except (RuntimeError, CompileError, InputError) as error:  # OpenVINO reports everything as a RuntimeError
+            stock_fails_too = isinstance(error, DeviceError) and not isinstance(error, BuildError)
+            if is_strict or not partitions or stock_fails_too:
+                raise
+            failed |= dict.fromkeys(partitions.values(), error.with_traceback(None))
+    if running:
+        _warn_of_some(failed)
+        return compiled, Execution(tuple(running))
+    if failed:
+        reason = _cause_and_cure(next(iter(failed.values())))
+        settings.log.warning("the model runs as in stock OpenVINO, with no MLIR kernel, since %s", reason)
+    else:
+        reason = "tuning found what matches faster native" if slower else rewritten.why_nothing_matches
+    return compiled, Execution(reason=reason)
 
 
-def _hosted_program(op: MLIROp, device: Device) -> Program:
-    return records.tuned_program(device, op._stored, hosted_options(op, op._stored, target_for(device)))
+def _cause_and_cure(error: Exception) -> str:
+    settings.log.debug("%s", error)
+    if isinstance(error, UnusableDeviceError):
+        return str(error)
+    what = "its kernels failed to build" if isinstance(error, BuildError | CompileError) else "the plugin refused ours"
+    return f"{what} ({gist(error)}). {_HOW_TO_REPORT}"
 
 
-def check_builds(
-    ops: Iterable[MLIROp], device: Device | None = None, program_of: Callable[[MLIROp, Device], Program] | None = None
-) -> None:
-    """Builds each op's kernels. `evaluate` then finds them in memory."""
-    errors: dict[int, MLIRError] = {}
-    for op in ops:
-        own = device or op._device or default_device()
-        try:
-            program = program_of(op, own) if program_of else _hosted_program(op, own)
-            own.build((launch.kernel for launch in (*program.setup, *program.launches)), wide_index=False)
-        except (BuildError, CompileError) as error:
-            errors[op.get_instance_id()] = error
-    if errors:
-        raise UnbuildableError(errors)
+def _warn_of_some(failed: dict[Partition, Exception]) -> None:
+    names = defaultdict(list)
+    for partition, error in failed.items():
+        names[str(error)].append(partition.name)
+    for log, alike in names.items():
+        settings.log.warning("%d × the partition %r stays native, since %s", len(alike), alike[0], log)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
 
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._devices import default_device
-from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._dtypes import DType, numpy_type
 from ov_mlir_ext._errors import InputError
 from ov_mlir_ext._program import Port
 from ov_mlir_ext._self_check import target_for
@@ -22,8 +21,6 @@ from ov_mlir_ext.compiler.screening import screen
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
 from ov_mlir_ext.tuning.records import tuned_program
-
-_NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16, DType.BOOL: np.bool_}
 
 
 def compile_mlir(
@@ -40,10 +37,6 @@ def compile_mlir(
     device = default_device() if queue is None else Device.of(queue)
     program = tuned_program(device, StoredFunction(text, precision), Options(target_for(device), precision))
     return _Function(Executable(program, device, {}))
-
-
-def numpy_type(dtype: DType, unsigned: bool = False) -> np.dtype[Any]:
-    return np.dtype(_NUMPY_TYPES.get(dtype) or f"{'u' if unsigned else 'i'}{max(dtype.bits // 8, 1)}")
 
 
 def _numpy_type(port: Port) -> np.dtype[Any]:

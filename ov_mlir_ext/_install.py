@@ -11,6 +11,7 @@ import openvino as ov
 from ov_mlir_ext import _report as report
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._core import Core
+from ov_mlir_ext._op import MLIROp
 
 _STOCK_CORE = ov.Core
 
@@ -28,7 +29,6 @@ def install() -> None:
             if value is _STOCK_CORE:
                 names[name] = Core
             elif type(value) is _STOCK_CORE:  # such as the one that optimum-intel makes on import
-                value.__class__ = Core
-                value._set_up()
+                value.add_extension(MLIROp)
     if report.start() and not settings.variable(report.FILE_VARIABLE):
         atexit.register(lambda: print(report.summary(report.lines), file=sys.stderr))

@@ -9,13 +9,11 @@ import ctypes
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
+from contextlib import contextmanager
 
 import openvino as ov
 
-from ov_mlir_ext import _exit
+from ov_mlir_ext._openvino_patches import keep_plugins_loaded, patch_for_python_ops
 
 _unreleased: dict[int, ReleasableOp] = {}
 _lock = threading.RLock()
@@ -27,19 +25,9 @@ class ReleasableOp(ov.Op):  # type: ignore[misc]
 
     def __init__(self, inputs: Sequence[ov.Output] | None) -> None:
         super().__init__(self, None if inputs is None else list(inputs))
-        _exit.guard()
-        if _keep_plugins_loaded():
+        patch_for_python_ops(ReleasableOp)
+        if keep_plugins_loaded():
             _unreleased[id(self)] = self
-
-
-@cache
-def _keep_plugins_loaded() -> bool:
-    """The nodes before an op may outlive its Core, and freeing them runs a plugin's code. False outside a wheel."""
-    folder = Path(ov.__file__).with_name("libs")
-    for library in folder.glob("*openvino_intel_[cg]pu_plugin.*"):
-        with suppress(OSError):  # then no Core can load it either
-            ctypes.CDLL(str(library))
-    return folder.is_dir()
 
 
 def _owners(op: ReleasableOp) -> int | None:

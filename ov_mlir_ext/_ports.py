@@ -14,7 +14,7 @@ from ov_mlir_ext._shapes import describe
 from ov_mlir_ext._symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, expr, variable
 from ov_mlir_ext.converters.elements import ELEMENTS, type_name
 
-_KEPT_BY_PLUGINS = (DType.F32, DType.I32, DType.I8)
+_KEPT_BY_PLUGINS = (ov.Type.f32, ov.Type.i32, ov.Type.i8, ov.Type.u8)
 
 
 def declared_type(port: Port) -> ov.Type:
@@ -25,26 +25,28 @@ def declared_type(port: Port) -> ov.Type:
 
 def plugin_type(port: Port) -> ov.Type:
     """The type that plugins change the declared one to."""
-    if port.dtype in _KEPT_BY_PLUGINS:
+    if declared_type(port) in _KEPT_BY_PLUGINS:
         return declared_type(port)
     return ov.Type.f32 if port.dtype.is_float else ov.Type.u8 if port.dtype is DType.BOOL else ov.Type.i32
 
 
 def output_type(port: Port, input_types: Sequence[ov.Type]) -> ov.Type:
-    """Plugins retype an op's inputs only. So an output keeps a type that they'd change while an input has it."""
-    return declared_type(port) if declared_type(port) in input_types else plugin_type(port)
+    """Plugins retype an op's inputs only. So an output keeps a type that they'd change while an input has it.
+
+    Stored files may have u32 outputs, which always keep that type. We write such a result as i32.
+    """
+    return declared_type(port) if declared_type(port) in (*input_types, ov.Type.u32) else plugin_type(port)
 
 
-def storage_type(port: Port, actual: ov.Type, what: str) -> DType:
+def storage_type(port: Port, actual: ov.Type, what: str, is_output: bool = False) -> DType:
     """How a tensor of the type `actual` holds the port's elements."""
     element = ELEMENTS.get(type_name(actual))
     if port.packed:
         if actual != ov.Type.i32:
             raise InputError(f"{what} holds packed weights, so it must be i32, not {type_name(actual)}")
         return port.dtype
-    if element is None or not (
-        element.is_float if port.dtype.is_float else actual in (declared_type(port), plugin_type(port))
-    ):
+    integers = (declared_type(port), plugin_type(port), *[ov.Type.u32] * (port.dtype is DType.I32 and is_output))
+    if element is None or not (element.is_float if port.dtype.is_float else actual in integers):
         raise InputError(f"{what} must be {type_name(declared_type(port))}, not {type_name(actual)}")
     return element.dtype
 

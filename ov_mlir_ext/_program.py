@@ -73,13 +73,14 @@ class SizeSource:
 
 @dataclass(frozen=True)
 class Interface:
-    """A function seen from outside."""
+    """A function seen from outside. One that `only_attends` does nothing but attention on views of its inputs."""
 
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     sizes: tuple[SizeSource, ...]
     checks: tuple[Check, ...]
+    only_attends: bool = False
 
     def bind(self, shapes: Sequence[Sequence[int]]) -> SizeValues:
         """The sizes for inputs of these shapes, after checking that the shapes fit together."""
@@ -104,7 +105,8 @@ class Interface:
 class Kernel:
     """OpenCL C in parts, since each launcher declares the arguments in its own way.
 
-    The body reads `in0`, `in1`, … and writes `out`. It expects the macros `inN_ALIGNED`, and for floats `inN_HALF`.
+    The body reads `in0`, `in1`, … and writes `out`. It expects the macros `inN_ALIGNED`, `out_ALIGNED`, and for
+    floats `inN_HALF`.
     `variants` describes the ways to schedule it, the default first. It `is_narrow` if it multiplies in 16 bits.
     """
 
@@ -135,6 +137,7 @@ class Kernel:
     def source(self) -> str:
         """A complete program for buffers that hold just what `inputs` says."""
         macros = "".join(f"#define in{n}_ALIGNED 1\n#define in{n}_HALF 0\n" for n in range(len(self.inputs)))
+        macros += "#define out_ALIGNED 1\n"
         parameters = [f"__global const {C_STORAGE[t]}* restrict in{n}" for n, t in enumerate(self.inputs)]
         parameters.append(f"__global {C_STORAGE[self.output]}* restrict out")
         signature = f"__kernel {self.attributes}\nvoid {self.kind}(\n    " + ",\n    ".join(parameters)

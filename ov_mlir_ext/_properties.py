@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import re
 from collections import defaultdict
@@ -11,9 +13,21 @@ from typing import Any
 import openvino as ov
 
 from ov_mlir_ext import _settings as settings
+from ov_mlir_ext._errors import ConfigError
+from ov_mlir_ext.converters.states import has_kv_cache
 
 Config = dict[str, Any]
 OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_DEVICE", "MLIR_TUNE", "MLIR_TUNE_SECONDS")
+_SCALE = "ACTIVATIONS_SCALE_FACTOR"
+_READ_BY_US = (
+    "INFERENCE_PRECISION_HINT",
+    "EXECUTION_MODE_HINT",
+    _SCALE,
+    "CONFIG_FILE",
+    "CACHE_DIR",
+    "PERF_COUNT",
+    "DEVICE_ID",
+)
 
 
 def plain(config: Mapping[Any, Any] | None) -> Config:
@@ -72,8 +86,39 @@ def precision(config: Config, on_gpu: bool) -> str | None:
     """The GPU plugin's default is f16, and we keep to that on cards where the plugin itself has none."""
     hint = text(config.get("INFERENCE_PRECISION_HINT", "")).lower()
     if hint:
-        return hint if hint in ("f16", "f32") else None
+        return hint if hint in settings.PRECISIONS else None
     return "f16" if on_gpu and text(config.get("EXECUTION_MODE_HINT", "")).upper() != "ACCURACY" else None
+
+
+def activation_scale(model: ov.Model, config: Config | None = None) -> float | None:
+    """ACTIVATIONS_SCALE_FACTOR, for models whose activations overflow f16.
+
+    The key beats the model's rt_info. As in the GPU plugin, rt_info doesn't count for a model with a KV cache.
+    """
+    place = ["runtime_options", _SCALE]
+    if config and _SCALE in config:
+        given = text(config[_SCALE])
+    elif model.has_rt_info(place) and not has_kv_cache(model):
+        given = model.get_rt_info(place).astype(str)
+    else:
+        return None
+    try:
+        scale = float(given)
+    except ValueError:
+        scale = math.nan
+    if not math.isfinite(scale):
+        raise ConfigError(f"{_SCALE} is {given!r}, but must be a number")
+    return scale if scale > 0 else None
+
+
+def set_before_adoption(core: ov.Core, name: str) -> Config:
+    """What a stock Core was told before it got our extension: the properties in which it differs from a new one."""
+    fresh, found = ov.Core(), {}
+    for key in _READ_BY_US:
+        with contextlib.suppress(RuntimeError):  # this device has no such property
+            if (value := core.get_property(name, key)) != fresh.get_property(name, key):
+                found[key] = value
+    return found
 
 
 class Remembered:

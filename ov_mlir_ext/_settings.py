@@ -14,7 +14,7 @@ log = logging.getLogger("ov_mlir_ext")
 
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 _NUMBER = r"[0-9]{1,9}(\.[0-9]+)?"
-PRECISIONS = (None, "f16", "f32")
+PRECISIONS = (None, "f16", "bf16", "f32")
 
 
 def parse_switch(value: object, name: str) -> bool:
@@ -63,7 +63,7 @@ def tuning_seconds(config: Mapping[str, object], default: float) -> float | None
 
 def check_precision(precision: str | None) -> None:
     if precision not in PRECISIONS:
-        raise ConfigError(f'precision is {precision!r}, but must be "f16", "f32" or None')
+        raise ConfigError(f'precision is {precision!r}, but must be "f16", "bf16", "f32" or None')
 
 
 def apply_debug_switch() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,9 +29,11 @@ class StoredFunction:
     text: str
     precision: str | None = None
     node_names: tuple[str, ...] = ()
+    activation_scale: float | None = None
 
     def to_attributes(self) -> dict[str, str]:
-        options = json.dumps({"precision": self.precision, "nodes": self.node_names})
+        scale = {"activation_scale": self.activation_scale} if self.activation_scale else {}
+        options = json.dumps({"precision": self.precision, "nodes": self.node_names, **scale})
         return {"format_version": FORMAT_VERSION, "mlir": self.text, "options": options}
 
     @staticmethod
@@ -44,10 +47,12 @@ class StoredFunction:
             options = json.loads(attributes["options"])
             precision, names = options["precision"], tuple(map(str, options["nodes"]))
             settings.check_precision(precision)
+            if (scale := options.get("activation_scale")) is not None and not 0 < scale < math.inf:
+                raise ValueError(f"activation_scale is {scale}")
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise CompileError(f"this MLIROp's options are damaged: {error!r}") from None
         screen(attributes["mlir"])
-        return StoredFunction(attributes["mlir"], precision, names)
+        return StoredFunction(attributes["mlir"], precision, names, scale)
 
     @property
     def interface(self) -> Interface:
@@ -64,10 +69,14 @@ class StoredFunction:
 
         return re.sub(r'loc\("node (\d{1,9})"\)', name, self.text)
 
+    def options(self, target: Target, constants: frozenset[int] = frozenset()) -> Options:
+        scale = self.activation_scale if self.precision == "f16" else None
+        return Options(target, self.precision, constants, activation_scale=scale)
+
     def compile(
         self, target: Target, constants: frozenset[int] = frozenset(), dump_folder: Path | None = None
     ) -> Program:
-        return self.compile_with(Options(target, self.precision, constants), dump_folder)
+        return self.compile_with(self.options(target, constants), dump_folder)
 
     def compile_with(self, options: Options, dump_folder: Path | None = None) -> Program:
         if (folder := dump_folder or settings.dump_folder()) is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
 import openvino as ov
@@ -13,7 +14,8 @@ from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._devices import device_of_context
 from ov_mlir_ext._lifetime import editing_graphs
 from ov_mlir_ext._matching import as_model, match, read_patterns
-from ov_mlir_ext._op import MLIROp
+from ov_mlir_ext._op import MLIROp, mlir_ops
+from ov_mlir_ext._properties import activation_scale
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.converters.function import Argument, convert_partition
@@ -32,13 +34,24 @@ def transform(
     """A new model in which each match of `patterns` is an MLIROp. `model` is untouched.
 
     `patterns` defaults to OV_MLIR_PATTERNS, and then to attention alone; "*" takes every supported op.
-    `precision` "f16" allows f16 matrix operands, "f32" computes narrower models in f32, and None keeps their types.
+    `precision` "f16" or "bf16" allows matrix operands of that type, "f32" computes narrower models in f32, and None
+    keeps their types.
     `context` binds the ops' `evaluate` to a GPU remote context and its queue, or to a pyopencl queue.
     """
     settings.check_precision(precision)
     device = None if context is None else device_of_context(context)
     with editing_graphs():
-        return rewrite(as_model(model), read_patterns(patterns), precision, device)[0]
+        source = as_model(model)
+        return rewrite(source, read_patterns(patterns), precision, device, activation_scale(source)).model
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """`partitions` has the match behind each new op, by the op's instance id."""
+
+    model: ov.Model
+    partitions: dict[int, Partition]
+    why_nothing_matches: str
 
 
 def rewrite(
@@ -46,11 +59,14 @@ def rewrite(
     patterns: list[Pattern],
     precision: str | None,
     device: Device | None,
+    scale: float | None = None,
     native: Collection[Partition] = (),
-) -> tuple[ov.Model, dict[int, Partition]]:
-    """The new model, and the partition of each new op, by its instance id. `native` are matches to leave alone."""
+) -> Rewritten:
+    """`scale` is the activations' scale factor, also for ops that are there already. `native` are matches to skip."""
     settings.apply_debug_switch()
     result = model.clone()
+    for stored in mlir_ops(result) if scale else ():
+        stored._function = replace(stored._stored, activation_scale=scale)
     matching = match(result, patterns, native)
     survey, constants = matching.survey, _Constants(matching.survey)
     replacements, partitions = [], {}
@@ -58,7 +74,7 @@ def rewrite(
         converted = convert_partition(survey, partition.name, partition.members, ports)
         names = tuple(survey.nodes[n].get_friendly_name() for n in converted.nodes)
         inputs = [constants.output(a) if a.is_constant else survey.output(a.port) for a in converted.arguments]
-        op = MLIROp(inputs, _function=StoredFunction(converted.text, precision, names), _device=device)
+        op = MLIROp(inputs, _function=StoredFunction(converted.text, precision, names, scale), _device=device)
         partitions[op.get_instance_id()] = partition
         last = survey.nodes[ports[-1][0]]
         op.set_friendly_name(last.get_friendly_name())
@@ -68,10 +84,25 @@ def rewrite(
         settings.log.debug("matched %r: %s", partition.name, ", ".join(map(repr, names)))
     for old, new in replacements:  # last, since this also reconnects the ops that read one another
         replace_output(old, new)
-    for node, reason in matching.refused():
+    refused = matching.refused()
+    for node, reason in refused:
         settings.log.debug("%s %r stays native: %s", node.get_type_name(), node.get_friendly_name(), reason)
+    for op in mlir_ops(result):
+        _avoid_converts_to_boolean(op)
     result.validate_nodes_and_infer_types()
-    return result, partitions
+    hints = (f": {node.get_type_name()} stays native, as {reason}" for node, reason in refused)
+    hint = next(hints, "; OV_MLIR_PATTERNS=* takes every supported op")
+    return Rewritten(result, partitions, f"nothing matches the patterns{hint}")
+
+
+def _avoid_converts_to_boolean(op: MLIROp) -> None:
+    """When the CPU plugin lowers such a Convert, it reconnects it to the op's first output. A comparison is safe."""
+    for output in op.outputs()[1:]:
+        for reader in (port.get_node() for port in output.get_target_inputs()):
+            if reader.get_type_name() == "Convert" and reader.get_element_type() == ov.Type.boolean:
+                is_set = ops.not_equal(output, ops.constant(0, output.get_element_type()))
+                is_set.set_friendly_name(reader.get_friendly_name())
+                replace_output(reader.output(0), is_set.output(0))
 
 
 def replace_output(old: ov.Output, new: ov.Output) -> None:

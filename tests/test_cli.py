@@ -169,7 +169,7 @@ def test_doctor_says_what_to_install(monkeypatch):
     result = command("doctor")
     assert result.exit_code == 1
     assert "intel-opencl-icd" in result.stdout
-    assert "pyopencl[pocl]" in result.stdout
+    assert "`cpu` extra" in result.stdout
 
 
 def test_shapes_are_spelled_as_for_benchmark_app():

@@ -7,6 +7,7 @@ import pytest
 from openvino._offline_transformations import apply_moc_transformations
 
 import ov_mlir_ext
+from ov_mlir_ext._devices import default_device
 from support.models import model_of, normal, sdpa, small_attention
 from support.routes import EVALUATE, core, launches, mlir_ops, needs_cpu_plugin
 
@@ -131,7 +132,9 @@ def test_the_device_key_beats_the_variable(monkeypatch):
     monkeypatch.setenv("OV_MLIR_DEVICE", "abacus")
     model, arrays, expected = small_attention()
     assert runs_on_mlir(
-        core().compile_model(model, "CPU", {"GPU_ENABLE_MLIR": 1, "MLIR_DEVICE": "0:0", **F32}), arrays, expected
+        core().compile_model(model, "CPU", {"GPU_ENABLE_MLIR": 1, "MLIR_DEVICE": default_device().label, **F32}),
+        arrays,
+        expected,
     )
 
 

@@ -57,6 +57,7 @@ def test_the_plain_openvino_guide(tmp_path):
     assert "attention" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.gpu
 def test_the_opencl_guide(tmp_path):
     assert follow("With your own OpenCL", tmp_path) == ""
 

@@ -23,7 +23,7 @@ def difference_printed_by(example):
 @BY_BOTH_ROUTES
 def test_the_tiny_example(launcher):
     difference, output = difference_printed_by("attention.py")
-    assert "partition 0 (sdpa)" in output
+    assert "MLIR kernels: 1 attention, for 1 × 'sdpa'" in output
     assert difference < 1e-5
 
 
@@ -32,9 +32,17 @@ def test_the_tiny_example(launcher):
 @BY_BOTH_ROUTES
 def test_the_minilm_example(launcher):
     difference, output = difference_printed_by("embed_sentences.py")
-    assert "on MLIR: 6 ScaledDotProductAttention" in output
+    assert re.search("MLIR kernels: .* attention.*, for 6 × 'sdpa'", output)
     assert launcher == "evaluate" or "inside the GPU plugin" in output
     assert difference < 1e-3
+
+
+@needs_cpu_plugin
+def test_an_example_fails_if_no_kernel_ran():
+    variables = os.environ | {"OV_MLIR_PATTERNS": "nothing=Relu"}
+    command = [sys.executable, ROOT / "examples" / "attention.py"]
+    result = subprocess.run(command, env=variables, check=False, capture_output=True, text=True)
+    assert (result.returncode, "no MLIR, since nothing matches" in result.stdout) == (1, True)
 
 
 @pytest.mark.gpu

@@ -11,7 +11,8 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext import CompileError, DeviceError, _bundled_pocl
-from ov_mlir_ext._devices import default_device
+from ov_mlir_ext._devices import default_device, device_named
+from ov_mlir_ext._errors import UnusableDeviceError
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.compiler import pipeline, screening
 from ov_mlir_ext.gpu_plugin.compile import plugins_device
@@ -58,6 +59,7 @@ def test_a_partition_that_fails_to_build_stays_native(host, dynamic, caplog, mon
     with launches() as seen:
         EVALUATE.check(compiled(arrays)[0], -arrays[0].astype(np.float64) @ arrays[0].mT)
     assert (layers_in(compiled) or [name for _, name in seen]) == ["map"]
+    assert [part.pattern for part in ov_mlir_ext.what_runs(compiled).partitions] == ["sound"]
     assert re.search(r"(?s)'broken' stays native.*no_such_name", caplog.text)
     with pytest.raises(DeviceError, match="no_such_name"):  # a stored op has nothing to go back to
         core().compile_model(ov_mlir_ext.transform(model, "*"), host, config)
@@ -66,16 +68,50 @@ def test_a_partition_that_fails_to_build_stays_native(host, dynamic, caplog, mon
         core().compile_model(model, host, config)
 
 
+@pytest.mark.usefixtures("_matmul_fails_to_build")
+@on_both_hosts
+def test_one_short_warning_when_every_partition_falls_back(host, caplog):
+    x = normal(6, 6)
+    model = model_of(lambda x: ops.matmul(ops.matmul(x, x, False, True), x, False, False), x)
+    compiled = core().compile_model(model, host, ON | {"MLIR_PATTERNS": "broken=MatMul"})
+    EVALUATE.check(compiled(x)[0], x.astype(np.float64) @ x.T @ x)
+    (warning,) = (message for message in caplog.messages if "far slower" not in message)
+    assert re.fullmatch("the model runs as in stock.*failed to build.*no_such_name.*ov-mlir doctor.*", warning)
+    assert not ov_mlir_ext.what_runs(compiled)
+    assert "no_such_name" in ov_mlir_ext.what_runs(compiled).reason
+
+
+@on_both_hosts
+def test_a_model_that_the_plugin_refuses_runs_as_stock(host, caplog, monkeypatch):
+    def refusing(self, model, *arguments):
+        if any(isinstance(node, ov.Op) for node in model.get_ops()):
+            raise RuntimeError("Exception from plugin.cpp:54:\nUnhandled format\n")
+        return compile_model(self, model, *arguments)
+
+    x, config, compile_model = normal(3, 8), ON | {"MLIR_PATTERNS": "*"}, ov._pyopenvino.Core.compile_model
+    model = model_of(ops.negative, x)
+    monkeypatch.setattr(ov._pyopenvino.Core, "compile_model", refusing)
+    compiled = core().compile_model(model, host, config)
+    EVALUATE.check(compiled(x)[0], -x)
+    assert "the plugin refused ours (Unhandled format)" in caplog.text
+    assert not ov_mlir_ext.what_runs(compiled)
+    caplog.clear()
+    with pytest.raises(RuntimeError, match="NO_SUCH_KEY"):  # what stock refuses too is its own error
+        core().compile_model(model, host, config | {"NO_SUCH_KEY": "1"})
+    assert not caplog.text
+    monkeypatch.setenv("OV_MLIR_STRICT", "1")
+    with pytest.raises(RuntimeError, match="Unhandled format"):
+        core().compile_model(model, host, config)
+
+
 @needs_cpu_plugin
 def test_no_opencl_device(tmp_path):
     code = """
-import pyopencl as cl, pytest
+import pytest
 model, arrays, expected = small_attention()
-own = ov.Core()
-own.add_extension(ov_mlir_ext.MLIROp)
-compiled = own.compile_model(ov_mlir_ext.transform(model), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+compiled = ov.Core().compile_model(ov_mlir_ext.transform(model), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 no_gpu = mock.patch.object(ov.Core, "get_default_context", side_effect=RuntimeError)
-with mock.patch.object(cl, "get_platforms", list), no_gpu:
+with mock.patch("ov_mlir_ext.runtime.discovery.all_devices", dict), no_gpu:
     with pytest.raises(ov_mlir_ext.DeviceError, match="no OpenCL device"):
         core().compile_model(model, "CPU", ON)
     with pytest.raises(RuntimeError, match="no OpenCL device"):
@@ -98,6 +134,10 @@ np.testing.assert_allclose(powers, np.exp(x), rtol=1e-6)
 """
     if not any(map(discovery.is_pocl, discovery.all_devices().values())):
         pytest.skip("there is no PoCL")
+    try:
+        device_named("pocl")
+    except UnusableDeviceError as error:
+        pytest.skip(str(error))
     processes.run("from ov_mlir_ext import _devices" + code)
 
 

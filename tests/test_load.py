@@ -69,7 +69,6 @@ for round_ in range(20):
     model = ov.Model([ops.matmul(parameter, weights, False, True)], [parameter])
     if host == "stock":
         own = ov.Core()
-        own.add_extension(ov_mlir_ext.MLIROp)
         compiled = own.compile_model(ov_mlir_ext.transform(model, "*"), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     else:
         compiled = ov_mlir_ext.Core().compile_model(model, host, ON)
@@ -117,9 +116,7 @@ def test_an_op_is_released_only_once_nothing_holds_it():
 BUSY = """
 model, arrays = small_attention(dynamic=(2,))[0], [normal(2, 3, 700, 16, seed=n) for n in range(3)]
 if sys.argv[1] == "stock AUTO":
-    own = ov.Core()
-    own.add_extension(ov_mlir_ext.MLIROp)
-    compiled = own.compile_model(ov_mlir_ext.transform(model), "AUTO")
+    compiled = ov.Core().compile_model(ov_mlir_ext.transform(model), "AUTO")
 else:
     compiled = core().compile_model(model, sys.argv[1], ON)
 request, queue = compiled.create_infer_request(), ov.AsyncInferQueue(compiled, 4)
@@ -140,6 +137,23 @@ def keep_busy(length):
 )
 def test_the_process_ends_cleanly_with_requests_in_flight(host):
     assert processes.run(BUSY + "keep_busy(700); print('ends')", host) == "ends\n"
+
+
+@pytest.mark.gpu
+@needs_cpu_plugin
+def test_dropping_a_model_that_was_just_compiled_for_auto():
+    code = """
+import faulthandler
+faulthandler.dump_traceback_later(90, exit=True)
+model, arrays, expected = small_attention()
+model = ov_mlir_ext.transform(model)
+for compile_model in [core().compile_model, ov.Core().compile_model, ov.compile_model] * 3:
+    compile_model(model, "AUTO")
+with launches() as seen:
+    EVALUATE.check(ov.Core().compile_model(model, config={"INFERENCE_PRECISION_HINT": "f32"})(arrays)[0], expected)
+assert seen
+"""
+    processes.run(code)
 
 
 @on_both_hosts

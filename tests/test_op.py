@@ -46,6 +46,16 @@ def test_a_file_of_format_1_still_gives_its_results():
         EVALUATE.check(output.data, arrays[port.get_any_name()])
 
 
+@needs_cpu_plugin
+def test_a_file_of_format_1_with_boolean_and_u32_outputs():
+    a, b = np.float32([1, 2, 3, 4]), np.float32([4, 2, 1, 5])
+    with launches() as seen:
+        results = core().compile_model(STORED / "format-1-booleans.xml", "CPU")([a, b])
+    assert seen
+    for actual, expected in zip(results.values(), [a + b < b * b, a + b > b * b, np.uint32(a + b)], strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -44,6 +44,13 @@ def test_a_device_gets_its_target_by_what_it_can_do(device, name):
     assert choose_target(device).name == name
 
 
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_target_is_a_stable_cache_key(name):
+    first, second = (choose_target(TARGETS[name].reference, name) for _ in range(2))
+    assert (first, hash(first)) == (second, hash(second))
+    assert " at 0x" not in repr(first)
+
+
 def test_an_unknown_target_lists_the_real_ones():
     with pytest.raises(ConfigError, match="xe-hpg"):
         choose_target(DeviceInfo(), "xe9")
@@ -126,7 +133,7 @@ def test_the_block_reads_twin_fails_where_the_hardware_would_misread(target, add
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [("4 * 2 + n % 2", "4 * 2", "differs from portable's"), ("MLIR_MEET;", "oops;", "failed to build")],
+    [("4 * 2 + n % 2", "4 * 2", "differs from NumPy's"), ("MLIR_MEET;", "oops;", "failed to build")],
 )
 def test_a_wrong_primitive_is_caught_once_and_the_next_target_is_used(monkeypatch, tmp_path, caplog, old, new, cause):
     if default_device().info.nvidia_capability:

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import logging
 import math
+import uuid
 
 import numpy as np
 import openvino as ov
@@ -14,7 +15,7 @@ import openvino.opset13 as ops
 import pytest
 from click.testing import CliRunner
 
-from ov_mlir_ext import ConfigError
+from ov_mlir_ext import ConfigError, _cache, transform
 from ov_mlir_ext._devices import default_device
 from ov_mlir_ext.cli import main
 from ov_mlir_ext.compiler import pipeline
@@ -22,7 +23,7 @@ from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning import partitions, records
 from ov_mlir_ext.tuning.trial import Trial
 from support.models import model_of, normal, small_attention
-from support.routes import EVALUATE, HOSTS, core, launches, layers_in, needs_cpu_plugin, on_both_hosts
+from support.routes import EVALUATE, HOSTS, core, launches, layers_in, mlir_ops, needs_cpu_plugin, on_both_hosts
 
 ON = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*", "INFERENCE_PRECISION_HINT": "f32"}
 X, Y = normal(70, 40), normal(40, 72, seed=1)
@@ -30,10 +31,8 @@ X, Y = normal(70, 40), normal(40, 72, seed=1)
 
 @pytest.fixture(autouse=True)
 def _own_records(monkeypatch):
-    """In memory, so that the tests still share their builds."""
-    kept = {}
-    monkeypatch.setattr(records, "_load", lambda *key: kept.get(key))
-    monkeypatch.setattr(records, "_store", lambda value, *key: kept.update({key: value}))
+    """In a folder for each test, so that the tests still share their builds."""
+    monkeypatch.setattr(_cache, "TUNINGS", f"tunings-{uuid.uuid4()}")
 
 
 @pytest.fixture
@@ -68,7 +67,7 @@ def tune(folder, model, *flags):
 
 
 def device_flag(host):
-    return ["--device", "GPU" if host == "GPU" else "0:0"]
+    return ["--device", "GPU" if host == "GPU" else default_device().label]
 
 
 def kernels_used(monkeypatch, model, host, config):
@@ -150,7 +149,9 @@ def test_a_dynamic_model_is_tuned_at_given_inputs(tmp_path, later_is_faster, mon
     assert "MLIR_TUNE needs static shapes" in caplog.text
     np.savez(tmp_path / "inputs.npz", x=X, y=Y)
     tune(tmp_path, matmul(True), "--patterns", "*", *device_flag("CPU"), "--inputs", tmp_path / "inputs.npz")
-    assert kernels_used(monkeypatch, matmul(True), "CPU", {"MLIR_DEVICE": "0:0"}) == {later_is_faster[2]}
+    assert kernels_used(monkeypatch, matmul(True), "CPU", {"MLIR_DEVICE": default_device().label}) == {
+        later_is_faster[2]
+    }
     result = CliRunner().invoke(main, ["tune", str(tmp_path / "model.xml")])
     assert (result.exit_code, "--inputs" in result.output) == (2, True)
 
@@ -190,3 +191,24 @@ def test_a_real_contest_times_both_sides(host, tmp_path):
 def test_bad_settings(config):
     with pytest.raises(ConfigError, match="MLIR_TUNE"):
         core().compile_model(matmul(), "CPU", ON | config)
+
+
+@needs_cpu_plugin
+def test_an_upgrade_keeps_the_tuning_of_kernels_that_it_leaves_alone(later_is_faster, monkeypatch):
+    monkeypatch.setattr(partitions, "_decide", lambda *_: records.Verdict(1, 2))
+    (best,) = kernels_used(monkeypatch, matmul(), "CPU", {"MLIR_TUNE": True})
+    function = mlir_ops(transform(matmul(), "*", "f32"))[0]._stored
+    monkeypatch.setattr(_cache, "_release", lambda: b"the next release")
+    assert kernels_used(monkeypatch, matmul(), "CPU", {}) == {best} != {later_is_faster[0]}
+    assert records.verdict_on(default_device(), "CPU", function) == records.Verdict(1, 2)
+
+    def changed(request, target):
+        kernel, groups = unchanged(request, target)
+        return dataclasses.replace(kernel, body=f"// changed\n{kernel.body}"), groups
+
+    unchanged = pipeline._kernel
+    monkeypatch.setattr(pipeline, "_kernel", changed)
+    monkeypatch.setattr(pipeline, "compile_cached", pipeline.compile_text)
+    (used,) = kernels_used(monkeypatch, matmul(), "CPU", {})
+    assert used.body.endswith(later_is_faster[0].body)
+    assert records.verdict_on(default_device(), "CPU", function) is None

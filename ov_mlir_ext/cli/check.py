@@ -17,7 +17,7 @@ from ov_mlir_ext._sample_inputs import as_float64
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.sides import Sides, inputs_option, read_inputs, run_once
 
-_TOLERANCES = {"f32": 1e-4, "f16": 1e-2}  # for a whole model, in which errors add up
+_TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 8e-2}  # for a whole model, in which errors add up
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _Compared:
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
-    help="The largest relative L2 error.  [default: 1e-4 if all is f32, else 1e-2]",
+    help="The largest relative L2 error.  [default: 1e-4 if all is f32, 8e-2 with --precision bf16, else 1e-2]",
 )
 @options.json_option
 def check(

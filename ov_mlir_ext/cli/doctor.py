@@ -19,6 +19,7 @@ from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.runtime import discovery
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.intel_cpu import HOW_TO_INSTALL
 
 _TEST_FUNCTION = """
 !m = tensor<40x40xf32>
@@ -42,7 +43,7 @@ class _Finding:
     def __str__(self) -> str:
         plugin = f"the GPU plugin's {self.openvino_name}" if self.openvino_name else "not seen by the GPU plugin"
         test = f"the test kernel failed: {self.failure}" if self.failure else "the test kernel is right"
-        return f"{self.number} {self.name}\n    {plugin}; target {self.target}; {test}"
+        return f"{self.number} {self.name}\n    {plugin}; target {self.target or 'none'}; {test}"
 
 
 @click.command(epilog=options.examples("doctor", "doctor --json -"))
@@ -85,7 +86,8 @@ def _examine(number: str, device: cl.Device, openvino_name: str | None) -> _Find
 def _advice(found: list[_Finding]) -> list[str]:
     gpus = [finding for finding in found if finding.is_gpu]
     advice = [] if gpus else [f"No GPU was found. Install its OpenCL driver: {_DRIVERS}."]
-    advice += [] if found else ["To run on the CPU, install `pyopencl[pocl]`."]
+    if all(finding.failure for finding in found):
+        advice.append(f"No device can run MLIR kernels, so models run as in stock. For the CPU, {HOW_TO_INSTALL}.")
     return advice + [
         f"The GPU plugin doesn't see {gpu.number}. It needs the system's OpenCL loader (ocl-icd-libopencl1). "
         f"Without the plugin, compile for CPU with GPU_ENABLE_MLIR and MLIR_DEVICE={gpu.number}."

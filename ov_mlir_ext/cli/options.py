@@ -28,7 +28,7 @@ patterns_option = click.option(
 
 
 def precision_option_with(default: str) -> Callable[[F], F]:
-    return click.option("--precision", type=click.Choice(["f16", "f32"]), help=f"[default: {default}]")
+    return click.option("--precision", type=click.Choice(["f16", "bf16", "f32"]), help=f"[default: {default}]")
 
 
 precision_option = precision_option_with("the model's own types")

@@ -13,6 +13,7 @@ from ov_mlir_ext._evaluate import constant_inputs
 from ov_mlir_ext._explain import report
 from ov_mlir_ext._matching import PLUMBING, Matching, match, read_patterns
 from ov_mlir_ext._op import MLIROp, mlir_ops
+from ov_mlir_ext._properties import activation_scale
 from ov_mlir_ext._transform import rewrite
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.layout import layout
@@ -21,8 +22,9 @@ from ov_mlir_ext.compiler.targets import Target
 
 def page(title: str, model: ov.Model, patterns: str | None, precision: str | None, target: Target) -> str:
     matching = match(model, read_patterns(patterns))
-    rewritten, partitions = rewrite(model, matching.patterns, precision, None)
-    ops = {partitions[key]: op for op in mlir_ops(rewritten) if (key := op.get_instance_id()) in partitions}
+    rewritten = rewrite(model, matching.patterns, precision, None, activation_scale(model))
+    partitions = rewritten.partitions
+    ops = {partitions[key]: op for op in mlir_ops(rewritten.model) if (key := op.get_instance_id()) in partitions}
     texts, described = _Texts(), []
     with options.progress(len(ops), "Compiling") as bar:
         for partition in matching.partitions:

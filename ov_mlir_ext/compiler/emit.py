@@ -191,7 +191,10 @@ def _load_vector(p: _Printer, operation: Operation, memory: CValue, offset: CVal
 @_prints("vector.store")
 def _store_vector(p: _Printer, operation: Operation, value: CValue, memory: CValue, offset: CValue) -> None:
     space, access = _address_space(memory), _access_type(value.type)
-    p.line(f"*({space} {access}*)({memory} + {offset}) = as_{access}({value});")
+    if memory.code == "out":
+        p.line(f"MLIR_WRITE({access}, {value.type.width}, {offset}, {value});")
+    else:
+        p.line(f"*({space} {access}*)({memory} + {offset}) = as_{access}({value});")
 
 
 @_prints("func.call")

@@ -18,6 +18,7 @@ from ov_mlir_ext.compiler.targets import Tiling
 
 # With fewer rows than this, a kernel reads its other operand about once, so converting it first only adds a pass.
 _FEWEST_ROWS_WORTH_A_COPY = 256
+_NARROW_TYPES = {"f16": DType.F16, "bf16": DType.BF16}
 
 
 def narrow_operands(
@@ -84,8 +85,8 @@ def narrow_operands(
     for job in jobs:
         narrowed_job = dataclasses.replace(job, computation=visit(job.computation, job, job.only_if))
         result.append(narrowed_job)
-    if options.precision == "f16":
-        _narrow_projections(result, storage, ports, fixed)
+    if options.precision in _NARROW_TYPES and not options.activation_scale:
+        _narrow_projections(result, storage, ports, fixed, _NARROW_TYPES[options.precision])
     return result
 
 
@@ -102,13 +103,13 @@ def _as_one(first: Job, second: Job) -> Job | None:
 
 
 def _narrow_projections(
-    jobs: list[Job], storage: dict[Tensor, DType], ports: Collection[Tensor], fixed: Collection[Tensor]
+    jobs: list[Job], storage: dict[Tensor, DType], ports: Collection[Tensor], fixed: Collection[Tensor], narrow: DType
 ) -> None:
     """A plain projection that becomes an operand after one more kernel, such as a key before its norm."""
     feeds_an_operand = {
         source
         for job in jobs
-        if storage[job.result] is DType.F16 and isinstance(job.computation, Map | RowReduction)
+        if storage[job.result] is narrow and isinstance(job.computation, Map | RowReduction)
         for source in job.sources
     }
     for job in jobs:
@@ -116,8 +117,8 @@ def _narrow_projections(
         if isinstance(own, Contraction) and job.result in feeds_an_operand and job.result not in ports:
             values = (store.value for part in own.ranges for store in part.stores)
             is_plain = all(load.detail in fixed for value in values for load in value.find("load"))
-            if is_plain and own.operand_type is DType.F16 and storage[job.result] is DType.F32:
-                storage[job.result] = DType.F16
+            if is_plain and own.operand_type is narrow and storage[job.result] is DType.F32:
+                storage[job.result] = narrow
 
 
 def _operand_type(operands: list[Scalar], options: Options, tilings: tuple[Tiling, ...]) -> DType:
@@ -126,4 +127,5 @@ def _operand_type(operands: list[Scalar], options: Options, tilings: tuple[Tilin
         return DType.F32
     if len(declared) == 1 and declared <= set(options.target.matrix_types):
         return declared.pop()
-    return DType.F16 if options.precision == "f16" and DType.F16 in options.target.matrix_types else DType.F32
+    allowed = _NARROW_TYPES.get(options.precision or "", DType.F32)
+    return allowed if allowed in options.target.matrix_types else DType.F32

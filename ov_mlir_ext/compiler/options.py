@@ -14,7 +14,8 @@ class Options:
 
     `constants` are the positions of the inputs that are the same in every call, and other functions read the
     `shared` ones too. A `pitched` (input, axis) has room along that axis for `pitch_of(input)` elements.
-    `variants` are what tuning chose, by the digest of the default kernel.
+    `variants` are what tuning chose, by the digest of the default kernel. With an `activation_scale`, f16
+    operands are stored divided by it.
     """
 
     target: Target
@@ -25,3 +26,4 @@ class Options:
     shared: frozenset[int] = frozenset()
     pitched: tuple[tuple[int, int], ...] = ()
     variants: tuple[tuple[str, int], ...] = ()
+    activation_scale: float | None = None

@@ -25,6 +25,8 @@ from ov_mlir_ext.compiler.outline import outline
 from ov_mlir_ext.compiler.packing import pack_weights
 from ov_mlir_ext.compiler.pairs import fuse_pairs
 from ov_mlir_ext.compiler.read import read
+from ov_mlir_ext.compiler.saturate_outputs import saturate_outputs
+from ov_mlir_ext.compiler.scale_activations import scale_activations
 from ov_mlir_ext.compiler.schedules import schedule
 from ov_mlir_ext.compiler.siblings import merge_siblings
 from ov_mlir_ext.compiler.simplify import simplify
@@ -61,10 +63,14 @@ def compile_with_variants(text: str, options: Options, dump: Dump | None = None)
     function = read(module)
     _add_pitches(function, options)
     _separate_outputs(function)
+    if options.output_types:
+        saturate_outputs(function, options.output_types)
     recognise_attention(function)
 
     constants = {function.inputs[n] for n in options.constants}
     constants.update(tensor for tensor in graph.in_order(function.outputs) if tensor.data is not None)
+    if options.activation_scale:
+        scale_activations(function, constants, options.activation_scale)
     jobs = fuse_pairs(outline(fuse(function, constants)), function.outputs)
     jobs = merge_siblings(jobs, function.outputs, _fixed(jobs, constants, function))
     jobs = split_keys(jobs, options.target)
@@ -122,7 +128,8 @@ def _storage(
         is_bare_sum = (
             tensor.body is not None and tensor.body.op == "reduce" and isinstance(job.computation, RowReduction)
         )
-        keeps_f32 = is_bare_sum or (options.precision == "f32" and tensor not in fixed)
+        needs_range = options.precision == "f32" or options.activation_scale is not None
+        keeps_f32 = is_bare_sum or (needs_range and tensor not in fixed)
         storage[tensor] = DType.F32 if tensor.dtype.is_float and keeps_f32 else tensor.dtype
     storage = {t: {DType.INDEX: DType.I64}.get(dtype, dtype) for t, dtype in storage.items()}
     storage |= {job.result: DType.I32 for job in jobs if job.result.dtype is DType.I4}

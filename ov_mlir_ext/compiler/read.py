@@ -11,7 +11,7 @@ from ov_mlir_ext._program import Check, Interface, Port, SizeSource
 from ov_mlir_ext._shapes import Indices, Shape, axes
 from ov_mlir_ext._symbolic import ZERO, Call, Expr, equal, expr, from_atom, size
 from ov_mlir_ext.compiler import mlir, scalar
-from ov_mlir_ext.compiler.graph import Function, Tensor
+from ov_mlir_ext.compiler.graph import Function, Tensor, in_order
 from ov_mlir_ext.compiler.mlir import Operation, ir
 from ov_mlir_ext.compiler.read_scalars import ScalarReader, dtype_of, origin_of, refuse
 from ov_mlir_ext.compiler.scalar import Scalar
@@ -69,7 +69,8 @@ class Reader(ScalarReader):
         results = tuple(_port(function, "res_attrs", n, tensor) for n, tensor in enumerate(outputs))
         checks = tuple(Check(*item) for item in self.checks.items())
         name = str(function.attributes["sym_name"].value)
-        return Function(Interface(name, inputs, results, tuple(self.sizes), checks), self.inputs, outputs)
+        interface = Interface(name, inputs, results, tuple(self.sizes), checks, _only_attends(outputs))
+        return Function(interface, self.inputs, outputs)
 
     def _declare_input(self, function: Operation, position: int, argument: mlir.Value) -> None:
         if not _is_tensor(argument):
@@ -106,6 +107,12 @@ class Reader(ScalarReader):
             self.equal_sizes = {old: new.substitute(merge) for old, new in self.equal_sizes.items()} | merge
             for tensor in self.inputs:
                 tensor.shape = tuple(extent.substitute(merge) for extent in tensor.shape)
+
+
+def _only_attends(outputs: list[Tensor]) -> bool:
+    operands = in_order(source for output in outputs for source in output.sources)
+    is_attention = (output.body is not None and output.body.op == "attention" for output in outputs)
+    return all(is_attention) and all(tensor.is_view or not tensor.sources for tensor in operands)
 
 
 def _is_tensor(value: mlir.Value) -> bool:

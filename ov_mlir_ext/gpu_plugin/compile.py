@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import openvino as ov
 
 from ov_mlir_ext import _properties as properties
+from ov_mlir_ext._builds import Built
 from ov_mlir_ext._devices import device_of_context
 from ov_mlir_ext._errors import DeviceError, MLIRError
+from ov_mlir_ext._op import MLIROp, mlir_ops
 from ov_mlir_ext._properties import Config
 from ov_mlir_ext._settings import log
 from ov_mlir_ext.gpu_plugin.config_file import write_config_file
@@ -44,8 +47,23 @@ def _check_static_buffers(lowering: Lowering) -> None:
             )
 
 
-def compile_for_gpu(core: ov.Core, model: ov.Model, device: Any, stock: Config, config: Config) -> ov.CompiledModel:
+def needs_f32_edges(ops: Sequence[MLIROp], config: Config) -> bool:
+    """Whether the plugin must compute in f32, because a tensor between its nodes and ours may not fit f16.
+
+    The plugin's activation scaling can't see into our layers. That is harmless for attention, which it leaves
+    unscaled anyway. Custom layers have no bf16 ports.
+    """
+    is_scaled = any(op._stored.activation_scale and not op._stored.interface.only_attends for op in ops)
+    return is_scaled or "bf16" in (properties.precision(config, True), *(op._stored.precision for op in ops))
+
+
+def compile_for_gpu(
+    core: ov.Core, model: ov.Model, device: Any, stock: Config, config: Config
+) -> tuple[ov.CompiledModel, list[Built]]:
     """Changes `model`. `stock` goes to the plugin, and `config` also has what `set_property` was given."""
+    if needs_f32_edges(mlir_ops(model), config):
+        log.info("native nodes compute in f32, so that large activations reach our kernels unharmed")
+        stock, config = ({**given, "INFERENCE_PRECISION_HINT": "f32"} for given in (stock, config))
     lowering = Lowering(model, *plugins_device(core, device, config))
     if properties.text(config.get("PERF_COUNT", "")).lower() in ("true", "yes", "1") and lowering.reorders_a_cache:
         log.warning("with PERF_COUNT, the GPU plugin may give wrong results when beams are reordered")
@@ -64,4 +82,4 @@ def compile_for_gpu(core: ov.Core, model: ov.Model, device: Any, stock: Config, 
         raise
     compiled = DynamicModel(compiled, lowering.sizes.failures) if is_dynamic else compiled
     compiled._origins = lowering.origins  # for `ov-mlir bench`
-    return compiled
+    return compiled, [(op.node, op.program, lowering.device) for op in lowering.ops.values()]

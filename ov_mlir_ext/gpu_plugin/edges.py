@@ -85,10 +85,12 @@ def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> o
 def detached(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
     """A copy, for a model's output: a Pad by nothing, which the plugin can't tell.
 
-    It would give a remote tensor's memory to every input of a Reshape before a Result, the one with the shape too.
+    A dynamic Reshape before a Result trips the plugin in two ways. It gives a remote tensor's memory to every input of
+    the Reshape, the one with the shape too. And when two requests in a row have one shape, it leaves the second with
+    the first one's output memory.
     """
     dynamic = [axis for axis, extent in enumerate(shape) if extent.constant is None]
-    if len(dynamic) < 2:  # the shape is a constant then
+    if not dynamic:
         return value
     nothing = sizes.holds * (1 - sizes.holds)
     ends = without_first(sizes.vector(nothing if axis == dynamic[0] else ZERO for axis in range(len(shape))))

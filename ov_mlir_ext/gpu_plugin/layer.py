@@ -66,7 +66,7 @@ class Layer:
 
     @cached_property
     def source(self) -> str:
-        """An input may be a view into a larger buffer, so each pointer starts at its INPUTn_OFFSET."""
+        """A port may be a view into a larger or padded buffer, so each pointer starts at the plugin's offset."""
         kernel, macros, pointers = self.kernel, [], []
         for n, dtype in enumerate(kernel.inputs):
             macros.append(f"#ifndef INPUT{n}_FORMAT_BFYX\n#error input {n} is not flat\n#endif\n")
@@ -75,6 +75,8 @@ class Layer:
                 macros.append(f"#define in{n}_HALF {f'(sizeof(INPUT{n}_TYPE) == 2)' if n in self.retyped else 0}\n")
             own = f"const __global {C_STORAGE[dtype]}*"
             pointers.append(f"  {own} in{n} = ({own})(input{n} + INPUT{n}_OFFSET);\n")
+        macros.append("#ifndef OUTPUT0_FORMAT_BFYX\n#error the output is not flat\n#endif\n")
+        macros.append("#define out_ALIGNED (OUTPUT0_OFFSET % 16 == 0)\n")
         own = f"__global {C_STORAGE[kernel.output]}*"
         pointers.append(f"  {own} out = ({own})(output + OUTPUT0_OFFSET);\n")
         if self.size_places:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,9 +14,9 @@ import openvino as ov
 import openvino.opset13 as ops
 import pyopencl as cl
 
+from ov_mlir_ext._builds import check_builds
 from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext._evaluate import constant_inputs, hosted_options, hosted_output_types
-from ov_mlir_ext._fallback import check_builds
 from ov_mlir_ext._matching import PLUMBING
 from ov_mlir_ext._op import MLIROp
 from ov_mlir_ext._ports import plugin_type
@@ -42,6 +42,9 @@ from ov_mlir_ext.tuning.records import tuned_program
 _LARGE_SIZE = 4096  # for estimating how many elements a work-group writes
 # A few positions need more groups than their elements suggest, and idle groups aren't free.
 _GROUPS_A_UNIT = (4, 16)
+# Nodes that the plugin drops or turns into views when they change nothing.
+_MAY_BE_REMOVED = {"Convert", "ConvertLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Broadcast"}
+_MAY_BE_REMOVED |= {"Tile", "Slice", "StridedSlice", "Split", "VariadicSplit"}
 
 
 class Lowering:
@@ -110,6 +113,19 @@ class Lowering:
         self._described.append((layer, description, is_dynamic_layer(node)))
         node.set_friendly_name(name if copies > 1 else own_name)
         return node
+
+
+def _readers_behind(output: ov.Output, transparent: Collection[str]) -> set[str]:
+    """The types of the nodes that read `output`, directly or through nodes of the `transparent` types."""
+    found, waiting, seen = set[str](), [output], set[int]()
+    while waiting:
+        for node in (port.get_node() for port in waiting.pop().get_target_inputs()):
+            if node.get_type_name() not in transparent:
+                found.add(node.get_type_name())
+            elif node.get_instance_id() not in seen:
+                seen.add(node.get_instance_id())
+                waiting += node.outputs()
+    return found
 
 
 def _with_constant_results_folded(program: Program) -> Program:
@@ -213,8 +229,8 @@ class _OpLowering:
         number = self.program.outputs[output]
         room = self._rooms.get(number) or expr(math.prod(self.buffers[number].get_shape()))
         value = edges.cut_to_size(self.sizes, self.buffers[number], room, shape)
-        readers = {reader.get_node().get_type_name() for reader in self.node.output(output).get_target_inputs()}
-        return value if readers.isdisjoint(("Result", "Convert")) else edges.detached(self.sizes, value, shape)
+        is_output = "Result" in _readers_behind(self.node.output(output), _MAY_BE_REMOVED)
+        return edges.detached(self.sizes, value, shape) if is_output else value
 
     def _layer(self, number: int, launch: Launch) -> ov.Output:
         program, sizes, groups = self.program, self.sizes, self.sizes(launch.groups)
@@ -255,11 +271,20 @@ class _OpLowering:
         if sizes(launch.groups).constant is None:
             least, most = (self.model.device.info.compute_units * n for n in _GROUPS_A_UNIT)
             rule = replace(rule, elements_a_group=self._elements_a_group(launch), groups=(least, most))
-        elif is_result and sizes.holds is ONE:  # a Reshape between a layer and a model's output would cost a copy
+        elif is_result and sizes.holds is ONE and self._only_leaves_the_model(launch.output):
             port = program.interface.outputs[program.outputs.index(launch.output)]
             shape = tuple(sizes(extent).constant or 0 for extent in port.shape)
             rule = replace(rule, exact_shape=shape if len(shape) in self.model.exact_ranks else None)
         return rule, room if isinstance(room, Capacity) else None
+
+    def _only_leaves_the_model(self, buffer: int) -> bool:
+        """Such a result gets its true shape, since a Reshape before the model's output would cost a copy.
+
+        Any other stays one flat row. For a native reader, such as a convolution, the plugin may pad the rows of the
+        producer's buffer or give it a blocked layout. A Reshape in between takes that instead of our layer.
+        """
+        output = self.node.output(self.program.outputs.index(buffer))
+        return _readers_behind(output, {"Convert"}) <= {"Result", "MLIROp"}
 
     def _elements_a_group(self, launch: Launch) -> int:
         elements: Expr = self.program.buffers[launch.output].elements

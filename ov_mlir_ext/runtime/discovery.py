@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import pyopencl as cl
@@ -12,6 +13,7 @@ import pyopencl as cl
 from ov_mlir_ext import _bundled_pocl
 from ov_mlir_ext._errors import ConfigError, DeviceError
 from ov_mlir_ext._program import DeviceInfo
+from ov_mlir_ext.runtime import intel_cpu
 
 _SUB_GROUP_SIZES_INTEL = 0x4108
 
@@ -21,7 +23,8 @@ def all_devices() -> dict[str, cl.Device]:
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # the loader reports "no platforms" as an error
-        return {}
+        platforms = []
+    platforms += [platform for platform in intel_cpu.platforms() if platform not in platforms]
     found: dict[str, cl.Device] = {}
     for p, platform in enumerate(platforms):
         try:
@@ -43,31 +46,36 @@ def label(device: cl.Device) -> str:
     return f"{device.name.strip()} ({device.platform.name.strip()})"
 
 
-def best_device() -> cl.Device:
+def _best_first(devices: Iterable[cl.Device]) -> list[cl.Device]:
     """A GPU before a CPU, a discrete one before an integrated one, and PoCL last."""
-    devices = all_devices().values()
-    if not devices:
-        raise DeviceError(
-            "no OpenCL device was found: install your GPU's OpenCL driver, or `pyopencl[pocl]` for the CPU"
-        )
 
     def merit(device: cl.Device) -> tuple[bool, bool, bool, int]:
         return not is_cpu(device), not device.host_unified_memory, not is_pocl(device), device.max_compute_units
 
-    return max(devices, key=merit)
+    return sorted(devices, key=merit, reverse=True)
 
 
-def named_device(name: str) -> cl.Device:
-    """`name` is PLATFORM:DEVICE, "cpu", "pocl", or a part of the name of a device or its platform."""
-    devices, wanted = all_devices(), name.strip().lower()
+def candidates(name: str | None) -> list[cl.Device]:
+    """The devices to try, in order. With no `name`, all of them.
+
+    `name` is PLATFORM:DEVICE, "cpu", "gpu", "pocl", or a part of the name of a device or its platform.
+    """
+    devices = all_devices()
+    if name is None:
+        if not devices:
+            cure = f"install your GPU's OpenCL driver. For the CPU, {intel_cpu.HOW_TO_INSTALL}"
+            raise DeviceError(f"no OpenCL device was found: {cure}")
+        return _best_first(devices.values())
+    wanted = name.strip().lower()
     wanted = {"pocl": "portable computing language"}.get(wanted, wanted)
-    for number, device in devices.items():
+
+    def matches(number: str, device: cl.Device) -> bool:
         if re.fullmatch(r"\d+(:\d+)?", wanted):
-            matches = number in (wanted, f"{wanted}:0")
-        else:
-            matches = {"cpu": is_cpu(device), "gpu": not is_cpu(device)}.get(wanted, wanted in label(device).lower())
-        if matches:
-            return device
+            return number in (wanted, f"{wanted}:0")
+        return {"cpu": is_cpu(device), "gpu": not is_cpu(device)}.get(wanted, wanted in label(device).lower())
+
+    if found := [device for number, device in devices.items() if matches(number, device)]:
+        return sorted(found, key=is_pocl)
     listed = "; ".join(f"{number} = {label(device)}" for number, device in devices.items()) or "none"
     raise ConfigError(f"OV_MLIR_DEVICE: no OpenCL device matches {name!r}. The devices are: {listed}")
 

@@ -18,6 +18,7 @@ from ov_mlir_ext._properties import Config, is_gpu
 from ov_mlir_ext._sample_inputs import array_of, sample_inputs
 from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._transform import rewrite
+from ov_mlir_ext.gpu_plugin.compile import needs_f32_edges
 from ov_mlir_ext.gpu_plugin.lower import Lowering
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Shapes
@@ -27,7 +28,14 @@ from ov_mlir_ext.tuning.partitions import Contest, TimedPartition, time_partitio
 
 DEFAULT_SECONDS = 120
 _SHARE_FOR_KERNELS = 0.6
-_PASSED_ON = ("INFERENCE_PRECISION_HINT", "EXECUTION_MODE_HINT", "MLIR_PATTERNS", "MLIR_DEVICE", "CONFIG_FILE")
+_PASSED_ON = (
+    "INFERENCE_PRECISION_HINT",
+    "EXECUTION_MODE_HINT",
+    "ACTIVATIONS_SCALE_FACTOR",
+    "MLIR_PATTERNS",
+    "MLIR_DEVICE",
+    "CONFIG_FILE",
+)
 
 
 @dataclass(frozen=True)
@@ -53,10 +61,11 @@ class Tuner:
         self._model, self._host, self._device, self._inputs = model, host, device, inputs
         self._config = {key: properties.text(config[key]) for key in _PASSED_ON if config.get(key) is not None}
         patterns, precision = read_patterns(config.get("MLIR_PATTERNS")), properties.precision(config, is_gpu(host))
-        rewritten, partitions = rewrite(model, patterns, precision, None)
+        result = rewrite(model, patterns, precision, None, properties.activation_scale(model, config))
+        rewritten, partitions = result.model, result.partitions
         ops = mlir_ops(rewritten)
         if is_gpu(host):
-            lowering = Lowering(rewritten, device, runs_in_f16)
+            lowering = Lowering(rewritten, device, runs_in_f16 and not needs_f32_edges(ops, config))
             ops, options = [own.node for own in lowering.ops.values()], [own.options for own in lowering.ops.values()]
         else:
             options = [hosted_options(op, op._stored, target_for(device)) for op in ops]
@@ -69,8 +78,9 @@ class Tuner:
 
     @property
     def is_finished(self) -> bool:
-        keys = (records.partition_key(self._device, self._host, function) for function in self._matched)
-        return all(map(records.verdict_on, keys)) and all_are_tuned(self._device, self._calls)
+        host = "GPU" if is_gpu(self._host) else self._host
+        verdicts = (records.verdict_on(self._device, host, function) for function in self._matched)
+        return all(verdicts) and all_are_tuned(self._device, self._calls)
 
     def run(self, seconds: float, advance: Callable[[], None] = lambda: None, afresh: bool = False) -> Outcome:
         start, share = time.monotonic(), _SHARE_FOR_KERNELS if self._matched else 1

@@ -19,12 +19,12 @@ import numpy as np
 import openvino as ov
 
 from ov_mlir_ext import _report as report
-from ov_mlir_ext._properties import Config
+from ov_mlir_ext._properties import Config, is_gpu
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning import records
 
-_MOST_DIFFERENCE = {"f32": 1e-3}  # of a whole model's outputs, by precision
+_MOST_DIFFERENCE = {"f32": 1e-3, "bf16": 1e-1}  # of a whole model's outputs, by precision
 _MOST_DIFFERENCE_IN_16_BITS = 2e-2
 
 
@@ -61,13 +61,14 @@ def time_partitions(
     afresh: bool,
 ) -> list[TimedPartition]:
     groups: dict[records.Key, list[StoredFunction]] = defaultdict(list)
+    host = "GPU" if is_gpu(contest.host) else contest.host
     for function in functions:
-        groups[records.partition_key(device, contest.host, function)].append(function)
+        groups[records.partition_key(device, host, function)].append(function)
     found = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for key, own in sorted(groups.items(), key=lambda group: -sum(len(f.node_names) for f in group[1])):
-            verdict = None if afresh else records.verdict_on(key)
+            verdict = None if afresh else records.verdict_on(device, host, own[0])
             if verdict is None and time.monotonic() < deadline:
                 if not (folder / "model.xml").exists():
                     ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
@@ -75,8 +76,8 @@ def time_partitions(
                     pickle.dumps(Contest(contest.host, contest.config, contest.inputs, key))
                 )
                 if verdict := _decide(folder, own[0].precision, deadline, advance):
-                    records.keep_verdict(key, verdict)
-            verdict = verdict or records.verdict_on(key) or records.Verdict(note="the time ran out")
+                    records.keep_verdict(device, host, own[0], verdict)
+            verdict = verdict or records.verdict_on(device, host, own[0]) or records.Verdict(note="the time ran out")
             place = (own[0].interface.name, "".join(own[0].node_names[-1:]), len(own))
             found.append(TimedPartition(*place, verdict.mlir_ms, verdict.native_ms, verdict.is_native, verdict.note))
     return found

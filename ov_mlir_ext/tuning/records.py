@@ -1,15 +1,18 @@
-"""What tuning found, by device and driver. Every later compilation reads it."""
+"""What tuning found, by device and driver. Every later compilation reads it.
+
+Records name kernels by the digest of their source, so after an upgrade they still hold for those that didn't change.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from ov_mlir_ext import _cache
 from ov_mlir_ext import _settings as settings
 from ov_mlir_ext._program import Kernel, Program
-from ov_mlir_ext._properties import is_gpu
+from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext._stored import StoredFunction
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.runtime.device import Device
@@ -18,6 +21,7 @@ Key = tuple[object, ...]
 Ratios = Mapping[int, float]  # each tried variant's time over the default's, infinite for one that was rejected
 _LEAST_GAIN = 0.98  # less than this is noise
 _unsaved: dict[Key, Any] = {}  # where the disk cache is off or full
+_assumed: dict[Key, Verdict] = {}
 
 
 @dataclass(frozen=True)
@@ -34,23 +38,23 @@ class Verdict:
 
 
 def _load(*key: object) -> Any:
-    return _unsaved[key] if key in _unsaved else _cache.load("tunings", key)
+    return _unsaved[key] if key in _unsaved else _cache.load(_cache.TUNINGS, key)
 
 
 def _store(value: object, *key: object) -> None:
     _unsaved.pop(key, None)
-    if not _cache.store("tunings", key, value):
+    if not _cache.store(_cache.TUNINGS, key, value):
         if not _unsaved:
             settings.log.warning("the cache can't be written, so what tuning finds lasts only for this process")
         _unsaved[key] = value
 
 
 def ratios_of(device: Device, default: Kernel) -> Ratios:
-    return _load(device.identity, default.digest) or {}
+    return _load(device.identity, default.digest, default.variants) or {}
 
 
 def keep_ratios(device: Device, default: Kernel, ratios: Ratios) -> None:
-    _store(dict(ratios), device.identity, default.digest)
+    _store(dict(ratios), device.identity, default.digest, default.variants)
 
 
 def winner(ratios: Ratios) -> int:
@@ -65,18 +69,27 @@ def tuned_program(device: Device, function: StoredFunction, options: Options) ->
 
 
 def partition_key(device: Device, host: str, function: StoredFunction) -> Key:
-    return device.identity, "GPU" if is_gpu(host) else host, function.text, function.precision
+    """`host` is the OpenVINO device, and "GPU" for any of the GPU plugin's."""
+    return device.identity, host, function.text, function.precision, function.activation_scale
 
 
-def verdict_on(key: Key) -> Verdict | None:
-    verdict: Verdict | None = _load(*key)
-    return verdict
+def _kernel_digests(device: Device, function: StoredFunction) -> list[str]:
+    return [launch.kernel.digest for launch in function.compile(target_for(device)).launches]
 
 
-def keep_verdict(key: Key, verdict: Verdict) -> None:
-    _store(verdict, *key)
+def verdict_on(device: Device, host: str, function: StoredFunction) -> Verdict | None:
+    """None unless the partition was timed with the kernels that this release generates."""
+    key = partition_key(device, host, function)
+    if key in _assumed:
+        return _assumed[key]
+    fields, digests = _load(*key) or (None, None)
+    return Verdict(*fields) if fields and digests == _kernel_digests(device, function) else None
+
+
+def keep_verdict(device: Device, host: str, function: StoredFunction, verdict: Verdict) -> None:
+    _store((astuple(verdict), _kernel_digests(device, function)), *partition_key(device, host, function))
 
 
 def assume(key: Key, is_native: bool) -> None:
     """In this process alone."""
-    _unsaved[key] = Verdict(1, 0 if is_native else 1)
+    _assumed[key] = Verdict(1, 0 if is_native else 1)

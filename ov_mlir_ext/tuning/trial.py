@@ -10,9 +10,8 @@ import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext._difference import relative_error
-from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext._dtypes import DType, numpy_type
 from ov_mlir_ext._errors import MLIRError
-from ov_mlir_ext._function import numpy_type
 from ov_mlir_ext._program import Launch, Program
 from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext.runtime.device import Device
@@ -53,7 +52,7 @@ class Trial:
             DType.F16,
             DType.BF16,
         } or default.kernel.is_narrow
-        self._tolerance = (1e-2 if DType.BF16 in default.kernel.inputs else 2e-3) if is_narrow else 2e-5
+        self._tolerance = (1e-2 if "_bf16" in default.kernel.body else 2e-3) if is_narrow else 2e-5
         self._expected: np.ndarray | None = None
 
     def prebuild(self, launches: Iterable[Launch]) -> None:

@@ -13,10 +13,11 @@ ON = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*", "INFERENCE_PRECISION_HINT":
 """
 
 
-def start(code, *arguments, **variables):
+def start(code, *arguments, before="", **variables):
+    """`before` runs ahead of our import."""
     folders = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
-        [sys.executable, "-c", PREAMBLE + code, *map(str, arguments)],
+        [sys.executable, "-c", before + PREAMBLE + code, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": folders} | {name: str(value) for name, value in variables.items()},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

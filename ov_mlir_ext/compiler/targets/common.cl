@@ -19,10 +19,12 @@ typedef uint mlir_uindex;
 
 MLIR_INLINE mlir_index mlir_floor_divide(mlir_index a, mlir_index b) { return a / b - (a % b != 0 && (a ^ b) < 0); }
 
-/* The GPU plugin may hand over a float input as half, and any input at an odd offset. */
+/* The GPU plugin may hand over a float input as half, and any buffer at an odd offset. */
 #define MLIR_HALVES(in, at) ((const __global half*)in + at)
 #define MLIR_READ(type, access, n, in, at) \
   (in##_ALIGNED ? as_##type(*(const __global access*)(in + at)) : vload##n(0, in + at))
+#define MLIR_WRITE(access, n, at, value) \
+  (out_ALIGNED ? (void)(*(__global access*)(out + at) = as_##access(value)) : vstore##n(value, 0, out + at))
 #define MLIR_READ_FLOAT(in, at) (in##_HALF ? vload_half(0, MLIR_HALVES(in, at)) : in[at])
 #define MLIR_READ_FLOATS(n, in, at) \
   (in##_HALF ? vload_half##n(0, MLIR_HALVES(in, at)) : MLIR_READ(float##n, float##n, n, in, at))

@@ -38,7 +38,7 @@ def hopper(device: DeviceInfo) -> Target:
     return dataclasses.replace(
         base,
         name="hopper",
-        more_primitives=partial(_primitives, is_real),
+        more_primitives=_real_primitives if is_real else _twin_primitives,
         matrix_tilings=Tilings(_ATTENTION + own.attention, _CONTRACTION + own.contraction, own.decoding),
         local_alignment=1024,
         registers_a_unit=65536 if is_real else None,
@@ -48,6 +48,15 @@ def hopper(device: DeviceInfo) -> Target:
 
 def is_hopper(device: DeviceInfo) -> bool:
     return device.nvidia_capability == (9, 0)
+
+
+# Plain functions, since a target is a cache key, and two `partial` objects are never equal.
+def _real_primitives(names: Collection[str]) -> str:
+    return _primitives(True, names)
+
+
+def _twin_primitives(names: Collection[str]) -> str:
+    return _primitives(False, names)
 
 
 def _primitives(is_real: bool, names: Collection[str]) -> str:

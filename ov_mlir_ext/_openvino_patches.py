@@ -1,0 +1,105 @@
+"""Everything that this package changes in OpenVINO, and why. `install()` aside, other code leaves it alone.
+
+On import:
+- `Core.add_extension` and `OpExtension` notice our op. OpenVINO offers an extension no hook into `compile_model`.
+- `RemoteTensor` remembers which tensors are parts of others. Such a part reports its owner's handle and no offset,
+  so a kernel would silently read the wrong place.
+
+Once one of our ops exists, because OpenVINO's threads then call into Python:
+- `Core.compile_model` keeps AUTO from compiling such a model in the background.
+- The plugins stay loaded, and requests in flight are awaited at exit.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import weakref
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+
+_CORES = (ov.Core,)  # in a tuple, since `install` replaces each global that holds the stock class
+partial_remote_tensors: weakref.WeakSet[ov.RemoteTensor] = weakref.WeakSet()
+
+
+def _wraps_method(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
+    """The decorated function takes the method's place, and gets the old method as its first argument."""
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
+        setattr(owner, name, wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs)))
+
+    return replace
+
+
+def patch_on_import(op: type, adopt: Callable[[ov.Core], None]) -> None:
+    """`adopt` is called with each Core that is given `op` as an extension."""
+    extensions: weakref.WeakSet[ov.OpExtension] = weakref.WeakSet()
+
+    def is_op(value: object) -> bool:
+        return isinstance(value, type) and issubclass(value, op)
+
+    @_wraps_method(ov.OpExtension, "__init__")
+    def remember_extension(stock: Any, self: ov.OpExtension, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        if any(map(is_op, (*args, *kwargs.values()))):
+            extensions.add(self)
+
+    @_wraps_method(*_CORES, "add_extension")
+    def add_extension(stock: Any, self: ov.Core, *args: Any, **kwargs: Any) -> None:
+        values = (*args, *kwargs.values())
+        given = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+        if not any(is_op(item) or (isinstance(item, ov.OpExtension) and item in extensions) for item in given):
+            stock(self, *args, **kwargs)
+            return
+        for item in given:
+            stock(self, item)
+        adopt(self)
+
+    @_wraps_method(ov.RemoteTensor, "__init__")
+    def remember_part(stock: Any, self: ov.RemoteTensor, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)  # whole tensors come from a context, and don't pass through here
+        partial_remote_tensors.add(self)
+
+
+@cache
+def patch_for_python_ops(op: type) -> None:
+    @_wraps_method(*_CORES, "compile_model")
+    def compile_model(
+        stock: Any, self: ov.Core, model: Any, device_name: Any = None, config: Any = None, **kwargs: Any
+    ) -> ov.CompiledModel:
+        """AUTO's background compilation needs the GIL, and dropping the model waits for it with the GIL held."""
+        device, given = (None, device_name) if isinstance(device_name, Mapping) else (device_name, config)
+        is_auto = device is None or (isinstance(device, str) and device.partition(":")[0] == "AUTO")
+        is_model = isinstance(model, ov.Model | ov._pyopenvino.Model)
+        if is_auto and is_model and any(isinstance(node, op) for node in model.get_ops()):
+            device_name, config = device or "AUTO", {**(given or {}), "ENABLE_STARTUP_FALLBACK": False}
+        return stock(self, model, device_name, config, **kwargs)
+
+    atexit.register(_finish_requests)
+
+
+def _finish_requests() -> None:
+    """The process aborts if one of OpenVINO's threads calls a Python op while the interpreter closes."""
+    for found in gc.get_objects():
+        with contextlib.suppress(RuntimeError):  # a request's failure is no longer anyone's concern
+            if issubclass(type(found), ov.AsyncInferQueue):
+                found.wait_all()
+            elif issubclass(type(found), ov.InferRequest):
+                found.wait()
+
+
+@cache
+def keep_plugins_loaded() -> bool:
+    """The nodes before an op may outlive its Core, and freeing them runs a plugin's code. False outside a wheel."""
+    folder = Path(ov.__file__).with_name("libs")
+    for library in folder.glob("*openvino_intel_[cg]pu_plugin.*"):
+        with contextlib.suppress(OSError):  # then no Core can load it either
+            ctypes.CDLL(str(library))
+    return folder.is_dir()

@@ -1,0 +1,68 @@
+"""Runs a random graph in a child process. The plugins crash on some, and on NVIDIA one fault ruins the context."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import numpy as np
+
+import ov_mlir_ext
+from ov_mlir_ext.conformance.run import tensor_of
+from support.random_graphs import random_graph
+from support.routes import as_array, core, launches, layers_in
+
+_SECONDS = 300
+NO_KERNEL = "no kernel had anything to do"
+
+
+def _first_difference(compiled, graph):
+    """Two requests take turns, and the first feed comes again at the end."""
+    requests = [compiled.create_infer_request() for _ in range(2)]
+    for turn, feed in enumerate([0, *range(len(graph.feeds)), 0]):
+        request = requests[turn % 2]
+        request.infer([tensor_of(np.asarray(array)) for array in graph.feeds[feed]])
+        for n, (value, tensor) in enumerate(zip(graph.outputs, request.output_tensors, strict=True)):
+            if difference := value.differs(as_array(tensor), feed):
+                return f"wrong: output {n} of feed {feed}: {difference}"
+    return None
+
+
+def fault_here(route, seed, with_mlir):
+    graph, host = random_graph(seed, route.precision), "GPU" if route.launcher == "plugin" else "CPU"
+    config = {
+        "INFERENCE_PRECISION_HINT": route.precision,
+        "GPU_ENABLE_MLIR": with_mlir,
+        "MLIR_PATTERNS": graph.patterns,
+    }
+    os.environ["OV_MLIR_STRICT"] = "1"
+    try:
+        compiled = core().compile_model(graph.model, host, config)
+        with launches() as seen:
+            difference = _first_difference(compiled, graph)
+    except (RuntimeError, ov_mlir_ext.MLIRError) as error:
+        return f"error: {error}"
+    return difference or (NO_KERNEL if with_mlir and not (seen or layers_in(compiled)) else None)
+
+
+class Child:
+    """It serves graphs until one raises, crashes or hangs."""
+
+    def __init__(self):
+        self._pool = None
+
+    def fault(self, route, seed, with_mlir):
+        """None if all results are right."""
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            fault = self._pool.submit(fault_here, route, seed, with_mlir).result(_SECONDS)
+        except (BrokenProcessPool, TimeoutError) as error:
+            fault = f"crash: {error!r}"
+        if fault and (fault.startswith("crash") or "CL_" in fault):
+            self.stop()
+        return fault
+
+    def stop(self):
+        for process in multiprocessing.active_children():
+            process.kill()
+        self._pool = None
