@@ -39,7 +39,8 @@ def test_a_random_graph(route, number, child):
         if fault != NO_KERNEL:
             report = f"seed {seed}: {fault}\n{graph}"
             assert reasons or not fault.startswith("wrong"), report  # with no native node, it is our fault
-            assert (stocks := child.fault(route, seed, with_mlir=False)), report
+            stocks = child.fault(route, seed, with_mlir=False)
+            assert stocks, report
             print(f"stock fails too on {seed}, with {len(reasons)} native: {fault[-150:]!r}; stock: {stocks[-150:]!r}")
     pytest.fail("none of 20 graphs could be checked")
 

@@ -68,10 +68,12 @@ def compile_for_gpu(
     if properties.text(config.get("PERF_COUNT", "")).lower() in ("true", "yes", "1") and lowering.reorders_a_cache:
         log.warning("with PERF_COUNT, the GPU plugin may give wrong results when beams are reordered")
     try:
-        layers = write_config_file(lowering.run(), properties.text(config.get("CONFIG_FILE", "")))
+        layers = lowering.run()
         _check_static_buffers(lowering)
         # Automatic batching would change shapes that our layers were made for.
-        own: Config = {"CONFIG_FILE": str(layers), "ALLOW_AUTO_BATCHING": False}
+        own: Config = {"ALLOW_AUTO_BATCHING": False}
+        if layers:  # there are none if every result is empty or constant, and the plugin refuses an empty file
+            own["CONFIG_FILE"] = str(write_config_file(layers, properties.text(config.get("CONFIG_FILE", ""))))
         is_dynamic = any(map(is_dynamic_layer, model.get_ops()))
         if is_dynamic and config.get("CACHE_DIR"):
             log.info("CACHE_DIR is bypassed: the GPU plugin can't cache custom layers with dynamic shapes")

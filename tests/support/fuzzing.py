@@ -17,10 +17,14 @@ NO_KERNEL = "no kernel had anything to do"
 
 
 def _first_difference(compiled, graph):
-    """Two requests take turns, and the first feed comes again at the end."""
-    requests = [compiled.create_infer_request() for _ in range(2)]
+    """The first feed comes several times, and two requests take turns.
+
+    Not if a result is empty: the GPU plugin then crashes on a request that follows another, with or without us.
+    """
+    has_empty = any(arrays[0].size == 0 for value in graph.outputs for arrays in value.runs)
+    requests = [compiled.create_infer_request() for _ in range(1 if has_empty else 2)]
     for turn, feed in enumerate([0, *range(len(graph.feeds)), 0]):
-        request = requests[turn % 2]
+        request = requests[turn % len(requests)]
         request.infer([tensor_of(np.asarray(array)) for array in graph.feeds[feed]])
         for n, (value, tensor) in enumerate(zip(graph.outputs, request.output_tensors, strict=True)):
             if difference := value.differs(as_array(tensor), feed):

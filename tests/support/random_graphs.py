@@ -6,7 +6,6 @@ result too much, as in a comparison of nearly equal floats. So the tolerances ca
 """
 
 import contextlib
-import itertools
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -337,6 +336,7 @@ def _reaches(results, parameter):
 
 def random_graph(seed, precision):
     """`seed` is a pair. Its first number picks a case that the graph tries to include, so few seeds cover many ops."""
-    for attempt in itertools.count():
+    for attempt in range(100):
         with contextlib.suppress(_UnfitError):
             return _Builder([*seed, attempt], precision).graph(CASES[seed[0] * 7 % len(CASES)])
+    raise AssertionError("no graph could be built")
