@@ -117,6 +117,17 @@ def test_special_sizes_that_appear_only_at_run_time(route):
             route.check(actual, expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [(), (0,)])
+def test_a_result_that_is_always_empty(dynamic):
+    x = np.ones((2, 3), np.int32)
+    model = model_of(
+        lambda p: ops.slice(ops.convert(p, "u32" if dynamic else "f32"), [0], [0], [1], [1]), x, dynamic=dynamic
+    )
+    compiled = core().compile_model(model, "GPU", ALL | F32)
+    assert (compiled(x)[0].shape, bool(ov_mlir_ext.what_runs(compiled))) == ((2, 0), True)
+
+
 def normalised(x):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
 
@@ -172,16 +183,18 @@ def test_a_bf16_hint_gets_the_matrix_unit_and_its_range(route, tmp_path, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("streams", ["1", "2"])
-def test_requests_that_share_a_stream_keep_their_results_apart(streams):
-    weights, rng = normal(32, 24), np.random.default_rng(7)
+@pytest.mark.parametrize(("streams", "last"), [("2", lambda y: y), ("1", lambda y: ops.elu(y, 1.0))])
+def test_requests_that_share_a_stream_keep_their_results_apart(streams, last):
+    weights, rng = abs(normal(32, 24)), np.random.default_rng(7)
     model = model_of(
-        lambda x: [y := ops.matmul(x, weights, False, False), ops.reduce_sum(y, [0], False)], normal(1, 32), dynamic=[0]
+        lambda x: [last(y := ops.matmul(x, weights, False, False)), ops.reduce_sum(y, [0], False)],
+        normal(1, 32),
+        dynamic=[0],
     )
     compiled, results = core().compile_model(model, "GPU", ALL | F32 | {"NUM_STREAMS": streams}), {}
     queue = ov.AsyncInferQueue(compiled, 4)
     queue.set_callback(lambda request, n: results.update({n: [t.data.copy() for t in request.output_tensors]}))
-    jobs = [normal(rows, 32, seed=n) for n, rows in enumerate(rng.choice([1, 2, 7, 33, 64, 65], 120))]
+    jobs = [abs(normal(rows, 32, seed=n)) for n, rows in enumerate(rng.choice([1, 2, 7, 33, 64, 65], 120))]
     for n, x in enumerate(jobs):
         queue.start_async([x], n)
     queue.wait_all()

@@ -67,7 +67,7 @@ def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> o
     else:
         target = without_first(sizes.vector(e if e.constant is not None else e * sizes.holds for e in shape))
     if elements is ZERO:
-        return ops.broadcast(ops.constant(0, value.get_element_type()), target).output(0)
+        return ops.broadcast(_any_scalar(sizes, value.get_element_type()), target).output(0)
     if sizes.holds is ONE and value.get_partial_shape() == ov.PartialShape(static):
         return value
     row, count = ops.reshape(value, integers(1, -1), False), elements * sizes.holds
@@ -80,6 +80,13 @@ def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> o
         missing = ops.add(sizes.vector([elements * (1 - sizes.holds)]), integers(1, 0))
         value = ops.concat([value, ops.broadcast(filler, missing)], 1).output(0)
     return ops.reshape(value, target, False).output(0)
+
+
+def _any_scalar(sizes: OpSizes, type_: ov.Type) -> ov.Node:
+    """To broadcast into an empty result. What follows from shapes alone runs on the host, which lacks u16 and u32."""
+    if not sizes.oracle.inputs:
+        return ops.constant(0, type_)
+    return ops.reduce_max(ops.convert(flat(sizes.oracle.inputs[0]), type_), integers(0, 1, 2, 3))
 
 
 def detached(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:

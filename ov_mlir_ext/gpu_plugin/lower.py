@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -28,7 +28,7 @@ from ov_mlir_ext._transform import replace_output, words_constant
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.converters.elements import raw_bytes, type_name
 from ov_mlir_ext.converters.survey import PortKey
-from ov_mlir_ext.gpu_plugin import edges
+from ov_mlir_ext.gpu_plugin import edges, readers
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
 from ov_mlir_ext.gpu_plugin.config_file import Description
 from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer, op_class
@@ -42,9 +42,6 @@ from ov_mlir_ext.tuning.records import tuned_program
 _LARGE_SIZE = 4096  # for estimating how many elements a work-group writes
 # A few positions need more groups than their elements suggest, and idle groups aren't free.
 _GROUPS_A_UNIT = (4, 16)
-# Nodes that the plugin drops or turns into views when they change nothing.
-_MAY_BE_REMOVED = {"Convert", "ConvertLike", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Broadcast"}
-_MAY_BE_REMOVED |= {"Tile", "Slice", "StridedSlice", "Split", "VariadicSplit"}
 
 
 class Lowering:
@@ -58,6 +55,7 @@ class Lowering:
         others = {node.get_type_name() for node in self.survey.nodes if not isinstance(node, MLIROp)}
         self.exact_ranks = range(1 if not model.is_dynamic() and others <= {*PLUMBING, "Convert"} else 4, 5)
         self.ops = {n: _OpLowering(self, n) for n, node in enumerate(self.survey.nodes) if isinstance(node, MLIROp)}
+        self.last_ports, self.natively_read = readers.may_come_last(self.survey), readers.natively_read(self.survey)
         self.inputs: dict[PortKey, ov.Output] = {}
         self.origins: dict[str, str] = {}  # for each layer's name, that of the last node whose work it does
         self._uses = Counter[Kernel]()
@@ -113,19 +111,6 @@ class Lowering:
         self._described.append((layer, description, is_dynamic_layer(node)))
         node.set_friendly_name(name if copies > 1 else own_name)
         return node
-
-
-def _readers_behind(output: ov.Output, transparent: Collection[str]) -> set[str]:
-    """The types of the nodes that read `output`, directly or through nodes of the `transparent` types."""
-    found, waiting, seen = set[str](), [output], set[int]()
-    while waiting:
-        for node in (port.get_node() for port in waiting.pop().get_target_inputs()):
-            if node.get_type_name() not in transparent:
-                found.add(node.get_type_name())
-            elif node.get_instance_id() not in seen:
-                seen.add(node.get_instance_id())
-                waiting += node.outputs()
-    return found
 
 
 def _with_constant_results_folded(program: Program) -> Program:
@@ -229,8 +214,8 @@ class _OpLowering:
         number = self.program.outputs[output]
         room = self._rooms.get(number) or expr(math.prod(self.buffers[number].get_shape()))
         value = edges.cut_to_size(self.sizes, self.buffers[number], room, shape)
-        is_output = "Result" in _readers_behind(self.node.output(output), _MAY_BE_REMOVED)
-        return edges.detached(self.sizes, value, shape) if is_output else value
+        may_come_last = (self.position, output) in self.model.last_ports
+        return edges.detached(self.sizes, value, shape) if may_come_last else value
 
     def _layer(self, number: int, launch: Launch) -> ov.Output:
         program, sizes, groups = self.program, self.sizes, self.sizes(launch.groups)
@@ -283,8 +268,7 @@ class _OpLowering:
         Any other stays one flat row. For a native reader, such as a convolution, the plugin may pad the rows of the
         producer's buffer or give it a blocked layout. A Reshape in between takes that instead of our layer.
         """
-        output = self.node.output(self.program.outputs.index(buffer))
-        return _readers_behind(output, {"Convert"}) <= {"Result", "MLIROp"}
+        return (self.position, self.program.outputs.index(buffer)) not in self.model.natively_read
 
     def _elements_a_group(self, launch: Launch) -> int:
         elements: Expr = self.program.buffers[launch.output].elements

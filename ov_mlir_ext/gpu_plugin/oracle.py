@@ -80,7 +80,7 @@ class Oracle:
     """Its node gets its type last, since the number of its outputs is part of that."""
 
     def __init__(self, inputs: Sequence[ov.Output], questions: Questions) -> None:
-        self.questions, self._inputs = questions, list(inputs)
+        self.questions, self.inputs = questions, list(inputs)
         self._stand_ins: dict[tuple[Expr, ...], tuple[ov.Node, ov.Node]] = {}
         self._flat_shapes: dict[Expr, ov.Node] = {}
         self._crops: dict[Expr, ov.Node] = {}
@@ -119,11 +119,11 @@ class Oracle:
         return self._carriers[capacity]
 
     def finish(self, name: str) -> list[Description]:
-        inputs, outputs = len(self._inputs), len(self._stand_ins)
+        inputs, outputs = len(self.inputs), len(self._stand_ins)
         if not outputs:
             return []
         type_name = f"{_TYPE_NAME}_{inputs}_{outputs}"
-        node = op_class(type_name)(self._inputs, self.questions)
+        node = op_class(type_name)(self.inputs, self.questions)
         node.set_friendly_name(name)
         for n, (stand_in, _) in enumerate(self._stand_ins.values()):
             stand_in.output(0).replace(node.output(n))

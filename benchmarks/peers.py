@@ -1,0 +1,75 @@
+"""The peer of a whole model: PyTorch in f16, eager and compiled, each replayed from a CUDA graph.
+
+Without the graph, PyTorch waits for the host on small models, which would flatter us.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from harness import check, host_time, torch_time
+
+
+class Replay:
+    """A CUDA graph of one call, with fixed buffers for its inputs and results."""
+
+    @torch.inference_mode()
+    def __init__(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
+        given = (torch.from_numpy(array).cuda() for array in arrays)
+        self._arrays, self._inputs = arrays, [x.half() if x.is_floating_point() else x for x in given]
+        for _ in range(3):  # these compile, and choose their kernels
+            function(*self._inputs)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            results = function(*self._inputs)
+        self._results = results if isinstance(results, tuple) else (results,)
+
+    def device_time(self) -> float:
+        return torch_time(self._graph.replay)
+
+    @torch.inference_mode()
+    def with_numpy(self) -> list[np.ndarray]:
+        """From and to the same host types as our call."""
+        for buffer, array in zip(self._inputs, self._arrays, strict=True):
+            buffer.copy_(torch.from_numpy(array).cuda())
+        self._graph.replay()
+        return [result.float().cpu().numpy() for result in self._results]
+
+
+@dataclass(frozen=True)
+class PeerTimes:
+    eager: float
+    compiled: float
+    with_numpy: float  # of the faster one
+
+    @property
+    def best(self) -> float:
+        return min(self.eager, self.compiled)
+
+
+class Peer:
+    def __init__(self, eager: Callable[..., Any], compiled: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
+        self._replays = [Replay(function, arrays) for function in (eager, compiled)]
+
+    def times(self, expected: torch.Tensor, tolerance: float) -> PeerTimes:
+        for replay in self._replays:
+            check(replay.with_numpy()[0], expected, tolerance)
+        eager, compiled = (replay.device_time() for replay in self._replays)
+        return PeerTimes(eager, compiled, min(host_time(replay.with_numpy) for replay in self._replays))
+
+
+PEER_COLUMNS = ["PyTorch eager", "torch.compile", "ours, remote tensors", "PyTorch, NumPy", "ours, NumPy"]
+
+
+def compared(peer: PeerTimes, remote: float, with_numpy: float) -> list[str]:
+    """The cells under `PEER_COLUMNS`."""
+    times = [f"{time:.2f}" for time in (peer.eager, peer.compiled)]
+    return [*times, over(remote, peer.best), f"{peer.with_numpy:.2f}", over(with_numpy, peer.with_numpy)]
+
+
+def over(ours: float, peers: float) -> str:
+    return f"{ours:.2f} ({ours / peers:.2f}×)"
