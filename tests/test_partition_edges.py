@@ -124,6 +124,10 @@ def test_a_result_that_is_always_empty(dynamic):
     model = model_of(
         lambda p: ops.slice(ops.convert(p, "u32" if dynamic else "f32"), [0], [0], [1], [1]), x, dynamic=dynamic
     )
+    try:
+        ov.Core().compile_model(model, "GPU", F32)
+    except RuntimeError:
+        pytest.skip("the plugin can't hold this output on this device")
     compiled = core().compile_model(model, "GPU", ALL | F32)
     assert (compiled(x)[0].shape, bool(ov_mlir_ext.what_runs(compiled))) == ((2, 0), True)
 

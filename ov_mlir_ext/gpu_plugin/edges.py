@@ -84,7 +84,7 @@ def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> o
 
 def _any_scalar(sizes: OpSizes, type_: ov.Type) -> ov.Node:
     """To broadcast into an empty result. What follows from shapes alone runs on the host, which lacks u16 and u32."""
-    if not sizes.oracle.inputs:
+    if type_ != ov.Type.i32 or not sizes.oracle.inputs:
         return ops.constant(0, type_)
     return ops.reduce_max(ops.convert(flat(sizes.oracle.inputs[0]), type_), integers(0, 1, 2, 3))
 

@@ -49,6 +49,11 @@ def fault_here(route, seed, with_mlir):
     return difference or (NO_KERNEL if with_mlir and not (seen or layers_in(compiled)) else None)
 
 
+def _set_variables(variables):
+    """Some OpenCL loaders cut up the variables that a child would inherit, but not Python's copy of them."""
+    os.environ.update(variables)
+
+
 class Child:
     """It serves graphs until one raises, crashes or hangs."""
 
@@ -57,7 +62,10 @@ class Child:
 
     def fault(self, route, seed, with_mlir):
         """None if all results are right."""
-        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        if self._pool is None:
+            self._pool = ProcessPoolExecutor(
+                1, multiprocessing.get_context("spawn"), _set_variables, [dict(os.environ)]
+            )
         try:
             fault = self._pool.submit(fault_here, route, seed, with_mlir).result(_SECONDS)
         except (BrokenProcessPool, TimeoutError) as error:

@@ -85,6 +85,12 @@ def _widened(array, name):
     return np.asarray(array).astype(np.float64 if name in FLOAT else bool if name == "boolean" else np.int64)
 
 
+def _snapped(x, noise, shift):
+    """To a coarse grid. Rounding can make close values equal and tiny ones 0, which random noise never does."""
+    step = noise * 2.0 ** np.maximum(np.frexp(x)[1] - 1, -3)
+    return (np.round(x / step + shift) - shift * (x != 0)) * step
+
+
 class _UnfitError(Exception):
     """This step doesn't suit these operands."""
 
@@ -180,7 +186,7 @@ class _Builder:
         else:
             node = ops.parameter([-1 if len(set(size)) > 1 else size[0] for size in sizes], getattr(ov.Type, name))
             self.given[node] = arrays
-        return self.noisy(node.output(0), [[_widened(array, name)] * 5 for array in arrays], self.precision)
+        return self.noisy(node.output(0), [[_widened(array, name)] * 7 for array in arrays], self.precision)
 
     def noisy(self, port, runs, precision):
         name = type_of(port)
@@ -189,9 +195,8 @@ class _Builder:
         noise = NOISE[max(name, self.precision, key=NOISE.get)]
         for arrays in runs:
             first, second = (noise * self.rng.choice([-1, 1], arrays[0].shape) for _ in range(2))
-            arrays[1:] = [
-                np.asarray(x * (1 + n)) for x, n in zip(arrays[1:], (first, -first, second, -second), strict=True)
-            ]
+            jittered = (x * (1 + n) for x, n in zip(arrays[1:5], (first, -first, second, -second), strict=True))
+            arrays[1:] = map(np.asarray, [*jittered, _snapped(arrays[5], noise, 0), _snapped(arrays[6], noise, 0.5)])
         return Value(port, runs, max(name, precision, key=NOISE.get))
 
     def apply(self, build, reference, *operands):
