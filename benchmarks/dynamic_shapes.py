@@ -1,4 +1,4 @@
-"""BERT-base with a dynamic length inside the GPU plugin: its waits, and its speed beside static builds.
+"""BERT-base with a dynamic length inside the GPU plugin: its waits, and its speed beside static builds and PyTorch.
 
 Needs an NVIDIA card.
 """
@@ -8,15 +8,21 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import openvino as ov
 import torch
 from harness import OURS, PluginRun, check, core, print_table
 from networks import bert_base
+from peers import Peer, over
+from together import measure_in_turn
 
 BATCH, WIDTH, ROUNDS = 8, 768, 20
 STALL = 0.1  # seconds; a call that takes longer has waited for a build
+Times = dict[int, tuple[float, float]]  # by length: on remote tensors, and with NumPy in and out
 
 
 def tokens(batch: int, length: int) -> np.ndarray:
@@ -41,49 +47,67 @@ def waits_of(model: ov.Model) -> list[str]:
     return [*row, ", ".join(waits) or "none"]
 
 
-def static_time(model: ov.Model, length: int, expected: torch.Tensor) -> float:
-    run = PluginRun(model, [tokens(BATCH, length)], OURS)
-    milliseconds = run.wall_time()
-    check(run.result(), expected, 1e-2)
-    return milliseconds
-
-
-def dynamic_times(model: ov.Model, lengths: list[int], expected: dict[int, torch.Tensor]) -> dict[int, float]:
-    run = PluginRun(model, [tokens(BATCH, 1)], OURS, [(BATCH, 1, WIDTH)])
+def our_timer(model: ov.Model, lengths: list[int], expected: dict[int, torch.Tensor]) -> Callable[[], Times]:
+    """The lengths take turns, so no call repeats the one before it unless there is only one."""
+    run = PluginRun(model, [tokens(BATCH, lengths[0])], OURS, [(BATCH, lengths[0], WIDTH)])
     feeds = {n: run.tensors([tokens(BATCH, n)], [(BATCH, n, WIDTH)]) for n in lengths}
-    times: dict[int, list[float]] = {n: [] for n in lengths}
-    for length in lengths * ROUNDS:
-        run.use(feeds[length])
-        times[length].append(run.infer())
-    for length in lengths:
-        run.use(feeds[length])
-        check(run.result(), expected[length], 1e-2)
-    return {n: statistics.median(own) for n, own in times.items()}
+
+    def measure() -> Times:
+        remote, with_numpy = ({n: list[float]() for n in lengths} for _ in range(2))
+        for length in lengths * ROUNDS:
+            run.use(feeds[length])
+            remote[length].append(run.infer())
+        for length in lengths:
+            run.use(feeds[length])
+            check(run.result(), expected[length], 1e-2)
+        for length in lengths * ROUNDS:
+            given, started = [tokens(BATCH, length)], time.perf_counter()
+            result = run.with_numpy(given)
+            with_numpy[length].append((time.perf_counter() - started) * 1e3)
+            check(result, expected[length], 1e-2)
+        return {n: (statistics.median(remote[n]), statistics.median(with_numpy[n])) for n in lengths}
+
+    return measure
 
 
 @torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, default=6, help="how many to compare; each needs a static build")
-    count, (network, inputs) = parser.parse_args().lengths, bert_base()
+def prepare(case: tuple[str, list[int]]) -> Callable[[], Any]:
+    side, lengths = case
+    torch.manual_seed(0)
+    torch.set_num_threads(4)
+    network, inputs = bert_base()
     for vector in (p for p in network.parameters() if p.ndim == 1):
         vector.add_(torch.randn_like(vector) / 50)  # OpenVINO would drop biases of 0 and gains of 1
-    model = ov.convert_model(network.eval(), example_input=inputs[0][:2, :9], input=[[-1, -1]])
-    waits = [waits_of(own) for own in (model, reshaped(model, 1, ov.Dimension(1, 512)))]
-
-    # One from each part of the range, in random order. No call repeats the length before it.
-    rng = np.random.default_rng(0)
-    lengths = [int(rng.choice(part)) for part in rng.permutation(np.array_split(np.arange(32, 512), count))]
-    network = network.cuda()
+    network = network.eval().cuda()
     expected = {n: network(torch.from_numpy(tokens(BATCH, n)).cuda()) for n in lengths}
-    columns = [
-        {n: static_time(reshaped(model, BATCH, n), n, expected[n]) for n in lengths},
-        *(dynamic_times(own, lengths, expected) for own in (reshaped(model, BATCH, -1), model)),
-    ]
-    table = {str(n): [column[n] for column in columns] for n in sorted(lengths)}
-    table["mean"] = [statistics.mean(column.values()) for column in columns]
-    rows = [[n, f"{s:.2f}", *(f"{t:.2f} ({t / s:.2f}×)" for t in others)] for n, (s, *others) in table.items()]
-    print_table(["length", "static", "dynamic length", "dynamic batch and length"], rows)
+    if side == "peer":
+        network = network.half()
+        peer = Peer(network, torch.compile(network), [tokens(BATCH, *lengths)])
+        return lambda: {n: ((times := peer.times(expected[n], 1e-2)).best, times.with_numpy) for n in lengths}
+    model = ov.convert_model(network.cpu(), example_input=inputs[0][:2, :9], input=[[-1, -1]])
+    if side == "waits":
+        return lambda: [waits_of(each) for each in (model, reshaped(model, 1, ov.Dimension(1, 512)))]
+    shape = {"static": (BATCH, lengths[0]), "dynamic length": (BATCH, -1), "dynamic batch and length": (-1, -1)}[side]
+    return our_timer(reshaped(model, *shape), lengths, expected)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lengths", type=int, default=4, help="how many to compare; each needs static builds")
+    rng, count = np.random.default_rng(0), parser.parse_args().lengths
+    # One from each part of the range, in random order.
+    lengths = [int(rng.choice(part)) for part in rng.permutation(np.array_split(np.arange(32, 512), count))]
+    cases = [(side, [n]) for side in ("peer", "static") for n in lengths]
+    cases += [("dynamic length", lengths), ("dynamic batch and length", lengths)]
+    waits, *found = measure_in_turn(prepare, [("waits", []), *cases])
+    columns: dict[str, Times] = defaultdict(dict)
+    for (side, _), times in zip(cases, found, strict=True):
+        columns[side] |= times
+    for way, title in enumerate(("length, remote tensors", "length, NumPy")):
+        table = {str(n): [column[n][way] for column in columns.values()] for n in sorted(lengths)}
+        table["mean"] = [*map(statistics.mean, zip(*table.values(), strict=True))]
+        rows = [[n, f"{peer:.2f}", *(over(time, peer) for time in ours)] for n, (peer, *ours) in table.items()]
+        print_table([title, "PyTorch, static", *(f"ours, {side}" for side in list(columns)[1:])], rows)
     print_table(["input shape", "compile, s", "waits in 200 random lengths"], waits)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -63,6 +63,17 @@ def torch_time(function: Callable[[], Any]) -> float:
             mark.record()
     torch.cuda.synchronize()
     return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks))
+
+
+def host_time(function: Callable[[], Any], repeats: int = REPEATS) -> float:
+    """Wall time of a call that waits for its own results."""
+
+    def once() -> float:
+        started = time.perf_counter()
+        function()
+        return (time.perf_counter() - started) * 1e3
+
+    return statistics.median([once() for _ in range(2 + repeats)][2:])
 
 
 def torch_kernel_time(function: Callable[[], Any]) -> float:
@@ -147,7 +158,11 @@ class PluginRun:
         return (time.perf_counter() - started) * 1e3
 
     def wall_time(self, repeats: int = REPEATS) -> float:
-        return statistics.median([self.infer() for _ in range(2 + repeats)][2:])
+        return host_time(self.infer, repeats)
+
+    def with_numpy(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """The first result of a plain call, as most programs make it. It has a request of its own."""
+        return self._compiled(list(inputs))[0]
 
     def profile(self, repeats: int = REPEATS) -> list[tuple[str, str, float]]:
         """Node, kernel and mean time of all that ran on the device, native nodes too. This needs PERF_COUNT."""
@@ -178,11 +193,19 @@ class DirectRun:
         self._outputs = [remote(np.zeros(port.get_shape(), np.float32)) for port in self.op.outputs()]
         given = {p.get_instance_id(): remote(a) for p, a in zip(self._model.get_parameters(), inputs, strict=True)}
         self._inputs = [given.get(value.get_node().get_instance_id()) for value in self.op.input_values()]
+        on_host = {p.get_instance_id(): a for p, a in zip(self._model.get_parameters(), inputs, strict=True)}
+        self._arrays = [on_host.get(value.get_node().get_instance_id()) for value in self.op.input_values()]
         self._first = self._model.get_results()[0].input_value(0).get_index()
         self.op.evaluate(self._outputs, self._inputs)
 
     def wall_time(self) -> float:
         return statistics.median(self._timed(self.op.evaluate) for _ in range(REPEATS))
+
+    def with_numpy(self) -> np.ndarray:
+        results = [np.empty(port.get_shape(), np.float32) for port in self.op.outputs()]
+        shared = partial(ov.Tensor, shared_memory=True)
+        self.op.evaluate([*map(shared, results)], [None if x is None else shared(x) for x in self._arrays])
+        return results[self._first]
 
     def host_microseconds_a_kernel(self) -> list[float]:
         """All of a call that doesn't wait for the device, and its launches alone. They take turns."""

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 
 import torch
-from harness import OURS, DirectRun, PluginRun, check, print_table, torch_time
+from harness import OURS, DirectRun, PluginRun, check, host_time, print_table
 from networks import NETWORKS, converted
+from peers import PEER_COLUMNS, Peer, compared, over
 from together import measure_in_turn
 
 WITH_STOCK = ("BERT", "Whisper")  # the stock plugin's attention faults the device on the larger ones
@@ -23,25 +24,22 @@ def prepare(case: tuple[str, bool]) -> Callable[[], list[list[str]]]:
     inside, direct = PluginRun(model, arrays, OURS), DirectRun(model, arrays)
     profiled = PluginRun(model, arrays, OURS | {"PERF_COUNT": True}) if shows_profile else None
     stock = PluginRun(model, arrays, {}) if name.startswith(WITH_STOCK) else None
-    network, halves = network.cuda().half(), [x.cuda().half() if x.is_floating_point() else x.cuda() for x in inputs]
-    compiled = torch.compile(network)
-    with torch.inference_mode():
-        compiled(*halves)
+    network = network.cuda().half()
+    peer = Peer(network, torch.compile(network), arrays)
 
     def measure() -> list[list[str]]:
-        eager, peer = torch_time(lambda: network(*halves)), torch_time(lambda: compiled(*halves))
-        ours, evaluate, stocks = inside.wall_time(), direct.wall_time(), stock and stock.wall_time(repeats=1)
+        peers, stocks = peer.times(expected, 1e-2), f"{stock.wall_time(repeats=1):.0f}" if stock else ""
+        plugin = compared(peers, inside.wall_time(), host_time(lambda: inside.with_numpy(arrays)))
+        evaluate = [over(direct.wall_time(), peers.best), over(host_time(direct.with_numpy), peers.with_numpy)]
         errors = [f"{check(run.result(), expected, 1e-2):.0e}" for run in (inside, direct, stock) if run]
+        check(inside.with_numpy(arrays), expected, 1e-2), check(direct.with_numpy(), expected, 1e-2)
         if profiled:
             by_kernel: Counter[str] = Counter()
             for _, kernel, time in profiled.profile():
                 by_kernel[kernel] += time
             print(name, ", ".join(f"{kernel} {time:.3f}" for kernel, time in by_kernel.most_common()))
         host = [f"{time:.1f}" for time in direct.host_microseconds_a_kernel()]
-        return [
-            [name, f"{eager:.2f}", f"{ours:.2f} ({ours / eager:.2f}×)", f"{stocks:.0f}" if stocks else "", errors[0]],
-            [name, f"{peer:.2f}", f"{evaluate:.2f} ({evaluate / peer:.2f}×)", *host, errors[1]],
-        ]
+        return [[name, *plugin, stocks, errors[0]], [name, *evaluate, *host, errors[1]]]
 
     return measure
 
@@ -53,8 +51,8 @@ def main() -> None:
     arguments = parser.parse_args()
     cases = [(name, arguments.profile) for name in NETWORKS if arguments.only.lower() in name.lower()]
     inside, direct = zip(*measure_in_turn(prepare, cases), strict=True)
-    print_table(["model", "PyTorch eager", "ours in the plugin", "stock plugin", "our error"], inside)
-    header = ["model", "torch.compile", "ours through `evaluate`", "host µs a kernel", "the launch alone", "our error"]
+    print_table(["model", *PEER_COLUMNS, "stock plugin", "our error"], inside)
+    header = ["through `evaluate`", "remote tensors", "NumPy", "host µs a kernel", "the launch alone", "our error"]
     print_table(header, direct)
 
 

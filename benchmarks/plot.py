@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 from page import PAGE, tables_of
 
 Table = list[list[str]]
-GREY, ORANGE, RED, LIGHT_BLUE, BLUE = "#b0b0b0", "#e69f00", "#d55e00", "#56b4e9", "#0072b2"
+ORANGE, RED, LIGHT_BLUE, BLUE = "#e69f00", "#d55e00", "#56b4e9", "#0072b2"
 
 
 def column(table: Table, number: int) -> list[str]:
@@ -25,23 +25,24 @@ def draw(name: str, labels: list[str], series: dict[str, tuple[str, list[str]]],
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
     figure.savefig(PAGE.with_name(name), metadata={"Date": None})
 
 
 def main() -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "the same ids each time"}
     page = PAGE.read_text("utf-8")
-    inside, direct = tables_of(page, "models.py")
+    (static, _), (language, _) = tables_of(page, "models.py"), tables_of(page, "language_model.py")
+    rows = [*static, *([f"Llama 1.2B, {row[0]}", *row[1:]] for row in language)]
+    best = [min(pair, key=float) for pair in zip(column(rows, 1), column(rows, 2), strict=True)]
     series = {
-        "stock GPU plugin": (GREY, column(inside, 3)),
-        "PyTorch eager": (ORANGE, column(inside, 1)),
-        "ours in the plugin": (LIGHT_BLUE, column(inside, 2)),
-        "torch.compile": (RED, column(direct, 1)),
-        "ours through evaluate": (BLUE, column(direct, 2)),
+        "PyTorch, on the device": (RED, best),
+        "ours, on remote tensors": (BLUE, column(rows, 3)),
+        "PyTorch, NumPy in and out": (ORANGE, column(rows, 4)),
+        "ours, NumPy in and out": (LIGHT_BLUE, column(rows, 5)),
     }
     label = "milliseconds a call (log scale; shorter is better)"
-    draw("models.svg", [row[0] for row in inside], series, xscale="log", xlim=(0.3, 5000), xlabel=label)
+    draw("models.svg", [row[0] for row in rows], series, xscale="log", xlim=(0.3, 200), xlabel=label)
 
     (attentions, _), (matmuls, _) = tables_of(page, "attention.py"), tables_of(page, "single_ops.py")
     names = [*(f"attention {row[0]}" for row in attentions), *(f"MatMul {row[0]}" for row in matmuls)]

@@ -13,8 +13,9 @@ T = TypeVar("T")
 
 
 def _serve(prepare: Callable[[Any], Callable[[], Any]], case: Any, pipe: Connection) -> None:
-    builders._MOST_HELPERS = 0  # the other cases keep the cores busy
+    helpers, builders._MOST_HELPERS = builders._MOST_HELPERS, 0  # the other cases keep the cores busy
     measure = prepare(case)
+    builders._MOST_HELPERS = helpers
     pipe.send("ready")
     pipe.recv()
     pipe.send(measure())
