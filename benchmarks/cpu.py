@@ -11,7 +11,7 @@ import openvino.opset13 as ops
 from huggingface_hub import hf_hub_download
 
 import ov_mlir_ext
-from ov_mlir_ext._devices import default_device
+from ov_mlir_ext.op.devices import default_device
 
 F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 RNG = np.random.default_rng(0)

@@ -15,12 +15,12 @@ import pyopencl as cl
 import torch
 
 import ov_mlir_ext
-from ov_mlir_ext._devices import default_device
-from ov_mlir_ext._evaluate import constant_inputs
-from ov_mlir_ext._op import mlir_ops
-from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.compiler.targets import choose_target
 from ov_mlir_ext.converters.elements import raw_bytes
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.op.devices import default_device
+from ov_mlir_ext.op.evaluate import constant_inputs
+from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Executable
 from ov_mlir_ext.tuning.trial import with_profiling

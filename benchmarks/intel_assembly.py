@@ -14,9 +14,9 @@ import openvino as ov
 import openvino.opset13 as ops
 
 import ov_mlir_ext
-from ov_mlir_ext._evaluate import constant_inputs
-from ov_mlir_ext._program import Kernel
 from ov_mlir_ext.compiler.targets import Target, offline_target
+from ov_mlir_ext.op.evaluate import constant_inputs
+from ov_mlir_ext.program.program import Kernel
 
 DEVICES = {"xe-hpg": "dg2-g10", "xe2": "pvc", "xe-lp": "tgllp"}  # pvc has the fragment layout of Xe2
 CASES = ["attention 64", "attention 80", "attention 128", "MatMul"]

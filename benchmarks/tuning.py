@@ -17,14 +17,14 @@ import openvino as ov
 import openvino.opset13 as ops
 
 import ov_mlir_ext
-from ov_mlir_ext._devices import default_device
-from ov_mlir_ext._op import mlir_ops
-from ov_mlir_ext._program import Launch, Program
-from ov_mlir_ext._self_check import target_for
-from ov_mlir_ext._shapes import SizeValues
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.pipeline import Variants, compile_with_variants
 from ov_mlir_ext.compiler.targets import choose_target
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.op.devices import default_device
+from ov_mlir_ext.op.mlir_op import mlir_ops
+from ov_mlir_ext.program.program import Launch, Program
+from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.tuning.trial import Trial, with_profiling
 
 Case = tuple[str, tuple[int, ...]]

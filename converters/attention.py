@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from openvino import Node
 
-from ov_mlir_ext._shapes import LARGEST_HEAD
-from ov_mlir_ext._symbolic import ONE, broadcast, expr
 from ov_mlir_ext.converters.elements import BOOL, F32
 from ov_mlir_ext.converters.linalg import broadcast_shape, empty, require_shape
 from ov_mlir_ext.converters.numbers import Number
-from ov_mlir_ext.converters.registry import FLOAT, Refusal, attribute, converts
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.converters.registry import FLOAT, attribute, converts
 from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.program.shapes import LARGEST_HEAD
+from ov_mlir_ext.program.symbolic import ONE, broadcast, expr
 
 
 def _head_size(*candidates: Value) -> int:

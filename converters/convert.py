@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from openvino import Node
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import Expr, expr
 from ov_mlir_ext.converters.elements import element_of, type_name
 from ov_mlir_ext.converters.linalg import require_shape
-from ov_mlir_ext.converters.registry import REGISTRY, Entry, Refusal
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.converters.registry import REGISTRY, Entry
 from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import Expr, expr
 
 
 def entry_for(node: Node) -> Entry:
@@ -46,5 +47,7 @@ def with_static_sizes(value: Value, sizes: Sequence[Expr | None]) -> Value:
     """Takes over the sizes that another analysis knows to be constant."""
     if len(sizes) != value.rank:
         raise Refusal("the rank of its result depends on a dynamic dimension")
-    shape = [size if size and size.constant is not None else own for own, size in zip(value.shape, sizes, strict=True)]
+    shape = [
+        size if size and size.constant is not None else actual for actual, size in zip(value.shape, sizes, strict=True)
+    ]
     return require_shape(value, shape, "a tensor doesn't have the size that the model declares")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext.converters.registry import Refusal
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.program.dtypes import DType
 
 
 @dataclass(frozen=True)

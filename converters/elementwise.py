@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 from openvino import Node
 
-from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext.converters.elements import F32, Element, element_of
 from ov_mlir_ext.converters.linalg import Body, elementwise, in_f32
 from ov_mlir_ext.converters.numbers import Number
-from ov_mlir_ext.converters.registry import ANY, BOOLEAN, FLOAT, INTEGER, NUMERIC, Refusal, attribute, converts
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.converters.registry import ANY, BOOLEAN, FLOAT, INTEGER, NUMERIC, attribute, converts
 from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.program.dtypes import DType
 
 
 def _broadcasting(node: Node, body: Body, *operands: Value) -> Value:

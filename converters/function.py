@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ov_mlir_ext._symbolic import Expr, Symbol, broadcast, call, expr, from_atom, product, size, total
 from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
 from ov_mlir_ext.converters.elements import BOOL, I32, Element
 from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.converters.values import Value, known_value
-from ov_mlir_ext.converters.writer import Writer, quoted
+from ov_mlir_ext.converters.writer import Writer
+from ov_mlir_ext.program.mlir_text import quoted
+from ov_mlir_ext.program.symbolic import Expr, Symbol, broadcast, call, expr, from_atom, product, size, total
 
 
 @dataclass(frozen=True)
@@ -86,16 +87,16 @@ class _Conversion:
             for axis, extent in enumerate(surveyed.shape):
                 if extent.constant is not None:
                     continue
-                own = size(f"size{len(writer.dimensions)}")
-                writer.dimensions[own.symbol] = (name, surveyed.type, axis)
-                if (first := self._sizes.get(extent) or fresh.setdefault(extent, own)) is not own:
-                    holds = writer.op(f"arith.cmpi eq, {writer(own)}, {writer(first)} : index")
+                symbol = size(f"size{len(writer.dimensions)}")
+                writer.dimensions[symbol.symbol] = (name, surveyed.type, axis)
+                if (first := self._sizes.get(extent) or fresh.setdefault(extent, symbol)) is not symbol:
+                    holds = writer.op(f"arith.cmpi eq, {writer(symbol)}, {writer(first)} : index")
                     writer.line(f'cf.assert {holds}, "two inputs differ in a dimension that they share"')
-        for extent, own in fresh.items():
+        for extent, symbol in fresh.items():
             # A size that earlier nodes broadcast from another stays as it is when it meets that one again.
             parts = [part for other, part in fresh.items() if broadcast(extent, other) is extent]
             self._sizes[extent] = broadcast(*parts)
-            writer.known[self._sizes[extent]] = writer(own)
+            writer.known[self._sizes[extent]] = writer(symbol)
         for port, name, surveyed in zip(ports, names, values, strict=True):
             self.values[port] = Value.named(writer, name, surveyed.element, list(map(self._local, surveyed.shape)))
 
@@ -146,5 +147,5 @@ class _Conversion:
         for n, result in enumerate(convert_node(self.survey.nodes[position], inputs)):
             surveyed = self.survey.values[position, n].shape
             self.values[position, n] = with_static_sizes(result, surveyed)
-            for extent, own in zip(surveyed, self.values[position, n].shape, strict=True):
-                self._sizes.setdefault(extent, own)
+            for extent, local in zip(surveyed, self.values[position, n].shape, strict=True):
+                self._sizes.setdefault(extent, local)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ov_mlir_ext._shapes import Indices, Shape, axes, broadcast_index, broadcasts_to
-from ov_mlir_ext._symbolic import ONE, Expr, broadcast, equal
 from ov_mlir_ext.converters.elements import F32, Element
 from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.converters.writer import Writer, tensor_type
+from ov_mlir_ext.program.shapes import Indices, Shape, axes, broadcast_index, broadcasts_to
+from ov_mlir_ext.program.symbolic import ONE, Expr, broadcast, equal
 
 Body = Callable[..., Number]
 Indexed = tuple[Value, Sequence[str]]
@@ -70,16 +70,16 @@ def stretched(value: Value, shape: Sequence[Expr], loops: Sequence[str]) -> Inde
     """`value` as an operand whose dimensions broadcast to the last ones of `shape`."""
     full, names = shape[len(shape) - value.rank :], loops[len(loops) - value.rank :]
     pairs = list(zip(value.shape, full, strict=True))
-    wanted = [ONE if own is ONE else extent for own, extent in pairs]
+    wanted = [ONE if size is ONE else extent for size, extent in pairs]
     if tuple(wanted) != value.shape:  # no indexing map can say "this may be 1 at run time"
-        for own, extent in pairs:
-            value.writer.require(broadcasts_to(own, extent), "the shapes of an operation's inputs don't broadcast")
+        for size, extent in pairs:
+            value.writer.require(broadcasts_to(size, extent), "the shapes of an operation's inputs don't broadcast")
         source = value
         value = generate(
             [source], wanted, value.element, lambda at: source.at(*map(broadcast_index, at, source.shape, wanted))
         )
     return value, [
-        "0" if own is ONE and extent is not ONE else name for (own, extent), name in zip(pairs, names, strict=True)
+        "0" if size is ONE and extent is not ONE else name for (size, extent), name in zip(pairs, names, strict=True)
     ]
 
 
@@ -133,8 +133,8 @@ def reshape(value: Value, shape: Sequence[Expr]) -> Value:
 
 def require_shape(value: Value, shape: Sequence[Expr], message: str) -> Value:
     """`value`, with sizes that must equal its own but are spelled differently."""
-    for own, wanted in zip(value.shape, shape, strict=True):
-        value.writer.require(equal(own, wanted), message)
+    for actual, wanted in zip(value.shape, shape, strict=True):
+        value.writer.require(equal(actual, wanted), message)
     return reshape(value, shape)
 
 

@@ -8,7 +8,6 @@ from functools import reduce
 
 from openvino import Node
 
-from ov_mlir_ext._symbolic import ZERO, Expr, broadcast, ceil_divide, expr, less, maximum
 from ov_mlir_ext.converters.linalg import (
     Indexed,
     broadcast_shape,
@@ -23,9 +22,11 @@ from ov_mlir_ext.converters.linalg import (
     summed_as,
 )
 from ov_mlir_ext.converters.numbers import Number
-from ov_mlir_ext.converters.registry import FLOAT, NUMERIC, Refusal, attribute, converts
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.converters.registry import FLOAT, NUMERIC, attribute, converts
 from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.converters.writer import tensor_type
+from ov_mlir_ext.program.symbolic import ZERO, Expr, broadcast, ceil_divide, expr, less, maximum
 
 
 def _contract(factors: Sequence[Indexed], shape: Sequence[Expr], loops: int) -> Value:
@@ -54,11 +55,11 @@ def matmul(node: Node, a: Value, b: Value) -> Value:
     loops = loop_names(len(shape) + 1)
 
     def operand(x: Value, depth_axis: int, outer_loop: str) -> Indexed:
-        own = list(x.shape)
-        own[depth_axis] = depth
-        x = require_shape(x, own, "the inputs of a MatMul differ in the summed dimension")
+        sizes = list(x.shape)
+        sizes[depth_axis] = depth
+        x = require_shape(x, sizes, "the inputs of a MatMul differ in the summed dimension")
         last = [loops[-1]] if x.rank == 1 else [outer_loop, loops[-1]] if depth_axis == -1 else [loops[-1], outer_loop]
-        return stretched(x, [*batch, *own[-2:]], [*loops[: len(batch)], *last])
+        return stretched(x, [*batch, *sizes[-2:]], [*loops[: len(batch)], *last])
 
     return _contract(
         [operand(a, a_depth, loops[len(batch)]), operand(b, b_depth, loops[len(shape) - 1])], shape, len(loops)
@@ -71,12 +72,14 @@ def einsum(node: Node, *operands: Value) -> Value:
     if len(operands) > 2 or not arrow or "." in inputs:
         raise Refusal("it has more than two operands, an ellipsis or an implicit result")
     subscripts, letters = inputs.split(","), list(dict.fromkeys(result + inputs.replace(",", "")))
-    labelled = [pair for own, x in zip(subscripts, operands, strict=True) for pair in zip(own, x.shape, strict=True)]
-    extents = {letter: broadcast(*(extent for own, extent in labelled if own == letter)) for letter in letters}
+    labelled = [
+        pair for labels, x in zip(subscripts, operands, strict=True) for pair in zip(labels, x.shape, strict=True)
+    ]
+    extents = {letter: broadcast(*(extent for labels, extent in labelled if labels == letter)) for letter in letters}
     loops = dict(zip(letters, loop_names(len(letters)), strict=True))
     indexed = [
-        stretched(x, [extents[c] for c in own], [loops[c] for c in own])
-        for own, x in zip(subscripts, operands, strict=True)
+        stretched(x, [extents[c] for c in labels], [loops[c] for c in labels])
+        for labels, x in zip(subscripts, operands, strict=True)
     ]
     shape = [extents[letter] for letter in result]
     if len(letters) > len(result):

@@ -8,8 +8,26 @@ from collections.abc import Sequence
 import numpy as np
 from openvino import Node
 
-from ov_mlir_ext._shapes import Indices
-from ov_mlir_ext._symbolic import (
+from ov_mlir_ext.converters.elements import F32, I64, element_of
+from ov_mlir_ext.converters.linalg import (
+    broadcast_shape,
+    elementwise,
+    empty,
+    filled,
+    generate,
+    generic,
+    loop_names,
+    mixed,
+    require_shape,
+    reshape,
+)
+from ov_mlir_ext.converters.numbers import Number
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.converters.registry import ANY, NUMERIC, attribute, converts
+from ov_mlir_ext.converters.values import Value, known_value
+from ov_mlir_ext.converters.writer import tensor_type
+from ov_mlir_ext.program.shapes import Indices
+from ov_mlir_ext.program.symbolic import (
     LARGEST_SIZE,
     ONE,
     ZERO,
@@ -25,23 +43,6 @@ from ov_mlir_ext._symbolic import (
     select,
     total,
 )
-from ov_mlir_ext.converters.elements import F32, I64, element_of
-from ov_mlir_ext.converters.linalg import (
-    broadcast_shape,
-    elementwise,
-    empty,
-    filled,
-    generate,
-    generic,
-    loop_names,
-    mixed,
-    require_shape,
-    reshape,
-)
-from ov_mlir_ext.converters.numbers import Number
-from ov_mlir_ext.converters.registry import ANY, NUMERIC, Refusal, attribute, converts
-from ov_mlir_ext.converters.values import Value, known_value
-from ov_mlir_ext.converters.writer import tensor_type
 
 _FROM_SHAPES = "follows from constants and tensor shapes, not from data."
 Window = tuple[Expr, Expr, int]  # start, count, step
@@ -74,12 +75,12 @@ def reshape_op(node: Node, x: Value, target: Value) -> Value:
         free = shape.index(expr(-1))
         inferred = node.get_output_partial_shape(0)[free]
         # Sizes that both shapes share cancel first, so that an empty batch still tells the others.
-        own, others = list(x.shape), [extent for n, extent in enumerate(shape) if n != free]
+        remaining, others = list(x.shape), [extent for n, extent in enumerate(shape) if n != free]
         for extent in [extent for extent in others if extent.constant in (None, 0)]:
-            if extent in own:
-                own.remove(extent)
+            if extent in remaining:
+                remaining.remove(extent)
                 others.remove(extent)
-        shape[free] = expr(inferred.get_length()) if inferred.is_static else product(own) // product(others)
+        shape[free] = expr(inferred.get_length()) if inferred.is_static else product(remaining) // product(others)
     elif product(shape) is not product(x.shape):
         quotients = (product(x.shape) // maximum(product(shape[:n] + shape[n + 1 :]), 1) for n in range(len(shape)))
         shape = [_inferred_if_minus_one(size, rest, x) for size, rest in zip(shape, quotients, strict=True)]
@@ -100,8 +101,8 @@ def squeeze(node: Node, x: Value, axes: Value | None = None) -> Value:
 
 @converts("Unsqueeze", limits="The axes are constant.")
 def unsqueeze(node: Node, x: Value, axes: Value) -> Value:
-    rank, own = node.get_output_partial_shape(0).rank.get_length(), iter(x.shape)
-    return reshape(x, [ONE if n in axes.axes(rank) else next(own) for n in range(rank)])
+    rank, extents = node.get_output_partial_shape(0).rank.get_length(), iter(x.shape)
+    return reshape(x, [ONE if n in axes.axes(rank) else next(extents) for n in range(rank)])
 
 
 @converts("Transpose", limits="The order is constant.")
@@ -217,8 +218,8 @@ def broadcast_op(node: Node, x: Value, target: Value, mapping: Value | None = No
     if mode == "bidirectional":
         shape = list(broadcast_shape(x.shape, shape))
     elif mode in ("explicit", "none") and mapping is not None:
-        own = dict(zip(mapping.axes(len(shape)), x.shape, strict=False))
-        x = reshape(x, [own.get(n, ONE) for n in range(len(shape))])
+        mapped = dict(zip(mapping.axes(len(shape)), x.shape, strict=False))
+        x = reshape(x, [mapped.get(n, ONE) for n in range(len(shape))])
     elif mode != "numpy":
         raise Refusal("it broadcasts by PaddlePaddle's rules")
     return elementwise(lambda v: v, x, shape=shape)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import Expr
 from ov_mlir_ext.converters.elements import BOOL, F32, I64, INDEX, Element
 from ov_mlir_ext.converters.writer import Writer
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import Expr
 
 
 def literal(number: float, element: Element) -> str:

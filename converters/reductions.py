@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 
 from openvino import Node
 
-from ov_mlir_ext._symbolic import ONE, product
 from ov_mlir_ext.converters.elements import F32, I64, Element, element_of
 from ov_mlir_ext.converters.linalg import Body, elementwise, empty, reduce, reshape, retyped
 from ov_mlir_ext.converters.numbers import Number
-from ov_mlir_ext.converters.registry import BOOLEAN, FLOAT, NUMERIC, Refusal, attribute, converts
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.converters.registry import BOOLEAN, FLOAT, NUMERIC, attribute, converts
 from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.program.symbolic import ONE, product
 
 _CONSTANT_AXES = "The axes are constant."
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.converters.values import Value
 
 FLOAT = ("f32", "f16", "bf16")
 INTEGER = ("i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64")
@@ -15,11 +14,7 @@ NUMERIC = FLOAT + INTEGER
 BOOLEAN = ("boolean",)
 ANY = NUMERIC + BOOLEAN
 
-Converter = Callable[..., "Value | list[Value]"]
-
-
-class Refusal(Exception):  # noqa: N818  (it is an answer, not an error)
-    """Why a node stays native. The message completes "… because"."""
+Converter = Callable[..., Value | list[Value]]
 
 
 @dataclass(frozen=True)

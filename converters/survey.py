@@ -13,16 +13,16 @@ import numpy as np
 import openvino as ov
 from openvino import Node, Output
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._shapes import Shape
-from ov_mlir_ext._symbolic import ZERO, Expr, Symbol, expr, size
 from ov_mlir_ext.converters.convert import convert_node, entry_for
 from ov_mlir_ext.converters.elements import element_of, numbers_in
 from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
-from ov_mlir_ext.converters.registry import Refusal
+from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.states import Cache, find_caches
 from ov_mlir_ext.converters.values import Value, known_value
 from ov_mlir_ext.converters.writer import Writer
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import Shape
+from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, expr, size
 
 PortKey = tuple[int, int]  # a node's position, and the number of its output
 ShapeRule = Callable[[Node, list[Shape]], list[Shape] | None]
@@ -110,22 +110,22 @@ def _name_cache_sizes(result: Survey, position: int, lengths: dict[Expr, Expr]) 
     Caches that start empty and grow by as much have one length, which `lengths` holds by that growth.
     """
     cache, port = result.caches[position], (position, 0)
-    own = result.values[port]
+    value = result.values[port]
     if position == cache.gather and len(result.output((cache.read, 0)).get_target_inputs()) == 1:
-        for extent in set(own.shape) & set(result.values[cache.read, 0].shape):
+        for extent in set(value.shape) & set(result.values[cache.read, 0].shape):
             result.size_origins.update(dict.fromkeys(extent.symbols, port))
-    if position != cache.concat or len(result.sources[position]) != 2 or own.shape[cache.axis].constant is not None:
+    if position != cache.concat or len(result.sources[position]) != 2 or value.shape[cache.axis].constant is not None:
         return
     added = result.values[result.sources[position][1]].shape
     starts = [result.values.get(start) for start in result.sources[cache.read]]
-    length = own.shape[cache.axis]
+    length = value.shape[cache.axis]
     if any(result.size_origins[symbol][0] == cache.read for symbol in length.symbols):
         length = result.new_size(port, cache.axis)
     if all(start and start.shape[cache.axis] is ZERO for start in starts) and (cache.gather is None or cache.axis > 0):
         length = lengths.setdefault(added[cache.axis], length)
-    shape = [extent if extent.constant is not None else new for extent, new in zip(own.shape, added, strict=True)]
+    shape = [extent if extent.constant is not None else new for extent, new in zip(value.shape, added, strict=True)]
     shape[cache.axis] = length
-    result.values[port] = Value.named(own.writer, own.name, own.element, shape)
+    result.values[port] = Value.named(value.writer, value.name, value.element, shape)
 
 
 def _visit(result: Survey, writer: Writer, node: Node, sources: list[PortKey]) -> tuple[Role, list[Value]]:

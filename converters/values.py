@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ov_mlir_ext._shapes import Shape
-from ov_mlir_ext._symbolic import Expr, expr
 from ov_mlir_ext.converters.elements import INDEX, Element
 from ov_mlir_ext.converters.numbers import Number, literal
-from ov_mlir_ext.converters.registry import Refusal
+from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.writer import Writer, tensor_type
+from ov_mlir_ext.program.shapes import Shape
+from ov_mlir_ext.program.symbolic import Expr, expr
 
 
 @dataclass(frozen=True, eq=False)

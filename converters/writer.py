@@ -5,18 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, Symbol
-from ov_mlir_ext._translator import Translator
 from ov_mlir_ext.converters.elements import Element
-from ov_mlir_ext.converters.registry import Refusal
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.program.mlir_text import quoted
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, Symbol
+from ov_mlir_ext.program.translator import Translator
 
 _INDEX_OPS = {"add": "addi", "mul": "muli", "floordiv": "floordivsi", "min": "minsi", "max": "maxsi"}
-
-
-def quoted(text: str) -> str:
-    """An MLIR string literal in plain ASCII."""
-    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\' else f"\\{b:02X}" for b in text.encode(errors="replace"))
-    return '"' + "".join(plain) + '"'
 
 
 def tensor_type(shape: Sequence[Expr], element: Element) -> str:

@@ -3,17 +3,16 @@
 The names below are the whole public interface. Every submodule is private.
 """
 
-from ov_mlir_ext import _before_opencl  # noqa: F401
-from ov_mlir_ext._core import Core
-from ov_mlir_ext._core import adopt as _adopt
-from ov_mlir_ext._errors import CompileError, ConfigError, DeviceError, InputError, MLIRError
-from ov_mlir_ext._execution import Execution, what_runs
-from ov_mlir_ext._explain import Explanation, explain
-from ov_mlir_ext._function import compile_mlir
-from ov_mlir_ext._install import install
-from ov_mlir_ext._op import MLIROp
-from ov_mlir_ext._openvino_patches import patch_on_import as _patch_on_import
-from ov_mlir_ext._transform import transform
+from ov_mlir_ext.api.compile_mlir import compile_mlir
+from ov_mlir_ext.api.core import Core
+from ov_mlir_ext.api.core import adopt as _adopt
+from ov_mlir_ext.api.execution import Execution, what_runs
+from ov_mlir_ext.api.install import install
+from ov_mlir_ext.base.errors import CompileError, ConfigError, DeviceError, InputError, MLIRError
+from ov_mlir_ext.op.mlir_op import MLIROp
+from ov_mlir_ext.op.openvino_patches import patch_on_import as _patch_on_import
+from ov_mlir_ext.rewrite.explain import Explanation, explain
+from ov_mlir_ext.rewrite.transform import transform
 
 __version__ = "0.1.0"
 __all__ = [

@@ -27,8 +27,8 @@ def _largest_groups(graph: Graph, taken: Mapping[int, Partition], name: str) -> 
     free = graph.supported - taken.keys()
     sources: dict[int, set[int]] = defaultdict(set)
     for node in range(len(graph.types)):  # a partition that is already taken counts as one node
-        own = graph.needs[node] if node in graph.supported else graph.feeds[node]
-        unit, *others = (taken[n].members[0] if n in taken else n for n in (node, *own))
+        inputs = graph.needs[node] if node in graph.supported else graph.feeds[node]
+        unit, *others = (taken[n].members[0] if n in taken else n for n in (node, *inputs))
         sources[unit].update(other for other in others if other != unit)
     order = list(TopologicalSorter(sources).static_order())
     users: dict[int, list[int]] = defaultdict(list)

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ov_mlir_ext._errors import ConfigError
+from ov_mlir_ext.base.errors import ConfigError
 
 DEFAULT_PATTERNS = "sdpa=ScaledDotProductAttention"
 _BLANKS = " \t\r\n\"'"

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ov_mlir_ext._devices import default_device
+from ov_mlir_ext.op.devices import default_device
 from support.routes import ROUTES, has_cpu_plugin, has_gpu
 
 

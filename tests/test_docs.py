@@ -10,8 +10,8 @@ import openvino as ov
 import pytest
 
 import ov_mlir_ext
-from ov_mlir_ext._properties import OUR_KEYS
 from ov_mlir_ext.cli import main
+from ov_mlir_ext.op.properties import OUR_KEYS
 from support import processes
 from support.models import small_attention
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ov_mlir_ext._errors import ConfigError, MLIRError
+from ov_mlir_ext.base.errors import ConfigError, MLIRError
 from ov_mlir_ext.cli.bench import bench
 from ov_mlir_ext.cli.check import check
 from ov_mlir_ext.cli.conformance import conformance

@@ -15,11 +15,11 @@ from typing import TextIO
 import click
 import openvino as ov
 
-from ov_mlir_ext._difference import relative_error
-from ov_mlir_ext._explain import table
-from ov_mlir_ext._sample_inputs import as_float64
+from ov_mlir_ext.base.difference import relative_error
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.sides import Sides, inputs_option, read_inputs, run_once
+from ov_mlir_ext.rewrite.explain import table
+from ov_mlir_ext.tuning.sample_inputs import as_float64
 
 _LEAST_RUNS = 3
 
@@ -80,7 +80,7 @@ def bench(
     speedup = timings["stock"].latency_ms / timings["mlir"].latency_ms
     if json_file:
         found = {"device": sides.host, "speedup": speedup, "difference": error if math.isfinite(error) else None}
-        json.dump(found | {name: asdict(own) for name, own in timings.items()}, json_file, indent=1)
+        json.dump(found | {name: asdict(timing) for name, timing in timings.items()}, json_file, indent=1)
     else:
         click.echo(_report(timings, sides.host))
         click.echo(f"\nMLIR is {speedup:.2f}× as fast as stock, and its results differ by {error:.1e}")
@@ -120,8 +120,8 @@ def _kernel_times(compiled: ov.CompiledModel, inputs: list[ov.Tensor]) -> list[_
             is_ours = info.exec_type.startswith("mlir_")
             kernel = re.sub("__.*", "", info.exec_type) if is_ours else f"{info.node_type} ({info.exec_type})"
             groups[kernel].append((milliseconds, origins.get(info.node_name, info.node_name)))
-    times = (_KernelTime(name, len(own), sum(t for t, _ in own), max(own)[1]) for name, own in groups.items())
-    return sorted(times, key=lambda own: -own.total_ms)
+    times = (_KernelTime(name, len(runs), sum(t for t, _ in runs), max(runs)[1]) for name, runs in groups.items())
+    return sorted(times, key=lambda runs: -runs.total_ms)
 
 
 def _report(timings: dict[str, _Timing], device: str) -> str:
@@ -129,12 +129,12 @@ def _report(timings: dict[str, _Timing], device: str) -> str:
     tables = [
         [
             (device, "stock", "mlir"),
-            ("compile, s", *(f"{own.compile_s:.2f}" for own in sides)),
-            ("first run, ms", *(f"{own.first_run_ms:.3f}" for own in sides)),
-            ("latency, ms", *(f"{own.latency_ms:.3f}" for own in sides)),
+            ("compile, s", *(f"{side.compile_s:.2f}" for side in sides)),
+            ("first run, ms", *(f"{side.first_run_ms:.3f}" for side in sides)),
+            ("latency, ms", *(f"{side.latency_ms:.3f}" for side in sides)),
         ]
     ]
-    for name, own in zip(("stock", "mlir"), sides, strict=True):
-        rows = [(k.kernel, str(k.calls), f"{k.total_ms:.3f}", k.slowest_node) for k in own.top_kernels]
+    for name, side in zip(("stock", "mlir"), sides, strict=True):
+        rows = [(k.kernel, str(k.calls), f"{k.total_ms:.3f}", k.slowest_node) for k in side.top_kernels]
         tables += [[(f"top kernels, {name}", "calls", "ms", "slowest at"), *rows]] if rows else []
     return "\n\n".join(map(table, tables))

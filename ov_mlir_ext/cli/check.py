@@ -11,11 +11,11 @@ from typing import TextIO
 import click
 import openvino as ov
 
-from ov_mlir_ext._difference import relative_error
-from ov_mlir_ext._explain import table
-from ov_mlir_ext._sample_inputs import as_float64
+from ov_mlir_ext.base.difference import relative_error
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.sides import Sides, inputs_option, read_inputs, run_once
+from ov_mlir_ext.rewrite.explain import table
+from ov_mlir_ext.tuning.sample_inputs import as_float64
 
 _TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 8e-2}  # for a whole model, in which errors add up
 
@@ -78,7 +78,7 @@ def check(
         bar.update(1)
     errors = ((relative_error(as_float64(actual[n]), as_float64(expected[n])), place) for n, place in places)
     compared = [_Compared(*place, e if math.isfinite(e) else None, e <= tolerance) for e, place in errors]
-    first = next((own for own in compared if not own.passed), None)
+    first = next((result for result in compared if not result.passed), None)
     if json_file:
         found = {"device": sides.host, "tolerance": tolerance, "first_difference": first and asdict(first)}
         json.dump({**found, "passed": not first, "compared": [*map(asdict, compared)]}, json_file, indent=1)
@@ -93,7 +93,7 @@ def check(
 def _expose_partitions(model: ov.Model, patterns: str | None) -> list[tuple[int, tuple[int | None, str | None, str]]]:
     """Makes each partition's results outputs. Returns all outputs' numbers and places, in the order of the graph."""
     matching = options.matching_of(model, patterns)
-    own = [(n, (None, None, min(port.get_names(), default=f"number {n}"))) for n, port in enumerate(model.outputs)]
+    outputs = [(n, (None, None, min(port.get_names(), default=f"number {n}"))) for n, port in enumerate(model.outputs)]
     places: list[tuple[int, tuple[int | None, str | None, str]]] = []
     for port, number in sorted((port, n) for n, ports in enumerate(matching.results) for port in ports):
         output = matching.survey.output(port)
@@ -103,7 +103,7 @@ def _expose_partitions(model: ov.Model, patterns: str | None) -> list[tuple[int,
         # Some devices can't have outputs narrower than f32.
         exposed = ov.opset13.convert(output, ov.Type.f32) if output.get_element_type().is_real() else output
         model.add_results([ov.opset13.result(exposed)])
-    return [*places, *own]
+    return [*places, *outputs]
 
 
 def _reference(sides: Sides, model: ov.Model) -> ov.CompiledModel:

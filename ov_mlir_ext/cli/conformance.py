@@ -8,11 +8,11 @@ from typing import TextIO
 
 import click
 
-from ov_mlir_ext._devices import default_device
-from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.cli.options import device_option, examples, json_option, variable_set
 from ov_mlir_ext.conformance.run import failure_of, variants
 from ov_mlir_ext.converters.registry import REGISTRY
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.op.devices import default_device
 
 
 @click.command(epilog=examples("conformance --json result.json", "conformance --op MatMul --quick"))
@@ -30,9 +30,9 @@ from ov_mlir_ext.converters.registry import REGISTRY
 def conformance(ops: tuple[str, ...], quick: bool, device: str | None, json_file: TextIO | None) -> None:
     """Check every supported op on this device, against NumPy."""
     click.get_current_context().with_resource(variable_set("OV_MLIR_DEVICE", device))
-    own, results = default_device(), []
+    opened, results = default_device(), []
     chosen = [variant for variant in variants(quick=quick) if not ops or variant.case.op in ops]
-    with click.progressbar(chosen, label=own.label, file=sys.stderr, item_show_func=lambda v: v and str(v)) as bar:
+    with click.progressbar(chosen, label=opened.label, file=sys.stderr, item_show_func=lambda v: v and str(v)) as bar:
         for variant in bar:
             failure = failure_of(variant)
             results.append(
@@ -48,7 +48,7 @@ def conformance(ops: tuple[str, ...], quick: bool, device: str | None, json_file
         (variant, result["failure"]) for variant, result in zip(chosen, results, strict=True) if result["failure"]
     ]
     if json_file:
-        json.dump({"device": own.label, "target": target_for(own).name, "results": results}, json_file, indent=1)
+        json.dump({"device": opened.label, "target": target_for(opened).name, "results": results}, json_file, indent=1)
     for variant, message in failed:
         click.echo(f"{variant}: {message}", err=True)
     click.echo(f"{len(results) - len(failed)} of {len(results)} cases pass", err=bool(json_file))

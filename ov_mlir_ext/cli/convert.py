@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 import openvino as ov
 
-from ov_mlir_ext._transform import transform
 from ov_mlir_ext.cli import options
+from ov_mlir_ext.rewrite.transform import transform
 
 
 @click.command(epilog=options.examples("convert model.onnx --patterns '*' --precision f16 -o fast.xml"))

@@ -12,11 +12,11 @@ import numpy as np
 import openvino as ov
 import pyopencl as cl
 
-from ov_mlir_ext._devices import device_of_context
-from ov_mlir_ext._errors import ConfigError, MLIRError
-from ov_mlir_ext._function import compile_mlir
-from ov_mlir_ext._self_check import target_for
+from ov_mlir_ext.api.compile_mlir import compile_mlir
+from ov_mlir_ext.base.errors import ConfigError, MLIRError
 from ov_mlir_ext.cli import options
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.op.devices import device_of_context
 from ov_mlir_ext.runtime import discovery
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.intel_cpu import HOW_TO_INSTALL

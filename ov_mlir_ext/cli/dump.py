@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from ov_mlir_ext._evaluate import constant_inputs
-from ov_mlir_ext._program import Kernel
-from ov_mlir_ext._transform import transform
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.compiler.targets import offline_target
+from ov_mlir_ext.op.evaluate import constant_inputs
+from ov_mlir_ext.program.program import Kernel
+from ov_mlir_ext.rewrite.transform import transform
 
 
 @click.command(epilog=options.examples("dump model.xml --patterns '*' --precision f16 --target xe2 --out kernels"))

@@ -7,12 +7,12 @@ from typing import TextIO
 
 import click
 
-from ov_mlir_ext import _explain
-from ov_mlir_ext._devices import device_named
-from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.page import page
 from ov_mlir_ext.compiler.targets import offline_target
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.op.devices import device_named
+from ov_mlir_ext.rewrite.explain import explain as explain_model
 
 
 @click.command(
@@ -50,9 +50,9 @@ def explain(
     """
     source = options.read_model(model, shape)
     if html:
-        own = target_for(device_named(device)) if device else offline_target(target)
-        html.write_text(page(Path(model).name, source, patterns, precision, own), encoding="utf-8")
+        chosen = target_for(device_named(device)) if device else offline_target(target)
+        html.write_text(page(Path(model).name, source, patterns, precision, chosen), encoding="utf-8")
         click.echo(f"wrote {html}", err=True)
     if json_file or not html:
-        explanation = _explain.explain(source, patterns)
+        explanation = explain_model(source, patterns)
         click.echo(explanation.to_json() if json_file else explanation, json_file)

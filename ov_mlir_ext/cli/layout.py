@@ -30,7 +30,7 @@ def layout(feeds: Sequence[Sequence[int]]) -> list[tuple[float, int]]:
         wanted = {n: fmean(columns) if columns else _WIDEST_ROW for n, columns in near.items()}
         ordered = sorted(wanted, key=wanted.__getitem__)
         for start in range(0, len(ordered), _WIDEST_ROW):
-            own = ordered[start : start + _WIDEST_ROW]
-            places |= {node: (n - (len(own) - 1) / 2, row) for n, node in enumerate(own)}
+            chunk = ordered[start : start + _WIDEST_ROW]
+            places |= {node: (n - (len(chunk) - 1) / 2, row) for n, node in enumerate(chunk)}
             row += 1
     return [places[node] for node in range(len(feeds))]

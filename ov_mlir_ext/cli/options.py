@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import click
 import openvino as ov
 
-from ov_mlir_ext._core import Core, load_model
-from ov_mlir_ext._matching import Matching, match, read_patterns
-from ov_mlir_ext._op import MLIROp, mlir_ops
+from ov_mlir_ext.api.core import Core, load_model
 from ov_mlir_ext.cli.shapes import parse_shapes, reshape
 from ov_mlir_ext.compiler.targets import TARGETS
+from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
+from ov_mlir_ext.rewrite.matching import Matching, match, read_patterns
 
 F = TypeVar("F", bound=Callable[..., Any])
 NO_MATCH = "nothing in the model matches the patterns; `ov-mlir explain` says why"

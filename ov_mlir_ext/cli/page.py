@@ -8,16 +8,16 @@ from typing import Any
 
 import openvino as ov
 
-from ov_mlir_ext._errors import CompileError
-from ov_mlir_ext._evaluate import constant_inputs
-from ov_mlir_ext._explain import report
-from ov_mlir_ext._matching import PLUMBING, Matching, match, read_patterns
-from ov_mlir_ext._op import MLIROp, mlir_ops
-from ov_mlir_ext._properties import activation_scale
-from ov_mlir_ext._transform import rewrite
+from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.layout import layout
 from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.op.evaluate import constant_inputs
+from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
+from ov_mlir_ext.op.properties import activation_scale
+from ov_mlir_ext.rewrite.explain import report
+from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, match, read_patterns
+from ov_mlir_ext.rewrite.transform import rewrite
 
 
 def page(title: str, model: ov.Model, patterns: str | None, precision: str | None, target: Target) -> str:

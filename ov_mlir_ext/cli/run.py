@@ -13,9 +13,10 @@ from pathlib import Path
 
 import click
 
-from ov_mlir_ext import _report as report
-from ov_mlir_ext._matching import read_patterns
+from ov_mlir_ext.api import report
+from ov_mlir_ext.base.settings import REPORT_FILE_VARIABLE
 from ov_mlir_ext.cli.options import examples, patterns_option
+from ov_mlir_ext.rewrite.matching import read_patterns
 
 _SIGNALLED = 128  # plus the signal's number, as in a shell
 
@@ -44,7 +45,7 @@ def run(patterns: str | None, is_module: bool, program: str, arguments: tuple[st
     with tempfile.TemporaryDirectory(prefix="ov-mlir-") as folder:
         (noted := Path(folder, "report")).touch()
         status = _wait_for(
-            subprocess.Popen([*command, *arguments], env=environment | {report.FILE_VARIABLE: str(noted)})
+            subprocess.Popen([*command, *arguments], env=environment | {REPORT_FILE_VARIABLE: str(noted)})
         )
         click.echo(report.summary(noted.read_text(encoding="utf-8").splitlines()), err=True)
     sys.exit(status if status >= 0 else _SIGNALLED - status)

@@ -6,8 +6,8 @@ import re
 
 import openvino as ov
 
-from ov_mlir_ext._errors import ConfigError
-from ov_mlir_ext._symbolic import LARGEST_SIZE
+from ov_mlir_ext.base.errors import ConfigError
+from ov_mlir_ext.program.symbolic import LARGEST_SIZE
 
 _ENTRY = re.compile(r"\s*([^\[\]]*?)\s*\[([^\[\]]*)\]\s*(?:,|\Z)")
 _RANGE = re.compile(r"([0-9]{0,10})\.\.([0-9]{0,10})")
@@ -23,8 +23,8 @@ def parse_shapes(text: str) -> dict[str, ov.PartialShape]:
         raise ConfigError(f"--shape is {text!r}, but each of several shapes needs the name of a different input")
     sizes = (entry[2].split(",") if entry[2].strip() else [] for entry in entries)
     return {
-        name: ov.PartialShape([_dimension(size.strip()) for size in own])
-        for name, own in zip(names, sizes, strict=True)
+        name: ov.PartialShape([_dimension(size.strip()) for size in listed])
+        for name, listed in zip(names, sizes, strict=True)
     }
 
 

@@ -10,11 +10,11 @@ import click
 import numpy as np
 import openvino as ov
 
-from ov_mlir_ext._core import Core
-from ov_mlir_ext._devices import device_named
-from ov_mlir_ext._errors import ConfigError
-from ov_mlir_ext._properties import Config, is_gpu
-from ov_mlir_ext._sample_inputs import sample_inputs, tensor_like
+from ov_mlir_ext.api.core import Core
+from ov_mlir_ext.base.errors import ConfigError
+from ov_mlir_ext.op.devices import device_named
+from ov_mlir_ext.op.properties import Config, is_gpu
+from ov_mlir_ext.tuning.sample_inputs import sample_inputs, tensor_like
 
 inputs_option = click.option(
     "--inputs",
@@ -48,14 +48,14 @@ class Sides:
         return Sides(core, device.upper(), None, patterns, precision)
 
     def stock(self, model: ov.Model, **config: Any) -> ov.CompiledModel:
-        own = self._precision
+        precision = self._precision
         if is_gpu(self.host) and "FP16" not in self.core.get_property(self.host, "OPTIMIZATION_CAPABILITIES"):
-            own = {"INFERENCE_PRECISION_HINT": "f32"}
-        return self.core.compile_model(model, self.host, own | config | {"GPU_ENABLE_MLIR": False})
+            precision = {"INFERENCE_PRECISION_HINT": "f32"}
+        return self.core.compile_model(model, self.host, precision | config | {"GPU_ENABLE_MLIR": False})
 
     def ours(self, model: ov.Model, **config: Any) -> ov.CompiledModel:
-        own = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": self.patterns, "MLIR_DEVICE": self.device}
-        return self.core.compile_model(model, self.host, self._precision | own | config)
+        keys = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": self.patterns, "MLIR_DEVICE": self.device}
+        return self.core.compile_model(model, self.host, self._precision | keys | config)
 
     @property
     def _precision(self) -> Config:

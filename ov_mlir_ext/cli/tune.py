@@ -9,9 +9,9 @@ from typing import TextIO
 
 import click
 
-from ov_mlir_ext._explain import table
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.sides import Sides, inputs_option, read_inputs
+from ov_mlir_ext.rewrite.explain import table
 from ov_mlir_ext.tuning.kernels import TunedKernel
 from ov_mlir_ext.tuning.model import DEFAULT_SECONDS, Outcome
 from ov_mlir_ext.tuning.partitions import TimedPartition
@@ -80,12 +80,20 @@ def _report(outcome: Outcome) -> str:
     return "\n\n".join(table(rows) for rows in tables if len(rows) > 1)
 
 
-def _kernel_row(own: TunedKernel) -> tuple[str, ...]:
-    tried = f"{own.tried} of {own.candidates}" + f", {own.rejected} rejected" * bool(own.rejected)
-    return own.kind, own.node, str(own.calls), tried, f"{own.default_ms:.4f}", f"{own.best_ms:.4f}", own.best
+def _kernel_row(kernel: TunedKernel) -> tuple[str, ...]:
+    tried = f"{kernel.tried} of {kernel.candidates}" + f", {kernel.rejected} rejected" * bool(kernel.rejected)
+    return (
+        kernel.kind,
+        kernel.node,
+        str(kernel.calls),
+        tried,
+        f"{kernel.default_ms:.4f}",
+        f"{kernel.best_ms:.4f}",
+        kernel.best,
+    )
 
 
-def _partition_row(own: TimedPartition) -> tuple[str, ...]:
-    times = ("" if ms is None else f"{ms:.3f}" for ms in (own.mlir_ms, own.native_ms))
-    choice = "native" if own.stays_native else "MLIR" + f", since {own.note}" * bool(own.note)
-    return own.pattern, own.node, str(own.count), *times, choice
+def _partition_row(partition: TimedPartition) -> tuple[str, ...]:
+    times = ("" if ms is None else f"{ms:.3f}" for ms in (partition.mlir_ms, partition.native_ms))
+    choice = "native" if partition.stays_native else "MLIR" + f", since {partition.note}" * bool(partition.note)
+    return partition.pattern, partition.node, str(partition.count), *times, choice

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._program import Launch
-from ov_mlir_ext._shapes import describe
-from ov_mlir_ext.compiler.graph import Tensor
-from ov_mlir_ext.compiler.kernels import Job
+from ov_mlir_ext.compiler.ir.function import Function
+from ov_mlir_ext.compiler.ir.printer import Printer
+from ov_mlir_ext.program.program import Launch
+from ov_mlir_ext.program.shapes import describe
 
 
 def _quoted(origins: Sequence[str]) -> str:
@@ -26,18 +26,24 @@ class Dump:
     def __init__(self, root: Path, name: str, identity: str) -> None:
         digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
         self.folder = root / f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:64]}-{digest}"
+        self._printer, self._stages = Printer(), itertools.count()
 
     def write(self, name: str, text: str) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_text(text, encoding="utf-8")
 
-    def write_jobs(self, name: str, jobs: Sequence[Job], storage: Mapping[Tensor, DType]) -> None:
+    def write_ir(self, stage: str, function: Function) -> None:
+        self.write(f"3-{next(self._stages):02}-{stage}.ir", self._printer.text(function))
+
+    def write_summary(self, function: Function) -> None:
+        """A line for each kernel."""
+        jobs, storage = function.jobs, function.storage
         lines = (
             f"{n}: {type(job.computation).__name__} -> {storage[job.result].value}{describe(job.result.shape)} "
             f"from {_quoted(job.origins)}\n"
             for n, job in enumerate(jobs)
         )
-        self.write(name, "".join(lines))
+        self.write("3-fused.txt", "".join(lines))
 
     def write_kernel(self, position: int, launch: Launch, scheduled: str) -> None:
         stem = f"{position:03}-{launch.kernel.kind}"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.program.dtypes import DType
 
 
 @dataclass(frozen=True)
@@ -27,3 +27,8 @@ class Options:
     pitched: tuple[tuple[int, int], ...] = ()
     variants: tuple[tuple[str, int], ...] = ()
     activation_scale: float | None = None
+
+    @property
+    def narrow_type(self) -> DType | None:
+        """The 16-bit type that the precision allows for matrix operands."""
+        return DType(self.precision) if self.precision in ("f16", "bf16") else None

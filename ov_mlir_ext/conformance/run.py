@@ -10,12 +10,12 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from ov_mlir_ext._errors import MLIRError
-from ov_mlir_ext._explain import explain
-from ov_mlir_ext._transform import transform
+from ov_mlir_ext.base.errors import MLIRError
 from ov_mlir_ext.conformance.cases import CASES, Array, Case
 from ov_mlir_ext.converters.elements import ELEMENTS, numbers_in, type_name
 from ov_mlir_ext.converters.registry import ANY, REGISTRY
+from ov_mlir_ext.rewrite.explain import explain
+from ov_mlir_ext.rewrite.transform import transform
 
 Runner = Callable[[ov.Model, Sequence[ov.Tensor]], Sequence[ov.Tensor]]
 # The relative L2 error that each float type allows. Other types must be exact.

@@ -6,9 +6,9 @@ when it is outgrown, and read the true sizes as data.
 
 from __future__ import annotations
 
-from ov_mlir_ext._program import NARROW_INDEX_LIMIT
-from ov_mlir_ext._symbolic import Expr, Symbol, size
-from ov_mlir_ext.gpu_plugin.formulas import formulas
+from ov_mlir_ext.program.formulas import formulas
+from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT
+from ov_mlir_ext.program.symbolic import Expr, Symbol, size
 
 _LEAST_POSITIONS = 64
 _MOST_IDLE_ELEMENTS = 2**24  # the least capacity shrinks where one position is a large tensor by itself

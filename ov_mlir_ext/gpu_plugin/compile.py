@@ -8,17 +8,17 @@ from typing import Any
 
 import openvino as ov
 
-from ov_mlir_ext import _properties as properties
-from ov_mlir_ext._builds import Built
-from ov_mlir_ext._devices import device_of_context
-from ov_mlir_ext._errors import DeviceError, MLIRError
-from ov_mlir_ext._op import MLIROp, mlir_ops
-from ov_mlir_ext._properties import Config
-from ov_mlir_ext._settings import log
+from ov_mlir_ext.base.errors import DeviceError, MLIRError
+from ov_mlir_ext.base.settings import log
 from ov_mlir_ext.gpu_plugin.config_file import write_config_file
 from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer
 from ov_mlir_ext.gpu_plugin.dynamic_model import DynamicModel
 from ov_mlir_ext.gpu_plugin.lower import Lowering
+from ov_mlir_ext.op import properties
+from ov_mlir_ext.op.builds import Built
+from ov_mlir_ext.op.devices import device_of_context
+from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
+from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.runtime.device import Device
 
 _STOCK_COMPILE = ov.Core.compile_model
@@ -71,14 +71,14 @@ def compile_for_gpu(
         layers = lowering.run()
         _check_static_buffers(lowering)
         # Automatic batching would change shapes that our layers were made for.
-        own: Config = {"ALLOW_AUTO_BATCHING": False}
+        added: Config = {"ALLOW_AUTO_BATCHING": False}
         if layers:  # there are none if every result is empty or constant, and the plugin refuses an empty file
-            own["CONFIG_FILE"] = str(write_config_file(layers, properties.text(config.get("CONFIG_FILE", ""))))
+            added["CONFIG_FILE"] = str(write_config_file(layers, properties.text(config.get("CONFIG_FILE", ""))))
         is_dynamic = any(map(is_dynamic_layer, model.get_ops()))
         if is_dynamic and config.get("CACHE_DIR"):
             log.info("CACHE_DIR is bypassed: the GPU plugin can't cache custom layers with dynamic shapes")
-            own["CACHE_DIR"] = ""
-        compiled = _STOCK_COMPILE(core, model, device, stock | own)
+            added["CACHE_DIR"] = ""
+        compiled = _STOCK_COMPILE(core, model, device, stock | added)
     except (MLIRError, RuntimeError):
         lowering.check_builds()  # the plugin's own message has neither the node nor the build log
         raise

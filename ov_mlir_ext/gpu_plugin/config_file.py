@@ -14,10 +14,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from ov_mlir_ext import _settings as settings
-from ov_mlir_ext._cache import LAYERS, account_for
-from ov_mlir_ext._errors import ConfigError
-from ov_mlir_ext._folders import cache_root, temporary_folders, write_atomically
+from ov_mlir_ext.base import settings
+from ov_mlir_ext.base.disk_cache import LAYERS, account_for
+from ov_mlir_ext.base.errors import ConfigError
+from ov_mlir_ext.base.folders import cache_root, temporary_folders, write_atomically
 
 
 @dataclass(frozen=True)

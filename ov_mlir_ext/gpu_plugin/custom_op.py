@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import openvino as ov
 
-from ov_mlir_ext._lifetime import ReleasableOp
+from ov_mlir_ext.op.lifetime import ReleasableOp
 
 
 class Rule(Protocol):

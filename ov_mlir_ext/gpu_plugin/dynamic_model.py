@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import openvino as ov
 
-from ov_mlir_ext._errors import ConfigError, RunError
+from ov_mlir_ext.base.errors import ConfigError, RunError
 
 _MOST_REMEMBERED = 1024
 InputShapes = tuple[tuple[int, tuple[int, ...]], ...]

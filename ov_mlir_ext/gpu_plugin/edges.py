@@ -7,11 +7,11 @@ import math
 import openvino as ov
 import openvino.opset13 as ops
 
-from ov_mlir_ext._shapes import Shape
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, product, select
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
-from ov_mlir_ext.gpu_plugin.oracle import integers, without_first
+from ov_mlir_ext.gpu_plugin.size_layer import integers, without_first
 from ov_mlir_ext.gpu_plugin.sizes import OpSizes
+from ov_mlir_ext.program.shapes import Shape
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, product, select
 
 
 def flat(value: ov.Output) -> ov.Output:
@@ -49,10 +49,10 @@ def _pad(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int, room: Expr) 
     """The Reshape has the plugin check that the input had the size that we worked out for it."""
     extra, count = room - shape[axis], product([*shape[:axis], room, *shape[axis + 1 :]])
     if count.constant is None:
-        extra, count = select(sizes.holds, extra, 1), select(sizes.holds, count, -1)
+        extra, count = select(sizes.shapes_agree, extra, 1), select(sizes.shapes_agree, count, -1)
     ends = sizes.vector(extra if n == axis else ZERO for n in range(1, len(shape)))
-    roomy = ops.pad(value, integers(*[0] * len(shape)), ends, "constant")
-    return ops.reshape(roomy, sizes.flat_shape(count), False).output(0)
+    with_room = ops.pad(value, integers(*[0] * len(shape)), ends, "constant")
+    return ops.reshape(with_room, sizes.flat_shape(count), False).output(0)
 
 
 def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> ov.Output:
@@ -65,31 +65,31 @@ def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> o
     if len(static) == len(shape) or (len(static) == len(shape) - 1 and elements is not ZERO):
         target = integers(*(-1 if extent.constant is None else extent.constant for extent in shape))
     else:
-        target = without_first(sizes.vector(e if e.constant is not None else e * sizes.holds for e in shape))
+        target = without_first(sizes.vector(e if e.constant is not None else e * sizes.shapes_agree for e in shape))
     if elements is ZERO:
         return ops.broadcast(_any_scalar(sizes, value.get_element_type()), target).output(0)
-    if sizes.holds is ONE and value.get_partial_shape() == ov.PartialShape(static):
+    if sizes.shapes_agree is ONE and value.get_partial_shape() == ov.PartialShape(static):
         return value
-    row, count = ops.reshape(value, integers(1, -1), False), elements * sizes.holds
+    row, count = ops.reshape(value, integers(1, -1), False), elements * sizes.shapes_agree
     if room.constant is None:
-        value = ops.pad(row, integers(0, 0), sizes.oracle.crop(room - count), "constant").output(0)
+        value = ops.pad(row, integers(0, 0), sizes.size_layer.crop(room - count), "constant").output(0)
     elif room is not count:  # OpenVINO would infer that a Pad can't make a static tensor smaller
         value = ops.strided_slice(row, integers(0, 0), sizes.vector([count]), integers(1, 1), [1, 1], [1, 0]).output(0)
-    if sizes.holds is not ONE and elements.constant is not None:
+    if sizes.shapes_agree is not ONE and elements.constant is not None:
         filler = ops.constant(math.nan if value.get_element_type().is_real() else 0, value.get_element_type())
-        missing = ops.add(sizes.vector([elements * (1 - sizes.holds)]), integers(1, 0))
+        missing = ops.add(sizes.vector([elements * (1 - sizes.shapes_agree)]), integers(1, 0))
         value = ops.concat([value, ops.broadcast(filler, missing)], 1).output(0)
     return ops.reshape(value, target, False).output(0)
 
 
 def _any_scalar(sizes: OpSizes, type_: ov.Type) -> ov.Node:
     """To broadcast into an empty result. What follows from shapes alone runs on the host, which lacks u16 and u32."""
-    if type_ != ov.Type.i32 or not sizes.oracle.inputs:
+    if type_ != ov.Type.i32 or not sizes.size_layer.inputs:
         return ops.constant(0, type_)
-    return ops.reduce_max(ops.convert(flat(sizes.oracle.inputs[0]), type_), integers(0, 1, 2, 3))
+    return ops.reduce_max(ops.convert(flat(sizes.size_layer.inputs[0]), type_), integers(0, 1, 2, 3))
 
 
-def detached(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
+def copied_for_output(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
     """A copy, for a model's output: a Pad by nothing, which the plugin can't tell.
 
     A dynamic Reshape before a Result trips the plugin in two ways. It gives a remote tensor's memory to every input of
@@ -99,6 +99,6 @@ def detached(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
     dynamic = [axis for axis, extent in enumerate(shape) if extent.constant is None]
     if not dynamic:
         return value
-    nothing = sizes.holds * (1 - sizes.holds)
+    nothing = sizes.shapes_agree * (1 - sizes.shapes_agree)
     ends = without_first(sizes.vector(nothing if axis == dynamic[0] else ZERO for axis in range(len(shape))))
     return ops.pad(value, integers(*[0] * len(shape)), ends, "constant").output(0)

@@ -9,10 +9,10 @@ from functools import cached_property
 
 import openvino as ov
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._program import C_STORAGE, WIDE_INDEX_OPTION, Kernel
-from ov_mlir_ext._symbolic import Expr, ceil_divide, expr, maximum, minimum
 from ov_mlir_ext.gpu_plugin.config_file import Description
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import C_STORAGE, WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext.program.symbolic import Expr, ceil_divide, expr, maximum, minimum
 
 # The plugin starts each source with "// Layer NODE using Custom Layer TYPE".
 _TITLE_JOINT = " using Custom Layer "
@@ -73,12 +73,12 @@ class Layer:
             macros.append(f"#define in{n}_ALIGNED (INPUT{n}_OFFSET % 16 == 0)\n")
             if dtype is DType.F32:
                 macros.append(f"#define in{n}_HALF {f'(sizeof(INPUT{n}_TYPE) == 2)' if n in self.retyped else 0}\n")
-            own = f"const __global {C_STORAGE[dtype]}*"
-            pointers.append(f"  {own} in{n} = ({own})(input{n} + INPUT{n}_OFFSET);\n")
+            pointer = f"const __global {C_STORAGE[dtype]}*"
+            pointers.append(f"  {pointer} in{n} = ({pointer})(input{n} + INPUT{n}_OFFSET);\n")
         macros.append("#ifndef OUTPUT0_FORMAT_BFYX\n#error the output is not flat\n#endif\n")
         macros.append("#define out_ALIGNED (OUTPUT0_OFFSET % 16 == 0)\n")
-        own = f"__global {C_STORAGE[kernel.output]}*"
-        pointers.append(f"  {own} out = ({own})(output + OUTPUT0_OFFSET);\n")
+        pointer = f"__global {C_STORAGE[kernel.output]}*"
+        pointers.append(f"  {pointer} out = ({pointer})(output + OUTPUT0_OFFSET);\n")
         if self.size_places:
             last = len(kernel.inputs) - 1
             listed = ", ".join(f"sizes[{place}]" for place in self.size_places)
@@ -91,7 +91,7 @@ class Layer:
         return [*(f"INPUT{n}" for n in range(len(self.kernel.inputs))), "OUTPUT0"]
 
     @property
-    def usual_macros(self) -> str:
+    def plain_port_macros(self) -> str:
         """What the plugin defines when no port is a view."""
         types = (_C_TYPES[name] for name in self.port_types)
         return "".join(
@@ -99,11 +99,11 @@ class Layer:
             for port, type_ in zip(self._ports, types, strict=True)
         )
 
-    def with_usual_body(self, body: str, before: str = "") -> str:
-        """The source, with another body for `usual_macros`."""
-        usual = " && ".join(f"{port}_OFFSET == 0 && defined({port}_FORMAT_BFYX)" for port in self._ports)
+    def with_body_for_plain_ports(self, body: str, before: str = "") -> str:
+        """The source, with another body for `plain_port_macros`."""
+        are_plain = " && ".join(f"{port}_OFFSET == 0 && defined({port}_FORMAT_BFYX)" for port in self._ports)
         floats = "".join(f"typedef char f32_{n}[sizeof(INPUT{n}_TYPE) == 4 ? 1 : -1];\n" for n in self.retyped)
-        return f"#if {usual}\n{floats}{before}{self._signature} {{\n{body}}}\n#else\n{self.source}#endif\n"
+        return f"#if {are_plain}\n{floats}{before}{self._signature} {{\n{body}}}\n#else\n{self.source}#endif\n"
 
     @cached_property
     def name(self) -> str:

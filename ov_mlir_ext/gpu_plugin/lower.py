@@ -14,20 +14,11 @@ import openvino as ov
 import openvino.opset13 as ops
 import pyopencl as cl
 
-from ov_mlir_ext._builds import check_builds
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._evaluate import constant_inputs, hosted_options, hosted_output_types
-from ov_mlir_ext._matching import PLUMBING
-from ov_mlir_ext._op import MLIROp
-from ov_mlir_ext._ports import plugin_type
-from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Kernel, Launch, Program, pitch_of
-from ov_mlir_ext._self_check import target_for
-from ov_mlir_ext._shapes import Shape, SizeValues
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, product
-from ov_mlir_ext._transform import replace_output, words_constant
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.converters.elements import raw_bytes, type_name
 from ov_mlir_ext.converters.survey import PortKey
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.tuning_records import tuned_program
 from ov_mlir_ext.gpu_plugin import edges, readers
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
 from ov_mlir_ext.gpu_plugin.config_file import Description
@@ -35,9 +26,18 @@ from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer, op_class
 from ov_mlir_ext.gpu_plugin.layer import Layer, OutputRule, identifier
 from ov_mlir_ext.gpu_plugin.precompiled import prebuild
 from ov_mlir_ext.gpu_plugin.sizes import ModelSizes, OpSizes
+from ov_mlir_ext.op.builds import check_builds
+from ov_mlir_ext.op.evaluate import constant_inputs, hosted_options, hosted_output_types
+from ov_mlir_ext.op.mlir_op import MLIROp
+from ov_mlir_ext.op.ports import plugin_type
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Kernel, Launch, Program, pitch_of
+from ov_mlir_ext.program.shapes import Shape, SizeValues
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, product
+from ov_mlir_ext.rewrite.matching import PLUMBING
+from ov_mlir_ext.rewrite.transform import replace_output, words_constant
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import prepare_constants
-from ov_mlir_ext.tuning.records import tuned_program
 
 _LARGE_SIZE = 4096  # for estimating how many elements a work-group writes
 # A few positions need more groups than their elements suggest, and idle groups aren't free.
@@ -85,7 +85,9 @@ class Lowering:
         is_nvidia = bool(self.device.info.nvidia_capability)
         rebuilt = (layer for layer, _, is_dynamic in self._described if is_dynamic or is_nvidia)
         sources = prebuild(rebuilt, self.device, floats_are_f32=not self.runs_in_f16)
-        descriptions = [replace(own, source=sources.get(layer, own.source)) for layer, own, _ in self._described]
+        descriptions = [
+            replace(described, source=sources.get(layer, described.source)) for layer, described, _ in self._described
+        ]
         descriptions += self.sizes.finish()
         for op in self.ops.values():
             op.node.set_arguments([])  # so that its weights are gone before the plugin copies their new form
@@ -103,13 +105,13 @@ class Lowering:
             replace_output(self.survey.output(port), self.sizes.replaced[port])
         return self.sizes.replaced.get(port) or self.survey.output(port)
 
-    def node(self, layer: Layer, inputs: Sequence[ov.Output], rule: OutputRule, own_name: str) -> ov.Node:
+    def node(self, layer: Layer, inputs: Sequence[ov.Output], rule: OutputRule, name_if_unique: str) -> ov.Node:
         copies = self._uses[layer.kernel]
         name, description = layer.copy(self._made[layer.name], copies)
         self._made[layer.name] += 1
         node = op_class(description.type_name)(inputs, rule)
         self._described.append((layer, description, is_dynamic_layer(node)))
-        node.set_friendly_name(name if copies > 1 else own_name)
+        node.set_friendly_name(name if copies > 1 else name_if_unique)
         return node
 
 
@@ -198,9 +200,9 @@ class _OpLowering:
                 is_words = constant.get_element_type() == ov.Type.i32 and constant.get_byte_size()
                 shared[source] = edges.flat((constant if is_words else words_constant(data)).output(0))
             return shared[source]
-        roomy = self.model.ops[source[0]].with_padding(source[1]) if source[0] in self.model.ops else None
-        if roomy and roomy.get_element_type() == plugin_type(self.program.interface.inputs[number]):
-            return roomy
+        with_room = self.model.ops[source[0]].with_padding(source[1]) if source[0] in self.model.ops else None
+        if with_room and with_room.get_element_type() == plugin_type(self.program.interface.inputs[number]):
+            return with_room
         return edges.padded(self.sizes, self._converted(number), self._input_shape(number))
 
     def with_padding(self, output: int) -> ov.Output | None:
@@ -215,7 +217,7 @@ class _OpLowering:
         room = self._rooms.get(number) or expr(math.prod(self.buffers[number].get_shape()))
         value = edges.cut_to_size(self.sizes, self.buffers[number], room, shape)
         may_come_last = (self.position, output) in self.model.last_ports
-        return edges.detached(self.sizes, value, shape) if may_come_last else value
+        return edges.copied_for_output(self.sizes, value, shape) if may_come_last else value
 
     def _layer(self, number: int, launch: Launch) -> ov.Output:
         program, sizes, groups = self.program, self.sizes, self.sizes(launch.groups)
@@ -226,20 +228,20 @@ class _OpLowering:
         distinct = list(dict.fromkeys(map(sizes, launch.sizes)))  # a long vector would take more nodes
         places = tuple(2 + distinct.index(sizes(value)) for value in launch.sizes)
         if distinct:
-            inputs.append(sizes.vector([sizes.holds, *distinct]).output(0))
+            inputs.append(sizes.vector([sizes.shapes_agree, *distinct]).output(0))
         port_types = (*(type_name(value.get_element_type()) for value in inputs), type_name(type_))
         rule, capacity = self._rule(launch, type_)
         if capacity:
-            inputs.append(sizes.oracle.carrier(capacity))
+            inputs.append(sizes.size_layer.capacity_tensor(capacity))
             self._rooms[launch.output] = product(rule.layout(capacity.room))
         is_wide = any((sizes(extent).constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges)
         layer = Layer(launch.kernel, program.interface.name, port_types, groups.constant, is_wide, rule.grows, places)
-        own_name = f"{identifier(self.node.get_friendly_name())}_{self.position}_{number}_{launch.kernel.kind}"
-        node = self.model.node(layer, inputs, rule, own_name)
-        origin = ", ".join(self.node._stored.nodes_of(launch)[-1:]) or own_name
-        self.model.origins |= dict.fromkeys([node.get_friendly_name(), f"{own_name}_result"], origin)
+        name_if_unique = f"{identifier(self.node.get_friendly_name())}_{self.position}_{number}_{launch.kernel.kind}"
+        node = self.model.node(layer, inputs, rule, name_if_unique)
+        origin = ", ".join(self.node._stored.nodes_of(launch)[-1:]) or name_if_unique
+        self.model.origins |= dict.fromkeys([node.get_friendly_name(), f"{name_if_unique}_result"], origin)
         # The plugin retypes what reads a float, but not our output, so it needs a Convert to work on.
-        return (ops.convert(node, ov.Type.f32, name=f"{own_name}_result") if type_.is_real() else node).output(0)
+        return (ops.convert(node, ov.Type.f32, name=f"{name_if_unique}_result") if type_.is_real() else node).output(0)
 
     def _rule(self, launch: Launch, type_: ov.Type) -> tuple[OutputRule, Capacity | None]:
         """For the launch's output, and the capacity that it grows with, if any."""
@@ -256,7 +258,7 @@ class _OpLowering:
         if sizes(launch.groups).constant is None:
             least, most = (self.model.device.info.compute_units * n for n in _GROUPS_A_UNIT)
             rule = replace(rule, elements_a_group=self._elements_a_group(launch), groups=(least, most))
-        elif is_result and sizes.holds is ONE and self._only_leaves_the_model(launch.output):
+        elif is_result and sizes.shapes_agree is ONE and self._only_leaves_the_model(launch.output):
             port = program.interface.outputs[program.outputs.index(launch.output)]
             shape = tuple(sizes(extent).constant or 0 for extent in port.shape)
             rule = replace(rule, exact_shape=shape if len(shape) in self.model.exact_ranks else None)

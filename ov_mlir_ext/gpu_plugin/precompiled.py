@@ -12,9 +12,9 @@ import re
 from collections.abc import Iterable
 from functools import partial
 
-from ov_mlir_ext._cache import cached
-from ov_mlir_ext._errors import DeviceError
-from ov_mlir_ext._settings import log
+from ov_mlir_ext.base.disk_cache import cached
+from ov_mlir_ext.base.errors import DeviceError
+from ov_mlir_ext.base.settings import log
 from ov_mlir_ext.gpu_plugin.layer import Layer
 from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
 from ov_mlir_ext.runtime.device import Device
@@ -33,7 +33,7 @@ def prebuild(layers: Iterable[Layer], device: Device, floats_are_f32: bool) -> d
         return _as_ptx(layer, binary, device) if device.info.nvidia_capability and floats_are_f32 else ""
 
     def cached_build(layer: Layer) -> str:
-        key = (device.identity, layer.usual_macros, layer.source, layer.options, floats_are_f32)
+        key = (device.identity, layer.plain_port_macros, layer.source, layer.options, floats_are_f32)
         return cached("layer-builds", key, partial(build, layer))
 
     distinct = list(dict.fromkeys(layers))
@@ -42,7 +42,7 @@ def prebuild(layers: Iterable[Layer], device: Device, floats_are_f32: bool) -> d
 
 
 def _binary(layer: Layer, source: str, device: Device) -> bytes:
-    whole = layer.usual_macros + source
+    whole = layer.plain_port_macros + source
     return built_by_helper(whole, layer.options) or device.binary_of(
         device.program(whole, layer.options, layer.kernel.kind)
     )
@@ -69,4 +69,4 @@ def _wrapper(layer: Layer, head: str, body: str) -> str:
         # So a PTX comment hides the head that the compiler writes, and ours follows.
         text, before = f"*/\n{head}\n.maxnreg {limit}\n{{\n{text}", '__asm__("/*");\n'
     lines = (json.dumps(" ".join(line.split()) + "\n") for line in text.splitlines() if line.strip())
-    return layer.with_usual_body("  __asm__ volatile(\n" + "\n".join(lines) + ");\n", before)
+    return layer.with_body_for_plain_ports("  __asm__ volatile(\n" + "\n".join(lines) + ");\n", before)

@@ -1,6 +1,6 @@
 """The sizes of all tensors in a model, in terms of the few from which the rest follow.
 
-Ops whose sizes follow from the same tensors share one oracle, so a decoder needs few, however many layers it has.
+Ops whose sizes follow from the same tensors share one size_layer, so a decoder needs few, however many layers it has.
 """
 
 from __future__ import annotations
@@ -10,11 +10,16 @@ from collections.abc import Iterable, Sequence
 import openvino as ov
 import openvino.opset13 as ops
 
-from ov_mlir_ext._errors import CompileError, InputError
-from ov_mlir_ext._op import MLIROp
-from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Check, Interface
-from ov_mlir_ext._shapes import Shape, broadcasts_to
-from ov_mlir_ext._symbolic import (
+from ov_mlir_ext.base.errors import CompileError, InputError
+from ov_mlir_ext.converters.survey import PortKey, survey
+from ov_mlir_ext.gpu_plugin.capacity import Capacity
+from ov_mlir_ext.gpu_plugin.config_file import Description
+from ov_mlir_ext.gpu_plugin.dynamic_model import Failures
+from ov_mlir_ext.gpu_plugin.size_layer import SHAPES_AGREE, SizeLayer, SizeQueries, integers
+from ov_mlir_ext.op.mlir_op import MLIROp
+from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Check, Interface
+from ov_mlir_ext.program.shapes import Shape, broadcasts_to
+from ov_mlir_ext.program.symbolic import (
     LARGEST_SIZE,
     ONE,
     ZERO,
@@ -29,11 +34,6 @@ from ov_mlir_ext._symbolic import (
     total,
     variable,
 )
-from ov_mlir_ext.converters.survey import PortKey, survey
-from ov_mlir_ext.gpu_plugin.capacity import Capacity
-from ov_mlir_ext.gpu_plugin.config_file import Description
-from ov_mlir_ext.gpu_plugin.dynamic_model import Failures
-from ov_mlir_ext.gpu_plugin.oracle import HOLDS, Oracle, Questions, integers
 
 
 def _binding(interface: Interface, shapes: Sequence[Shape]) -> dict[Symbol, Expr]:
@@ -78,8 +78,8 @@ class ModelSizes:
         self.capacities: dict[tuple[Expr, bool], Capacity] = {}
         self.checks: dict[Expr, str] = {}
         self._converted: dict[PortKey, ov.Output] = {}
-        self._oracles: dict[frozenset[PortKey], Oracle] = {}
-        self._bounds = {HOLDS.symbol: HOLDS}
+        self._size_layers: dict[frozenset[PortKey], SizeLayer] = {}
+        self._bounds = {SHAPES_AGREE.symbol: SHAPES_AGREE}
         for symbol, port in self.survey.size_origins.items():
             declared = self.survey.output(port).get_partial_shape()
             for extent, dimension in zip(self.survey.values[port].shape, declared, strict=False):
@@ -96,8 +96,8 @@ class ModelSizes:
         for node, sources in zip(survey_.nodes, survey_.sources, strict=True):
             roots: set[PortKey] = set()
             for port in (port for port in sources if port in survey_.values):
-                own = self.origins(port)
-                roots.update(own if isinstance(node, MLIROp) else (), () if own <= {port} else found[port[0]])
+                origins = self.origins(port)
+                roots.update(origins if isinstance(node, MLIROp) else (), () if origins <= {port} else found[port[0]])
             found.append(frozenset(roots))
         return found
 
@@ -119,8 +119,8 @@ class ModelSizes:
             self._converted[port] = ops.convert(value, ov.Type.i32).output(0)
         return self._converted.get(port) or value
 
-    def oracle(self, roots: frozenset[PortKey]) -> Oracle:
-        if roots not in self._oracles:
+    def size_layer(self, roots: frozenset[PortKey]) -> SizeLayer:
+        if roots not in self._size_layers:
             ports, origins = sorted(roots), self.survey.size_origins
             sources = {
                 extent.symbol: (n, axis)
@@ -129,17 +129,19 @@ class ModelSizes:
                 if isinstance(extent.atom, Symbol) and origins[extent.atom] == port
             }
             parameters = [self._parameters.get(self.survey.nodes[port[0]].get_instance_id()) for port in ports]
-            questions = Questions(sources, parameters, self.failures)
-            self._oracles[roots] = Oracle(list(map(self.in_32_bits, ports)), questions)
-        return self._oracles[roots]
+            queries = SizeQueries(sources, parameters, self.failures)
+            self._size_layers[roots] = SizeLayer(list(map(self.in_32_bits, ports)), queries)
+        return self._size_layers[roots]
 
     def finish(self) -> list[Description]:
-        for oracle in self._oracles.values():
-            own = oracle.questions
-            own.checks = {
-                holds: own.checks.get(holds, "") for holds in self.checks if holds.symbols <= own.sources.keys()
+        for size_layer in self._size_layers.values():
+            queries = size_layer.queries
+            queries.checks = {
+                holds: queries.checks.get(holds, "") for holds in self.checks if holds.symbols <= queries.sources.keys()
             }
-        return [d for n, oracle in enumerate(self._oracles.values()) for d in oracle.finish(f"mlir_sizes_{n}")]
+        return [
+            d for n, size_layer in enumerate(self._size_layers.values()) for d in size_layer.finish(f"mlir_sizes_{n}")
+        ]
 
 
 class OpSizes:
@@ -151,8 +153,8 @@ class OpSizes:
         if any(port not in model.survey.values for port in sources):
             raise CompileError(f"{interface.name}: inside the GPU plugin, each input must have a static rank")
         self._values = _binding(interface, [model.survey.values[port].shape for port in sources])
-        self.oracle = model.oracle(model.roots(position))
-        self.holds = HOLDS if model.roots(position) else ONE
+        self.size_layer = model.size_layer(model.roots(position))
+        self.shapes_agree = SHAPES_AGREE if model.roots(position) else ONE
         checks, implied = list(interface.checks), list[Expr]()
         for extent in (extent for port in interface.outputs for extent in port.shape):
             _with_broadcasts(extent, implied)
@@ -161,7 +163,7 @@ class OpSizes:
                 raise InputError(f"{interface.name}: {check.message}")
             if holds is not ONE:
                 message = model.checks.setdefault(holds, f"{interface.name}: {check.message}")
-                self.oracle.questions.checks[holds] = message
+                self.size_layer.queries.checks[holds] = message
 
     def __call__(self, value: Expr) -> Expr:
         return value.substitute(self._values, self._done)
@@ -174,14 +176,16 @@ class OpSizes:
 
     def vector(self, values: Iterable[Expr]) -> ov.Node:
         """An i32 vector of 0 and then the values."""
-        own = list(values)
-        if all(value.constant is not None for value in own):
-            return integers(0, *(value.constant or 0 for value in own))
-        limits = (self.largest(value) for value in own)
-        return self.oracle.ask(own, [LARGEST_SIZE if limit is None else limit for limit in limits])
+        listed = list(values)
+        if all(value.constant is not None for value in listed):
+            return integers(0, *(value.constant or 0 for value in listed))
+        limits = (self.largest(value) for value in listed)
+        return self.size_layer.ask(listed, [LARGEST_SIZE if limit is None else limit for limit in limits])
 
     def flat_shape(self, elements: Expr) -> ov.Node:
-        return self.oracle.flat_shape(elements) if elements.constant is None else integers(1, 1, 1, elements.constant)
+        return (
+            self.size_layer.flat_shape(elements) if elements.constant is None else integers(1, 1, 1, elements.constant)
+        )
 
     def room(self, positions: Expr, factor: int, element_bytes: int, is_padded: bool) -> Capacity | int:
         """For `factor` elements at each position. It is a number where the model's bounds allow."""
@@ -192,5 +196,5 @@ class OpSizes:
         fresh = Capacity(positions, is_padded, f"capacity{len(known)}", self._model.largest_buffer)
         capacity = known.setdefault((positions, is_padded), fresh)
         capacity.hold(factor, element_bytes)
-        self.oracle.questions.capacities[capacity] = None
+        self.size_layer.queries.capacities[capacity] = None
         return capacity

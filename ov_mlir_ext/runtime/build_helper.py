@@ -1,28 +1,20 @@
-"""A script that builds programs for `builders.py`. It imports nothing of ours, so that it starts quickly."""
+"""What a helper process does for `builders.py`. It imports nothing else of ours, so that it starts quickly."""
 
-import os
-import pickle
-import sys
+from functools import cache
 
-
-def serve() -> None:
-    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # a driver may print
-    sys.path[:], platform_name, number = pickle.load(requests)
-    import pyopencl as cl
-
-    device = next(own for own in cl.get_platforms() if own.name == platform_name).get_devices()[number]
-    context = cl.Context([device])
-    while True:
-        source, options = pickle.load(requests)
-        try:
-            own = cl._cl._Program(context, source)
-            binary = bytes(cl.Program(own).build(options.split()).get_info(cl.program_info.BINARIES)[0])
-        except cl.Error:
-            binary = b""
-        pickle.dump(binary, answers)
-        answers.flush()
+import pyopencl as cl
 
 
-if __name__ == "__main__":
-    serve()
+@cache
+def _context(platform_name: str, number: int) -> cl.Context:
+    platform = next(platform for platform in cl.get_platforms() if platform.name == platform_name)
+    return cl.Context([platform.get_devices()[number]])
+
+
+def build_binary(platform_name: str, number: int, source: str, options: str) -> bytes:
+    """Empty if the build fails. The parent then builds it again, to get the log."""
+    try:
+        program = cl.Program(cl._cl._Program(_context(platform_name, number), source))
+        return bytes(program.build(options.split()).get_info(cl.program_info.BINARIES)[0])
+    except cl.Error:
+        return b""

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-import pickle
-import subprocess
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 import pyopencl as cl
+
+from ov_mlir_ext.base.child import Child, ChildError
+from ov_mlir_ext.runtime.build_helper import build_binary
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,46 +23,17 @@ _SECONDS_OF_REST = 5
 _thread = threading.local()
 
 
-class _Helper:
-    """It starts with the first request."""
-
+class _Helper(Child):
     def __init__(self, device: cl.Device) -> None:
+        super().__init__()
         self.device = device
-        self._process: subprocess.Popen[bytes] | None = None
-
-    @property
-    def is_running(self) -> bool:
-        return self._process is not None and self._process.poll() is None
 
     def build(self, source: str, options: str) -> bytes:
-        messages: list[object] = [(source, options)]
+        platform = self.device.platform
         try:
-            if self._process is None:
-                platform, pipe = self.device.platform, subprocess.PIPE
-                messages.insert(0, ([*map(str, sys.path)], platform.name, platform.get_devices().index(self.device)))
-                command = [sys.executable, "-P", str(Path(__file__).with_name("build_helper.py"))]
-                # Python's copy of the environment, since some OpenCL loaders cut up their variables.
-                self._process = subprocess.Popen(
-                    command, env=os.environ, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
-                )
-            assert self._process.stdin
-            assert self._process.stdout
-            self._process.stdin.write(b"".join(map(pickle.dumps, messages)))
-            self._process.stdin.flush()
-            return bytes(pickle.load(self._process.stdout))
-        except Exception:  # unpickling may raise anything, and the caller can build by itself
-            self.stop()
+            return self.call(build_binary, platform.name, platform.get_devices().index(self.device), source, options)
+        except ChildError:  # the caller can build by itself
             return b""
-
-    def stop(self) -> None:
-        if process := self._process:
-            process.kill()
-            threading.Thread(target=_reap, args=(process,), daemon=True).start()  # the driver lets go slowly
-
-
-def _reap(process: subprocess.Popen[bytes]) -> None:
-    with suppress(OSError), process:
-        pass
 
 
 def built_by_helper(source: str, options: str) -> bytes:

@@ -14,9 +14,10 @@ import numpy as np
 import numpy.typing as npt
 import pyopencl as cl
 
-from ov_mlir_ext import _bundled_pocl, _cache
-from ov_mlir_ext._errors import BuildError, DeviceError
-from ov_mlir_ext._program import WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext.base import disk_cache
+from ov_mlir_ext.base.errors import BuildError, DeviceError
+from ov_mlir_ext.program.program import WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext.runtime import bundled_pocl
 from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
 from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label
 
@@ -38,7 +39,7 @@ class Device:
     _opening = threading.Lock()
 
     def __init__(self, queue: cl.CommandQueue) -> None:
-        if _bundled_pocl.would_crash(queue.device.platform.version):
+        if bundled_pocl.would_crash(queue.device.platform.version):
             raise DeviceError("PoCL 3.0 would crash on this CPU: import ov_mlir_ext before the first call to pyopencl")
         self.queue, self.context, self.label = queue, queue.context, label(queue.device)
         self.identity = f"{self.label} {queue.device.version} {queue.device.driver_version}"
@@ -86,7 +87,7 @@ class Device:
     def program(self, source: str, options: str, kind: str = "custom") -> cl.Program:
         """PoCL has a cache of its own, and would compile everything once more to hand out a binary."""
         key, has_binaries = (self.identity, source, options), not is_pocl(self.queue.device)
-        if has_binaries and (binary := _cache.load("binaries", key)):
+        if has_binaries and (binary := disk_cache.load("binaries", key)):
             with suppress(cl.Error):
                 return self._built(binary, options)
         try:
@@ -96,7 +97,7 @@ class Device:
             program = self._built(binary or source, options)
         except cl.Error as error:
             raise BuildError(f"a {kind} kernel failed to build on {self.label}:\n{error}") from None
-        _cache.store("binaries", key, binary or self.binary_of(program))
+        disk_cache.store("binaries", key, binary or self.binary_of(program))
         return program
 
     def _built(self, given: str | bytes, options: str) -> cl.Program:

@@ -10,10 +10,9 @@ from typing import Any
 
 import pyopencl as cl
 
-from ov_mlir_ext import _bundled_pocl
-from ov_mlir_ext._errors import ConfigError, DeviceError
-from ov_mlir_ext._program import DeviceInfo
-from ov_mlir_ext.runtime import intel_cpu
+from ov_mlir_ext.base.errors import ConfigError, DeviceError
+from ov_mlir_ext.program.program import DeviceInfo
+from ov_mlir_ext.runtime import bundled_pocl, intel_cpu
 
 _SUB_GROUP_SIZES_INTEL = 0x4108
 
@@ -89,7 +88,7 @@ def describe_device(device: cl.Device) -> DeviceInfo:
         max_group_size=device.max_work_group_size,
         compute_units=device.max_compute_units,
         is_cpu=is_cpu(device),
-        vector_width=8 if _bundled_pocl.is_affected(device.platform.version) else device.native_vector_width_float,
+        vector_width=8 if bundled_pocl.is_affected(device.platform.version) else device.native_vector_width_float,
         exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         nvidia_capability=capability,
         extensions=extensions,

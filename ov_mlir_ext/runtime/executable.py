@@ -10,9 +10,9 @@ from typing import TypeAlias
 import numpy as np
 import pyopencl as cl
 
-from ov_mlir_ext._errors import InputError
-from ov_mlir_ext._program import NARROW_INDEX_LIMIT, Launch, Program
-from ov_mlir_ext._shapes import SizeValues
+from ov_mlir_ext.base.errors import InputError
+from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Launch, Program
+from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import Bytes, Device
 from ov_mlir_ext.runtime.dispatch import Dispatch
 from ov_mlir_ext.runtime.memory_plan import assign_slots
@@ -192,8 +192,8 @@ class Executable:
         if binding.state == (state := (plan, given, device.scratch_changes)):
             binding.set_given(buffers)
         else:
-            own = {n: scratch[slot] for n, slot in slots.items()}
-            binding.set_all(device, plan, {**buffers, **self._resident, **own}, given)
+            placed = {n: scratch[slot] for n, slot in slots.items()}
+            binding.set_all(device, plan, {**buffers, **self._resident, **placed}, given)
             binding.state = state
         return {n: scratch[slots[n]] for n in self._ports if n in slots}
 

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import pyopencl as cl
 
-from ov_mlir_ext._settings import log
+from ov_mlir_ext.base.settings import log
 
 HOW_TO_INSTALL = "install this package's `cpu` extra, or `pip install intel-opencl-rt intel-cmplr-lib-rt`"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ov_mlir_ext._program import Launch
+from ov_mlir_ext.program.program import Launch
 
 
 def assign_slots(

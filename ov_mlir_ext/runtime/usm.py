@@ -9,7 +9,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from ov_mlir_ext._errors import DeviceError, InputError
+from ov_mlir_ext.base.errors import DeviceError, InputError
 from ov_mlir_ext.runtime.discovery import loader_function
 
 _ALLOCATION_BASE, _ALLOCATION_SIZE = 0x419B, 0x419C

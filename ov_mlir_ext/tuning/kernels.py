@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ov_mlir_ext import _settings as settings
-from ov_mlir_ext._program import Launch, Program
-from ov_mlir_ext._shapes import SizeValues
-from ov_mlir_ext._stored import StoredFunction
+from ov_mlir_ext.base import settings
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.pipeline import compile_with_variants
+from ov_mlir_ext.engine import tuning_records
+from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.program.program import Launch, Program
+from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Shapes
-from ov_mlir_ext.tuning import records
 from ov_mlir_ext.tuning.trial import Trial, with_profiling
 
 _MOST_BUILT_AT_ONCE = 8
@@ -90,7 +90,7 @@ def _subjects(calls: Iterable[Call]) -> list[_Subject]:
 def all_are_tuned(device: Device, calls: Iterable[Call]) -> bool:
     """Quick, since it reads only the caches."""
     kernels = {launch.kernel for call in calls for launch in call.tunable(call.function.compile_with(call.options))}
-    return all(len(records.ratios_of(device, kernel)) >= len(kernel.variants) - 1 for kernel in kernels)
+    return all(len(tuning_records.ratios_of(device, kernel)) >= len(kernel.variants) - 1 for kernel in kernels)
 
 
 def tune_kernels(
@@ -99,49 +99,51 @@ def tune_kernels(
     """Goes on from what earlier runs stored. The kernels that take the most time get the most of it."""
     device, subjects = with_profiling(device), _subjects(calls)
     device.try_to_build((subject.launch.kernel for subject in subjects), wide_index=False)
-    for own in subjects:
-        own.ratios = {} if afresh else dict(records.ratios_of(device, own.launch.kernel))
-        own.milliseconds = Trial(device, own.program, own.launch, own.values).milliseconds(own.launch)
+    for subject in subjects:
+        subject.ratios = {} if afresh else dict(tuning_records.ratios_of(device, subject.launch.kernel))
+        subject.milliseconds = Trial(device, subject.program, subject.launch, subject.values).milliseconds(
+            subject.launch
+        )
         advance()
-    subjects.sort(key=lambda own: -own.calls * own.milliseconds)
-    before = [records.winner(records.ratios_of(device, own.launch.kernel)) for own in subjects]
-    while time.monotonic() < deadline and (waiting := [own for own in subjects if own.untried]):
-        for n, own in enumerate(waiting):
-            share = own.weight / (sum(later.weight for later in waiting[n:]) or 1)
+    subjects.sort(key=lambda subject: -subject.calls * subject.milliseconds)
+    before = [tuning_records.winner(tuning_records.ratios_of(device, subject.launch.kernel)) for subject in subjects]
+    while time.monotonic() < deadline and (waiting := [subject for subject in subjects if subject.untried]):
+        for n, subject in enumerate(waiting):
+            share = subject.weight / (sum(later.weight for later in waiting[n:]) or 1)
             if (left := deadline - time.monotonic()) > 0:
-                _try_variants(device, own, time.monotonic() + left * share, advance)
+                _try_variants(device, subject, time.monotonic() + left * share, advance)
     return [_outcome(*pair) for pair in zip(subjects, before, strict=True)]
 
 
-def _try_variants(device: Device, own: _Subject, deadline: float, advance: Callable[[], None]) -> None:
+def _try_variants(device: Device, subject: _Subject, deadline: float, advance: Callable[[], None]) -> None:
     """One batch at least."""
-    trial, kernel = Trial(device, own.program, own.launch, own.values), own.launch.kernel
-    while batch := {n: own.variant(n) for n in own.untried[: min(os.cpu_count() or 1, _MOST_BUILT_AT_ONCE)]}:
+    trial, kernel = Trial(device, subject.program, subject.launch, subject.values), subject.launch.kernel
+    while batch := {n: subject.variant(n) for n in subject.untried[: min(os.cpu_count() or 1, _MOST_BUILT_AT_ONCE)]}:
         trial.prebuild(batch.values())
         for n, launch in batch.items():
-            own.ratios[n], rejection = trial.ratio(launch)
+            subject.ratios[n], rejection = trial.ratio(launch)
             if rejection:
                 settings.log.warning(
-                    "%s at %r is rejected as %s: %s", kernel.kind, own.node, kernel.variants[n], rejection
+                    "%s at %r is rejected as %s: %s", kernel.kind, subject.node, kernel.variants[n], rejection
                 )
-        records.keep_ratios(device, kernel, own.ratios)
+        tuning_records.keep_ratios(device, kernel, subject.ratios)
         advance()
         if time.monotonic() >= deadline:
             return
 
 
-def _outcome(own: _Subject, before: int) -> TunedKernel:
-    names, best = own.launch.kernel.variants, records.winner(own.ratios)
+def _outcome(subject: _Subject, before: int) -> TunedKernel:
+    names, best = subject.launch.kernel.variants, tuning_records.winner(subject.ratios)
     return TunedKernel(
-        own.launch.kernel.kind,
-        own.node,
-        own.calls,
+        subject.launch.kernel.kind,
+        subject.node,
+        subject.calls,
         default=names[0],
-        default_ms=own.milliseconds,
+        default_ms=subject.milliseconds,
         best=names[best],
-        best_ms=own.milliseconds * own.ratios.get(best, 1),
+        best_ms=subject.milliseconds * subject.ratios.get(best, 1),
         candidates=len(names),
-        tried=len(own.ratios) + 1,
-        rejected=sum(ratio == float("inf") for ratio in own.ratios.values()),
+        tried=len(subject.ratios) + 1,
+        rejected=sum(ratio == float("inf") for ratio in subject.ratios.values()),
         has_changed=best != before,
     )

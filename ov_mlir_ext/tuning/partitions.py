@@ -2,40 +2,41 @@
 
 from __future__ import annotations
 
-import json
 import math
-import os
-import pickle
-import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import openvino as ov
 
-from ov_mlir_ext import _report as report
-from ov_mlir_ext._properties import Config, is_gpu
-from ov_mlir_ext._stored import StoredFunction
+from ov_mlir_ext.base.child import Child, ChildError, ChildTimeoutError
+from ov_mlir_ext.base.settings import REPORT_FILE_VARIABLE
+from ov_mlir_ext.engine import tuning_records
+from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.engine.tuning_records import Key, Verdict
+from ov_mlir_ext.op.properties import Config, is_gpu
 from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.tuning import records
 
 _MOST_DIFFERENCE = {"f32": 1e-3, "bf16": 1e-1}  # of a whole model's outputs, by precision
 _MOST_DIFFERENCE_IN_16_BITS = 2e-2
 
 
 @dataclass(frozen=True)
-class Contest:
-    """What `versus` is told."""
+class Comparison:
+    """How to compile and feed the model that is timed with a kind of partition on MLIR, and with it native."""
 
     host: str
     config: Config
     inputs: list[np.ndarray]
-    key: records.Key = ()
+
+
+# Takes a saved model, and the partition's key. Gives the two times in ms, and the difference of the outputs.
+TimeBothWays = Callable[[Path, Comparison, Key], tuple[float, float, float]]
 
 
 @dataclass(frozen=True)
@@ -55,56 +56,56 @@ def time_partitions(
     model: ov.Model,
     functions: Sequence[StoredFunction],
     device: Device,
-    contest: Contest,
+    comparison: Comparison,
+    time_both_ways: TimeBothWays,
     deadline: float,
     advance: Callable[[], None],
     afresh: bool,
 ) -> list[TimedPartition]:
-    groups: dict[records.Key, list[StoredFunction]] = defaultdict(list)
-    host = "GPU" if is_gpu(contest.host) else contest.host
+    groups: dict[Key, list[StoredFunction]] = defaultdict(list)
+    host = "GPU" if is_gpu(comparison.host) else comparison.host
     for function in functions:
-        groups[records.partition_key(device, host, function)].append(function)
+        groups[tuning_records.partition_key(device, host, function)].append(function)
     found = []
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for key, own in sorted(groups.items(), key=lambda group: -sum(len(f.node_names) for f in group[1])):
-            verdict = None if afresh else records.verdict_on(device, host, own[0])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.xml")
+        for key, alike in sorted(groups.items(), key=lambda group: -sum(len(f.node_names) for f in group[1])):
+            first = alike[0]
+            verdict = None if afresh else tuning_records.verdict_on(device, host, first)
             if verdict is None and time.monotonic() < deadline:
-                if not (folder / "model.xml").exists():
-                    ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
-                (folder / "contest").write_bytes(
-                    pickle.dumps(Contest(contest.host, contest.config, contest.inputs, key))
-                )
-                if verdict := _decide(folder, own[0].precision, deadline, advance):
-                    records.keep_verdict(device, host, own[0], verdict)
-            verdict = verdict or records.verdict_on(device, host, own[0]) or records.Verdict(note="the time ran out")
-            place = (own[0].interface.name, "".join(own[0].node_names[-1:]), len(own))
+                if not path.exists():
+                    ov.save_model(model, path, compress_to_fp16=False)
+                if verdict := _decide(
+                    partial(time_both_ways, path, comparison, key), first.precision, deadline, advance
+                ):
+                    tuning_records.keep_verdict(device, host, first, verdict)
+            verdict = verdict or tuning_records.verdict_on(device, host, first) or Verdict(note="the time ran out")
+            place = (first.interface.name, "".join(first.node_names[-1:]), len(alike))
             found.append(TimedPartition(*place, verdict.mlir_ms, verdict.native_ms, verdict.is_native, verdict.note))
     return found
 
 
 def _decide(
-    folder: Path, precision: str | None, deadline: float, advance: Callable[[], None]
-) -> records.Verdict | None:
-    """None if the time runs out."""
-    (folder / "result").unlink(missing_ok=True)
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), report.FILE_VARIABLE: ""}
-    command = [sys.executable, "-P", "-m", "ov_mlir_ext.tuning.versus", str(folder)]
-    with (folder / "log").open("wb") as log, subprocess.Popen(command, env=variables, stdout=log, stderr=log) as child:
-        try:
-            while child.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.1)
-                advance()
-            has_ended = child.poll() is not None
-        finally:
-            child.kill()
-    if not (folder / "result").exists():
-        said = (folder / "log").read_text(errors="replace").strip().splitlines()[-1:]
-        return (
-            records.Verdict(note=f"the comparison failed: {''.join(said) or child.returncode}") if has_ended else None
-        )
-    mlir, native, difference = json.loads((folder / "result").read_text())
+    measure: Callable[[], tuple[float, float, float]],
+    precision: str | None,
+    deadline: float,
+    advance: Callable[[], None],
+) -> Verdict | None:
+    """None if the time runs out.
+
+    It takes a child process, since a slow build can't be interrupted, and a fault in one of the plugin's kernels would
+    ruin our OpenCL context.
+    """
+    child = Child({REPORT_FILE_VARIABLE: ""})
+    try:
+        mlir, native, difference = child.call(measure, seconds=deadline - time.monotonic(), tick=advance)
+    except ChildTimeoutError:
+        return None
+    except ChildError as error:
+        return Verdict(note=f"the comparison failed: {error}")
+    finally:
+        child.stop()
     if difference > _MOST_DIFFERENCE.get(precision or "", _MOST_DIFFERENCE_IN_16_BITS):
         how_much = f"by {difference:.1e}" if math.isfinite(difference) else "in what is finite"
-        return records.Verdict(mlir, native, note=f"the plugin's results differ {how_much}")
-    return records.Verdict(mlir, native)
+        return Verdict(mlir, native, note=f"the plugin's results differ {how_much}")
+    return Verdict(mlir, native)

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 import numpy as np
 import pyopencl as cl
 
-from ov_mlir_ext._difference import relative_error
-from ov_mlir_ext._dtypes import DType, numpy_type
-from ov_mlir_ext._errors import MLIRError
-from ov_mlir_ext._program import Launch, Program
-from ov_mlir_ext._shapes import SizeValues
+from ov_mlir_ext.base.difference import relative_error
+from ov_mlir_ext.base.errors import MLIRError
+from ov_mlir_ext.program.dtypes import DType, numpy_type
+from ov_mlir_ext.program.program import Launch, Program
+from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import enqueue_step, steps_of
 
@@ -74,7 +74,7 @@ class Trial:
         if error > (self._tolerance if launch.kernel.output.is_float else 0):
             return math.inf, f"its result differs by {error:.1e}"
         # In turns, since the device's clock drifts.
-        times = [self.milliseconds(own) for own in (launch, self._default, self._default, launch)]
+        times = [self.milliseconds(each) for each in (launch, self._default, self._default, launch)]
         return (times[0] + times[3]) / max(times[1] + times[2], 1e-9), None
 
     def _run(self, launch: Launch, repeats: int) -> list[float]:

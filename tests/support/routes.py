@@ -13,9 +13,9 @@ import pyopencl as cl
 import pytest
 
 import ov_mlir_ext
-from ov_mlir_ext._devices import default_device
-from ov_mlir_ext._self_check import target_for
 from ov_mlir_ext.conformance.run import tensor_of
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.runtime.dispatch import Dispatch
 from support import edge_cases
 

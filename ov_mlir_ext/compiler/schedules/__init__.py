@@ -5,30 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ov_mlir_ext._symbolic import ONE
-from ov_mlir_ext.compiler import kernels, mlir
-from ov_mlir_ext.compiler.arguments import Request
+from ov_mlir_ext.compiler import mlir
+from ov_mlir_ext.compiler.ir import kernels
 from ov_mlir_ext.compiler.mlir import ir
-from ov_mlir_ext.compiler.schedules import attention, contraction, elementwise, rows
+from ov_mlir_ext.compiler.schedules import attention, elementwise, gemm, rows
 from ov_mlir_ext.compiler.schedules.builder import Scheduled
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder
+from ov_mlir_ext.compiler.schedules.spec import KernelSpec
 from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.program.symbolic import ONE
 
 _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
     kernels.Map: ("map", elementwise.build),
     kernels.RowReduction: ("rows", rows.build),
-    kernels.Contraction: ("contraction", contraction.build),
+    kernels.Contraction: ("contraction", gemm.build),
     kernels.Attention: ("attention", attention.build),
 }
 
 
-def schedule(request: Request, target: Target, origins: Sequence[str] = ()) -> Scheduled:
-    own = request.computation
-    kind, _ = _SCHEDULES[type(own.then if isinstance(own, kernels.Choice) else own)]
-    ways = [(own.condition, own.then), (1 - own.condition, own.otherwise)] if isinstance(own, kernels.Choice) else None
+def schedule(spec: KernelSpec, target: Target, origins: Sequence[str] = ()) -> Scheduled:
+    whole = spec.computation
+    kind, _ = _SCHEDULES[type(whole.then if isinstance(whole, kernels.Choice) else whole)]
+    ways = (
+        [(whole.condition, whole.then), (1 - whole.condition, whole.otherwise)]
+        if isinstance(whole, kernels.Choice)
+        else None
+    )
     with mlir.new_context(), ir.Location.fused([ir.Location.name(name) for name in origins or [kind]]):
-        builder = KernelBuilder(kind, request, target)
-        for condition, way in ways or [(ONE, own)]:
-            for _ in builder.alternative(request.only_if * condition):
+        builder = KernelBuilder(kind, spec, target)
+        for condition, way in ways or [(ONE, whole)]:
+            for _ in builder.alternative(spec.only_if * condition):
                 _SCHEDULES[type(way)][1](builder, way)
         return builder.finish()

@@ -9,20 +9,21 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._shapes import binding
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, ceil_divide, less, maximum, minimum
-from ov_mlir_ext.compiler.kernels import Attention, substituted
-from ov_mlir_ext.compiler.runs import lane_of, run_width
-from ov_mlir_ext.compiler.scalar import PRODUCT, Scalar
-from ov_mlir_ext.compiler.schedules.builder import Registers, Val
+from ov_mlir_ext.compiler.ir.kernels import Attention, substituted
+from ov_mlir_ext.compiler.ir.runs import lane_of, run_width
+from ov_mlir_ext.compiler.ir.scalar import PRODUCT, Scalar
+from ov_mlir_ext.compiler.schedules.builder import Registers
 from ov_mlir_ext.compiler.schedules.evaluate import LOG2_E, KernelBuilder, at, held, store_at
+from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.sizing import fitting, power_of_two_above, round_up, tiles_over, time_of, typical
 from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import binding
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, maximum, minimum
 
-_NEVER = -math.inf
+_MINUS_INFINITY = -math.inf
 _CACHED_BYTES = 32 * 2**20
 _MOST_LAG = 5.0  # of the running maximum behind the true one, so weights stay below e**5
 
@@ -92,7 +93,7 @@ def _plain_scale(score: Scalar) -> float | None:
     return None
 
 
-class _RunningSoftmax:
+class _OnlineSoftmax:
     """Each row's largest score so far, and its sum of weights relative to that.
 
     With a plain scale, that scale and the change to base 2 fold into one multiply-add for each weight. Otherwise
@@ -102,7 +103,7 @@ class _RunningSoftmax:
     def __init__(self, b: KernelBuilder, unit: Unit, result: Accumulator, plain_scale: float | None) -> None:
         self.b, self.unit, self.plain_scale = b, unit, plain_scale
         self.top, self.sums = (
-            b.registers(result.values.shape[0], width=result.statistics_width).fill(x) for x in (_NEVER, 0)
+            b.registers(result.values.shape[0], width=result.statistics_width).fill(x) for x in (_MINUS_INFINITY, 0)
         )
 
     def _exp2(self, x: Val) -> Val:
@@ -111,7 +112,7 @@ class _RunningSoftmax:
         return self.b.each_lane("fast_exp2", x)
 
     def _finite(self, top: Val) -> Val:
-        return self.b.select(top.equals(_NEVER), 0, top)
+        return self.b.select(top.equals(_MINUS_INFINITY), 0, top)
 
     def _weight(self, score: Val, top: Val) -> Val:
         """For a score in the units of `top`."""
@@ -123,25 +124,28 @@ class _RunningSoftmax:
         A result that `is_busy` in a product is waited for as late as can be.
         """
         b, factor = self.b, (self.plain_scale or 0) * LOG2_E
-        highest, width = b.registers(*self.top.shape, width=scores.statistics_width).fill(_NEVER), scores.vector
+        highest, width = (
+            b.registers(*self.top.shape, width=scores.statistics_width).fill(_MINUS_INFINITY),
+            scores.vector,
+        )
         for r in scores.rows():
             for c in scores.columns(width):
                 highest[r] = scores.fold(highest[r], scores.read(r, c, width), "arith.maxnumf")
         self.unit.combine_rows(highest, "arith.maxnumf")
-        lag = b.registers(1).fill(_NEVER)
+        lag = b.registers(1).fill(_MINUS_INFINITY)
         for r in scores.rows():
             highest[r] = highest[r] * factor if factor else highest[r]
             lag[0] = b.arithmetic("arith.maxnumf", lag[0], highest[r][0] - self.top[r][0])
         # Any reference near the maximum gives the same softmax, so most steps can skip the rescaling.
-        is_behind, fades = lag[0].exceeds(_MOST_LAG), b.registers(*self.top.shape, width=self.top.width).fill(1)
+        is_behind, rescales = lag[0].exceeds(_MOST_LAG), b.registers(*self.top.shape, width=self.top.width).fill(1)
         for _ in b.when(is_behind):
             for r in scores.rows():
                 before = self.top[r]
                 self.top[r] = b.arithmetic("arith.maxnumf", before, highest[r])
-                fades[r] = self._weight(before, self._finite(self.top[r]))
-                self.sums[r] *= fades[r]
+                rescales[r] = self._weight(before, self._finite(self.top[r]))
+                self.sums[r] *= rescales[r]
                 if not is_busy:
-                    result.scale_row(r, fades[r])
+                    result.scale_row(r, rescales[r])
         for r in scores.rows():
             top = self._finite(self.top[r])
             for c in scores.columns(width):
@@ -153,7 +157,7 @@ class _RunningSoftmax:
             self.unit.wait_for(result, after=self.sums)
             for _ in b.when(is_behind):
                 for r in result.rows():
-                    result.scale_row(r, fades[r])
+                    result.scale_row(r, rescales[r])
 
     def normalise(self, result: Accumulator, sinks: Registers | None) -> None:
         b = self.b
@@ -170,9 +174,9 @@ class _RunningSoftmax:
         self.unit.combine_rows(self.sums, "arith.addf")
         for r in result.rows():
             for _ in b.when(less(first_row + result.row(r), row.extent)):
-                own = offset.substitute(binding([row], [b.pin(first_row + result.row(r), row.extent)]))
-                b.output.store(own, self.top[r][0] * (1 / LOG2_E if self.plain_scale else 1))
-                b.output.store(own + 1, self.sums[r][0])
+                place = offset.substitute(binding([row], [b.pin(first_row + result.row(r), row.extent)]))
+                b.output.store(place, self.top[r][0] * (1 / LOG2_E if self.plain_scale else 1))
+                b.output.store(place + 1, self.sums[r][0])
 
 
 def build(b: KernelBuilder, kernel: Attention) -> None:
@@ -181,11 +185,11 @@ def build(b: KernelBuilder, kernel: Attention) -> None:
     part = kernel.split.part if kernel.split else ZERO
     for group in b.work_groups(kernel.batch.extent * row_tiles * part.extent, unit.group_size):
         batch, tile = _place(b, kernel, b.pin(group // part.extent, kernel.batch.extent * row_tiles), row_tiles)
-        own_part, first_row = b.pin(group % part.extent, part.extent), tile * tiling.rows
+        key_part, first_row = b.pin(group % part.extent, part.extent), tile * tiling.rows
         unit.live_rows = kernel.row.extent - first_row
         unit.begin()
-        own = substituted(kernel, binding([kernel.batch, part], [batch, own_part]))
-        _store(b, own, unit, _attend(b, own, unit, tiling, first_row), first_row)
+        tile_kernel = substituted(kernel, binding([kernel.batch, part], [batch, key_part]))
+        _store(b, tile_kernel, unit, _attend(b, tile_kernel, unit, tiling, first_row), first_row)
 
 
 def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) -> tuple[Expr, Expr]:
@@ -220,7 +224,7 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
 
     result = unit.accumulator(layouts.query, layouts.value)
     plain_scale = _plain_scale(kernel.score) if unit.dtype is not DType.F32 else None
-    softmax = _RunningSoftmax(b, unit, result, plain_scale)
+    softmax = _OnlineSoftmax(b, unit, result, plain_scale)
 
     def weigh(step: Expr, earlier: Tile | Registers | None) -> Tile | Registers:
         """The step's weights. The `earlier` ones are multiplied meanwhile."""
@@ -287,8 +291,8 @@ def _compute_scores(b: KernelBuilder, kernel: Attention, scores: Accumulator, fi
 
     def score(row: Expr, column: Expr, product: Val) -> Val:
         run = b.pin(minimum((first_key + column) // width, runs - 1), runs)
-        own = at(kernel.score, [kernel.row, kernel.position], [row, run * width + lane_of(width)])
-        return b.evaluate(own.replace(PRODUCT, held(product)), width)
+        formula = at(kernel.score, [kernel.row, kernel.position], [row, run * width + lane_of(width)])
+        return b.evaluate(formula.replace(PRODUCT, held(product)), width)
 
     for r in scores.rows():
         scores.update(r, width, partial(score, _nearest_row(b, kernel, first_row + scores.row(r))))
@@ -300,7 +304,7 @@ def _hide_keys(b: KernelBuilder, kernel: Attention, scores: Accumulator, first_r
     on_diagonal = less(first_row, last_key) if kernel.causal else ZERO
 
     def hidden_from(end: Expr, column: Expr, score: Val) -> Val:
-        return b.select(less(first_key + column, end), score, _NEVER)
+        return b.select(less(first_key + column, end), score, _MINUS_INFINITY)
 
     for _ in b.when(maximum(less(length - 1, last_key), on_diagonal)):
         for r in scores.rows():
@@ -309,7 +313,7 @@ def _hide_keys(b: KernelBuilder, kernel: Attention, scores: Accumulator, first_r
 
 
 def _sinks(b: KernelBuilder, kernel: Attention, result: Accumulator, first_row: Expr) -> Registers | None:
-    if kernel.sink.number == _NEVER:
+    if kernel.sink.number == _MINUS_INFINITY:
         return None
     sinks = b.registers(result.values.shape[0])
     for r in result.rows():

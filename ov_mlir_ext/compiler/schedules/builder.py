@@ -6,36 +6,27 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, TypeVar
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._shapes import flatten
-from ov_mlir_ext._symbolic import (
+from ov_mlir_ext.compiler import mlir
+from ov_mlir_ext.compiler.mlir import ir
+from ov_mlir_ext.compiler.schedules.ops import Memory, OpBuilder, Operand, Val
+from ov_mlir_ext.compiler.schedules.size_names import size_argument
+from ov_mlir_ext.compiler.schedules.spec import KernelSpec
+from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import flatten
+from ov_mlir_ext.program.symbolic import (
     LARGEST_SIZE,
     ONE,
     ZERO,
-    Call,
     Expr,
-    Monomial,
-    Symbol,
-    equal,
     expr,
-    maximum,
-    variable,
 )
-from ov_mlir_ext._translator import Translator
-from ov_mlir_ext.compiler import mlir
-from ov_mlir_ext.compiler.arguments import Request
-from ov_mlir_ext.compiler.mlir import ir
-from ov_mlir_ext.compiler.size_names import own_size
-from ov_mlir_ext.compiler.targets import Target
 
 T = TypeVar("T")
 FULLY = 0
 _LOCAL = "#gpu.address_space<workgroup>"
-_INDEX_OPS = {"add": "arith.addi", "mul": "arith.muli", "min": "arith.minsi", "max": "arith.maxsi", "xor": "arith.xori"}
-_EQUAL, _NOT_EQUAL, _AT_LEAST, _FLOAT_EQUAL, _FLOAT_GREATER = 0, 1, 5, 1, 2
 
 
 @dataclass(frozen=True)
@@ -53,67 +44,11 @@ class Scheduled:
     resident: int  # the work-groups that must fit on a compute unit
 
 
-@dataclass(frozen=True, eq=False)
-class Val:
-    """A scalar or vector in a register. The operators are for floats."""
-
-    builder: Builder
-    value: mlir.Value
-    dtype: DType
-    width: int = 1
-
-    def __add__(self, other: Val | float) -> Val:
-        return self.builder.arithmetic("arith.addf", self, other)
-
-    def __sub__(self, other: Val | float) -> Val:
-        return self.builder.arithmetic("arith.subf", self, other)
-
-    def __mul__(self, other: Val | float) -> Val:
-        return self.builder.arithmetic("arith.mulf", self, other)
-
-    def __rtruediv__(self, other: float) -> Val:
-        return self.builder.arithmetic("arith.divf", other, self)
-
-    def __neg__(self) -> Val:
-        return self.builder.arithmetic("arith.negf", self)
-
-    def equals(self, number: float) -> Val:
-        return self.builder.arithmetic("arith.cmpf", self, number, dtype=DType.BOOL, predicate=_FLOAT_EQUAL)
-
-    def exceeds(self, number: float) -> Val:
-        return self.builder.arithmetic("arith.cmpf", self, number, dtype=DType.BOOL, predicate=_FLOAT_GREATER)
-
-    def split(self, width: int) -> list[Val]:
-        if width == self.width:
-            return [self]
-        return [self.builder.vector([self[start + n] for n in range(width)]) for start in range(0, self.width, width)]
-
-    def __getitem__(self, lane: int) -> Val:
-        if self.width == 1:
-            return self
-        return self.builder.op("vector.extract", [self], self.dtype, static_position=ir.DenseI64ArrayAttr.get([lane]))
-
-
-@dataclass(frozen=True)
-class Memory:
-    """A flat buffer in global or local memory."""
-
-    builder: Builder
-    value: mlir.Value
-    dtype: DType
-
-    def load(self, offset: Expr, width: int = 1) -> Val:
-        """`offset` must be a multiple of `width`."""
-        return self.builder.op("vector.load" if width > 1 else "memref.load", [self, offset], self.dtype, width)
-
-    def store(self, offset: Expr, value: Val) -> None:
-        self.builder.statement("vector.store" if value.width > 1 else "memref.store", [value, self, offset])
-
-
 @dataclass(frozen=True)
 class Registers:
     """A work-item's own array. It stays in registers only if the loops that index it are unrolled."""
 
+    builder: Builder
     memory: Memory
     shape: tuple[int, ...]
     width: int
@@ -122,49 +57,44 @@ class Registers:
         return flatten([expr(i) for i in (at if isinstance(at, tuple) else [at])], [expr(n) for n in self.shape])
 
     def __getitem__(self, at: Expr | int | tuple[Expr | int, ...]) -> Val:
-        return self.memory.builder.op("memref.load", [self.memory, self._offset(at)], self.memory.dtype, self.width)
+        return self.builder.op("memref.load", [self.memory, self._offset(at)], self.memory.dtype, self.width)
 
     def __setitem__(self, at: Expr | int | tuple[Expr | int, ...], value: Val | float) -> None:
-        builder = self.memory.builder
+        builder = self.builder
         stored = builder.widen(value, self.width, self.memory.dtype)
         builder.statement("memref.store", [stored, self.memory, self._offset(at)])
 
     def fill(self, value: Val | float) -> Registers:
-        for n in self.memory.builder.unrolled(math.prod(self.shape)):
+        for n in self.builder.unrolled(math.prod(self.shape)):
             self.flat[n] = value
         return self
 
     def assign(self, other: Registers) -> None:
-        for n in self.memory.builder.unrolled(math.prod(self.shape)):
+        for n in self.builder.unrolled(math.prod(self.shape)):
             self.flat[n] = other.flat[n]
 
     @property
     def flat(self) -> Registers:
-        return Registers(self.memory, (math.prod(self.shape),), self.width)
+        return Registers(self.builder, self.memory, (math.prod(self.shape),), self.width)
 
 
-Operand = Val | Memory | Expr
-
-
-class Builder(Translator[Val]):
+class Builder(OpBuilder):
     """Loops are generators: `for i in builder.loop(n)` runs its body once, and that becomes the loop's region."""
 
-    def __init__(self, kind: str, request: Request, target: Target) -> None:
+    def __init__(self, kind: str, spec: KernelSpec, target: Target) -> None:
         super().__init__()
-        self.kind, self.request, self.target = kind, request, target
+        self.kind, self.spec, self.target = kind, spec, target
         self.group_size, self.thread, self.groups = 0, ZERO, ZERO  # the first schedule to start sets the size
         self.resident: int | None = None
         self._condition = ONE
         self.scoped: list[dict[Any, Val]] = [self.known]
-        self._symbols: dict[Symbol, Val] = {}
-        self._ages: dict[Symbol, int] = {}
         self._local_top = self._local_peak = 0
         self._primitives: dict[str, Any] = {}
         self._variants: list[str] = []
         self._sizes: Memory | None = None
         self.module = ir.Module.create()
         self._function = self._declare(kind, ir.FunctionType.get([], []), "public")
-        dtypes = [*request.inputs, request.output]
+        dtypes = [*spec.inputs, spec.output]
         self._entry = self._function.regions[0].blocks.append(*map(self._buffer_type, dtypes))
         self._block = self._entry
         *self.inputs, self.output = (Memory(self, v, t) for v, t in zip(self._entry.arguments, dtypes, strict=True))
@@ -175,12 +105,12 @@ class Builder(Translator[Val]):
         signature = ir.FunctionType.get([argument.type for argument in self._entry.arguments], [])
         self._function.attributes["function_type"] = ir.TypeAttr.get(signature)
         mlir.run_passes(self.module, "canonicalize, cse")
-        inputs = self.request.inputs + (DType.I32,) * (self._sizes is not None)
+        inputs = self.spec.inputs + (DType.I32,) * (self._sizes is not None)
         return Scheduled(
             self.kind,
             self.module,
             inputs,
-            self.request.output,
+            self.spec.output,
             self.group_size or 1,
             self.groups,
             self._local_peak,
@@ -191,17 +121,17 @@ class Builder(Translator[Val]):
         )
 
     def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:
-        """The first, which should be the best guess, unless the request's variant stands for one of the others.
+        """The first, which should be the best guess, unless the spec's variant stands for one of the others.
 
         A variant departs from the default in one choice alone, so the choices before that one number it alike.
         """
-        own = list(dict.fromkeys(candidates))
-        self._variants = self._variants or [describe(own[0])]
-        wanted = self.request.variant - len(self._variants) + 1
-        self._variants += map(describe, own[1:])
-        return own[wanted if 0 < wanted < len(own) else 0]
+        distinct = list(dict.fromkeys(candidates))
+        self._variants = self._variants or [describe(distinct[0])]
+        wanted = self.spec.variant - len(self._variants) + 1
+        self._variants += map(describe, distinct[1:])
+        return distinct[wanted if 0 < wanted < len(distinct) else 0]
 
-    # Ops
+    # Declarations and primitives
 
     def _declare(self, name: str, signature: Any, visibility: str) -> mlir.Operation:
         attributes = {
@@ -215,63 +145,6 @@ class Builder(Translator[Val]):
 
     def _buffer_type(self, dtype: DType) -> Any:
         return ir.Type.parse(f"memref<?x{dtype.value}>")
-
-    def _type(self, dtype: DType, width: int = 1) -> Any:
-        return ir.Type.parse(dtype.value if width == 1 else f"vector<{width}x{dtype.value}>")
-
-    def statement(
-        self, name: str, operands: Sequence[Operand], results: Sequence[Any] = (), regions: int = 0, **attributes: Any
-    ) -> mlir.Operation:
-        values = [(self(operand) if isinstance(operand, Expr) else operand).value for operand in operands]
-        return ir.Operation.create(
-            name, results, values, attributes, regions=regions, ip=ir.InsertionPoint(self._block)
-        )
-
-    def op(self, name: str, operands: Sequence[Operand], dtype: DType, width: int = 1, **attributes: Any) -> Val:
-        return Val(
-            self, self.statement(name, operands, [self._type(dtype, width)], **attributes).results[0], dtype, width
-        )
-
-    def number(self, value: float, dtype: DType = DType.F32) -> Val:
-        type_ = self._type(dtype)
-        attribute = ir.FloatAttr.get(type_, value) if dtype.is_float else ir.IntegerAttr.get(type_, int(value))
-        return self.op("arith.constant", [], dtype, value=attribute)
-
-    def widen(self, value: Val | float, width: int, dtype: DType = DType.F32) -> Val:
-        value = value if isinstance(value, Val) else self.number(value, dtype)
-        return value if value.width == width else self.op("vector.broadcast", [value], value.dtype, width)
-
-    def vector(self, parts: Sequence[Val]) -> Val:
-        return parts[0] if len(parts) == 1 else self.op("vector.from_elements", parts, parts[0].dtype, len(parts))
-
-    def joined(self, runs: Sequence[Val]) -> Val:
-        return runs[0] if len(runs) == 1 else self.vector([part for run in runs for part in run.split(1)])
-
-    def arithmetic(
-        self, name: str, *operands: Val | float, dtype: DType | None = None, predicate: int | None = None
-    ) -> Val:
-        """Scalars are broadcast. Unless given, the result's type is that of the last operand."""
-        width = max(operand.width if isinstance(operand, Val) else 1 for operand in operands)
-        values = [self.widen(operand, width) for operand in operands]
-        attributes = {} if predicate is None else {"predicate": ir.IntegerAttr.get(self._type(DType.I64), predicate)}
-        return self.op(name, values, dtype or values[-1].dtype, width, **attributes)
-
-    def multiply_add(self, a: Val | float, b: Val | float, c: Val | float) -> Val:
-        """Fused where the hardware has that, and never emulated."""
-        width = max(operand.width if isinstance(operand, Val) else 1 for operand in (a, b, c))
-        flags = ir.Attribute.parse("#arith.fastmath<contract>")
-        return self.op(
-            "math.fma", [self.widen(operand, width) for operand in (a, b, c)], DType.F32, width, fastmath=flags
-        )
-
-    def select(self, condition: Val | Expr, then: Val | float, otherwise: Val | float) -> Val:
-        return self.arithmetic("arith.select", self.truth(condition), then, otherwise)
-
-    def convert_float(self, value: Val, dtype: DType) -> Val:
-        """From or to f32."""
-        if value.dtype is dtype:
-            return value
-        return self.arithmetic("arith.extf" if dtype is DType.F32 else "arith.truncf", value, dtype=dtype)
 
     def _unsized(self, registers: Registers) -> Memory:
         dtype = registers.memory.dtype
@@ -289,59 +162,6 @@ class Builder(Translator[Val]):
             signature = ir.FunctionType.get([operand.type for operand in call.operands], results)
             self._primitives[name] = self._declare(f"mlir_{name}", signature, "private")
         return Val(self, call.results[0], dtype, width) if dtype else None
-
-    # Indices
-
-    def constant(self, value: int) -> Val:
-        return self.number(value, DType.INDEX)
-
-    def symbol(self, symbol: Symbol) -> Val:
-        return self._symbols[symbol]
-
-    def apply(self, function: str, *arguments: Expr) -> Val:
-        first = arguments[0]
-        if function == "floordiv":
-            divisor = arguments[1]
-            is_signed = first.bounds[0] < 0 or divisor.bounds[0] < 0
-            # Index arithmetic may be hoisted out of the loop that an empty dimension skips, so 0 never divides.
-            safe = maximum(divisor, 1) if divisor.bounds[0] >= 0 else divisor + equal(divisor, 0)
-            return self.op("arith.floordivsi" if is_signed else "arith.divui", [first, safe], DType.INDEX)
-        if function == "select":
-            return self.op("arith.select", [self.truth(first), *arguments[1:]], DType.INDEX)
-        if function in ("zero", "nonnegative"):
-            holds = self._compare_to_zero(first, _EQUAL if function == "zero" else _AT_LEAST)
-            return self.op("arith.select", [holds, ONE, ZERO], DType.INDEX)
-        return self.op(_INDEX_OPS[function], arguments, DType.INDEX)
-
-    def lateness(self, term: tuple[Monomial, int]) -> float:
-        """Terms of inner loops come last, so that the sum of the others is computed outside them."""
-        return max((self._ages.get(s, -1) for atom in term[0] for s in atom.symbols), default=math.inf)
-
-    def _compare_to_zero(self, value: Expr, predicate: int) -> Val:
-        return self.arithmetic("arith.cmpi", self(value), self(0), dtype=DType.BOOL, predicate=predicate)
-
-    def truth(self, condition: Val | Expr) -> Val:
-        if isinstance(condition, Val):
-            return condition
-        if len(condition.terms) == 1 and condition.terms[0][1] == 1 and condition.terms[0][0]:
-            atoms = condition.terms[0][0]
-            if all(isinstance(atom, Call) and atom.function == "nonnegative" for atom in atoms):
-                tests = [
-                    self._compare_to_zero(atom.arguments[0], _AT_LEAST) for atom in atoms if isinstance(atom, Call)
-                ]
-                return reduce(lambda a, b: self.arithmetic("arith.andi", a, b), tests)
-        return self._compare_to_zero(condition, _NOT_EQUAL)
-
-    def pin(self, value: Val | Expr, extent: Expr | int) -> Expr:
-        """A variable for `value`, with the promise that it is below `extent`."""
-        if isinstance(value, Expr) and value.constant is not None:
-            return value
-        pinned = variable(f"k{len(self._symbols)}", extent)
-        if pinned is not ZERO:
-            known = self(value) if isinstance(value, Expr) else value
-            self._ages[pinned.symbol] = len(self._symbols)
-            self._symbols[pinned.symbol] = known
-        return pinned
 
     # Control
 
@@ -426,11 +246,11 @@ class Builder(Translator[Val]):
                 self.barrier()
 
     def _load_sizes(self) -> None:
-        if self.request.sizes:
+        if self.spec.sizes:
             argument = self._entry.add_argument(self._buffer_type(DType.I32), ir.Location.current)
             self._sizes = Memory(self, argument, DType.I32)
-            for n in range(self.request.sizes):
-                self._symbols[own_size(n).symbol] = self.op(
+            for n in range(self.spec.sizes):
+                self._symbols[size_argument(n).symbol] = self.op(
                     "arith.index_cast", [self._sizes.load(expr(n))], DType.INDEX
                 )
 
@@ -439,7 +259,7 @@ class Builder(Translator[Val]):
     def registers(self, *shape: int, dtype: DType = DType.F32, width: int = 1) -> Registers:
         type_ = ir.MemRefType.get([math.prod(shape)], self._type(dtype, width))
         allocation = self.statement("memref.alloca", [], [type_], operandSegmentSizes=ir.DenseI32ArrayAttr.get([0, 0]))
-        return Registers(Memory(self, allocation.results[0], dtype), shape, width)
+        return Registers(self, Memory(self, allocation.results[0], dtype), shape, width)
 
     def local(self, dtype: DType, count: int) -> Memory:
         if self.target.is_serial:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._shapes import Indices, axes, unflatten
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, ceil_divide, less, minimum, product
-from ov_mlir_ext.compiler.kernels import Map, Store
-from ov_mlir_ext.compiler.runs import advances_along, lane_of, run_width
+from ov_mlir_ext.compiler.ir.kernels import Map, Store
+from ov_mlir_ext.compiler.ir.runs import advances_along, lane_of, run_width
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, computed_as, held, store_at
 from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, typical, widest_run
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import Indices, axes, unflatten
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, minimum, product
 
 _GROUP_SIZE = 256
 _SQUARE = 64
@@ -74,23 +74,23 @@ def _in_blocks(b: KernelBuilder, kernel: Map, varying: list[Expr], read_along: E
     grid = [*(axis.extent for axis in others), *(ceil_divide(extent, _SQUARE) for extent in extents)]
     for group in b.work_groups(product(grid), group_size_up_to(b, _GROUP_SIZE)):
         *outer, top, left = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
-        board = b.local(computed_as(kernel.store.value.dtype), _SQUARE * (_SQUARE + 1))
+        shared = b.local(computed_as(kernel.store.value.dtype), _SQUARE * (_SQUARE + 1))
 
         def place(
             row: Expr, column: Expr, widths: tuple[int, int], outer: list[Expr] = outer, corner: Indices = (top, left)
         ) -> list[Expr]:
             """Past an edge, the nearest run inside."""
-            starts = [start * _SQUARE + own for start, own in zip(corner, (row, column), strict=True)]
+            starts = [start * _SQUARE + within for start, within in zip(corner, (row, column), strict=True)]
             pairs = zip(starts, extents, widths, strict=True)
             return [*outer, *(b.pin(minimum(i // w, n // w - 1), n // w) * w + lane_of(w) for i, n, w in pairs)]
 
         for column, row in _square_runs(b, down):
             run = b.evaluate(at(kernel.store.value, variables, place(row, column, (down, 1))), down)
             for n in range(down):
-                board.store((row + n) * (_SQUARE + 1) + column, run[n])
+                shared.store((row + n) * (_SQUARE + 1) + column, run[n])
         b.barrier()
         for row, column in _square_runs(b, across):
-            run = b.vector([board.load(row * (_SQUARE + 1) + column + n) for n in range(across)])
+            run = b.vector([shared.load(row * (_SQUARE + 1) + column + n) for n in range(across)])
             inside = less(top * _SQUARE + row, extents[0]) * less(left * _SQUARE + column, extents[1])
             b.write(
                 store_at(Store(held(run), kernel.store.offset), variables, place(row, column, (1, across))),

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._shapes import binding
-from ov_mlir_ext._symbolic import Expr, Symbol, expr
-from ov_mlir_ext.compiler.arguments import Request
-from ov_mlir_ext.compiler.kernels import Store
-from ov_mlir_ext.compiler.runs import is_run, lane_of
-from ov_mlir_ext.compiler.scalar import PRODUCTS, Scalar, arithmetic, constant, index_value, node, resize
-from ov_mlir_ext.compiler.schedules.builder import Builder, Val
+from ov_mlir_ext.compiler.ir.kernels import Store
+from ov_mlir_ext.compiler.ir.runs import is_run, lane_of
+from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar, arithmetic, constant, index_value, node, resize
+from ov_mlir_ext.compiler.schedules.builder import Builder
+from ov_mlir_ext.compiler.schedules.ops import Val
+from ov_mlir_ext.compiler.schedules.spec import KernelSpec
 from ov_mlir_ext.compiler.schedules.unpack import biased, fields_of, is_small_integer
 from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import binding
+from ov_mlir_ext.program.symbolic import Expr, Symbol, expr
 
 LOG2_E = math.log2(math.e)
 _NIBBLES = 8  # in a word
@@ -61,8 +62,8 @@ def _lanes(width: int) -> list[dict[Symbol, Expr]]:
 class KernelBuilder(Builder):
     """A computation that depends on `lane_of(width)` gives a vector. Each is computed once in a scope."""
 
-    def __init__(self, kind: str, request: Request, target: Target) -> None:
-        super().__init__(kind, request, target)
+    def __init__(self, kind: str, spec: KernelSpec, target: Target) -> None:
+        super().__init__(kind, spec, target)
         self.is_relaxed = False  # whether exponentials and divisions may be a few bits off
         self._computed: dict[Scalar, Val] = {}
         self.scoped.append(self._computed)
@@ -78,7 +79,7 @@ class KernelBuilder(Builder):
         if dtype.is_float:
             result = self.convert_float(self.evaluate(value, width), dtype)
         else:
-            result = self.evaluate(resize(value, dtype, self.request.output_is_unsigned), width)
+            result = self.evaluate(resize(value, dtype, self.spec.output_is_unsigned), width)
         for _ in self.when(only_if):
             if start := aligned_start(store.offset, width):
                 self.output.store(start, result)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from ov_mlir_ext._symbolic import ONE, Expr, ceil_divide, expr, less, minimum
-from ov_mlir_ext.compiler.kernels import RowReduction, Store
-from ov_mlir_ext.compiler.runs import advances_along, lane_of, run_width
-from ov_mlir_ext.compiler.scalar import Scalar, identity_of
+from ov_mlir_ext.compiler.ir.kernels import RowReduction, Store
+from ov_mlir_ext.compiler.ir.runs import advances_along, lane_of, run_width
+from ov_mlir_ext.compiler.ir.scalar import Scalar, identity_of
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, computed_as, held, store_at
-from ov_mlir_ext.compiler.schedules.exchange import combine_across
+from ov_mlir_ext.compiler.schedules.shuffle import combine_across
 from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, power_of_two_above, tiles_over, typical, widest_run
+from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, expr, less, minimum
 
 _RUNS_EACH = 4
 _MOST_RUNS_IN_REGISTERS = 8

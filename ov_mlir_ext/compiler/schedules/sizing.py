@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ov_mlir_ext._errors import CompileError
-from ov_mlir_ext._symbolic import Expr
-from ov_mlir_ext.compiler.scalar import Scalar
+from ov_mlir_ext.base.errors import CompileError
+from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.schedules.builder import Builder
 from ov_mlir_ext.compiler.targets import Tiling
+from ov_mlir_ext.program.symbolic import Expr
 
 _TYPICAL_DYNAMIC_SIZE = 1024
 _BYTES_AN_ACCESS = 16

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import ONE, ZERO, Expr, expr, less, xor
-from ov_mlir_ext.compiler.runs import advances_along, in_runs, lane_of, run_width
-from ov_mlir_ext.compiler.scalar import Scalar
-from ov_mlir_ext.compiler.schedules.builder import Builder, Memory, Val
+from ov_mlir_ext.compiler.ir.runs import advances_along, in_runs, lane_of, run_width
+from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.schedules.builder import Builder
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start, at
+from ov_mlir_ext.compiler.schedules.ops import Memory, Val
 from ov_mlir_ext.compiler.schedules.sizing import tiles_over
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, less, xor
 
 _MOST_PREFETCHED = 32  # words that a work-item holds for one operand while it computes
 
@@ -157,7 +158,7 @@ class TileCopy:
     def _source(self, step: Expr, outer: Expr, depth: Expr) -> tuple[Scalar, Expr]:
         """The run at this place of the step's tile, and whether it lies inside the operand."""
         operand = self.operand
-        place = [a + step * k + own for a, k, own in zip(self.origin, self.advance, (outer, depth), strict=True)]
+        place = [a + step * k + within for a, k, within in zip(self.origin, self.advance, (outer, depth), strict=True)]
         inside = less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
         place[0 if self.tile.layout.transposed else 1] += lane_of(self._width)
         return at(operand.value, [operand.outer, operand.depth], place), inside
@@ -269,11 +270,11 @@ class Pipeline:
     def _start(self, step: Expr, once: Sequence[TileCopy] = ()) -> None:
         stage = self.stage(step)
         for copies, due, wanted in self._due(step):
-            own = self.b.pin(due, self.limit)
+            pinned = self.b.pin(due, self.limit)
             for copy in copies:
                 # A branch would keep the compiler from spreading asynchronous copies between the multiplications.
                 for _ in self.b.when(ONE if copy.is_async else wanted):
-                    copy.start(own, stage, wanted if copy.is_async else ONE)
+                    copy.start(pinned, stage, wanted if copy.is_async else ONE)
         for copy in once:
             copy.start(ZERO, ZERO, ONE)
         self._is_async |= any(copy.is_async for copy in once)

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext.compiler.runs import lane_of
-from ov_mlir_ext.compiler.scalar import Scalar, signed_nibble
-from ov_mlir_ext.compiler.schedules.builder import Builder, Val
+from ov_mlir_ext.compiler.ir.runs import lane_of
+from ov_mlir_ext.compiler.ir.scalar import Scalar, signed_nibble
+from ov_mlir_ext.compiler.schedules.builder import Builder
+from ov_mlir_ext.compiler.schedules.ops import Val
+from ov_mlir_ext.program.dtypes import DType
 
 _MANTISSA_BITS, _EXPONENT_BIAS, _HALF_WORD = 23, 127, 16
 
@@ -33,7 +34,7 @@ def is_small_integer(value: Scalar) -> bool:
 
 
 def _nibble_in(integer: Scalar) -> Scalar | None:
-    return next((own for own in integer.find("nibble") if integer in (own, signed_nibble(own))), None)
+    return next((nibble for nibble in integer.find("nibble") if integer in (nibble, signed_nibble(nibble))), None)
 
 
 def fields_of(value: Scalar, width: int) -> Fields | None:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ov_mlir_ext._errors import ConfigError
-from ov_mlir_ext._program import DeviceInfo
+from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.compiler.targets import generic, hopper, intel, nvidia
 from ov_mlir_ext.compiler.targets.description import Target, Tiling
+from ov_mlir_ext.program.program import DeviceInfo
 
 __all__ = ["TARGETS", "Target", "Tiling", "choose_target", "offline_target"]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 
-from ov_mlir_ext._dtypes import DType
+from ov_mlir_ext.program.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ov_mlir_ext._program import DeviceInfo
 from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
+from ov_mlir_ext.program.program import DeviceInfo
 
 _SCALAR_TILINGS = Tilings(
     attention=(

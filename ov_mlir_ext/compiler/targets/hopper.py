@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection
 from functools import partial
 
-from ov_mlir_ext._program import DeviceInfo
 from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings, read_source
 from ov_mlir_ext.compiler.targets.nvidia import nvidia
+from ov_mlir_ext.program.program import DeviceInfo
 
 _wide = partial(Tiling, unit="wgmma")  # the speeds are from an H200, on the scale of nvidia's
 _ATTENTION = (
@@ -34,12 +34,14 @@ _CONTRACTION = (
 def hopper(device: DeviceInfo) -> Target:
     """The narrower instruction of `nvidia` is still there for small tiles."""
     base, is_real = nvidia(device), is_hopper(device)
-    own = base.matrix_tilings
+    inherited = base.matrix_tilings
     return dataclasses.replace(
         base,
         name="hopper",
         more_primitives=_real_primitives if is_real else _twin_primitives,
-        matrix_tilings=Tilings(_ATTENTION + own.attention, _CONTRACTION + own.contraction, own.decoding),
+        matrix_tilings=Tilings(
+            _ATTENTION + inherited.attention, _CONTRACTION + inherited.contraction, inherited.decoding
+        ),
         local_alignment=1024,
         registers_a_unit=65536 if is_real else None,
         fallback="nvidia",

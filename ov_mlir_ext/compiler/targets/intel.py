@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._program import DeviceInfo
 from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
 from ov_mlir_ext.compiler.targets.generic import portable
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import DeviceInfo
 
 _MATRIX = "cl_intel_subgroup_matrix_multiply_accumulate"
 _SUB_GROUPS = frozenset(["cl_intel_subgroups", "cl_intel_subgroups_short", "cl_intel_subgroup_local_block_io"])

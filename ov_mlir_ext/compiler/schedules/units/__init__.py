@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ov_mlir_ext._dtypes import DType
 from ov_mlir_ext.compiler.schedules.builder import Builder
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
 from ov_mlir_ext.compiler.schedules.units.scalar import ScalarUnit
@@ -13,6 +12,7 @@ from ov_mlir_ext.compiler.schedules.units.vectors import VectorUnit
 from ov_mlir_ext.compiler.schedules.units.warp_groups import WarpGroups
 from ov_mlir_ext.compiler.schedules.units.xmx import Xmx
 from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
+from ov_mlir_ext.program.dtypes import DType
 
 __all__ = ["Accumulator", "Unit", "make_unit", "tilings_for"]
 

@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import Expr
-from ov_mlir_ext.compiler.schedules.builder import Builder, Registers, Val
+from ov_mlir_ext.compiler.schedules.builder import Builder, Registers
+from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.tiles import Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.targets import Tiling
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import Expr
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Accumulator:
 
     @property
     def builder(self) -> Builder:
-        return self.values.memory.builder
+        return self.values.builder
 
     @property
     def statistics_width(self) -> int:

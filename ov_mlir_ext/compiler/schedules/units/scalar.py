@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import Expr
 from ov_mlir_ext.compiler.schedules.builder import Registers
-from ov_mlir_ext.compiler.schedules.exchange import combine_across
+from ov_mlir_ext.compiler.schedules.shuffle import combine_across
 from ov_mlir_ext.compiler.schedules.sizing import power_of_two_above, round_up, tiles_over
 from ov_mlir_ext.compiler.schedules.tiles import Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import Expr
 
 
 class ScalarUnit(Unit):

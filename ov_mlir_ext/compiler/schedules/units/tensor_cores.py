@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import ZERO, Expr, expr, less, minimum
-from ov_mlir_ext.compiler.schedules.builder import Registers, Val
-from ov_mlir_ext.compiler.schedules.exchange import combine_across
+from ov_mlir_ext.compiler.schedules.builder import Registers
+from ov_mlir_ext.compiler.schedules.ops import Val
+from ov_mlir_ext.compiler.schedules.shuffle import combine_across
 from ov_mlir_ext.compiler.schedules.sizing import round_up, tiles_over
 from ov_mlir_ext.compiler.schedules.tiles import Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import ZERO, Expr, expr, less, minimum
 
 
 class TensorCores(Unit):
@@ -170,11 +171,11 @@ class TensorCores(Unit):
         b, (rows, columns), slices = self.b, sums[0].shape, self.tiling.slices
         b.reuse_local()
         pitch, width = columns + 8, min(widest, 4)
-        boards = [b.local(DType.F32, slices * rows * pitch) for _ in sums]
-        for board, values in zip(boards, sums, strict=True):
+        buffers = [b.local(DType.F32, slices * rows * pitch) for _ in sums]
+        for shared, values in zip(buffers, sums, strict=True):
             for r in values.rows():
                 for c in values.columns(2):
-                    board.store((self._slice * rows + values.row(r)) * pitch + values.column(c), values.read(r, c, 2))
+                    shared.store((self._slice * rows + values.row(r)) * pitch + values.column(c), values.read(r, c, 2))
         b.barrier()
         in_a_row = columns // width
         assert self.live_rows is not None
@@ -184,4 +185,4 @@ class TensorCores(Unit):
                 row, column = piece // in_a_row, piece % in_a_row * width
                 row = b.pin(minimum(row, self.live_rows - 1), rows) if less(self.live_rows, rows) is not ZERO else row
                 places = [(part * rows + row) * pitch + column for part in range(slices)]
-                yield row, column, [reduce(Val.__add__, (own.load(p, width) for p in places)) for own in boards]
+                yield row, column, [reduce(Val.__add__, (staged.load(p, width) for p in places)) for staged in buffers]

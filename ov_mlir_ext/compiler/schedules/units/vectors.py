@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import ONE, Expr, ceil_divide, expr, minimum
-from ov_mlir_ext.compiler.schedules.builder import Registers, Val
+from ov_mlir_ext.compiler.schedules.builder import Registers
+from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.sizing import round_up
 from ov_mlir_ext.compiler.schedules.tiles import Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, expr, minimum
 
 _BLOCK_ROWS = 6
 
@@ -25,7 +26,7 @@ class _InMemory(Accumulator):
         return self.vector
 
     def rows(self) -> Iterator[Expr]:
-        return self.values.memory.builder.loop(self.blocks * _BLOCK_ROWS)
+        return self.values.builder.loop(self.blocks * _BLOCK_ROWS)
 
     def read(self, r: Expr, c: Expr, width: int) -> Val:
         return self.values.memory.load(r * self.values.shape[1] + c, width)

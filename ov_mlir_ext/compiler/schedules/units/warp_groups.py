@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import ZERO, Expr, expr
-from ov_mlir_ext.compiler.schedules.builder import Registers, Val
+from ov_mlir_ext.compiler.schedules.builder import Registers
+from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.tiles import Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator
 from ov_mlir_ext.compiler.schedules.units.tensor_cores import TensorCores
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import ZERO, Expr, expr
 
 _SWIZZLE_MODES = {64: 1, 32: 2, 16: 3}  # by the elements in a block
 
@@ -96,9 +97,9 @@ class WarpGroups(TensorCores):
         self._batch([into], left, [right], adds=True)
 
     def settle(self, *registers: Registers | Tile) -> None:
-        for own in registers:
-            if isinstance(own, Registers):
-                self._pin(own)
+        for array in registers:
+            if isinstance(array, Registers):
+                self._pin(array)
 
     def wait_for(self, sums: Accumulator, later: int = 0, after: Registers | None = None) -> None:
         if after:
@@ -107,7 +108,7 @@ class WarpGroups(TensorCores):
         self._pin(sums.values)
 
     def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
-        self.settle(*(own.values for own in sums))
+        self.settle(*(accumulator.values for accumulator in sums))
         for step in self.b.loop(pipeline.steps, unroll=1):
             pipeline.arrive(step)
             pipeline.start_ahead(step)
@@ -115,5 +116,5 @@ class WarpGroups(TensorCores):
             self._batch(sums, left.at_stage(stage), [right.at_stage(stage) for right in rights], adds=True)
             self.b.primitive("await_products", [expr(pipeline.lag)])
             pipeline.finish_ahead(step)
-        for own in sums:
-            self.wait_for(own)
+        for accumulator in sums:
+            self.wait_for(accumulator)

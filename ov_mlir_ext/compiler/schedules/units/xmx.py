@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ov_mlir_ext._dtypes import DType
-from ov_mlir_ext._symbolic import ZERO, Expr
 from ov_mlir_ext.compiler.schedules.builder import Registers
 from ov_mlir_ext.compiler.schedules.sizing import round_up
 from ov_mlir_ext.compiler.schedules.tiles import Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import ZERO, Expr
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Xmx(Unit):
             values, (left.outer, right.outer), lambda r: self._row(left.outer, r), first.__add__, run=8, vector=width
         )
 
-    def _own_rows(self, left: Tile, first: Expr, steps: int) -> Registers:
+    def _left_rows(self, left: Tile, first: Expr, steps: int) -> Registers:
         """16 deep at a time, as 8 words."""
         b, rows = self.b, left.layout.outer
         held = b.registers(rows // self.workers[0] // self._lanes, steps, dtype=DType.I32, width=8)
@@ -71,12 +71,12 @@ class Xmx(Unit):
         return held
 
     def hold(self, left: Tile) -> Registers:
-        return self._own_rows(left, ZERO, left.layout.depth // 16)
+        return self._left_rows(left, ZERO, left.layout.depth // 16)
 
     def multiply(self, into: Accumulator, left: Tile | Registers, right: Tile) -> None:
         b = self.b
         for k in b.unrolled(right.layout.depth // 16):
-            held, slot = (self._own_rows(left, k, 1), ZERO) if isinstance(left, Tile) else (left, k)
+            held, slot = (self._left_rows(left, k, 1), ZERO) if isinstance(left, Tile) else (left, k)
             for c in into.columns(8):
                 place = (right.memory, right.offset(into.column(c), k * 16))
                 block = b.primitive("read_block", place, DType.I16 if self._lanes == 16 else DType.I32, 8)

@@ -1,0 +1,47 @@
+"""Times a model with one kind of partition on MLIR, and with it native. Tuning runs this in a child process.
+
+The whole model is timed, since a native partition may fuse with its neighbours.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from pathlib import Path
+
+import openvino as ov
+
+from ov_mlir_ext.base.difference import relative_error
+from ov_mlir_ext.engine import tuning_records
+from ov_mlir_ext.tuning.partitions import Comparison
+from ov_mlir_ext.tuning.sample_inputs import as_float64, tensor_like
+
+_SECONDS = 1
+_LEAST_ROUNDS = 3
+
+
+def _milliseconds(request: ov.InferRequest) -> float:
+    request.reset_state()
+    start = time.perf_counter()
+    request.infer(share_outputs=True)
+    return (time.perf_counter() - start) * 1e3
+
+
+def time_both_ways(
+    core_class: type[ov.Core], path: Path, comparison: Comparison, partition: tuning_records.Key
+) -> tuple[float, float, float]:
+    """The median times on MLIR and native, and the relative difference between their outputs."""
+    core, requests = core_class(), []
+    model = core.read_model(path)
+    inputs = dict(enumerate(map(tensor_like, model.inputs, comparison.inputs)))
+    for is_native in (False, True):
+        tuning_records.assume(partition, is_native)
+        requests.append(core.compile_model(model, comparison.host, comparison.config).create_infer_request())
+        requests[-1].set_input_tensors(inputs)
+        _milliseconds(requests[-1])
+    rounds: list[list[float]] = []
+    while len(rounds) < _LEAST_ROUNDS or sum(map(sum, rounds)) < _SECONDS * 1e3:
+        rounds.append([*map(_milliseconds, requests)])
+    on_mlir, native = map(statistics.median, zip(*rounds, strict=True))
+    ours, theirs = ([*map(as_float64, request.output_tensors)] for request in requests)
+    return on_mlir, native, max(map(relative_error, theirs, ours), default=0)

@@ -1,0 +1,213 @@
+"""An ov.Core whose compile_model can use MLIR."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from typing import Any
+
+import openvino as ov
+from openvino._offline_transformations import apply_moc_transformations
+
+from ov_mlir_ext.api import report
+from ov_mlir_ext.api.comparison import time_both_ways
+from ov_mlir_ext.api.execution import Execution, RunningPartition, record, running, summary
+from ov_mlir_ext.api.fallback import with_native_fallback
+from ov_mlir_ext.base import settings
+from ov_mlir_ext.base.errors import ConfigError, UnusableDeviceError
+from ov_mlir_ext.engine import tuning_records
+from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, plugins_device
+from ov_mlir_ext.op import ir_file, properties
+from ov_mlir_ext.op.builds import check_builds
+from ov_mlir_ext.op.devices import default_device, device_named
+from ov_mlir_ext.op.lifetime import editing_graphs, sweep
+from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
+from ov_mlir_ext.op.properties import Config, is_gpu
+from ov_mlir_ext.rewrite.matching import as_model, read_patterns
+from ov_mlir_ext.rewrite.transform import rewrite
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.tuning.model import DEFAULT_SECONDS, Tuner
+
+
+class Core(ov.Core):  # type: ignore[misc]
+    """An ov.Core that knows MLIROp, and reads our config keys."""
+
+    _is_adopted = False  # whether it began as a stock Core, whose earlier `set_property` calls we didn't see
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.add_extension(MLIROp)
+
+    @cached_property
+    def _remembered(self) -> properties.Remembered:
+        return properties.Remembered()
+
+    def set_property(self, *args: Any, **kwargs: Any) -> None:
+        """As ov.Core's, and it also takes our keys."""
+        arguments = [*args, *(kwargs[name] for name in ("device_name", "properties", "property") if name in kwargs)]
+        if not arguments or len(arguments) != len(args) + len(kwargs) or not isinstance(arguments[-1], Mapping | tuple):
+            super().set_property(*args, **kwargs)
+            return
+        *device, given = arguments
+        given = properties.plain(dict([given]) if isinstance(given, tuple) else given)
+        if stock := properties.for_stock(given):
+            super().set_property(*device, stock)
+        self._remembered.add(device[0] if device else "", given)
+
+    def read_model(self, model: Any, *args: Any, **kwargs: Any) -> ov.Model:
+        result = super().read_model(model, *args, **kwargs)
+        ir_file.check_ports(model, result)
+        return result
+
+    def compile_model(
+        self,
+        model: Any,
+        device_name: Any = None,
+        config: Mapping[Any, Any] | None = None,
+        *,
+        weights: bytes | None = None,
+    ) -> ov.CompiledModel:
+        if isinstance(device_name, Mapping) and config is None:
+            device_name, config = None, device_name
+        device, given = self._past_auto(model, device_name, properties.plain(config))
+        try:
+            compiled, execution = self._compile(model, device, given, weights)
+        except Exception as error:  # torch.compile would hide it
+            report.note(model, properties.name_of(device), f"compiling failed: {error}")
+            raise
+        record(compiled, execution)
+        report.note(model, properties.name_of(device), summary(execution))
+        return compiled
+
+    def _past_auto(self, model: Any, device: Any, given: Config) -> tuple[Any, Config]:
+        """The GPU that AUTO would pick, where MLIR is wanted, since AUTO can't be told of custom layers."""
+        name = properties.name_of(device)
+        first = (*properties.candidates(name), "GPU")[0]
+        if name.partition(":")[0] != "AUTO" or not is_gpu(first):
+            return device, given
+        ours = {k: v for k, v in self._remembered.effective(first, {}).items() if k in properties.OUR_KEYS}
+        config = self._remembered.effective(name, {}) | ours | properties.flattened(given, first)
+        if "GPU_ENABLE_MLIR" in config:
+            is_wanted = settings.parse_switch(config["GPU_ENABLE_MLIR"], "GPU_ENABLE_MLIR")
+        else:
+            is_wanted = report.is_on and settings.switch("OV_GPU_ENABLE_MLIR")
+        if not (is_wanted or ir_file.holds_our_op(model)) or not any(map(is_gpu, self.available_devices)):
+            return device, given
+        supported = partial(self.get_property, property="SUPPORTED_PROPERTIES")
+        only_auto = supported("AUTO").keys() - supported(first) - {"CACHE_DIR"}
+        return first, {key: value for key, value in config.items() if key not in only_auto}
+
+    def _compile(
+        self, model: Any, device: Any, given: Config, weights: bytes | None
+    ) -> tuple[ov.CompiledModel, Execution]:
+        on_gpu, name = is_gpu(device), properties.name_of(device)
+        config, stock = self._remembered.effective(name, given), properties.for_stock(given)
+        if "GPU_ENABLE_MLIR" in config:
+            is_on = settings.parse_switch(config["GPU_ENABLE_MLIR"], "GPU_ENABLE_MLIR")
+        else:
+            is_on = on_gpu and settings.switch("OV_GPU_ENABLE_MLIR")
+        if not is_on and not ir_file.holds_our_op(model):
+            reason = "the switch is off" if on_gpu or "GPU_ENABLE_MLIR" in config else "the switch affects only GPUs"
+            return super().compile_model(model, device, stock, weights=weights), Execution(reason=reason)
+        if self._is_adopted:
+            config = properties.set_before_adoption(self, name) | config
+
+        patterns = read_patterns(config.get("MLIR_PATTERNS")) if is_on else []
+        our_device = cache(lambda: self._device(device, config)[0])  # not looked for unless something matches
+
+        def attempt(rewritten: ov.Model) -> tuple[ov.CompiledModel, list[RunningPartition]]:
+            ops = mlir_ops(rewritten)
+            if ops and on_gpu:
+                compiled, built = compile_for_gpu(self, rewritten, device, properties.flattened(stock, name), config)
+                return compiled, [running(*each, "plugin") for each in built]
+            if ops:
+                _check_host(name)
+            for op in ops if config.get("MLIR_DEVICE") else ():
+                op._device = op._device or our_device()
+            partitions = [running(*each, "evaluate") for each in check_builds(ops)]
+            # A model from the cache would have lost its device.
+            uncached = {"CACHE_DIR": ""} if config.get("CACHE_DIR") and any(op._device for op in ops) else {}
+            return super(Core, self).compile_model(rewritten, device, stock | uncached), partitions
+
+        def is_faster_native(op: MLIROp) -> bool:
+            verdict = tuning_records.verdict_on(our_device(), "GPU" if on_gpu else name, op._stored)
+            return verdict is not None and verdict.is_native
+
+        with editing_graphs():
+            source, precision = self._load(model, weights), properties.precision(config, on_gpu)
+            if is_on and (seconds := settings.tuning_seconds(config, DEFAULT_SECONDS)) is not None:
+                with suppress(UnusableDeviceError):  # the attempt below meets it again, and falls back
+                    self._tune(source, device, config, seconds)
+            rewriter = partial(rewrite, source, patterns, precision, None, properties.activation_scale(source, config))
+            compiled, execution = with_native_fallback(rewriter, attempt, is_faster_native)
+            del source, rewriter
+        weakref.finalize(compiled, sweep).atexit = False
+        return compiled, execution
+
+    def _device(self, device: Any, config: Config) -> tuple[Device, bool]:
+        """Where our kernels run, and whether their host computes in f16."""
+        if is_gpu(device):
+            return plugins_device(self, device, config)
+        wanted = config.get("MLIR_DEVICE")
+        return device_named(properties.text(wanted)) if wanted else default_device(), False
+
+    def _tuner(self, model: ov.Model, device: Any, config: Config, inputs: list[ov.Tensor] | None = None) -> Tuner:
+        opencl_device, runs_in_f16 = self._device(device, config)
+        with editing_graphs():
+            return Tuner(
+                model,
+                properties.chosen_name(device, config),
+                opencl_device,
+                config,
+                runs_in_f16,
+                partial(time_both_ways, Core),
+                inputs,
+            )
+
+    def _tune(self, model: ov.Model, device: Any, config: Config, seconds: float) -> None:
+        if any(port.get_partial_shape().is_dynamic for port in model.inputs):
+            settings.log.warning("MLIR_TUNE needs static shapes; `ov-mlir tune --inputs` tunes a dynamic model")
+        elif not (tuner := self._tuner(model, device, config)).is_finished:
+            settings.log.info("tuning for up to %g s", seconds)
+            tuner.run(seconds)
+
+    def _load(self, model: Any, weights: bytes | None) -> ov.Model:
+        if weights is not None:
+            return self.read_model(model.encode() if isinstance(model, str) else model, weights)
+        if not isinstance(model, str | bytes | os.PathLike):
+            return as_model(model)
+        return load_model(self, os.fsdecode(model))
+
+
+def adopt(core: ov.Core) -> None:
+    """Makes a stock Core behave as ours. A user's subclass keeps its methods, and their `super()` calls reach ours."""
+    if not isinstance(core, Core):
+        users: type = type(core)
+        core.__class__ = _extended(users)
+        core._is_adopted = True
+
+
+@cache
+def _extended(users: type) -> type:
+    if issubclass(Core, users):
+        return Core
+    return type(users)(users.__name__, (users, Core), {"__module__": users.__module__})
+
+
+def _check_host(name: str) -> None:
+    if (listed := properties.candidates(name)) and all(map(is_gpu, listed)):
+        raise ConfigError(
+            f"{name} can't run MLIR: it can't be told of custom layers, and lists no CPU to call the op from. "
+            f"Compile for {listed[0]} itself"
+        )
+
+
+def load_model(core: ov.Core, path: str) -> ov.Model:
+    model = core.read_model(path)
+    if not path.lower().endswith(".xml"):
+        # As convert_model and ovc do. This is what fuses an ONNX file's attention into one node.
+        apply_moc_transformations(model, cf=False, smart_reshape=True)
+    return model

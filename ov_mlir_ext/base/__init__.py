@@ -1,0 +1,1 @@
+"""Errors, settings, the disk cache and child processes."""

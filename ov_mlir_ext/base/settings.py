@@ -1,0 +1,76 @@
+"""Environment variables, and the parsing that they share with config keys. Variables are read at each use."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ov_mlir_ext.base.errors import ConfigError
+
+log = logging.getLogger("ov_mlir_ext")
+
+REPORT_FILE_VARIABLE = "_OV_MLIR_REPORT_FILE"  # all processes under `ov-mlir run` append to this file
+_ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+_NUMBER = r"[0-9]{1,9}(\.[0-9]+)?"
+PRECISIONS = (None, "f16", "bf16", "f32")
+
+
+def parse_switch(value: object, name: str) -> bool:
+    text = str(value).strip().lower()
+    if text not in _ON + _OFF:
+        raise ConfigError(f"{name} is {value!r}, but must be one of {', '.join(_ON)} or {', '.join(_OFF)}")
+    return text in _ON
+
+
+def variable(name: str) -> str | None:
+    """An empty variable counts as unset."""
+    return os.environ.get(name, "").strip() or None
+
+
+def switch(name: str) -> bool:
+    return parse_switch(variable(name) or "0", name)
+
+
+def patterns_variable() -> str | None:
+    """Empty means every op in our spelling, and the default in upstream's."""
+    return os.environ.get("OV_MLIR_PATTERNS", variable("OV_GPU_MLIR_PATTERNS"))
+
+
+def dump_folder() -> Path | None:
+    folder = variable("OV_MLIR_DUMP_DIR")
+    return Path(folder).expanduser() if folder else None
+
+
+def cache_size() -> int:
+    """In bytes."""
+    text = variable("OV_MLIR_CACHE_SIZE") or "1024"
+    if not re.fullmatch(_NUMBER, text):
+        raise ConfigError(f"OV_MLIR_CACHE_SIZE is {text!r}, but must be a number of MiB")
+    return int(float(text) * 2**20)
+
+
+def tuning_seconds(config: Mapping[str, object], default: float) -> float | None:
+    """None unless tuning is on."""
+    if not parse_switch(config.get("MLIR_TUNE", variable("OV_MLIR_TUNE") or "0"), "MLIR_TUNE"):
+        return None
+    text = str(config.get("MLIR_TUNE_SECONDS", variable("OV_MLIR_TUNE_SECONDS") or default))
+    if not re.fullmatch(_NUMBER, text):
+        raise ConfigError(f"MLIR_TUNE_SECONDS is {text!r}, but must be a number of seconds")
+    return float(text)
+
+
+def check_precision(precision: str | None) -> None:
+    if precision not in PRECISIONS:
+        raise ConfigError(f'precision is {precision!r}, but must be "f16", "bf16", "f32" or None')
+
+
+def apply_debug_switch() -> None:
+    if switch("OV_MLIR_DEBUG"):
+        log.setLevel(logging.DEBUG)
+        if not log.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
+            log.addHandler(handler)

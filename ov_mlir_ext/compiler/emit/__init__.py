@@ -1,0 +1,1 @@
+"""Prints scheduled MLIR as OpenCL C."""

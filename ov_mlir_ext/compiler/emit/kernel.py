@@ -1,0 +1,268 @@
+"""Prints a scheduled kernel's MLIR as OpenCL C, one rule an op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ov_mlir_ext.base.errors import CompileError
+from ov_mlir_ext.compiler import mlir
+from ov_mlir_ext.compiler.emit.arithmetic import ARITHMETIC, CType, CValue, literal
+from ov_mlir_ext.compiler.mlir import Operation, ir
+from ov_mlir_ext.compiler.schedules.builder import Scheduled
+from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import Kernel
+
+# A rule returns the C expression for the op's result, or writes statements itself and returns None.
+Rule = Callable[..., str | None]
+_RULES: dict[str, Rule] = {}
+_MOST_REGISTERS = 255  # that a work-item can have on NVIDIA
+
+
+def _prints(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _c_type(type_: Any) -> CType:
+    """For a memref, that of its elements."""
+    if isinstance(type_, ir.MemRefType):
+        type_ = type_.element_type
+    if isinstance(type_, ir.VectorType):
+        return CType(DType(str(type_.element_type)), type_.shape[0])
+    return CType(DType(str(type_)))
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.values: dict[mlir.Value, CValue] = {}
+        self.depth = 1
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text + "\n")
+
+    def name(self, value: mlir.Value, code: str = "", prefix: str = "v") -> CValue:
+        self.values[value] = CValue(code or f"{prefix}{len(self.values)}", _c_type(value.type))
+        return self.values[value]
+
+    def block(self, block: Any) -> None:
+        for operation in mlir.operations(block):
+            code = self._code(operation, [self.values[value] for value in operation.operands])
+            if code is not None:
+                result = self.name(operation.results[0])
+                self.line(f"{result.type} {result} = {code};")
+
+    def nested(self, opening: str, block: Any) -> None:
+        self.line(opening + " {")
+        self.depth += 1
+        self.block(block)
+        self.depth -= 1
+        self.line("}")
+
+    def _code(self, operation: Operation, operands: list[CValue]) -> str | None:
+        name = operation.name
+        if name in _RULES:
+            return _RULES[name](self, operation, *operands)
+        if name not in ARITHMETIC:
+            raise CompileError(f"there is no OpenCL for {name}:\n  {operation}")
+        predicate = [int(operation.attributes["predicate"].value)] if name.startswith("arith.cmp") else []
+        return ARITHMETIC[name](_c_type(operation.results[0].type), *operands, *predicate)
+
+
+@_prints("arith.constant")
+def _constant(p: _Printer, operation: Operation) -> None:
+    value, type_ = operation.attributes["value"], _c_type(operation.results[0].type)
+    if type_.width == 1:
+        numbers = [value.value]
+    elif value.is_splat:
+        numbers = [value.get_splat_value().value]
+    else:  # the bindings can't index bf16 elements, but they can index what they widen to
+        numbers = [value[n] for n in range(type_.width)]
+    is_half = type_.dtype in (DType.F16, DType.BF16)
+    literal_type = CType(DType.F32, type_.width) if is_half else type_
+    parts = [literal(n if literal_type.dtype.is_float else int(n), literal_type.dtype) for n in numbers]
+    code = parts[0] if literal_type.width == 1 else _vector(literal_type, parts)
+    p.name(operation.results[0], f"mlir_to_{type_.dtype.value}_{type_.width}({code})" if is_half else code)
+
+
+def _vector(type_: CType, parts: list[str]) -> str:
+    sign = "-" if type_.dtype is DType.BOOL else ""
+    return f"(({type_})({', '.join(sign + part for part in parts)}))"
+
+
+@_prints("vector.broadcast", "vector.from_elements")
+def _from_elements(p: _Printer, operation: Operation, *parts: CValue) -> str:
+    return _vector(_c_type(operation.results[0].type), [part.code for part in parts])
+
+
+@_prints("vector.extract")
+def _extract(p: _Printer, operation: Operation, vector: CValue) -> None:
+    element = f"{vector}.s{operation.attributes['static_position'][0]:x}"
+    p.name(operation.results[0], f"(-{element})" if vector.type.dtype is DType.BOOL else element)
+
+
+@_prints("vector.bitcast", "arith.bitcast")
+def _bitcast(p: _Printer, operation: Operation, vector: CValue) -> str:
+    return f"as_{_c_type(operation.results[0].type)}({vector})"
+
+
+@_prints("math.fma")
+def _multiply_add(p: _Printer, operation: Operation, a: CValue, b: CValue, c: CValue) -> str:
+    return f"{'MLIR_MAD' if 'contract' in str(operation.attributes['fastmath']) else 'fma'}({a}, {b}, {c})"
+
+
+@_prints("arith.floordivsi")
+def _floor_divide(p: _Printer, operation: Operation, a: CValue, b: CValue) -> str:
+    return f"mlir_floor_divide({a}, {b})"
+
+
+@_prints("gpu.thread_id", "gpu.block_id", "gpu.grid_dim")
+def _work_item(p: _Printer, operation: Operation) -> str:
+    functions = {"gpu.thread_id": "get_local_id", "gpu.block_id": "get_group_id", "gpu.grid_dim": "get_num_groups"}
+    return f"{functions[operation.name]}(0)"
+
+
+@_prints("gpu.barrier")
+def _barrier(p: _Printer, operation: Operation) -> None:
+    p.line("barrier(CLK_LOCAL_MEM_FENCE);")
+
+
+@_prints("gpu.dynamic_shared_memory")
+def _local_memory(p: _Printer, operation: Operation) -> None:
+    p.name(operation.results[0], "local_memory")
+
+
+@_prints("memref.view")
+def _view(p: _Printer, operation: Operation, memory: CValue, offset: CValue, *_: CValue) -> None:
+    view = p.name(operation.results[0], prefix="tile")
+    p.line(f"__local {view.type}* {view} = (__local {view.type}*)((__local char*){memory} + {offset});")
+
+
+@_prints("memref.cast")
+def _same_memory(p: _Printer, operation: Operation, memory: CValue) -> None:
+    p.name(operation.results[0], memory.code)
+
+
+@_prints("memref.alloca")
+def _registers(p: _Printer, operation: Operation) -> None:
+    array = p.name(operation.results[0], prefix="registers")
+    p.line(f"{array.type} {array}[{operation.results[0].type.shape[0]}] __attribute__((aligned(64)));")
+
+
+def _address_space(memory: CValue) -> str:
+    return {"out": "__global", "til": "__local", "reg": "__private"}[memory.code[:3]]
+
+
+def _is_input(memory: CValue) -> bool:
+    return memory.code.startswith("in")
+
+
+@_prints("memref.load")
+def _load(p: _Printer, operation: Operation, memory: CValue, offset: CValue) -> str:
+    is_float_input = _is_input(memory) and memory.type.dtype is DType.F32
+    return f"MLIR_READ_FLOAT({memory}, {offset})" if is_float_input else f"{memory}[{offset}]"
+
+
+@_prints("memref.store")
+def _store(p: _Printer, operation: Operation, value: CValue, memory: CValue, offset: CValue) -> None:
+    p.line(f"{memory}[{offset}] = {value};")
+
+
+def _access_type(type_: CType) -> str:
+    """Sixteen bytes move in one instruction only as four words."""
+    return "uint4" if type_.width * type_.dtype.bits == 128 and type_.dtype.bits < 32 else str(type_)
+
+
+@_prints("vector.load")
+def _load_vector(p: _Printer, operation: Operation, memory: CValue, offset: CValue) -> str:
+    type_ = _c_type(operation.results[0].type)
+    if not _is_input(memory):
+        return f"as_{type_}(*({_address_space(memory)} {_access_type(type_)}*)({memory} + {offset}))"
+    if type_.dtype is DType.F32:
+        return f"MLIR_READ_FLOATS({type_.width}, {memory}, {offset})"
+    return f"MLIR_READ({type_}, {_access_type(type_)}, {type_.width}, {memory}, {offset})"
+
+
+@_prints("vector.store")
+def _store_vector(p: _Printer, operation: Operation, value: CValue, memory: CValue, offset: CValue) -> None:
+    space, access = _address_space(memory), _access_type(value.type)
+    if memory.code == "out":
+        p.line(f"MLIR_WRITE({access}, {value.type.width}, {offset}, {value});")
+    else:
+        p.line(f"*({space} {access}*)({memory} + {offset}) = as_{access}({value});")
+
+
+@_prints("func.call")
+def _primitive(p: _Printer, operation: Operation, *operands: CValue) -> str | None:
+    code = f"{operation.attributes['callee'].value}({', '.join(map(str, operands))})"
+    if not operation.results:
+        p.line(code + ";")
+    return code if operation.results else None
+
+
+@_prints("scf.for")
+def _loop(p: _Printer, operation: Operation, start: CValue, stop: CValue, step: CValue) -> None:
+    block = mlir.body(operation)
+    index = p.name(block.arguments[0], prefix="i")
+    if "unroll" in operation.attributes:
+        times = int(operation.attributes["unroll"].value)
+        p.line(f"#pragma unroll {times}" if times else "MLIR_UNROLL")
+    p.nested(f"for (mlir_index {index} = {start}; {index} < {stop}; {index} += {step})", block)
+
+
+@_prints("scf.if")
+def _branch(p: _Printer, operation: Operation, condition: CValue) -> None:
+    for result in map(p.name, operation.results):
+        p.line(f"{result.type} {result};")
+    p.nested(f"if ({condition})", mlir.body(operation))
+    if len(operation.regions[1].blocks):
+        p.nested("else", mlir.body(operation, 1))
+
+
+@_prints("scf.yield", "func.return")
+def _leave(p: _Printer, operation: Operation, *values: CValue) -> None:
+    for result, value in zip(operation.parent.results, values, strict=True):
+        p.line(f"{p.values[result]} = {value};")
+
+
+def _register_limit(scheduled: Scheduled, target: Target) -> int | None:
+    if not target.registers_a_unit or scheduled.resident == 1:
+        return None
+    limit = target.registers_a_unit // (scheduled.resident * scheduled.group_size) // 8 * 8
+    return limit if limit < _MOST_REGISTERS else None
+
+
+def emit(scheduled: Scheduled, target: Target) -> Kernel:
+    printer = _Printer()
+    block = mlir.body(next(mlir.operations(scheduled.module.body)))
+    names = [f"in{n}" for n in range(len(scheduled.inputs))]
+    names.insert(len(names) - scheduled.reads_sizes, "out")
+    for argument, name in zip(block.arguments, names, strict=True):
+        printer.name(argument, name)
+    if scheduled.local_bytes:
+        aligned = f"__attribute__((aligned({target.local_alignment})))"
+        printer.line(f"__local uint4 local_memory[{scheduled.local_bytes // 16}] {aligned};")
+    if scheduled.primitives:
+        printer.line(f"MLIR_BEGIN_KERNEL({scheduled.group_size})")
+    printer.block(block)
+    multiplies = any(name.startswith(("mma", "product")) for name in scheduled.primitives)
+    limit = _register_limit(scheduled, target)
+    option = f" -cl-nv-maxrregcount={limit}" if limit else ""
+    return Kernel(
+        scheduled.kind,
+        scheduled.inputs,
+        scheduled.output,
+        scheduled.group_size,
+        prelude=target.prelude(scheduled.primitives),
+        body="".join(printer.lines),
+        options=f"{target.build_options} {target.matrix_options * multiplies}".strip() + option,
+        sub_group_size=target.fixed_sub_group if scheduled.primitives else None,
+        variants=scheduled.variants,
+        is_narrow=multiplies,
+        register_limit=limit,
+    )

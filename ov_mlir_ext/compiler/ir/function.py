@@ -1,0 +1,47 @@
+"""A whole function in the middle IR. Passes edit it in place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.kernels import Job, Map, RowReduction
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import Interface
+
+
+@dataclass
+class Function:
+    """At first it is a graph: the outputs, and whatever their bodies load. `constants` are the same in every call.
+
+    The pass `fuse` adds the `jobs`, in launch order, and from then on only those count. `storage` then gets the type
+    in which each of their tensors lies in memory.
+    """
+
+    interface: Interface
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    constants: set[Tensor] = field(default_factory=set)
+    jobs: list[Job] = field(default_factory=list)
+    storage: dict[Tensor, DType] = field(default_factory=dict)
+
+    def fixed_tensors(self) -> set[Tensor]:
+        """The constants, and what jobs make of them alone. Those jobs run once, when the model is loaded."""
+        fixed = set(self.constants)
+        for job in self.jobs:
+            if fixed.issuperset(job.sources) and not job.depends_on_sizes and job.result not in self.outputs:
+                fixed.add(job.result)
+        return fixed
+
+    def ports(self) -> set[Tensor]:
+        """The tensors whose storage isn't ours to choose."""
+        return {*self.inputs, *self.outputs, *self.constants}
+
+    def shared_weights(self, shared_inputs: frozenset[int]) -> set[Tensor]:
+        """Weights with readers other than GEMMs, such as a tied embedding. Repacking those would double them."""
+        fixed = self.fixed_tensors()
+        others = (
+            job for job in self.jobs if isinstance(job.computation, Map | RowReduction) and job.result not in fixed
+        )
+        read_by_others = {source for job in others for source in job.sources if source in fixed}
+        return read_by_others | {self.inputs[n] for n in shared_inputs}

@@ -1,0 +1,102 @@
+"""A function as a list of tensors, each defined by how one of its elements is computed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ov_mlir_ext.compiler.ir.scalar import Scalar, constant, node
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import Indices, Shape, axes, binding
+from ov_mlir_ext.program.symbolic import ZERO, Expr, product
+
+
+@dataclass(eq=False)
+class Tensor:
+    """`body` computes the element at `axes`. A tensor with none is an input, or a constant that holds `data`."""
+
+    shape: Shape
+    dtype: DType
+    body: Scalar | None = field(default=None, repr=False)
+    origin: str = ""
+    data: bytes | None = field(default=None, repr=False)
+    softmax_of: tuple[Tensor, int] | None = field(default=None, repr=False)
+    used: Shape | None = None  # the corner that holds data, if the rest is padding
+
+    @property
+    def axes(self) -> Indices:
+        return axes(self.shape)
+
+    @property
+    def elements(self) -> Expr:
+        return product(self.shape)
+
+    @cached_property
+    def sources(self) -> list[Tensor]:
+        return list(dict.fromkeys(load.detail for load in self.body.find("load"))) if self.body else []
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it only moves or widens the elements of another tensor."""
+        return self.body is not None and self.body.unwidened.op == "load"
+
+    def load(self, indices: Sequence[Expr]) -> Scalar:
+        if ZERO in self.shape:
+            return constant(0, self.dtype)
+        return node("load", self.dtype, indices=indices, detail=self)
+
+    def element(self, indices: Sequence[Expr]) -> Scalar:
+        """Like `load`, but computed in place."""
+        assert self.body is not None
+        variables = self.axes
+        return self.body if tuple(indices) == variables else self.body.substitute(binding(variables, indices))
+
+    def redefine(self, body: Scalar) -> None:
+        self.body = body
+        self.__dict__.pop("sources", None)
+
+    def copy(self) -> Tensor:
+        shape = self.used or self.shape
+        return Tensor(shape, self.dtype, self.load(axes(shape)), self.origin)
+
+
+def attention(
+    operands: tuple[Scalar, Scalar, Scalar],
+    score: Scalar,
+    sink: Scalar,
+    *,
+    row: Expr,
+    column: Expr,
+    depth: Expr,
+    key: Expr,
+    causal: bool,
+) -> Scalar:
+    """The sum over `key` of softmax(score) * value, where `operands` are the query, key and value elements.
+
+    `score` is a function of `PRODUCT`, the sum over `depth` of query * key. `sink` is one more score, whose value
+    is zero. `row` and `column` are the result's axes that only the query, and only the value, depend on.
+    """
+    return node("attention", operands[2].dtype, [*operands, score, sink], [row, column, depth, key], causal)
+
+
+def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """All that the outputs need, sources first."""
+    order: dict[Tensor, None] = {}
+    stack = [(tensor, False) for tensor in reversed(list(outputs))]
+    while stack:
+        tensor, sources_done = stack.pop()
+        if sources_done:
+            order[tensor] = None
+        elif tensor not in order:
+            stack.append((tensor, True))
+            stack.extend((source, False) for source in reversed(tensor.sources))
+    return list(order)
+
+
+def users_of(order: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    users: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in order}
+    for tensor in order:
+        for source in tensor.sources:
+            users[source].append(tensor)
+    return users

@@ -1,0 +1,188 @@
+"""The four kinds of kernel: what each computes, with nothing yet about how.
+
+These are hashable. Once loads name arguments instead of tensors, equal layers give equal objects.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import Shape, flatten
+from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, expr
+
+MOST_GEMV_ROWS = 8  # up to this many, a contraction is bound by reading its right operand
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value` at `offset` of the output. Both are functions of the kernel's variables."""
+
+    value: Scalar
+    offset: Expr
+
+
+@dataclass(frozen=True)
+class Map:
+    """The store's variables are `axes(shape)`."""
+
+    shape: Shape
+    store: Store
+
+
+@dataclass(frozen=True)
+class RowReduction:
+    """A map whose value holds reductions, none of which depends on `column`."""
+
+    row: Expr
+    column: Expr
+    store: Store
+
+
+@dataclass(frozen=True)
+class ColumnRange:
+    """The columns of a contraction from `first` on, which its stores see as the variable `column`."""
+
+    first: int
+    column: Expr
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`PRODUCTS[n]` in the stores is the sum over `depth` of `left * rights[n]`."""
+
+    batch: Expr
+    row: Expr
+    column: Expr
+    depth: Expr
+    left: Scalar
+    rights: tuple[Scalar, ...]
+    ranges: tuple[ColumnRange, ...]
+    operand_type: DType = DType.F32
+
+
+@dataclass(frozen=True)
+class Split:
+    """Attention to one `part` of the keys. Its result isn't divided by the sum of the weights.
+
+    The score that the weights are relative to goes to `offset` of the output, and their sum after it.
+    """
+
+    part: Expr
+    offset: Expr
+
+
+@dataclass(frozen=True)
+class Attention:
+    """See `graph.attention`. `PRODUCT` is query times key in `score`, and attention's result in the store."""
+
+    batch: Expr
+    row: Expr
+    column: Expr
+    depth: Expr
+    position: Expr
+    query: Scalar
+    key: Scalar
+    value: Scalar
+    score: Scalar
+    sink: Scalar
+    causal: bool
+    store: Store
+    operand_type: DType = DType.F32
+    split: Split | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Two ways to the same result in one kernel. The run-time sizes decide."""
+
+    condition: Expr
+    then: Computation
+    otherwise: Computation
+
+
+Computation = Map | RowReduction | Contraction | Attention | Choice
+C = TypeVar("C")
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A kernel's input buffer, as the `detail` of a load with one flat index."""
+
+    position: int
+    dtype: DType
+
+
+@dataclass(eq=False)
+class Job:
+    """A computation, the tensor that it fills, and where in the source its work comes from.
+
+    Nothing reads the result in a call whose sizes don't satisfy `only_if`.
+    """
+
+    computation: Computation
+    result: Tensor
+    origins: tuple[str, ...]
+    only_if: Expr = ONE
+
+    @cached_property
+    def sources(self) -> list[Tensor]:
+        loads = (load for value in scalars_of(self.computation) for load in value.find("load"))
+        return list(dict.fromkeys(load.detail for load in loads))
+
+    @cached_property
+    def depends_on_sizes(self) -> bool:
+        parts = [scalar for value in scalars_of(self.computation) for scalar in value.walk()]
+        mentioned = [index for part in parts for index in part.indices]
+        mentioned += [extent for tensor in (self.result, *self.sources) for extent in tensor.shape]
+        mentioned += [self.only_if, *(field for field in vars(self.computation).values() if isinstance(field, Expr))]
+        return any(s.extent is None or s.extent.constant is None for value in mentioned for s in value.symbols)
+
+
+def plain_map(tensor: Tensor) -> Map:
+    """The kernel that just evaluates a tensor's body."""
+    assert tensor.body is not None
+    return Map(tensor.shape, Store(tensor.body, flatten(tensor.axes, tensor.shape)))
+
+
+def with_scalars(part: C, change: Callable[[Scalar], Scalar], others: Callable[[Expr], Expr] = expr) -> C:
+    """A copy of a computation, or of a part of one, with `change` applied to each scalar.
+
+    `others` is applied to the expressions outside of those.
+    """
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Scalar):
+            return change(value)
+        if isinstance(value, Expr):
+            return others(value)
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return type(value)(*(visit(getattr(value, field.name)) for field in dataclasses.fields(value)))
+        return value
+
+    changed: C = visit(part)
+    return changed
+
+
+def substituted(part: C, values: Mapping[Symbol, Expr]) -> C:
+    return with_scalars(part, lambda value: value.substitute(values), lambda index: index.substitute(values))
+
+
+def scalars_of(computation: Computation) -> list[Scalar]:
+    found: list[Scalar] = []
+
+    def collect(value: Scalar) -> Scalar:
+        found.append(value)
+        return value
+
+    with_scalars(computation, collect)
+    return found

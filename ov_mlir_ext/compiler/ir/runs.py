@@ -1,0 +1,35 @@
+"""Finds out along which variable an address advances by single elements, which is what vector accesses need."""
+
+from __future__ import annotations
+
+import math
+
+from ov_mlir_ext.program.symbolic import ZERO, Expr, variable
+
+WIDEST_RUN = 8
+
+
+def lane_of(width: int) -> Expr:
+    """The variable that counts the elements of a run."""
+    return variable("lane", width)
+
+
+def run_width(extent: Expr, widest: int = WIDEST_RUN) -> int:
+    """The longest run that always divides `extent`."""
+    return math.gcd(extent.factor, widest)
+
+
+def is_run(offset: Expr, lane: Expr) -> bool:
+    return not (offset - lane).depends_on(lane)
+
+
+def in_runs(along: Expr, width: int) -> Expr:
+    """`along`, split into whole runs and `lane_of(width)`."""
+    return variable("run", (along.extent + width - 1) // width) * width + lane_of(width)
+
+
+def advances_along(offset: Expr, along: Expr) -> bool:
+    """Whether neighbours along the variable are neighbours in memory, in pairs at least."""
+    if along is ZERO or not offset.depends_on(along):
+        return False
+    return is_run(offset.substitute({along.symbol: in_runs(along, 2)}), lane_of(2))

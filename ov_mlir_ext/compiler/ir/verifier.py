@@ -1,0 +1,124 @@
+"""Checks the rules that the middle IR must keep after every pass. A breach is a bug of ours, not of the input."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+
+from ov_mlir_ext.base.errors import CompileError
+from ov_mlir_ext.compiler.ir.function import Function
+from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.kernels import Attention, Choice, Computation, Contraction, Map, Store
+from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar
+from ov_mlir_ext.compiler.ir.scalar_ops import SCALAR_OPS
+from ov_mlir_ext.program.shapes import axes
+from ov_mlir_ext.program.symbolic import ZERO, Expr
+
+
+def verify(function: Function, stage: str) -> None:
+    """`stage` names what produced this IR."""
+    problems = _in_jobs(function) if function.jobs else _in_graph(function)
+    for tensor, problem in (*_in_outputs(function), *problems):
+        raise CompileError(f"the compiler's IR is invalid after {stage}: the tensor from {tensor.origin!r} {problem}")
+
+
+def _in_outputs(function: Function) -> Iterator[tuple[Tensor, str]]:
+    for tensor, port in zip(function.outputs, function.interface.outputs, strict=True):
+        if (tensor.dtype, len(tensor.shape)) != (port.dtype, len(port.shape)):
+            yield tensor, "differs in type or rank from the result that it stands for"
+
+
+def _in_graph(function: Function) -> Iterator[tuple[Tensor, str]]:
+    """A depth-first walk. `is_finished` is False for the tensors on the current path."""
+    given, is_finished = {*function.inputs, *function.constants}, dict[Tensor, bool]()
+    stack = [(tensor, False) for tensor in function.outputs]
+    while stack:
+        tensor, is_leaving = stack.pop()
+        if is_leaving:
+            is_finished[tensor] = True
+        elif tensor in is_finished:
+            if not is_finished[tensor]:
+                yield tensor, "depends on itself"
+        elif tensor.body is None:
+            is_finished[tensor] = True
+            if tensor not in given:
+                yield tensor, "has no body, and is neither an input nor a constant"
+        else:
+            is_finished[tensor] = False
+            stack += [(tensor, True), *((source, False) for source in tensor.sources)]
+            products = PRODUCTS[:1] if tensor.body.op == "attention" else ()
+            yield from ((tensor, problem) for problem in _in_scalar(tensor.body, tensor.axes, products, is_graph=True))
+
+
+def _in_jobs(function: Function) -> Iterator[tuple[Tensor, str]]:
+    written = {*function.inputs, *function.constants}
+    for job in function.jobs:
+        if not written.issuperset(job.sources):
+            yield job.result, "reads a tensor that no earlier kernel writes"
+        if job.result in written:
+            yield job.result, "is written twice"
+        if function.storage and job.result not in function.storage:
+            yield job.result, "has no storage type"
+        yield from ((job.result, problem) for problem in _in_kernel(job.computation))
+        written.add(job.result)
+    yield from ((tensor, "is an output that no kernel writes") for tensor in function.outputs if tensor not in written)
+
+
+def _in_kernel(kernel: Computation) -> Iterator[str]:
+    if isinstance(kernel, Choice):
+        yield from (*_in_kernel(kernel.then), *_in_kernel(kernel.otherwise))
+    elif isinstance(kernel, Map):
+        yield from _in_store(kernel.store, axes(kernel.shape))
+    elif isinstance(kernel, Contraction):
+        yield from _in_scalar(kernel.left, [kernel.batch, kernel.row, kernel.depth])
+        for right in kernel.rights:
+            yield from _in_scalar(right, [kernel.batch, kernel.column, kernel.depth])
+        for part in kernel.ranges:
+            for store in part.stores:
+                yield from _in_store(store, [kernel.batch, kernel.row, part.column], PRODUCTS[: len(kernel.rights)])
+    elif isinstance(kernel, Attention):
+        batch, row, position = kernel.batch, kernel.row, kernel.position
+        yield from _in_scalar(kernel.query, [batch, row, kernel.depth])
+        yield from _in_scalar(kernel.key, [batch, position, kernel.depth])
+        yield from _in_scalar(kernel.value, [batch, position, kernel.column])
+        yield from _in_scalar(kernel.score, [batch, row, position], PRODUCTS[:1])
+        yield from _in_scalar(kernel.sink, [batch, row])
+        part_of_keys = kernel.split.part if kernel.split else ZERO
+        yield from _in_store(kernel.store, [batch, row, kernel.column, part_of_keys], PRODUCTS[:1])
+    else:
+        yield from _in_store(kernel.store, [kernel.row, kernel.column], reduces=True)
+        if any(reduction.depends_on(kernel.column) for reduction in kernel.store.value.find("reduce")):
+            yield "has a row reduction that depends on the column"
+
+
+def _in_store(
+    store: Store, variables: Iterable[Expr], products: Collection[Scalar] = (), reduces: bool = False
+) -> Iterator[str]:
+    yield from _unbound(store.offset, variables)
+    yield from _in_scalar(store.value, variables, products, reduces=reduces)
+
+
+def _unbound(value: Scalar | Expr, variables: Iterable[Expr]) -> Iterator[str]:
+    """Symbols without an extent are run-time sizes, which any formula may use."""
+    bound = {variable.symbol for variable in variables if variable is not ZERO}
+    yield from (f"uses the variable {symbol}, which nothing binds" for symbol in value.symbols - bound if symbol.extent)
+
+
+def _in_scalar(
+    value: Scalar,
+    variables: Iterable[Expr],
+    products: Collection[Scalar] = (),
+    reduces: bool = False,
+    is_graph: bool = False,
+) -> Iterator[str]:
+    yield from _unbound(value, variables)
+    for scalar in value.walk():
+        if scalar.op not in SCALAR_OPS:
+            yield f"has the unknown op {scalar.op}"
+        elif scalar.op == "load" and len(scalar.indices) != len(scalar.detail.shape):
+            yield f"loads a tensor of rank {len(scalar.detail.shape)} with {len(scalar.indices)} indices"
+        elif scalar.op == "product" and scalar not in products:
+            yield "uses a matrix product where there is none"
+        elif scalar.op in ("reduce", "attention") and not (
+            scalar is value if is_graph else reduces and scalar.op == "reduce"
+        ):
+            yield f"has a {scalar.op} where none can run"

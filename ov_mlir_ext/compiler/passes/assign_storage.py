@@ -1,0 +1,29 @@
+"""Chooses the type in which each tensor lies in memory. Later passes may narrow it.
+
+Ports have the types that the host gives them. Other tensors keep their declared type, except that a narrow float is
+stored as f32 if it is a bare sum, which could overflow, or if the options ask for f32's precision or range.
+"""
+
+from __future__ import annotations
+
+from ov_mlir_ext.compiler.ir.function import Function
+from ov_mlir_ext.compiler.ir.kernels import (
+    RowReduction,
+)
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.program.dtypes import DType
+
+
+def assign_storage(function: Function, options: Options) -> None:
+    fixed, needs_f32 = function.fixed_tensors(), options.precision == "f32" or options.activation_scale is not None
+    storage = {tensor: tensor.dtype for tensor in [*function.inputs, *function.constants]}
+    for job in function.jobs:
+        tensor = job.result
+        is_reduction = tensor.body is not None and tensor.body.op == "reduce"
+        keeps_f32 = (is_reduction and isinstance(job.computation, RowReduction)) or (needs_f32 and tensor not in fixed)
+        storage[tensor] = DType.F32 if tensor.dtype.is_float and keeps_f32 else tensor.dtype
+    storage = {tensor: DType.I64 if dtype is DType.INDEX else dtype for tensor, dtype in storage.items()}
+    storage |= {job.result: DType.I32 for job in function.jobs if job.result.dtype is DType.I4}
+    storage |= zip(function.inputs, options.input_types or [t.dtype for t in function.inputs], strict=True)
+    storage |= zip(function.outputs, options.output_types or [t.dtype for t in function.outputs], strict=True)
+    function.storage = storage

@@ -1,0 +1,84 @@
+"""Grows the elementwise work that a matrix product or attention does on its result before storing it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.runs import advances_along
+from ov_mlir_ext.compiler.ir.scalar import PRODUCT, Scalar
+from ov_mlir_ext.program.shapes import Indices, flatten, reshape_indices
+from ov_mlir_ext.program.symbolic import ZERO, Expr
+
+_MOST_MEMBERS = 24
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`value` goes to `indices` of the last member. Both are functions of the axes of the first, the anchor."""
+
+    members: tuple[Tensor, ...]
+    indices: Indices
+    value: Scalar
+
+    @property
+    def offset(self) -> Expr:
+        return flatten(self.indices, self.members[-1].shape)
+
+
+def grow_epilogue(
+    anchor: Tensor,
+    store_axes: Sequence[Expr],
+    users: Mapping[Tensor, list[Tensor]],
+    position: Mapping[Tensor, int],
+    outputs: Collection[Tensor],
+    taken: Collection[Tensor],
+) -> Epilogue:
+    """The longest epilogue with a single result, which a kernel can store in runs along one of `store_axes`."""
+    places, values = {anchor: anchor.axes}, {anchor: PRODUCT}
+    best = Epilogue((anchor,), anchor.axes, PRODUCT)
+    last, is_turned = anchor, False
+    waiting: list[tuple[int, Tensor]] = []
+    while last not in outputs and len(places) <= _MOST_MEMBERS:
+        for user in users[last]:
+            if (position[user], user) not in waiting:
+                heapq.heappush(waiting, (position[user], user))
+        _, last = heapq.heappop(waiting)
+        place = None if last in taken else _place_of(last, places)
+        if place is None:
+            break
+        body = last.element(place)
+        values[last] = body.rewrite(lambda s: values.get(s.detail, s) if s.op == "load" else s)
+        places[last] = place
+        grown = Epilogue(tuple(places), place, values[last])
+        # A view costs its readers nothing, so it is no reason to store along the other axis.
+        allowed = store_axes[-1:] if last.is_view and not is_turned else store_axes
+        if not waiting and (last in outputs or any(advances_along(grown.offset, axis) for axis in allowed)):
+            best, is_turned = grown, not advances_along(grown.offset, store_axes[-1])
+    return best
+
+
+def _place_of(tensor: Tensor, places: Mapping[Tensor, Indices]) -> Indices | None:
+    """Which element of `tensor` the members' current elements determine, if they determine just one."""
+    if tensor.body is None or tensor.body.op in ("reduce", "attention"):
+        return None
+    loads = [load for load in tensor.body.find("load") if load.detail in places]
+    found = {_inverse(tensor, load, places[load.detail]) for load in loads}
+    return found.pop() if len(found) == 1 else None
+
+
+def _inverse(tensor: Tensor, load: Scalar, source_place: Indices) -> Indices | None:
+    """Undoes a load that is a permutation or a reshape."""
+    source, variables = load.detail, tensor.axes
+    if source.elements is not tensor.elements:
+        return None
+    moved = {index: at for index, at in zip(load.indices, source_place, strict=True) if index is not ZERO}
+    if set(moved) == set(variables) - {ZERO} and all(
+        i.extent is e for i, e in zip(load.indices, source.shape, strict=True)
+    ):
+        return tuple(moved.get(axis, ZERO) for axis in variables)
+    if flatten(load.indices, source.shape) is flatten(variables, tensor.shape):
+        return reshape_indices(source_place, source.shape, tensor.shape)
+    return None

@@ -1,0 +1,173 @@
+"""Decides which tensors reach memory. Each of those gets a kernel, and the rest are computed where they are used."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from ov_mlir_ext.compiler.ir import graph
+from ov_mlir_ext.compiler.ir.function import Function
+from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.products import as_matrix_product
+from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue, grow_epilogue
+from ov_mlir_ext.program.shapes import Indices
+from ov_mlir_ext.program.symbolic import ZERO, product
+
+_CHEAP = 10  # operations that may be repeated in each kernel that needs the result
+_TRANSCENDENTAL_COST = 8
+_MOST_COPIES = 4  # of one tensor's arithmetic in one kernel
+_MOST_NODES = 200  # in one kernel; this also keeps its buffers within what OpenCL lets a kernel take
+_LONGEST_SERIAL_ROW = 2**17  # a longer row than this, written by one work-group, would leave the device idle
+
+
+class Use(Enum):
+    ROW = auto()  # once an element, in a kernel that can reduce rows
+    POINT = auto()  # once an element, where no reduction can run
+    MATRIX = auto()  # many times an element, as a matrix operand
+
+
+@dataclass(eq=False)
+class Group:
+    """The tensors that one kernel computes. It stores `result`; `row_axes` are those that its reductions keep."""
+
+    result: Tensor
+    epilogue: Epilogue | None = None
+    row_axes: Indices | None = None
+    members: list[Tensor] = field(default_factory=list)
+    nodes: int = 0
+
+
+@dataclass(frozen=True)
+class _Need:
+    group: Group
+    indices: Indices
+    use: Use
+
+
+def find_groups(function: Function) -> list[Group]:
+    """The groups, sources first."""
+    return _Fusion(function).run()
+
+
+class _Fusion:
+    """Visits users before their sources, so all uses of a tensor are known when its turn comes."""
+
+    def __init__(self, function: Function) -> None:
+        self.order, self.outputs = graph.in_order(function.outputs), set(function.outputs)
+        self.needs: dict[Tensor, dict[_Need, None]] = defaultdict(dict)
+        self.costs: dict[Tensor, float] = {}
+        self.dequantised: set[Tensor] = set()
+        self.fixed = fixed = set(function.constants)
+        for tensor in self.order:
+            self.costs[tensor] = _cost_of_body(tensor) + sum(self.costs[source] for source in tensor.sources)
+            if tensor.body is not None and fixed.issuperset(tensor.sources):
+                fixed.add(tensor)
+            is_quantised = tensor.body is None and not tensor.dtype.is_float and tensor.dtype.bits <= 8
+            has_quantised_part = is_quantised or not self.dequantised.isdisjoint(tensor.sources)
+            if has_quantised_part and tensor in fixed and self.costs[tensor] <= 2 * _CHEAP:
+                self.dequantised.add(tensor)
+
+    def run(self) -> list[Group]:
+        epilogues, groups = self._epilogues(), []
+        for tensor in reversed(self.order):
+            needs = self.needs.pop(tensor, {})
+            if epilogue := epilogues.get(tensor):
+                if tensor is epilogue.members[-1]:
+                    groups.append(self._anchored_group(epilogue))
+            elif tensor.body is None or not (needs or tensor in self.outputs):
+                continue
+            elif tensor not in self.outputs and self._may_inline(tensor, list(needs)):
+                for need in needs:
+                    need.group.members.append(tensor)
+                    self._require(need.group, tensor.element(need.indices), need.use)
+            else:
+                groups.append(Group(tensor, members=[tensor]))
+                groups[-1].row_axes = tensor.axes if tensor.body.op == "reduce" else None
+                self._require(groups[-1], tensor.body, Use.ROW)
+        return groups[::-1]
+
+    def _epilogues(self) -> dict[Tensor, Epilogue]:
+        users, position = graph.users_of(self.order), {tensor: n for n, tensor in enumerate(self.order)}
+        epilogues: dict[Tensor, Epilogue] = {}
+        for tensor in reversed(self.order):
+            if matrix_product := as_matrix_product(tensor, self.fixed):
+                store_axes = sorted([*matrix_product.rows[-1:], matrix_product.columns[-1]], key=tensor.axes.index)
+            elif tensor.body is not None and tensor.body.op == "attention":
+                store_axes = [tensor.body.indices[1]]
+            else:
+                continue
+            epilogue = grow_epilogue(tensor, store_axes, users, position, self.outputs, epilogues)
+            epilogues.update(dict.fromkeys(epilogue.members, epilogue))
+        return epilogues
+
+    def _anchored_group(self, epilogue: Epilogue) -> Group:
+        group = Group(epilogue.members[-1], epilogue, members=list(reversed(epilogue.members)))
+        body = epilogue.members[0].body
+        assert body is not None
+        if body.op == "attention":
+            query, key, value, *others = body.operands
+            matrices, points = [key, value], [query, *others]
+        else:
+            matrices, points = [body], []
+        for matrix in matrices:
+            self._require(group, matrix, Use.MATRIX)
+        for point in [*points, epilogue.value]:
+            self._require(group, point, Use.POINT)
+        return group
+
+    def _require(self, group: Group, value: Scalar, use: Use) -> None:
+        # A reduction runs before the branch around its use, at an index that may be valid only inside that branch.
+        guarded = {inner for choice in value.find("choose") for inner in choice.find("load")}
+        for scalar in value.walk():
+            group.nodes += 1
+            if scalar.op == "load":
+                load_use = Use.POINT if use is Use.ROW and scalar in guarded else use
+                self.needs[scalar.detail][_Need(group, scalar.indices, load_use)] = None
+
+    def _may_inline(self, tensor: Tensor, needs: list[_Need]) -> bool:
+        assert tensor.body is not None
+        groups = {need.group for need in needs}
+        if tensor in self.dequantised or (tensor.is_view and self.costs[tensor] <= _CHEAP):
+            return True
+        if any(group.nodes > _MOST_NODES for group in groups):
+            return False
+        if tensor.is_view or tensor.body.op == "constant":
+            return True
+        if any(need.use is Use.MATRIX for need in needs):
+            return False
+        if tensor.body.op == "reduce":
+            return len(needs) == 1 and self._claim_rows(tensor, needs[0])
+        return self.costs[tensor] <= _CHEAP or (len(groups) == 1 and len(needs) <= _MOST_COPIES)
+
+    def _claim_rows(self, reduction: Tensor, need: _Need) -> bool:
+        """Makes the group a row kernel, if it can compute each element of the reduction just once."""
+        assert reduction.body is not None
+        group = need.group
+        varying = [axis for axis in group.result.axes if axis is not ZERO]
+        rows = [axis for axis in varying if any(index.depends_on(axis) for index in need.indices)]
+        variables = {symbol for index in need.indices for symbol in index.symbols if symbol.extent}
+        if need.use is not Use.ROW or variables != {axis.symbol for axis in rows}:
+            return False
+        if group.row_axes is not None:
+            return rows == [axis for axis in group.row_axes if axis is not ZERO]
+        width = product(axis.extent for axis in varying if axis not in rows)
+        in_step = rows == varying[: len(rows)] or width is reduction.body.indices[0].extent
+        if not in_step or product(axis.extent for axis in rows) is not reduction.elements:
+            return False
+        if (width.constant or 0) > _LONGEST_SERIAL_ROW and (reduction.elements.constant or 1) < 64:
+            return False
+        group.row_axes = tuple(rows)
+        return True
+
+
+def _cost_of_body(tensor: Tensor) -> float:
+    if tensor.body is None:
+        return 0
+    if tensor.body.op in ("reduce", "attention"):
+        return float("inf")
+    if tensor.is_view:
+        return 0.25  # not 0, so that a chain of views ends somewhere
+    ops = [scalar.op for scalar in tensor.body.walk() if scalar.op not in ("load", "constant", "index")]
+    return sum(_TRANSCENDENTAL_COST if op.startswith("math.") else 1 for op in ops)

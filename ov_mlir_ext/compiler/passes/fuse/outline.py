@@ -1,0 +1,92 @@
+"""Turns each fused group into one of the four kinds of kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ov_mlir_ext.compiler.ir.inline import Inliner
+from ov_mlir_ext.compiler.ir.kernels import (
+    Attention,
+    ColumnRange,
+    Computation,
+    Contraction,
+    Job,
+    RowReduction,
+    Store,
+    plain_map,
+    with_scalars,
+)
+from ov_mlir_ext.compiler.ir.products import as_product
+from ov_mlir_ext.compiler.ir.runs import advances_along
+from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue
+from ov_mlir_ext.compiler.passes.fuse.groups import Group
+from ov_mlir_ext.program.shapes import Indices, binding, unflatten
+from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, product, variable
+
+
+class _Merger:
+    """Gives each set of axes one flat variable, and rewrites expressions in terms of those."""
+
+    def __init__(self, inline: Inliner) -> None:
+        self._inline = inline
+        self._values: dict[Symbol, Expr] = {}
+
+    def merge(self, name: str, axes: Sequence[Expr]) -> Expr:
+        extents = [axis.extent for axis in axes]
+        flat = variable(name, product(extents))
+        self._values.update(binding(axes, unflatten(flat, extents)))
+        return flat
+
+    def __call__(self, value: Scalar) -> Scalar:
+        return self._inline(value).substitute(self._values)
+
+    def store(self, value: Scalar, offset: Expr) -> Store:
+        return Store(self(value), offset.substitute(self._values))
+
+
+def outline(groups: Sequence[Group]) -> list[Job]:
+    inline = Inliner({group.result for group in groups})
+    return [
+        Job(_computation(group, inline), group.result, tuple(dict.fromkeys(t.origin for t in reversed(group.members))))
+        for group in groups
+    ]
+
+
+def _computation(group: Group, inline: Inliner) -> Computation:
+    merger, plain = _Merger(inline), plain_map(group.result)
+    if group.epilogue is not None:
+        return _contraction(group.epilogue, merger) or _attention(group.epilogue, merger)
+    if group.row_axes is None:
+        return with_scalars(plain, inline)
+    row = merger.merge("row", group.row_axes)
+    column = merger.merge("column", _without(group.result.axes, group.row_axes))
+    return RowReduction(row, column, merger.store(plain.store.value, plain.store.offset))
+
+
+def _without(axes: Indices, dropped: Sequence[Expr]) -> list[Expr]:
+    return [axis for axis in axes if axis is not ZERO and axis not in dropped]
+
+
+def _contraction(epilogue: Epilogue, merger: _Merger) -> Contraction | None:
+    found = as_product(epilogue.members[0].body, epilogue.members[0].axes)
+    if found is None:
+        return None
+    if not found.columns or (found.rows and advances_along(epilogue.offset, found.rows[-1])):
+        found = found.transposed()
+    batch, row = merger.merge("batch", found.batch), merger.merge("row", found.rows)
+    column, depth = merger.merge("column", found.columns), merger.merge("depth", [found.depth])
+    whole = ColumnRange(0, column, (merger.store(epilogue.value, epilogue.offset),))
+    return Contraction(batch, row, column, depth, merger(found.left), (merger(found.right),), (whole,))
+
+
+def _attention(epilogue: Epilogue, merger: _Merger) -> Attention:
+    anchor = epilogue.members[0]
+    assert anchor.body is not None
+    variables = anchor.body.indices
+    batch = merger.merge("batch", _without(anchor.axes, variables))
+    names = ["row", "column", "depth", "position"]
+    row, column, depth, position = (merger.merge(name, [axis]) for name, axis in zip(names, variables, strict=True))
+    query, key, value, score, sink = map(merger, anchor.body.operands)
+    store = merger.store(epilogue.value, epilogue.offset)
+    return Attention(batch, row, column, depth, position, query, key, value, score, sink, anchor.body.detail, store)

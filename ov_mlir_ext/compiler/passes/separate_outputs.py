@@ -1,0 +1,15 @@
+"""Gives each output a buffer that no other port has, by copying an input or a tensor that is returned twice.
+
+return %0, %1, %1    becomes    return copy(%0), %1, copy(%1)
+"""
+
+from __future__ import annotations
+
+from ov_mlir_ext.compiler.ir.function import Function
+from ov_mlir_ext.compiler.options import Options
+
+
+def separate_outputs(function: Function, options: Options) -> None:
+    for n, tensor in enumerate(function.outputs):
+        if tensor.body is None or tensor in function.outputs[:n]:
+            function.outputs[n] = tensor.copy()

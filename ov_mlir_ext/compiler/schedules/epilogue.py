@@ -1,0 +1,32 @@
+"""The epilogue of a contraction, whichever schedule made the sums."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ov_mlir_ext.compiler.ir.kernels import Contraction
+from ov_mlir_ext.compiler.ir.runs import lane_of
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, store_at
+from ov_mlir_ext.compiler.schedules.ops import Val
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import ONE, Expr, less
+
+_DISCONTINUOUS = {f"math.{name}" for name in ("floor", "ceil", "round", "roundeven", "trunc")}
+_DISCONTINUOUS |= {"arith.remf", "arith.fptosi", "arith.fptoui"}
+
+
+def store_epilogue(
+    b: KernelBuilder, kernel: Contraction, batch: Expr, row: Expr, column: Expr, products: Sequence[Val]
+) -> None:
+    """A run of sums for each right operand. Nothing is stored for a run that lies outside the result."""
+    rows, width = kernel.row.extent, products[0].width
+    ops = {scalar.op for part in kernel.ranges for store in part.stores for scalar in store.value.walk()}
+    # The matrix unit idles during the epilogue. Rounding to 16 bits hides a fast activation's error, unless it jumps.
+    b.is_relaxed = b.output.dtype is kernel.operand_type is not DType.F32 and ops.isdisjoint(_DISCONTINUOUS)
+    for part in kernel.ranges:
+        run, runs = (column - part.first) // width, part.column.extent // width
+        for _ in b.when(less(row, rows) * less(-1, run) * less(run, runs)):
+            place = [batch, b.pin(row, rows), b.pin(run, runs) * width + lane_of(width)]
+            for store in part.stores:
+                b.write(store_at(store, [kernel.batch, kernel.row, part.column], place, products), width, ONE)
+    b.is_relaxed = False

@@ -1,0 +1,170 @@
+"""A contraction with few rows, as in decoding. Its time is that of reading the right operand, so nothing is staged.
+
+A team of work-items takes a few columns. Its members share the depth out, and add their sums up at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from ov_mlir_ext.compiler.ir.kernels import Contraction
+from ov_mlir_ext.compiler.ir.runs import lane_of, run_width
+from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.schedules.builder import Registers
+from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
+from ov_mlir_ext.compiler.schedules.ops import Val
+from ov_mlir_ext.compiler.schedules.shuffle import combine_across
+from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.tiles import Operand
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import unflatten
+from ov_mlir_ext.program.symbolic import Expr, ceil_divide, expr, less, minimum, product
+
+_GROUP_SIZE = 128
+_LEAST_LANES = 32
+_NEIGHBOURS = 8  # teams that read one line of an operand that lies along its columns
+_THREADS_TO_FILL_A_UNIT = 256
+_RUNS = 4
+_MOST_SUMS = 32
+_STEPS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """At each step a member reads `runs` runs of `width` of each right operand, along its depth or its columns."""
+
+    rows: int
+    runs: int
+    width: int
+    along_depth: bool
+    lanes: int
+    teams: int
+
+    @property
+    def columns_a_run(self) -> int:
+        return 1 if self.along_depth else self.width
+
+    @property
+    def columns(self) -> int:
+        return self.runs * self.columns_a_run
+
+
+def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _Shape:
+    along_depth = not Operand(kernel.rights[0], kernel.column, kernel.depth).lies_along_outer
+    loads = [load for load in kernel.rights[0].find("load") if load.depends_on(kernel.depth)]
+    is_compressed = any(not load.dtype.is_float for load in loads)
+    widest = 16 if is_compressed else 128 // min((load.dtype.bits for load in loads), default=32)
+    extent, count = (kernel.depth if along_depth else kernel.column).extent, len(kernel.rights)
+    if b.target.is_serial:
+        return _Shape(rows, _RUNS // count, run_width(extent, b.target.vector_width), along_depth, 1, 1)
+    size = b.group_size or group_size_up_to(b, _GROUP_SIZE)
+    room = max(min(_MOST_SUMS, b.target.local_memory // (4 * size)) // (rows * count), 1)
+    room = 1 << room.bit_length() - 1
+    if not along_depth:
+        teams = min(_NEIGHBOURS, size)
+        return _Shape(rows, 1, run_width(extent, min(widest, room)), False, size // teams, teams)
+    # Beside a tiled schedule few groups are resident, so each must have more loads in flight.
+    is_alone = kernel.row.extent.constant is not None
+    width, runs = run_width(extent, widest), min((_RUNS if is_alone else 2 * _RUNS) // count, room)
+    threads = _THREADS_TO_FILL_A_UNIT * b.target.compute_units * (8 if is_alone and is_compressed else 1)
+    steps, lanes = typical(extent) // width, min(_LEAST_LANES, size)
+    columns = typical(kernel.batch.extent, 4) * typical(kernel.column.extent)
+    while tiles_over(columns, runs) * lanes < threads:
+        if lanes < min(size, steps):
+            lanes *= 2
+        elif runs > 1:
+            runs //= 2
+        else:
+            break
+    if is_alone:
+        splits = [n for n in (32, 64, 128) if n <= min(size, steps)]
+        others = [(n, columns_each) for n in splits for columns_each in (1, 2, 4, 8) if columns_each <= room]
+        lanes, runs = b.choose([(lanes, runs), *others], "depth split {0[0]} ways, columns a team: {0[1]}".format)
+    return _Shape(rows, runs, width, True, lanes, size // lanes)
+
+
+def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
+    """A work-group takes `rows` rows. Those that take the others are its neighbours, and share its reads."""
+    shape = _shape(b, kernel, rows)
+    blocks = ceil_divide(kernel.column.extent, shape.teams * shape.columns)
+    grid = [kernel.batch.extent, blocks, ceil_divide(kernel.row.extent, rows)]
+    for group in b.work_groups(product(grid), shape.lanes * shape.teams):
+        batch, block, row_block = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
+        stride = 1 if shape.along_depth else shape.teams
+        member, team = b.thread // stride % shape.lanes, b.thread // (shape.lanes if shape.along_depth else 1)
+        corner = row_block * rows, (block * shape.teams + team % shape.teams) * shape.columns
+        totals = _totals(b, shape, _sums(b, kernel, shape, batch, corner, member), stride)
+        for item in b.loop(rows * shape.columns, member, expr(shape.lanes), unroll=1):
+            products = [totals[n, item] for n in range(len(kernel.rights))]
+            row, column = corner[0] + item // shape.columns, corner[1] + item % shape.columns
+            store_epilogue(b, kernel, batch, row, column, products)
+
+
+def _steps(b: KernelBuilder, count: Expr, member: Expr, lanes: int, unroll: int) -> Iterator[Expr]:
+    """All members make the whole rounds, so the compiler may issue the loads of several at once."""
+    for n in b.loop(count // lanes, unroll=unroll):
+        yield b.pin(n * lanes + member, count)
+    for _ in b.when(less(member, count % lanes)):
+        yield b.pin(count // lanes * lanes + member, count)
+
+
+def _sums(
+    b: KernelBuilder, kernel: Contraction, shape: _Shape, batch: Expr, corner: tuple[Expr, Expr], member: Expr
+) -> Registers:
+    """This member's share, by right operand, row and run."""
+    width, across, in_vectors = shape.width, shape.columns_a_run, b.target.is_serial or not shape.along_depth
+    deep, rows, runs = width // across, kernel.row.extent, kernel.column.extent // across
+    sums = b.registers(len(kernel.rights), shape.rows, shape.runs, width=width if in_vectors else 1).fill(0)
+    clamped_rows = [b.pin(minimum(corner[0] + r, rows - 1), rows) for r in range(shape.rows)]
+    for step in _steps(b, kernel.depth.extent // deep, member, shape.lanes, _STEPS_IN_FLIGHT):
+        depth = step * deep + lane_of(deep)
+        variables = [kernel.batch, kernel.row, kernel.depth]
+        lefts = [b.evaluate(at(kernel.left, variables, [batch, row, depth]), deep) for row in clamped_rows]
+        for run in b.unrolled(shape.runs):
+            column = b.pin(minimum(corner[1] // across + run, runs - 1), runs) * across + lane_of(across)
+            for n, right in enumerate(kernel.rights):
+                element = at(right, [kernel.batch, kernel.column, kernel.depth], [batch, column, depth])
+                weights, scale = (element, None) if in_vectors else _without_scale(element, width)
+                values = b.evaluate(weights, width)
+                for r, left in enumerate(lefts):
+                    if in_vectors:
+                        sums[n, r, run] = b.multiply_add(left, values, sums[n, r, run])
+                    elif scale is None:
+                        sums[n, r, run] = _dot(b, left, values, sums[n, r, run])
+                    else:
+                        sums[n, r, run] = b.multiply_add(_dot(b, left, values, 0), b.evaluate(scale), sums[n, r, run])
+    return sums
+
+
+def _without_scale(weights: Scalar, width: int) -> tuple[Scalar, Scalar | None]:
+    """A scale that a whole run shares is applied once, to its sum."""
+    if weights.unwidened.op == "arith.mulf":
+        for values, scale in (weights.unwidened.operands, weights.unwidened.operands[::-1]):
+            if not scale.depends_on(lane_of(width)):
+                return values, scale
+    return weights, None
+
+
+def _dot(b: KernelBuilder, left: Val, right: Val, start: Val | float) -> Val:
+    total = b.widen(start, 1)
+    for lane in range(left.width):
+        total = b.multiply_add(left[lane], right[lane], total)
+    return total
+
+
+def _totals(b: KernelBuilder, shape: _Shape, sums: Registers, stride: int) -> Registers:
+    """The team's sums, by right operand and element. They are a copy, which may be indexed at run time."""
+    count = sums.shape[0] * shape.rows * shape.runs
+    flat, combined = sums.flat, b.registers(count * shape.columns_a_run)
+    for n in b.unrolled(count):
+        parts = flat[n].split(1)
+        for lane, part in enumerate([reduce(Val.__add__, parts)] if shape.along_depth else parts):
+            combined[n * shape.columns_a_run + lane] = part
+    combine_across(b, combined, "arith.addf", shape.lanes, stride)
+    totals = b.registers(*combined.shape, dtype=DType.F32)
+    for n in b.unrolled(*combined.shape):
+        totals[n] = combined[n]
+    return Registers(b, totals.memory, (sums.shape[0], shape.rows * shape.columns), 1)

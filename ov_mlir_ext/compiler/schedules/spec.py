@@ -1,0 +1,74 @@
+"""Replaces a computation's tensors with numbered flat buffers, which makes equal layers equal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.kernels import Argument, Computation, Job, with_scalars
+from ov_mlir_ext.compiler.ir.scalar import Scalar, node, resize
+from ov_mlir_ext.compiler.schedules.algebra import cheaper
+from ov_mlir_ext.compiler.schedules.size_names import SizeNames
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import flatten
+from ov_mlir_ext.program.symbolic import Expr, variable
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """All that a schedule is told. The sizes buffer holds `sizes` values, the `size_argument`s."""
+
+    computation: Computation
+    inputs: tuple[DType, ...]
+    output: DType
+    output_is_unsigned: bool
+    sizes: int
+    only_if: Expr
+    variant: int = 0  # see `Builder.choose`
+
+
+def bind_arguments(
+    job: Job, storage: Mapping[Tensor, DType], is_unsigned: bool
+) -> tuple[KernelSpec, list[Tensor], tuple[Expr, ...]]:
+    """The spec, the tensor for each of its inputs, and the value of each of its sizes."""
+    positions: dict[Tensor, int] = {}
+    renamed: list[Scalar] = []
+
+    def bind(scalar: Scalar) -> Scalar:
+        if scalar.bound:
+            (old,) = scalar.bound
+            new = variable(f"inner{len(renamed)}", old.extent)
+            renamed.append(scalar)
+            *outside, inside = scalar.operands
+            return scalar.with_parts([*outside, inside.substitute({old.symbol: new})], [new])
+        if scalar.op != "load":
+            return cheaper(scalar)
+        tensor: Tensor = scalar.detail
+        argument = Argument(positions.setdefault(tensor, len(positions)), _addressable(storage[tensor]))
+        offset = flatten(scalar.indices, tensor.shape)
+        if storage[tensor] is DType.I4:
+            word = node("load", DType.I32, indices=[offset // 8], detail=argument)
+            return node("field", DType.I32, [word], [offset % 8])
+        load = node("load", argument.dtype, indices=[offset], detail=argument)
+        return load if tensor.dtype.is_float or tensor.dtype is DType.I4 else resize(load, tensor.dtype)
+
+    done: dict[Scalar, Scalar] = {}
+    computation = with_scalars(job.computation, lambda value: value.rewrite(bind, done))
+    names = SizeNames([extent for tensor in (job.result, *positions) for extent in tensor.shape])
+    if job.depends_on_sizes:
+        computation = with_scalars(computation, lambda value: value, names)
+        computation = with_scalars(
+            computation, lambda value: value.rewrite(lambda s: s.with_parts(s.operands, list(map(names, s.indices))))
+        )
+    inputs, output = tuple(_addressable(storage[tensor]) for tensor in positions), _addressable(storage[job.result])
+    only_if = names(job.only_if)
+    return (
+        KernelSpec(computation, inputs, output, is_unsigned, len(names.sizes), only_if),
+        list(positions),
+        (*names.sizes,),
+    )
+
+
+def _addressable(dtype: DType) -> DType:
+    return {DType.BOOL: DType.I8, DType.I4: DType.I32}.get(dtype, dtype)

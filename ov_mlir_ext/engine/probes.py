@@ -1,0 +1,137 @@
+"""The self-check's test programs, with NumPy references. Between them they call every primitive of every target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.compiler.targets.description import Tiling, Tilings
+from ov_mlir_ext.program.dtypes import DType, numpy_type
+
+# Relative L2 errors. A wrong lane layout or conversion gives errors near 1.
+_TOLERANCES = {DType.F32: 1e-4, DType.F16: 2e-3, DType.BF16: 1.6e-2}
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`inputs` are the bytes of the arguments. `expected` gives each result's name, value and tolerance, in order."""
+
+    text: str
+    options: Options
+    shapes: tuple[tuple[int, ...], ...]
+    inputs: list[np.ndarray] = field(repr=False)
+    expected: dict[str, tuple[np.ndarray, float]] = field(repr=False)
+
+
+def probes_for(target: Target) -> list[Probe]:
+    probes = [_conversions(target), _products(target, DType.F32)]
+    return probes + [_products(one, dtype) for one in _one_for_each_unit(target) for dtype in target.matrix_types]
+
+
+def _one_for_each_unit(target: Target) -> list[Target]:
+    """Left to choose, so small a probe would never use the wider of two matrix instructions."""
+
+    def of_unit(tilings: tuple[Tiling, ...], unit: str | None) -> tuple[Tiling, ...]:
+        same = tuple(tiling for tiling in tilings if tiling.unit == unit)
+        return tuple(tiling for tiling in same if tiling.overlaps) or same  # overlapping takes more primitives
+
+    attention, gemm = target.matrix_tilings.attention, target.matrix_tilings.contraction
+    units = dict.fromkeys(tiling.unit for tiling in attention + gemm)
+    return [replace(target, matrix_tilings=Tilings(of_unit(attention, unit), of_unit(gemm, unit))) for unit in units]
+
+
+def _softmax(x: np.ndarray) -> np.ndarray:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+# Ragged edges, both operand orders, a dynamic size, and an epilogue with an exponential and a division.
+_PRODUCTS = """
+!x = tensor<?x147x64xT>
+!y = tensor<?x147x64xf32>
+func.func @self_check(%x: !x, %w: tensor<?x64x64xT>) -> (!x, !y) {
+  %c0 = arith.constant 0 : index
+  %scale = arith.constant 0.125 : f32
+  %one = arith.constant 1.0 : f32
+  %batch = tensor.dim %x, %c0 : !x
+  %blank = tensor.empty(%batch) : !y
+  %product = linalg.batch_matmul ins(%x, %w : !x, tensor<?x64x64xT>) outs(%blank : !y) -> !y
+  %sigmoid = linalg.map ins(%product : !y) outs(%x : !x) (%sum: f32, %unused: T) {
+    %scaled = arith.mulf %sum, %scale : f32
+    %power = math.exp %scaled : f32
+    %divisor = arith.addf %power, %one : f32
+    %wide = arith.divf %one, %divisor : f32
+    NARROW
+  }
+  %attended = "ov_mlir_ext.attention"(%x, %x, %x, %scale, %blank) {causal = true} : (!x, !x, !x, f32, !y) -> !y
+  return %sigmoid, %attended : !x, !y
+}"""
+
+
+def _products(target: Target, dtype: DType) -> Probe:
+    rng, name = np.random.default_rng(0), dtype.value
+    narrow = f"%narrow = arith.truncf %wide : f32 to {name}\n    linalg.yield %narrow : {name}"
+    text = _PRODUCTS.replace("NARROW", "linalg.yield %wide : f32" if dtype is DType.F32 else narrow).replace("T", name)
+    shapes = ((2, 147, 64), (2, 64, 64))
+    inputs = [rng.standard_normal(shape).astype(numpy_type(dtype)) for shape in shapes]
+    x, w = (array.astype(np.float64) for array in inputs)
+    scores = np.where(np.tri(147, dtype=bool), x @ x.mT / 8, -np.inf)
+    expected = {f"{name} MatMul": 1 / (np.exp(x @ w / 8) + 1), f"{name} attention": _softmax(scores) @ x}
+    return Probe(text, Options(target), shapes, inputs, {k: (v, _TOLERANCES[dtype]) for k, v in expected.items()})
+
+
+# A softmax from f16 to bf16, and two GEMVs of bf16 rows with unsigned plus signed weights, one for each width.
+_CONVERSIONS = """
+!w4 = tensor<24x256xi4>
+!w8 = tensor<24x256xi8>
+!sums = tensor<2x24xf32>
+#rows = affine_map<(m, n, k) -> (m, k)>
+#weights = affine_map<(m, n, k) -> (n, k)>
+#gemv = {indexing_maps = [#rows, #weights, #weights, affine_map<(m, n, k) -> (m, n)>],
+         iterator_types = ["parallel", "parallel", "reduction"]}
+func.func @self_check(%h: tensor<5x200xf16>, %x: tensor<2x256xbf16>, %u4: !w4 {ov_mlir_ext.packed},
+                      %i4: !w4 {ov_mlir_ext.packed}, %u8: !w8, %i8: !w8)
+    -> (tensor<5x200xbf16>, !sums, tensor<2x24xf16>) {
+  %wide = arith.extf %h : tensor<5x200xf16> to tensor<5x200xf32>
+  %soft = linalg.softmax dimension(1) ins(%wide : tensor<5x200xf32>) outs(%wide : tensor<5x200xf32>)
+    -> tensor<5x200xf32>
+  %narrow = arith.truncf %soft : tensor<5x200xf32> to tensor<5x200xbf16>
+  %zeros = arith.constant dense<0.0> : !sums
+GEMVS
+  %halves = arith.truncf %sums8 : !sums to tensor<2x24xf16>
+  return %narrow, %sums4, %halves : tensor<5x200xbf16>, !sums, tensor<2x24xf16>
+}"""
+_GEMV = """
+  %sumsN = linalg.generic #gemv ins(%x, %uN, %iN : tensor<2x256xbf16>, !wN, !wN) outs(%zeros : !sums) {
+  ^bb0(%row: bf16, %unsigned: iN, %signed: iN, %sum: f32):
+    %left = arith.extf %row : bf16 to f32
+    %first = arith.uitofp %unsigned : iN to f32
+    %second = arith.sitofp %signed : iN to f32
+    %right = arith.addf %first, %second : f32
+    %term = arith.mulf %left, %right : f32
+    %next = arith.addf %sum, %term : f32
+    linalg.yield %next : f32
+  } -> !sums"""
+
+
+def _conversions(target: Target) -> Probe:
+    rng = np.random.default_rng(0)
+    halves = rng.standard_normal((5, 200)).astype(np.float16)
+    rows = rng.standard_normal((2, 256)).astype(numpy_type(DType.BF16))
+    inputs: list[np.ndarray] = [halves, rows]
+    expected = {"softmax from f16 to bf16": (_softmax(halves.astype(np.float64)), _TOLERANCES[DType.BF16])}
+    packers: dict[int, Callable[[np.ndarray], np.ndarray]] = {
+        4: lambda values: values[:, ::2] & 15 | (values[:, 1::2] & 15) << 4,
+        8: lambda values: values,
+    }
+    for bits, pack in packers.items():
+        unsigned, signed = rng.integers(0, 2**bits, (24, 256)), rng.integers(0, 2**bits, (24, 256)) - 2 ** (bits - 1)
+        inputs += [pack(values).astype(np.uint8) for values in (unsigned, signed)]
+        expected[f"{bits}-bit MatMul"] = rows.astype(np.float64) @ (unsigned + signed).T, _TOLERANCES[DType.F16]
+    text = _CONVERSIONS.replace("GEMVS", "".join(_GEMV.replace("N", str(bits)) for bits in packers))
+    shapes = (halves.shape, rows.shape, *[(24, 256)] * 4)
+    return Probe(text, Options(target, constants=frozenset(range(2, 6))), shapes, inputs, expected)

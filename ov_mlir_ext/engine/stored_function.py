@@ -1,0 +1,85 @@
+"""What an MLIROp holds, which is also what an IR file stores. docs/architecture.md defines the format."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ov_mlir_ext.base import settings
+from ov_mlir_ext.base.errors import CompileError
+from ov_mlir_ext.compiler import pipeline
+from ov_mlir_ext.compiler.dump import Dump
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.read.screening import screen
+from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.program.mlir_text import quoted
+from ov_mlir_ext.program.program import Interface, Launch, Program
+
+FORMAT_VERSION = "1"
+
+
+@dataclass(frozen=True)
+class StoredFunction:
+    """`node_names` are what the text's locations "node 0", "node 1", … stand for."""
+
+    text: str
+    precision: str | None = None
+    node_names: tuple[str, ...] = ()
+    activation_scale: float | None = None
+
+    def to_attributes(self) -> dict[str, str]:
+        scale = {"activation_scale": self.activation_scale} if self.activation_scale else {}
+        options = json.dumps({"precision": self.precision, "nodes": self.node_names, **scale})
+        return {"format_version": FORMAT_VERSION, "mlir": self.text, "options": options}
+
+    @staticmethod
+    def from_attributes(attributes: Mapping[str, str]) -> StoredFunction:
+        if attributes["format_version"] != FORMAT_VERSION:
+            raise CompileError(
+                f"this MLIROp has format_version {attributes['format_version']!r}, but this release of ov-mlir-ext "
+                f"reads only {FORMAT_VERSION!r}. A newer release may read it."
+            )
+        try:
+            options = json.loads(attributes["options"])
+            precision, names = options["precision"], tuple(map(str, options["nodes"]))
+            settings.check_precision(precision)
+            if (scale := options.get("activation_scale")) is not None and not 0 < scale < math.inf:
+                raise ValueError(f"activation_scale is {scale}")
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise CompileError(f"this MLIROp's options are damaged: {error!r}") from None
+        screen(attributes["mlir"])
+        return StoredFunction(attributes["mlir"], precision, names, scale)
+
+    @property
+    def interface(self) -> Interface:
+        return pipeline.interface_of(self.text)
+
+    def nodes_of(self, launch: Launch) -> list[str]:
+        numbers = (int(match[1]) for origin in launch.origins if (match := re.fullmatch(r"node (\d{1,9})", origin)))
+        return [self.node_names[n] for n in sorted(numbers) if n < len(self.node_names)]
+
+    def _named_text(self) -> str:
+        def name(match: re.Match[str]) -> str:
+            number = int(match[1])
+            return f"loc({quoted(self.node_names[number])})" if number < len(self.node_names) else match[0]
+
+        return re.sub(r'loc\("node (\d{1,9})"\)', name, self.text)
+
+    def options(self, target: Target, constants: frozenset[int] = frozenset()) -> Options:
+        scale = self.activation_scale if self.precision == "f16" else None
+        return Options(target, self.precision, constants, activation_scale=scale)
+
+    def compile(
+        self, target: Target, constants: frozenset[int] = frozenset(), dump_folder: Path | None = None
+    ) -> Program:
+        return self.compile_with(self.options(target, constants), dump_folder)
+
+    def compile_with(self, options: Options, dump_folder: Path | None = None) -> Program:
+        if (folder := dump_folder or settings.dump_folder()) is None:
+            return pipeline.compile_cached(self.text, options)
+        text = self._named_text()
+        return pipeline.compile_text(text, options, Dump(folder, self.interface.name, text + repr(options)))

@@ -1,0 +1,94 @@
+"""What tuning found, by device and driver. Every later compilation reads it.
+
+Records name kernels by the digest of their source, so after an upgrade they still hold for those that didn't change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+from ov_mlir_ext.base import disk_cache, settings
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.program.program import Kernel, Program
+from ov_mlir_ext.runtime.device import Device
+
+Key = tuple[object, ...]
+Ratios = Mapping[int, float]  # each tried variant's time over the default's, infinite for one that was rejected
+_LEAST_GAIN = 0.98  # less than this is noise
+_unsaved: dict[Key, Any] = {}  # where the disk cache is off or full
+_assumed: dict[Key, Verdict] = {}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A model's time with a partition on MLIR, and with it native. A `note` says why it can't be native."""
+
+    mlir_ms: float | None = None
+    native_ms: float | None = None
+    note: str = ""
+
+    @property
+    def is_native(self) -> bool:
+        return not self.note and (self.native_ms or 0) < _LEAST_GAIN * (self.mlir_ms or 0)
+
+
+def _load(*key: object) -> Any:
+    return _unsaved[key] if key in _unsaved else disk_cache.load(disk_cache.TUNINGS, key)
+
+
+def _store(value: object, *key: object) -> None:
+    _unsaved.pop(key, None)
+    if not disk_cache.store(disk_cache.TUNINGS, key, value):
+        if not _unsaved:
+            settings.log.warning("the cache can't be written, so what tuning finds lasts only for this process")
+        _unsaved[key] = value
+
+
+def ratios_of(device: Device, default: Kernel) -> Ratios:
+    return _load(device.identity, default.digest, default.variants) or {}
+
+
+def keep_ratios(device: Device, default: Kernel, ratios: Ratios) -> None:
+    _store(dict(ratios), device.identity, default.digest, default.variants)
+
+
+def winner(ratios: Ratios) -> int:
+    return min((variant for variant in ratios if ratios[variant] < _LEAST_GAIN), key=ratios.__getitem__, default=0)
+
+
+def tuned_program(device: Device, function: StoredFunction, options: Options) -> Program:
+    program = function.compile_with(options)
+    kernels = dict.fromkeys(launch.kernel for launch in program.launches)
+    variants = tuple((kernel.digest, variant) for kernel in kernels if (variant := winner(ratios_of(device, kernel))))
+    return function.compile_with(replace(options, variants=variants)) if variants else program
+
+
+def partition_key(device: Device, host: str, function: StoredFunction) -> Key:
+    """`host` is the OpenVINO device, and "GPU" for any of the GPU plugin's."""
+    return device.identity, host, function.text, function.precision, function.activation_scale
+
+
+def _kernel_digests(device: Device, function: StoredFunction) -> list[str]:
+    return [launch.kernel.digest for launch in function.compile(target_for(device)).launches]
+
+
+def verdict_on(device: Device, host: str, function: StoredFunction) -> Verdict | None:
+    """None unless the partition was timed with the kernels that this release generates."""
+    key = partition_key(device, host, function)
+    if key in _assumed:
+        return _assumed[key]
+    fields, digests = _load(*key) or (None, None)
+    return Verdict(*fields) if fields and digests == _kernel_digests(device, function) else None
+
+
+def keep_verdict(device: Device, host: str, function: StoredFunction, verdict: Verdict) -> None:
+    _store((astuple(verdict), _kernel_digests(device, function)), *partition_key(device, host, function))
+
+
+def assume(key: Key, is_native: bool) -> None:
+    """In this process alone."""
+    _assumed[key] = Verdict(1, 0 if is_native else 1)

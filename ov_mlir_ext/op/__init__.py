@@ -1,0 +1,1 @@
+"""The MLIROp node, and its `evaluate` on OpenVINO's tensors."""

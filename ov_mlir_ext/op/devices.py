@@ -1,0 +1,128 @@
+"""Which OpenCL device runs an op: that of an OpenVINO remote context, or else the best one around."""
+
+from __future__ import annotations
+
+import logging
+import re
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import openvino as ov
+import pyopencl as cl
+
+from ov_mlir_ext.base import settings
+from ov_mlir_ext.base.errors import ConfigError, UnusableDeviceError
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.op.openvino_patches import keep_plugins_loaded
+from ov_mlir_ext.runtime import discovery
+from ov_mlir_ext.runtime.device import Device
+
+
+def handle_in(parameters: dict[str, ov.OVAny], name: str) -> int:
+    """A pointer among a remote object's parameters, which Python can get at only as text."""
+    text = parameters[name].astype(str) if name in parameters else ""
+    return int(text, 16) if re.fullmatch(r"(0x)?[0-9a-fA-F]+", text) else 0
+
+
+def device_of_context(context: ov.RemoteContext | cl.CommandQueue) -> Device:
+    """On the context's own queue. The plugin's default context has none, so it gets one of ours."""
+    if isinstance(context, cl.CommandQueue):
+        return Device.of(context)
+    parameters = context.get_params() if isinstance(context, ov.RemoteContext) else {}
+    if not handle_in(parameters, "OCL_CONTEXT"):
+        raise ConfigError(
+            f"the context must be an OpenCL remote context of the GPU plugin or a pyopencl queue, not {context!r}"
+        )
+    if queue := handle_in(parameters, "OCL_QUEUE"):
+        return Device.of(cl.CommandQueue.from_int_ptr(queue))
+    return _device_in(handle_in(parameters, "OCL_CONTEXT"), context.get_device_name())
+
+
+_adopted: weakref.WeakValueDictionary[tuple[int, str], Device] = weakref.WeakValueDictionary()
+
+
+def _device_in(context: int, name: str) -> Device:
+    """OCL_CONTEXT_DEVICE_ID and TILE_ID can't be read back, but the plugin's name for the device follows from them."""
+    if found := _adopted.get((context, name)):
+        return found
+    adopted = cl.Context.from_int_ptr(context)
+    device = adopted.devices[0]
+    if len(adopted.devices) > 1 or name.count(".") > 1:
+        default = ov.Core().get_default_context(name)
+        device = cl.Context.from_int_ptr(handle_in(default.get_params(), "OCL_CONTEXT")).devices[0]
+    try:
+        return _adopted.setdefault((context, name), Device.of(cl.CommandQueue(adopted, device)))
+    except cl.Error as error:
+        raise ConfigError(
+            f"no queue can be made for {name} in this context, so give it an OCL_QUEUE: {error}"
+        ) from None
+
+
+def device_for(tensors: Iterable[ov.Tensor | ov.RemoteTensor]) -> Device:
+    """For an op that isn't bound, remote tensors say which context is meant."""
+    remote = next((tensor for tensor in tensors if isinstance(tensor, ov.RemoteTensor)), None)
+    context = 0 if remote is None else handle_in(remote.get_params(), "OCL_CONTEXT")
+    return _device_in(context, remote.get_device_name()) if remote is not None and context else default_device()
+
+
+def default_device() -> Device:
+    return device_named(settings.variable("OV_MLIR_DEVICE"))
+
+
+def device_named(name: str | None) -> Device:
+    """The first matching device that passes the self-check. "GPU" and "GPU.N" are OpenVINO's devices.
+
+    `discovery.candidates` has the other spellings.
+    """
+    found = _first_usable(name)
+    if isinstance(found, str):
+        raise UnusableDeviceError(found)
+    return found
+
+
+@cache
+def _first_usable(name: str | None) -> Device | str:
+    """Or why there is none."""
+    failures: dict[int, UnusableDeviceError] = {}
+    for device in _candidates(name):
+        try:
+            target_for(device)
+        except UnusableDeviceError as error:
+            failures[device.queue.device.int_ptr] = error
+            continue
+        for failure in failures.values():
+            settings.log.warning("%s is used, since %s", device.label, failure)
+        if device.info.is_cpu:
+            level = logging.INFO if name else logging.WARNING
+            settings.log.log(level, "MLIR kernels run on a CPU, %s, which is far slower than a GPU", device.label)
+        return device
+    return "; ".join(map(str, failures.values()))
+
+
+def _candidates(name: str | None) -> Iterator[Device]:
+    if plugins := _plugin_device(name or "GPU"):
+        yield plugins
+        if name:
+            return
+    keep_plugins_loaded()  # so that they are bound to OpenVINO's TBB before Intel's CPU runtime brings another
+    for found in discovery.candidates(name):
+        context = cl.Context([found])  # on some drivers a queue doesn't keep its context alive
+        yield Device.of(cl.CommandQueue(context))
+
+
+@cache
+def _lasting_context(name: str) -> tuple[ov.Core, ov.RemoteContext]:
+    """Once no Core is left, the next one would get another default context than ours."""
+    core = ov.Core()
+    return core, core.get_default_context(name)
+
+
+def _plugin_device(name: str) -> Device | None:
+    if not re.fullmatch(r"GPU(\.\d+)*", name.upper()):
+        return None
+    try:
+        return device_of_context(_lasting_context(name.upper())[1])
+    except RuntimeError as error:  # how OpenVINO says that the plugin, its driver or the device is missing
+        settings.log.debug("the GPU plugin has no device %s: %s", name, error)
+        return None

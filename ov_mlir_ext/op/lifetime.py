@@ -1,0 +1,81 @@
+"""Ends the lives of Python ops, which OpenVINO doesn't.
+
+Such an op and its C++ node own each other, so neither is ever freed, and they keep the weights before them alive.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import openvino as ov
+
+from ov_mlir_ext.op.openvino_patches import keep_plugins_loaded, patch_for_python_ops
+
+_unreleased: dict[int, ReleasableOp] = {}
+_lock = threading.RLock()
+_editors: list[None] = []  # an entry for each
+
+
+class ReleasableOp(ov.Op):  # type: ignore[misc]
+    """Lets go of its inputs and attributes in the first `sweep` after its last user is gone."""
+
+    def __init__(self, inputs: Sequence[ov.Output] | None) -> None:
+        super().__init__(self, None if inputs is None else list(inputs))
+        patch_for_python_ops(ReleasableOp)
+        if keep_plugins_loaded():
+            _unreleased[id(self)] = self
+
+
+def _owners(op: ReleasableOp) -> int | None:
+    """The use count of the node's shared_ptr, which Python has no other way to see.
+
+    A pybind11 object starts with the value's address and then the shared_ptr: that address again, and its control
+    block. In GCC's and Microsoft's libraries, that has the count after its vtable pointer.
+    """
+    value, held, block = (ctypes.c_void_p * 3).from_address(id(op) + object.__basicsize__)
+    if value != held or not block or sys.platform not in ("linux", "win32"):
+        return None
+    return ctypes.c_int32.from_address(block + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+def _is_orphan(key: int) -> bool:
+    """Python's references are then the node's, ours, and the argument of getrefcount."""
+    return _owners(_unreleased[key]) == 1 and sys.getrefcount(_unreleased[key]) <= 3
+
+
+def sweep() -> None:
+    """Releasing an op edits the nodes before it, so this does nothing while we have a graph in work."""
+    if not _lock.acquire(blocking=False):
+        return
+    try:
+        released = not _editors
+        while released:
+            released = False
+            for key in reversed(list(_unreleased)):  # readers first, which orphans what they read
+                if key in _unreleased and _is_orphan(key):
+                    _release(_unreleased.pop(key))
+                    released = True
+    finally:
+        _lock.release()
+
+
+def _release(op: ReleasableOp) -> None:
+    op.set_arguments([])
+    op.__dict__.clear()
+
+
+@contextmanager
+def editing_graphs() -> Iterator[None]:
+    """Sweeps before and after."""
+    sweep()
+    with _lock:
+        _editors.append(None)
+    try:
+        yield
+    finally:
+        _editors.pop()
+        sweep()

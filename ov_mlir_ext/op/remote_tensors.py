@@ -1,0 +1,30 @@
+"""The device memory behind a remote tensor."""
+
+from __future__ import annotations
+
+import numpy as np
+import openvino as ov
+import pyopencl as cl
+
+from ov_mlir_ext.base.errors import InputError
+from ov_mlir_ext.op.devices import handle_in
+from ov_mlir_ext.op.openvino_patches import partial_remote_tensors
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.executable import Data
+from ov_mlir_ext.runtime.usm import usm_pointer
+
+_BUFFER_KINDS = ("OCL_BUFFER", "USM_DEVICE_BUFFER", "USM_HOST_BUFFER", "USM_USER_BUFFER")
+
+
+def memory_of(tensor: ov.RemoteTensor, device: Device) -> Data:
+    parameters = tensor.get_params()
+    kind = parameters["SHARED_MEM_TYPE"].astype(str)
+    if kind not in _BUFFER_KINDS:
+        raise InputError(f"evaluate takes remote tensors of the kinds {', '.join(_BUFFER_KINDS)}, not {kind}")
+    if tensor in partial_remote_tensors:
+        raise InputError("a remote tensor that is part of another doesn't tell its offset: wrap a sub-buffer instead")
+    if handle_in(parameters, "OCL_CONTEXT") != device.context.int_ptr:
+        raise InputError("a remote tensor belongs to another context than the op: pass its context to transform")
+    if not (handle := handle_in(parameters, "MEM_HANDLE")) or not tensor.get_byte_size():
+        return np.empty(0, np.uint8)
+    return cl.Buffer.from_int_ptr(handle) if kind == "OCL_BUFFER" else usm_pointer(device.queue, handle)

@@ -1,0 +1,199 @@
+"""What the compiler hands to the launchers: kernels, buffers and launch sizes, as plain data."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ov_mlir_ext.base.errors import InputError
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import Shape, SizeValues, describe
+from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, Symbol, size
+
+C_STORAGE = {
+    DType.F32: "float",
+    DType.F16: "ushort",
+    DType.BF16: "ushort",
+    DType.I8: "char",
+    DType.I16: "short",
+    DType.I32: "int",
+    DType.I64: "long",
+}
+# Tiles overhang their tensors, so 32-bit offsets need some room below 2**31.
+NARROW_INDEX_LIMIT = 2**31 - 2**24
+WIDE_INDEX_OPTION = "-DWIDE_INDEX"
+
+
+def pitch_of(position: int) -> Expr:
+    """How many elements an input has room for along its padded axis."""
+    return size(f"pitch{position}")
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What the compiler may know about a device. The defaults are the least that we assume of any."""
+
+    local_memory: int = 32 * 1024
+    max_group_size: int = 256
+    compute_units: int = 32
+    is_cpu: bool = False
+    vector_width: int = 1
+    exact_division: bool = False
+    nvidia_capability: tuple[int, int] | None = None
+    extensions: frozenset[str] = frozenset()
+    least_sub_group: int | None = None
+
+
+@dataclass(frozen=True)
+class Port:
+    """An argument or result of a function. A packed one arrives as i32 words that hold its bytes."""
+
+    dtype: DType
+    shape: Shape
+    unsigned: bool = False
+    packed: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on the run-time sizes, and what it means when it fails."""
+
+    holds: Expr
+    message: str
+
+
+@dataclass(frozen=True)
+class SizeSource:
+    symbol: Symbol
+    input: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class Interface:
+    """A function seen from outside. One that `only_attends` does nothing but attention on views of its inputs."""
+
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    sizes: tuple[SizeSource, ...]
+    checks: tuple[Check, ...]
+    only_attends: bool = False
+
+    def bind(self, shapes: Sequence[Sequence[int]]) -> SizeValues:
+        """The sizes for inputs of these shapes, after checking that the shapes fit together."""
+        if len(shapes) != len(self.inputs):
+            raise InputError(f"{self.name} takes {len(self.inputs)} inputs, but got {len(shapes)}")
+        for n, (port, shape) in enumerate(zip(self.inputs, shapes, strict=True)):
+            pairs = zip(port.shape, shape, strict=False)
+            if len(shape) != len(port.shape) or any(d.constant not in (None, actual) for d, actual in pairs):
+                raise InputError(f"{self.name}: input {n} must have shape {describe(port.shape)}, not {list(shape)}")
+        sizes = {source.symbol: shapes[source.input][source.axis] for source in self.sizes}
+        if max(sizes.values(), default=0) > LARGEST_SIZE:
+            raise InputError(f"{self.name}: a dynamic dimension may be at most {LARGEST_SIZE}")
+        values = SizeValues(sizes)
+        for check in self.checks:
+            if not values(check.holds):
+                given = ", ".join(str(list(s)) for s, p in zip(shapes, self.inputs, strict=True) if not p.packed)
+                raise InputError(f"{self.name}: {check.message} (input shapes: {given})")
+        return values
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """OpenCL C in parts, since each launcher declares the arguments in its own way.
+
+    The body reads `in0`, `in1`, … and writes `out`. It expects the macros `inN_ALIGNED`, `out_ALIGNED`, and for
+    floats `inN_HALF`.
+    `variants` describes the ways to schedule it, the default first. It `is_narrow` if it multiplies in 16 bits.
+    """
+
+    kind: str
+    inputs: tuple[DType, ...]
+    output: DType
+    group_size: int
+    prelude: str
+    body: str
+    options: str
+    sub_group_size: int | None = None
+    variants: tuple[str, ...] = ()
+    is_narrow: bool = False
+    register_limit: int | None = None  # `options` has it too
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(f"{self.options}\n{self.source}".encode()).hexdigest()
+
+    @property
+    def attributes(self) -> str:
+        if self.register_limit:
+            return ""  # given the group's size, NVIDIA's assembler would ignore the limit
+        sub_group = f" __attribute__((intel_reqd_sub_group_size({self.sub_group_size})))" if self.sub_group_size else ""
+        return f"__attribute__((reqd_work_group_size({self.group_size}, 1, 1))){sub_group}"
+
+    @cached_property
+    def source(self) -> str:
+        """A complete program for buffers that hold just what `inputs` says."""
+        macros = "".join(f"#define in{n}_ALIGNED 1\n#define in{n}_HALF 0\n" for n in range(len(self.inputs)))
+        macros += "#define out_ALIGNED 1\n"
+        parameters = [f"__global const {C_STORAGE[t]}* restrict in{n}" for n, t in enumerate(self.inputs)]
+        parameters.append(f"__global {C_STORAGE[self.output]}* restrict out")
+        signature = f"__kernel {self.attributes}\nvoid {self.kind}(\n    " + ",\n    ".join(parameters)
+        return f"{self.prelude}\n{macros}\n{signature}) {{\n{self.body}}}\n"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """`data` is the content of a constant that the MLIR text spells out."""
+
+    dtype: DType
+    elements: Expr
+    data: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a kernel on buffers named by number.
+
+    A kernel with `sizes` takes their values in an i32 buffer, as its last input. Where `groups` depends on those,
+    any number of work-groups may be launched: they share the work out.
+    """
+
+    kernel: Kernel
+    inputs: tuple[int, ...]
+    output: int
+    groups: Expr
+    sizes: tuple[Expr, ...]
+    origins: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """The first buffers are the function's inputs. `setup` reads only constants, so it runs once."""
+
+    interface: Interface
+    buffers: tuple[Buffer, ...]
+    outputs: tuple[int, ...]
+    constants: frozenset[int]
+    setup: tuple[Launch, ...]
+    launches: tuple[Launch, ...]
+    index_ranges: tuple[Expr, ...]
+    target: str
+
+    def byte_size(self, buffer: int, values: SizeValues) -> int:
+        described = self.buffers[buffer]
+        count = described.dtype.bytes_for(values(described.elements))
+        return (
+            -(-count // 4) * 4 if described.dtype is DType.I4 else count
+        )  # kernels read 4-bit values a word at a time
+
+    def needs_wide_index(self, values: SizeValues) -> bool:
+        return any(values(extent) > NARROW_INDEX_LIMIT for extent in self.index_ranges)
+
+    @cached_property
+    def resident(self) -> frozenset[int]:
+        """The constants and results of `setup` that `launches` read. The others needn't stay on the device."""
+        fixed = self.constants | {launch.output for launch in self.setup}
+        return frozenset(n for launch in self.launches for n in launch.inputs if n in fixed)

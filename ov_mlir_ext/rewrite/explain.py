@@ -1,0 +1,85 @@
+"""Reports what `transform` would do with a model, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import openvino as ov
+
+from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, as_model, match, read_patterns
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """A converted node has a `partition`, a number into `Explanation.partitions`. A native one has a `reason`."""
+
+    name: str
+    type: str
+    partition: int | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`nodes` leaves out parameters, results and constants. `partitions` holds each partition's pattern name."""
+
+    nodes: tuple[NodeReport, ...]
+    partitions: tuple[str, ...]
+
+    @property
+    def totals(self) -> dict[str, dict[str, int]]:
+        """For each op type, how many nodes are "converted" and how many "native"."""
+        counts = Counter((node.type, node.reason is None) for node in self.nodes)
+        types = sorted({node.type for node in self.nodes})
+        return {type_: {"converted": counts[type_, True], "native": counts[type_, False]} for type_ in types}
+
+    def to_json(self) -> str:
+        return json.dumps({**dataclasses.asdict(self), "totals": self.totals}, indent=1)
+
+    def __str__(self) -> str:
+        def outcome(node: NodeReport) -> str:
+            if node.partition is None:
+                return f"native: {node.reason}" if node.reason else "not needed"
+            return f"partition {node.partition} ({self.partitions[node.partition]})"
+
+        converted = sum(node.reason is None for node in self.nodes)
+        totals = [(type_, str(count["converted"]), str(count["native"])) for type_, count in self.totals.items()]
+        return "\n\n".join(
+            [
+                table([("node", "op", "outcome"), *((node.name, node.type, outcome(node)) for node in self.nodes)]),
+                table([("op", "converted", "native"), *totals]),
+                f"{converted} of {len(self.nodes)} nodes convert, into {len(self.partitions)} MLIROp nodes",
+            ]
+        )
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    shown = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in shown)
+
+
+def explain(model: ov.Model, patterns: str | None = None) -> Explanation:
+    """For each node, its partition or the reason that it stays native. This needs no device."""
+    return report(match(as_model(model), read_patterns(patterns)))
+
+
+def report(matching: Matching) -> Explanation:
+    survey = matching.survey
+    owner = {member: n for n, partition in enumerate(matching.partitions) for member in partition.members}
+    for position in reversed(range(len(survey.nodes))):  # what is folded away counts to a partition that reads it
+        if position in owner:
+            folded = (source for source, _ in survey.sources[position] if source not in matching.survivors)
+            owner |= {source: owner[position] for source in folded if source not in owner}
+    nodes = (
+        NodeReport(node.get_friendly_name(), node.get_type_name(), None, matching.reason(n))
+        if n in matching.survivors
+        else NodeReport(node.get_friendly_name(), node.get_type_name(), owner.get(n), None)
+        for n, node in enumerate(survey.nodes)
+        if node.get_type_name() not in PLUMBING
+    )
+    return Explanation(tuple(nodes), tuple(partition.name for partition in matching.partitions))

@@ -1,0 +1,154 @@
+"""Replaces the matched parts of a model with MLIROps."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pyopencl as cl
+
+from ov_mlir_ext.base import settings
+from ov_mlir_ext.converters.elements import raw_bytes
+from ov_mlir_ext.converters.function import Argument, convert_partition
+from ov_mlir_ext.converters.survey import PortKey, Role, Survey
+from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.op.devices import device_of_context
+from ov_mlir_ext.op.lifetime import editing_graphs
+from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
+from ov_mlir_ext.op.properties import activation_scale
+from ov_mlir_ext.patterns.graph import Partition
+from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.rewrite.matching import as_model, match, read_patterns
+from ov_mlir_ext.runtime.device import Bytes, Device
+
+
+def transform(
+    model: ov.Model,
+    patterns: str | None = None,
+    precision: str | None = None,
+    context: ov.RemoteContext | cl.CommandQueue | None = None,
+) -> ov.Model:
+    """A new model in which each match of `patterns` is an MLIROp. `model` is untouched.
+
+    `patterns` defaults to OV_MLIR_PATTERNS, and then to attention alone; "*" takes every supported op.
+    `precision` "f16" or "bf16" allows matrix operands of that type, "f32" computes narrower models in f32, and None
+    keeps their types.
+    `context` binds the ops' `evaluate` to a GPU remote context and its queue, or to a pyopencl queue.
+    """
+    settings.check_precision(precision)
+    device = None if context is None else device_of_context(context)
+    with editing_graphs():
+        source = as_model(model)
+        return rewrite(source, read_patterns(patterns), precision, device, activation_scale(source)).model
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """`partitions` has the match behind each new op, by the op's instance id."""
+
+    model: ov.Model
+    partitions: dict[int, Partition]
+    why_nothing_matches: str
+
+
+def rewrite(
+    model: ov.Model,
+    patterns: list[Pattern],
+    precision: str | None,
+    device: Device | None,
+    scale: float | None = None,
+    native: Collection[Partition] = (),
+) -> Rewritten:
+    """`scale` is the activations' scale factor, also for ops that are there already. `native` are matches to skip."""
+    settings.apply_debug_switch()
+    result = model.clone()
+    for stored in mlir_ops(result) if scale else ():
+        stored._function = replace(stored._stored, activation_scale=scale)
+    matching = match(result, patterns, native)
+    survey, constants = matching.survey, _Constants(matching.survey)
+    replacements, partitions = [], {}
+    for partition, ports in zip(matching.partitions, matching.results, strict=True):
+        converted = convert_partition(survey, partition.name, partition.members, ports)
+        names = tuple(survey.nodes[n].get_friendly_name() for n in converted.nodes)
+        inputs = [constants.output(a) if a.is_constant else survey.output(a.port) for a in converted.arguments]
+        op = MLIROp(inputs, _function=StoredFunction(converted.text, precision, names, scale), _device=device)
+        partitions[op.get_instance_id()] = partition
+        last = survey.nodes[ports[-1][0]]
+        op.set_friendly_name(last.get_friendly_name())
+        for member in partition.members:
+            _copy_rt_info(survey.nodes[member], op)
+        replacements += [(survey.output(port), op.output(n)) for n, port in enumerate(ports)]
+        settings.log.debug("matched %r: %s", partition.name, ", ".join(map(repr, names)))
+    for old, new in replacements:  # last, since this also reconnects the ops that read one another
+        replace_output(old, new)
+    refused = matching.refused()
+    for node, reason in refused:
+        settings.log.debug("%s %r stays native: %s", node.get_type_name(), node.get_friendly_name(), reason)
+    for op in mlir_ops(result):
+        _avoid_converts_to_boolean(op)
+    result.validate_nodes_and_infer_types()
+    hints = (f": {node.get_type_name()} stays native, as {reason}" for node, reason in refused)
+    hint = next(hints, "; OV_MLIR_PATTERNS=* takes every supported op")
+    return Rewritten(result, partitions, f"nothing matches the patterns{hint}")
+
+
+def _avoid_converts_to_boolean(op: MLIROp) -> None:
+    """When the CPU plugin lowers such a Convert, it reconnects it to the op's first output. A comparison is safe."""
+    for output in op.outputs()[1:]:
+        for reader in (port.get_node() for port in output.get_target_inputs()):
+            if reader.get_type_name() == "Convert" and reader.get_element_type() == ov.Type.boolean:
+                is_set = ops.not_equal(output, ops.constant(0, output.get_element_type()))
+                is_set.set_friendly_name(reader.get_friendly_name())
+                replace_output(reader.output(0), is_set.output(0))
+
+
+def replace_output(old: ov.Output, new: ov.Output) -> None:
+    if new.get_element_type() != old.get_element_type():
+        converted = ops.convert(new, old.get_element_type())
+        converted.set_friendly_name(f"{new.get_node().get_friendly_name()}/convert{new.get_index()}")
+        new = converted.output(0)
+    names = old.get_names()
+    old.replace(new)
+    new.add_names(names)
+
+
+def _copy_rt_info(source: ov.Node, destination: ov.Node) -> None:
+    """Plain values. The rest are the marks of OpenVINO's own passes, which Python can't copy."""
+    for key, entry in source.get_rt_info().items():
+        try:
+            value = entry.value if isinstance(entry, ov.OVAny) else entry
+        except TypeError:
+            continue
+        if isinstance(value, str | int | float | list | dict):
+            destination.set_rt_info(value, key)
+
+
+def words_constant(data: Bytes) -> ov.op.Constant:
+    """Bytes as i32 words, which no plugin retypes."""
+    tensor = ov.Tensor(ov.Type.i32, ov.Shape([-(-data.size // 4)]))
+    padded = tensor.data.view(np.uint8)
+    padded[: data.size], padded[data.size :] = data, 0
+    return ov.op.Constant(tensor, shared_memory=True)
+
+
+class _Constants:
+    """Makes each constant once, however many partitions read it."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._made: dict[PortKey, ov.Output] = {}
+
+    def output(self, argument: Argument) -> ov.Output:
+        port, survey = argument.port, self._survey
+        if port not in self._made:
+            constant, value = survey.nodes[port[0]], survey.values[port]
+            if survey.roles[port[0]] is Role.HOST:
+                constant = ops.constant(value.known, value.element.ov_type)
+            if argument.is_packed:
+                constant = words_constant(raw_bytes(constant))
+                constant.set_friendly_name(f"{survey.nodes[port[0]].get_friendly_name()}/packed{port[1]}")
+            self._made[port] = constant.output(0)
+        return self._made[port]

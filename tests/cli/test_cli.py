@@ -1,0 +1,193 @@
+import dataclasses
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ov_mlir_ext import ConfigError
+from ov_mlir_ext.cli import main
+from ov_mlir_ext.cli.shapes import parse_shapes
+from ov_mlir_ext.rewrite import transform
+from ov_mlir_ext.runtime import discovery
+from support.models import model_of, normal, small_attention
+from support.routes import EVALUATE, core, launches, mlir_ops
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    ov.save_model(small_attention(dynamic=(2,))[0], tmp_path / "model.xml")
+    return tmp_path / "model.xml"
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_help_shows_an_example(name):
+    assert f"  ov-mlir {name}" in command(name, "--help").stdout.partition("Examples:")[2]
+
+
+def test_explain(saved):
+    assert "1 of 1 nodes convert" in command("explain", saved).stdout
+    (node,) = json.loads(command("explain", saved, "--shape", "[2,3,5,?]", "--json", "-").stdout)["nodes"]
+    assert node["reason"] == "its head size is dynamic"
+
+
+@pytest.mark.cpu_plugin
+def test_a_converted_model_runs(saved, tmp_path):
+    assert command("convert", saved, "--shape", "[2,3,20,16]", "-o", tmp_path / "new" / "out.xml").exit_code == 0
+    model, (_, arrays, expected) = core().read_model(tmp_path / "new" / "out.xml"), small_attention()
+    assert len(mlir_ops(model)) == 1
+    assert not model.is_dynamic()
+    with launches() as seen:
+        EVALUATE.check(core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(arrays)[0], expected)
+    assert seen
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "cause"),
+    [
+        (["-o", "model.xml"], 2, "would overwrite"),
+        (["-o", "out.bin"], 2, "must end in .xml"),
+        (["-o", "out.xml", "--shape", "nobody[1]"], 2, "has no input 'nobody'"),
+        (["-o", "out.xml", "--shape", "[1]"], 2, "doesn't fit the model"),
+        (["-o", "out.xml", "--patterns", "a=Relu"], 1, "nothing in the model matches"),
+    ],
+)
+def test_convert_refuses_and_writes_nothing(saved, monkeypatch, flags, status, cause):
+    monkeypatch.chdir(saved.parent)
+    before = {path: path.read_bytes() for path in saved.parent.iterdir()}
+    result = command("convert", saved, *flags)
+    assert result.exit_code == status
+    assert cause in result.stderr
+    assert {path: path.read_bytes() for path in saved.parent.iterdir()} == before
+
+
+@pytest.fixture
+def two_partitions(tmp_path):
+    def build(x):
+        x.output(0).set_names({"x"})
+        return ops.negative(ops.softsign(ops.matmul(x, normal(16, 16), False, False, name="first")), name="<second>")
+
+    ov.save_model(model_of(build, normal(4, 16), dynamic=[0]), tmp_path / "model.xml", compress_to_fp16=False)
+    return [tmp_path / "model.xml", "--patterns", "m=MatMul;n=Negative"]
+
+
+on_both_hosts = pytest.mark.parametrize(
+    "device",
+    [pytest.param("0:0", marks=pytest.mark.cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)],
+)
+
+
+@on_both_hosts
+def test_check_names_the_first_partition_that_differs(two_partitions, device, monkeypatch):
+    flags = [*two_partitions, "--device", device, "--shape", "[4,16]"]
+    result = command("check", *flags)
+    assert (result.exit_code, result.stdout.splitlines()[-1]) == (0, "nothing differs by more than 0.0001")
+    convert = transform.convert_partition
+
+    def wrongly(*arguments):
+        converted = convert(*arguments)
+        return dataclasses.replace(converted, text=converted.text.replace("arith.negf", "math.absf"))
+
+    monkeypatch.setattr(transform, "convert_partition", wrongly)
+    result = command("check", *flags, "--json", "-")
+    first = json.loads(result.stdout)["first_difference"]
+    assert (result.exit_code, first["partition"], first["pattern"], first["node"]) == (1, 1, "n", "<second>")
+
+
+@pytest.mark.cpu_plugin
+@pytest.mark.parametrize(
+    ("arrays", "status", "said"),
+    [
+        ({"x": normal(7, 16)}, 0, "nothing differs"),
+        ({"y": normal(7, 16)}, 2, "has nothing for the input"),
+        ({"x": normal(7, 15)}, 2, "must have the shape [?,16]"),
+        ({"x": np.array([None])}, 2, "no .npz file of plain arrays"),
+    ],
+)
+def test_check_on_given_inputs(two_partitions, tmp_path, arrays, status, said):
+    np.savez(tmp_path / "inputs.npz", **arrays)
+    result = command("check", *two_partitions, "--inputs", tmp_path / "inputs.npz")
+    assert result.exit_code == status
+    assert said in result.output
+
+
+@on_both_hosts
+def test_bench_reports_both_sides(two_partitions, device):
+    flags = ["--device", device, "--shape", "[512,16]", "--seconds", "0"]
+    flags += ["--patterns", "m=MatMul"]  # of two ops, the timing would decide which is named
+    found = json.loads(command("bench", *two_partitions, *flags, "--json", "-").stdout)
+    assert found["difference"] < 1e-4
+    assert found["speedup"] == found["stock"]["latency_ms"] / found["mlir"]["latency_ms"]
+    assert "first" in [kernel["slowest_node"] for kernel in found["mlir"]["top_kernels"]]
+    assert "as fast as stock" in command("bench", *two_partitions, *flags).stdout
+
+
+def test_a_device_that_is_missing_is_wrong_usage(two_partitions):
+    for device in ("GPU.9", "abacus"):
+        result = command("bench", *two_partitions, "--device", device)
+        assert (result.exit_code, device in result.stderr) == (2, True)
+
+
+def test_the_page_stands_alone_and_names_stay_text(tmp_path):
+    name = "</script><script>document.title = 'taken'</script><!--"
+    ov.save_model(model_of(lambda x: ops.softsign(ops.negative(x, name=name)), normal(4)), tmp_path / "model.xml")
+    path = tmp_path / "page.html"
+    assert command("explain", tmp_path / "model.xml", "--patterns", "n=Negative", "--html", path).exit_code == 0
+    text = path.read_text()
+    data = json.loads(re.search('type="application/json">(.*?)</script>', text)[1])
+    assert [(node["name"], node["partition"]) for node in data["nodes"]][1] == (name, 0)
+    assert "__kernel" in data["texts"][data["partitions"][0]["kernels"][0]["source"]]
+    assert not re.search("src=|href=", text)
+    if browser := shutil.which("chromium"):
+        flags = ["--headless", "--disable-gpu", "--disable-background-networking", f"--user-data-dir={tmp_path}/user"]
+        flags += ["--no-sandbox"] * (os.geteuid() == 0)
+        shown = subprocess.run([browser, *flags, "--dump-dom", path], capture_output=True, text=True, check=True).stdout
+        assert "<title>model.xml</title>" in shown
+        assert "1 node in 1 partition, and 1 native" in shown
+
+
+@pytest.mark.gpu
+def test_doctor_finds_the_plugins_gpu():
+    result = command("doctor", "--json", "-")
+    (gpu, *_) = (device for device in json.loads(result.stdout)["devices"] if device["openvino_name"])
+    assert (result.exit_code, gpu["is_gpu"], gpu["failure"]) == (0, True, None)
+
+
+def test_doctor_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(discovery, "all_devices", dict)
+    result = command("doctor")
+    assert result.exit_code == 1
+    assert "intel-opencl-icd" in result.stdout
+    assert "`cpu` extra" in result.stdout
+
+
+def test_shapes_are_spelled_as_for_benchmark_app():
+    found = parse_shapes("ids[1, ?], a,b:0[-1,2..,..8,1..512],scalar[]")
+    assert {name: str(shape) for name, shape in found.items()} == {
+        "ids": "[1,?]",
+        "a,b:0": "[?,2..,..8,1..512]",
+        "scalar": "[]",
+    }
+
+
+@settings(derandomize=True, max_examples=500)
+@given(st.lists(st.sampled_from([*"[[]],,?-x \n1", "..", "[1]", "99999999999", "٣"])).map("".join))
+def test_any_text_is_a_shape_that_can_be_read_back_or_a_clear_error(text):
+    try:
+        found = parse_shapes(text)
+    except ConfigError as error:
+        assert "--shape" in str(error)  # noqa: PT017
+    else:
+        assert parse_shapes(",".join(f"{name}{shape}" for name, shape in found.items())) == found
