@@ -1,4 +1,4 @@
-"""Ops that compute each element on its own."""
+"""Elementwise ops."""
 
 from __future__ import annotations
 

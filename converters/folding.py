@@ -1,4 +1,4 @@
-"""Works out small tensors on the host: constants, and arithmetic on shapes. Neither ever costs a kernel."""
+"""Constant folding, and symbolic folding of shape arithmetic. Neither then costs a kernel."""
 
 from __future__ import annotations
 
@@ -108,7 +108,11 @@ def _fold_sizes(
 def _move(
     node: Node, inputs: Sequence[Value], known: Sequence[np.ndarray], elements: Sequence[Element]
 ) -> list[np.ndarray] | None:
-    """Lets OpenVINO move numbered tickets in place of the sizes. Ticket 0 is what a Gather gives out of range."""
+    """Folds a data movement op on symbolic sizes. OpenVINO evaluates it on their indices in a list, and we look those
+    up.
+
+    Index 0 stands for the size 0, which is what a Gather gives out of range.
+    """
     moved = len(known) if node.get_type_name() == "Concat" else 1
     if elements[0].dtype not in (DType.I32, DType.I64) or any(array.dtype == object for array in known[moved:]):
         return None

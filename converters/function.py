@@ -63,7 +63,9 @@ def convert_partition(
 
 
 class _Conversion:
-    """The survey's sizes are in terms of the whole model. Here they are put in terms of this function's arguments."""
+    """Converts one partition. The survey's sizes are in terms of the whole model, and here become sizes of the
+    arguments.
+    """
 
     def __init__(self, survey: Survey) -> None:
         self.survey, self.writer = survey, Writer()
@@ -93,7 +95,7 @@ class _Conversion:
                     holds = writer.op(f"arith.cmpi eq, {writer(symbol)}, {writer(first)} : index")
                     writer.line(f'cf.assert {holds}, "two inputs differ in a dimension that they share"')
         for extent, symbol in fresh.items():
-            # A size that earlier nodes broadcast from another stays as it is when it meets that one again.
+            # If one argument's size is known to be a broadcast of another's, broadcasting them again changes nothing.
             parts = [part for other, part in fresh.items() if broadcast(extent, other) is extent]
             self._sizes[extent] = broadcast(*parts)
             writer.known[self._sizes[extent]] = writer(symbol)

@@ -1,4 +1,4 @@
-"""Finds the key-value caches of a stateful model: ReadValue, perhaps a Gather of beams, Concat, Assign."""
+"""Finds the KV caches of a stateful model: ReadValue, perhaps a Gather of beams, Concat, Assign."""
 
 from __future__ import annotations
 

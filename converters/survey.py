@@ -1,4 +1,5 @@
-"""Converts a whole model once, for nothing but the answers: which nodes convert, and what every size is.
+"""A dry run that converts the whole model and throws the text away. It learns which nodes convert, and every dynamic
+size.
 
 A node that passes here converts inside any partition, so a refusal never comes after matching.
 """
@@ -72,7 +73,9 @@ class Survey:
         return extent
 
     def simple_shape(self, port: PortKey, shape: Sequence[Expr]) -> list[Expr]:
-        """A size that has grown long gets a name of its own, or the work would be quadratic in the model's depth."""
+        """Gives a new symbol to a size whose expression has grown long. Otherwise the work would be quadratic in the
+        depth.
+        """
         return [self.new_size(port, n) if len(e.symbols) > _MOST_SYMBOLS else e for n, e in enumerate(shape)]
 
 
@@ -105,9 +108,10 @@ def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None) -> Survey:
 
 
 def _name_cache_sizes(result: Survey, position: int, lengths: dict[Expr, Expr]) -> None:
-    """Takes a cache's length from its Gather, since a second reader of a ReadValue gets wrong values in the GPU plugin.
+    """Takes a KV cache's length from its Gather, since a second reader of a ReadValue gets wrong values in the GPU
+    plugin.
 
-    Caches that start empty and grow by as much have one length, which `lengths` holds by that growth.
+    Caches that start empty and grow by the same amount have the same length. `lengths` holds it, by that amount.
     """
     cache, port = result.caches[position], (position, 0)
     value = result.values[port]
@@ -161,7 +165,7 @@ def _constant(writer: Writer, node: ov.op.Constant) -> Value:
 
 
 def _declare_outputs(result: Survey, writer: Writer, position: int, shape_rule: ShapeRule) -> None:
-    """Unless the rule knows better, each dynamic dimension of a native node gets a symbol of its own."""
+    """Gives each dynamic dimension of a native node's outputs a new symbol, unless `shape_rule` knows it."""
     node, sources = result.nodes[position], result.sources[position]
     is_known = all(port in result.values for port in sources)
     ruled = shape_rule(node, [result.values[port].shape for port in sources]) if is_known else None

@@ -23,7 +23,11 @@ def find_partitions(graph: Graph, patterns: Iterable[Pattern]) -> list[Partition
 
 
 def _largest_groups(graph: Graph, taken: Mapping[int, Partition], name: str) -> list[Partition]:
-    """In linear time, by levels: a path gains one as it leaves the free nodes, so none leads back into a level."""
+    """The largest groups of supported nodes that form no cycle with the rest, in linear time.
+
+    Each node gets a level, which rises whenever a path leaves the supported nodes. So no path can leave a level and
+    return to it, and the connected nodes of one level are a group.
+    """
     free = graph.supported - taken.keys()
     sources: dict[int, set[int]] = defaultdict(set)
     for node in range(len(graph.types)):  # a partition that is already taken counts as one node

@@ -10,12 +10,14 @@ from ov_mlir_ext.program.dtypes import DType
 
 @dataclass(frozen=True)
 class Options:
-    """`input_types` and `output_types` say how the ports are stored, where a host doesn't keep to the text.
+    """How to compile a function.
 
-    `constants` are the positions of the inputs that are the same in every call, and other functions read the
-    `shared` ones too. A `pitched` (input, axis) has room along that axis for `pitch_of(input)` elements.
-    `variants` are what tuning chose, by the digest of the default kernel. With an `activation_scale`, f16
-    operands are stored divided by it.
+    - `constants` are the positions of the inputs that are the same in every call. Other functions read
+      the `shared` ones too.
+    - `input_types` and `output_types` say how the host stores the ports, where that differs from the text.
+    - A `pitched` pair of input and axis has room for `pitch_of(input)` elements along that axis.
+    - `variants` are tuning's choices, by the digest of the default kernel.
+    - With an `activation_scale`, f16 GEMM operands are stored divided by it.
     """
 
     target: Target

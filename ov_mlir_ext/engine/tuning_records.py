@@ -61,6 +61,7 @@ def winner(ratios: Ratios) -> int:
 
 
 def tuned_program(device: Device, function: StoredFunction, options: Options) -> Program:
+    """Compiles with the variants that tuning chose on this device, and the defaults for kernels that it hasn't seen."""
     program = function.compile_with(options)
     kernels = dict.fromkeys(launch.kernel for launch in program.launches)
     variants = tuple((kernel.digest, variant) for kernel in kernels if (variant := winner(ratios_of(device, kernel))))
@@ -90,5 +91,5 @@ def keep_verdict(device: Device, host: str, function: StoredFunction, verdict: V
 
 
 def assume(key: Key, is_native: bool) -> None:
-    """In this process alone."""
+    """Forces a verdict in this process alone, so that a comparison can compile the model both ways."""
     _assumed[key] = Verdict(1, 0 if is_native else 1)

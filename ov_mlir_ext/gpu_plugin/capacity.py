@@ -16,10 +16,11 @@ _CHEAP_TO_PAD = 2**18  # elements
 
 
 class Capacity:
-    """For the buffers that hold some elements at each of `positions`. `room` is 2 to the power of `doublings`.
+    """The allocated length of all buffers that grow with one dynamic size, `positions`. It is `room`, or 2 **
+    `doublings`.
 
-    It doesn't shrink: the plugin would keep the memory anyway, and a change costs time in every layer. The exception
-    is a large input that `is_padded`, since each call writes its padding.
+    It doesn't shrink, since the plugin would keep the memory anyway and a change costs time in every layer. The
+    exception is a large input that `is_padded`, because each call writes all its padding.
     """
 
     def __init__(self, positions: Expr, is_padded: bool, name: str, largest_buffer: int) -> None:
@@ -30,6 +31,7 @@ class Capacity:
         self._bytes, self._largest_buffer = 1, largest_buffer
 
     def hold(self, elements_a_position: int, element_bytes: int) -> None:
+        """Registers one more buffer of this capacity."""
         self._bytes = max(self._bytes, elements_a_position * element_bytes)
         self._factor = max(self._factor, elements_a_position)
         self._least = min(_LEAST_POSITIONS, 1 << max(_MOST_IDLE_ELEMENTS // self._factor, 1).bit_length() - 1)

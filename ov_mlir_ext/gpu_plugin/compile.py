@@ -25,7 +25,7 @@ _STOCK_COMPILE = ov.Core.compile_model
 
 
 def plugins_device(core: ov.Core, device: Any, config: Config) -> tuple[Device, bool]:
-    """And whether the plugin computes in f16 there."""
+    """The OpenCL device of the plugin's context, and whether the plugin computes in f16 there."""
     name = properties.chosen_name(device, config)
     context = device if isinstance(device, ov.RemoteContext) else core.get_default_context(name)
     has_f16 = "FP16" in core.get_property(name, "OPTIMIZATION_CAPABILITIES")
@@ -33,7 +33,10 @@ def plugins_device(core: ov.Core, device: Any, config: Config) -> tuple[Device, 
 
 
 def _check_static_buffers(lowering: Lowering) -> None:
-    """The plugin clears these while it compiles. Other nodes' it may fuse away, so they are left to it."""
+    """Refuses a buffer that NVIDIA's driver would fault on when the plugin clears it.
+
+    Native nodes' buffers aren't checked, since the plugin may fuse those away.
+    """
     model, device = lowering.model, lowering.device
     layers = [node for node in model.get_ops() if node.get_friendly_name() in lowering.origins]
     for node in (*model.get_parameters(), *layers, *model.get_results()):

@@ -42,7 +42,9 @@ class CustomOp(ReleasableOp):
                 known[n] = shape if isinstance(shape, tuple) else ()
 
     def clone_with_new_inputs(self, new_inputs: Sequence[ov.Output]) -> CustomOp:
-        """The plugin makes a clone to infer each new shape, and none is ever wholly freed. So a thread reuses one."""
+        """The plugin clones a node to infer each new shape, and a Python op is never wholly freed. So each thread
+        reuses one clone.
+        """
         is_probe = self._is_dynamic and all(
             value.get_partial_shape().is_static and value.get_node().get_type_name() == "Parameter"
             for value in new_inputs

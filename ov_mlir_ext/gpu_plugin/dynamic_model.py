@@ -1,4 +1,4 @@
-"""A compiled model whose layers have dynamic shapes, and the errors that they can't raise themselves."""
+"""Wraps a compiled model with dynamic layers, so that its requests raise the errors that shape inference mustn't."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ class Failures(dict[InputShapes, tuple[str, bool]]):
     """Failed checks, by the shapes of the model inputs that they saw. The plugin doesn't ask again if those repeat."""
 
     def add(self, shapes: Mapping[int, tuple[int, ...]], message: str, is_lasting: bool) -> None:
-        """One that also depends on other tensors, such as a state, isn't lasting."""
+        """A failure that also depends on other tensors, such as a state, isn't lasting: it is raised once and
+        forgotten.
+        """
         self[tuple(shapes.items())] = message, is_lasting
         for oldest in list(self)[:-_MOST_REMEMBERED]:
             self.pop(oldest, None)

@@ -1,4 +1,12 @@
-"""The native nodes at the edges of a partition: they pad its inputs to their capacity, and cut its results to size."""
+"""Native nodes that adapt tensors where they enter and leave our custom layers.
+
+The plugin builds a custom layer again for every new shape. So a layer never sees a dynamic tensor's true shape, only a
+flat buffer whose capacity rarely changes:
+
+    input [?, 64] ─ Reshape ─ Pad ─▶ [1, 1, 1, capacity] ─ our layers ─▶ Pad (negative) ─ Reshape ─▶ result [?, 64]
+
+A static tensor only needs the Reshapes, which cost no kernel.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +23,12 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, product, select
 
 
 def flat(value: ov.Output) -> ov.Output:
+    """As one row, which has the same addresses in every layout that the plugin may choose."""
     return ops.reshape(value, integers(1, 1, 1, -1), False).output(0)
 
 
 def positions_of(elements: Expr) -> tuple[Expr, int]:
-    """The part of a count that varies, and the elements for each of those."""
+    """Splits an element count into its dynamic part, such as the number of tokens, and a constant factor."""
     factor = elements.factor if elements.constant is None else 1
     return elements // factor, factor
 
@@ -29,7 +38,7 @@ def room_of(capacity: Capacity | int) -> Expr:
 
 
 def padded(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
-    """Never empty, as a side effect, which the plugin's custom layers couldn't take."""
+    """Flattens an input and pads it to its capacity. So it is never empty, which a custom layer couldn't take."""
     elements = product(shape)
     if elements.constant is not None:
         return ops.reshape(value, sizes.flat_shape(elements), False).output(0)
@@ -39,14 +48,17 @@ def padded(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
 
 
 def padded_along(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int) -> tuple[ov.Output, Expr]:
-    """For a cache, which the plugin would flatten with a kernel built for each length. Also gives the new extent."""
+    """Pads a KV cache along its length, and returns that padded length too.
+
+    Flattening the cache first would make the plugin build a native kernel at every token.
+    """
     factor = product([*shape[:axis], *shape[axis + 1 :]]).factor
     room = room_of(sizes.room(shape[axis], factor, value.get_element_type().size, is_padded=True))
     return _pad(sizes, value, shape, axis, room), room
 
 
 def _pad(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int, room: Expr) -> ov.Output:
-    """The Reshape has the plugin check that the input had the size that we worked out for it."""
+    """The final Reshape names the exact count, so the plugin raises if the input isn't of the size that we inferred."""
     extra, count = room - shape[axis], product([*shape[:axis], room, *shape[axis + 1 :]])
     if count.constant is None:
         extra, count = select(sizes.shapes_agree, extra, 1), select(sizes.shapes_agree, count, -1)
@@ -56,9 +68,10 @@ def _pad(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int, room: Expr) 
 
 
 def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> ov.Output:
-    """After a failed check the result is empty, or if its shape is static, NaN or 0.
+    """Crops a layer's padded output, and gives it its true shape.
 
-    A negative Pad does the cutting where it can, since a slice reads its limits back from the device in every call.
+    A negative Pad does the cropping where possible, since a slice would read its limits back from the device in every
+    call. If the input shapes failed a check, a dynamic result is empty, and a static one is all NaN, or 0 for integers.
     """
     elements = product(shape)
     static = [extent.constant for extent in shape if extent.constant is not None]
@@ -90,11 +103,11 @@ def _any_scalar(sizes: OpSizes, type_: ov.Type) -> ov.Node:
 
 
 def copied_for_output(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
-    """A copy, for a model's output: a Pad by nothing, which the plugin can't tell.
+    """Copies a dynamic result that may end the model. The copy is a Pad by zero, which the plugin can't optimise away.
 
-    A dynamic Reshape before a Result trips the plugin in two ways. It gives a remote tensor's memory to every input of
-    the Reshape, the one with the shape too. And when two requests in a row have one shape, it leaves the second with
-    the first one's output memory.
+    Without it, a Reshape would come last, and that trips the plugin in two ways. It gives a remote output tensor's
+    memory to every input of the Reshape, even the one with the shape. And when two requests in a row have the same
+    shape, it leaves the second with the first one's output memory.
     """
     dynamic = [axis for axis, extent in enumerate(shape) if extent.constant is None]
     if not dynamic:

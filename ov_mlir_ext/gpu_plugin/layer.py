@@ -27,10 +27,11 @@ def identifier(text: str) -> str:
 
 @dataclass(frozen=True)
 class Layer:
-    """`port_types` are those of the inputs and the output. With no `groups`, the output's shape says.
+    """A kernel with the types and launch size of one use. `port_types` are those of the inputs, and then the output's.
 
-    A layer that `grows` has one more input, whose shape tells its capacity. The kernel's sizes are at
-    `size_places` of its last input, after a 0 and a word that tells whether the input shapes agree.
+    With no `groups`, the output's first dimension is the number of work-groups. A layer that `grows` has one more
+    input, whose shape tells its capacity. The kernel's last input is the vector [0, shapes agree, sizes…], and
+    `size_places` says where its sizes are in that.
     """
 
     kernel: Kernel
@@ -92,7 +93,7 @@ class Layer:
 
     @property
     def plain_port_macros(self) -> str:
-        """What the plugin defines when no port is a view."""
+        """What the plugin defines when no port is a view or padded."""
         types = (_C_TYPES[name] for name in self.port_types)
         return "".join(
             f"#define {port}_TYPE {type_}\n#define {port}_OFFSET 0\n#define {port}_FORMAT_BFYX\n"
@@ -100,7 +101,7 @@ class Layer:
         )
 
     def with_body_for_plain_ports(self, body: str, before: str = "") -> str:
-        """The source, with another body for `plain_port_macros`."""
+        """A source that uses `body` if the plugin defines `plain_port_macros`, and the general kernel otherwise."""
         are_plain = " && ".join(f"{port}_OFFSET == 0 && defined({port}_FORMAT_BFYX)" for port in self._ports)
         floats = "".join(f"typedef char f32_{n}[sizeof(INPUT{n}_TYPE) == 4 ? 1 : -1];\n" for n in self.retyped)
         return f"#if {are_plain}\n{floats}{before}{self._signature} {{\n{body}}}\n#else\n{self.source}#endif\n"
@@ -112,10 +113,11 @@ class Layer:
         return f"{self.entry}_{digest[:20]}"
 
     def copy(self, number: int, copies: int) -> tuple[str, Description]:
-        """The node's name and the type for one of up to `copies` nodes that run this layer.
+        """The node name and the layer description for one of `copies` nodes that run this same layer.
 
-        The plugin builds nodes just once if their sources are equal, title and all, but needs their names to differ.
-        So the copies cut one title at different places.
+        The plugin builds equal sources only once, but it starts each with the comment "Layer NODE using Custom Layer
+        TYPE", and node names must differ. So all copies have the same comment, and divide it between NODE and TYPE at
+        different places.
         """
         family, place = divmod(number, MOST_COPIES)
         type_name = _TITLE_JOINT * (min(copies, MOST_COPIES) - 1 - place) + self.name
@@ -130,9 +132,11 @@ class Layer:
 
 @dataclass(frozen=True)
 class OutputRule:
-    """A layer's output has room for `elements`. If it `grows`, its last input's shape says how often to double that.
+    """Shape inference for a layer, whose output has room for `elements`.
 
-    With `elements_a_group`, the first dimension is the number of work-groups, within the limits of `groups`.
+    If it `grows`, the length of its last input says how often to double that. With `elements_a_group`, the output's
+    first dimension is the number of work-groups, within the limits of `groups`. The plugin derives a launch size only
+    from that shape.
     """
 
     type: str
@@ -155,7 +159,7 @@ class OutputRule:
         return [(type_, self.exact_shape or (groups.constant or 1, 1, 1, share.constant or 1))]
 
     def layout(self, room: Expr) -> tuple[Expr, Expr]:
-        """The work-groups, and the items for each. Those are whole, so the buffer is at least as large as asked."""
+        """The output's first and last dimension. Both are rounded up, so the buffer may be larger than needed."""
         elements, (least, most) = room * self.elements, self.groups
         groups = minimum(maximum(ceil_divide(elements, self.elements_a_group or 1), least), most)
         return groups, maximum(ceil_divide(elements, groups * self.elements_an_item), 1)

@@ -40,18 +40,18 @@ from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import prepare_constants
 
 _LARGE_SIZE = 4096  # for estimating how many elements a work-group writes
-# A few positions need more groups than their elements suggest, and idle groups aren't free.
+# The least and most work-groups that a dynamic layer launches for each compute unit. They loop over the work.
 _GROUPS_A_UNIT = (4, 16)
 
 
 class Lowering:
-    """What the ops share: sizes, weights, builds, and buffers that pass from one to the next with their padding."""
+    """Lowers a whole model. Its ops share sizes, weights and builds, and hand buffers to one another still padded."""
 
     def __init__(self, model: ov.Model, device: Device, runs_in_f16: bool) -> None:
         self.model, self.device, self.runs_in_f16 = model, device, runs_in_f16
         self.sizes = ModelSizes(model, device.largest_buffer)
         self.survey = self.sizes.survey
-        # The plugin pads a static layer's shape to rank 4. It takes that back only in a static graph of plain ops.
+        # The plugin pads a static layer's shape to rank 4, and restores it only in a static graph with no native ops.
         others = {node.get_type_name() for node in self.survey.nodes if not isinstance(node, MLIROp)}
         self.exact_ranks = range(1 if not model.is_dynamic() and others <= {*PLUMBING, "Convert"} else 4, 5)
         self.ops = {n: _OpLowering(self, n) for n, node in enumerate(self.survey.nodes) if isinstance(node, MLIROp)}
@@ -99,7 +99,7 @@ class Lowering:
         return descriptions
 
     def exact(self, port: PortKey) -> ov.Output:
-        """A tensor in its true shape."""
+        """A tensor in its true shape, as a native node needs it. For an op's result, this adds the cropping nodes."""
         if port[0] in self.ops and port not in self.sizes.replaced:
             self.sizes.replaced[port] = self.ops[port[0]].result(port[1])
             replace_output(self.survey.output(port), self.sizes.replaced[port])
@@ -206,7 +206,10 @@ class _OpLowering:
         return edges.padded(self.sizes, self._converted(number), self._input_shape(number))
 
     def with_padding(self, output: int) -> ov.Output | None:
-        """A result as its layer wrote it, for an op that is sure to fail if this one does."""
+        """A result as its layer wrote it, for the next op to read without cropping and padding it again.
+
+        None unless that op shares our shape checks. It mustn't read a buffer that we skipped writing.
+        """
         port = (self.position, output)
         origins = self.model.sizes.origins(port)
         return self.buffers[self.program.outputs[output]] if origins and port not in origins else None
@@ -244,7 +247,7 @@ class _OpLowering:
         return (ops.convert(node, ov.Type.f32, name=f"{name_if_unique}_result") if type_.is_real() else node).output(0)
 
     def _rule(self, launch: Launch, type_: ov.Type) -> tuple[OutputRule, Capacity | None]:
-        """For the launch's output, and the capacity that it grows with, if any."""
+        """The shape inference of the launch's output, and the capacity that it grows with, if any."""
         program, sizes, buffer = self.program, self.sizes, self.program.buffers[launch.output]
         positions, factor = edges.positions_of(sizes(buffer.elements))
         is_result = launch.output in program.outputs

@@ -1,8 +1,8 @@
-"""Builds layers ahead. The plugin builds dynamic ones during inference, when it is too late to fall back.
+"""Builds custom layers ahead of the plugin, which builds dynamic ones during inference, too late to fall back.
 
-It builds all one after the other, from source, and its macros spoil the driver's cache each time. So on NVIDIA
-we hand the plugin the PTX inside an `asm` statement. That leaves the C compiler nothing
-to do, and the machine code for that PTX is in the driver's cache by then.
+The plugin also builds one layer at a time from C, with macros that defeat the driver's cache. So on NVIDIA we build in
+parallel, and hand it our PTX inside an `asm` statement. That leaves the C compiler nothing to do, and the machine code
+for that PTX is already in the driver's cache.
 """
 
 from __future__ import annotations

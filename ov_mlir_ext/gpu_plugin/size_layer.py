@@ -1,11 +1,12 @@
-"""Computes sizes for the plugin's graph in Python, once for each new set of input shapes.
+"""Computes dynamic sizes for the plugin's graph in Python, once for each new set of input shapes.
 
-An size_layer is a custom layer whose outputs are all empty, so the plugin infers their shapes but never builds or runs
-it. The answers are the dimensions after the leading 0, and a ShapeOf turns them into data. Native arithmetic would
-cost a round trip to the device for each operation.
+Native shape arithmetic would cost a round trip to the device for each op. So we use shape inference as a callback. A
+size layer is a custom layer whose outputs have shapes such as [0, a, b]. They are empty, so the plugin infers their
+shapes but never builds or runs the layer. A ShapeOf then turns a and b into data.
 
-A failed check mustn't raise: after any exception in a run, the plugin silently uses stale shapes in later ones.
-So `SHAPES_AGREE` is 0, and the cause is logged and kept for the request to raise afterwards.
+A failed shape check mustn't raise here: after any exception in a run, the plugin silently uses stale shapes in later
+runs. Instead `SHAPES_AGREE` becomes 0, which makes our kernels return at once, and the request raises the error
+afterwards.
 """
 
 from __future__ import annotations
@@ -38,9 +39,10 @@ def integers(*values: int) -> ov.Node:
 
 @dataclass(eq=False)
 class SizeQueries:
-    """`sources` gives each symbol's input and axis. A check with no message is another size_layer's to report.
+    """What a size layer computes: the `asked` expressions, after the `checks` and the `capacities`.
 
-    `parameters` says which input of the model each input is, if any.
+    `sources` gives each symbol's input and axis. `parameters` says which input of the model each input is, if any. A
+    check with an empty message is one that another size layer reports.
     """
 
     sources: Mapping[Symbol, tuple[int, int]]
@@ -77,7 +79,7 @@ class SizeQueries:
 
 
 class SizeLayer:
-    """Its node gets its type last, since the number of its outputs is part of that."""
+    """Collects queries on placeholder nodes. `finish` makes the real node, whose type depends on how many there are."""
 
     def __init__(self, inputs: Sequence[ov.Output], queries: SizeQueries) -> None:
         self.queries, self.inputs = queries, list(inputs)
@@ -87,7 +89,9 @@ class SizeLayer:
         self._capacity_tensors: dict[Capacity, ov.Output] = {}
 
     def ask(self, values: Sequence[Expr], limits: Sequence[int]) -> ov.Node:
-        """An i32 vector of 0 and then the values, which are at most their `limits`."""
+        """A node that gives the i32 vector [0, *values]. `limits` are upper bounds of the values, for the plugin's
+        allocator.
+        """
         if len(values) > _MOST_ANSWERS:
             rest = without_first(self.ask(values[_MOST_ANSWERS:], limits[_MOST_ANSWERS:]))
             return ops.concat([self.ask(values[:_MOST_ANSWERS], limits[:_MOST_ANSWERS]), rest], 0)
@@ -100,20 +104,22 @@ class SizeLayer:
         return self._placeholders[key][1]
 
     def flat_shape(self, elements: Expr) -> ov.Node:
-        """[1, 1, 1, elements], which may be -1."""
+        """A node that gives [1, 1, 1, elements], where `elements` may be -1."""
         if elements not in self._flat_shapes:
             shifted = self.ask([ZERO, ZERO, elements + 1], [LARGEST_SIZE] * 3)
             self._flat_shapes[elements] = ops.add(shifted, integers(1, 1, 1, -1))
         return self._flat_shapes[elements]
 
     def crop(self, excess: Expr) -> ov.Node:
-        """What a Pad takes to cut this much off the end of a row."""
+        """The negative padding that cuts `excess` elements off the end of a row."""
         if excess not in self._crops:
             self._crops[excess] = ops.multiply(self.ask([excess], [LARGEST_SIZE]), integers(-1))
         return self._crops[excess]
 
     def capacity_tensor(self, capacity: Capacity) -> ov.Output:
-        """A tensor whose shape tells the capacity, since a layer's shape can't depend on data."""
+        """A small tensor whose length encodes the capacity. A layer's output shape can follow from shapes, but not from
+        data.
+        """
         if capacity not in self._capacity_tensors:
             self._capacity_tensors[capacity] = ops.broadcast(
                 integers(0), self.flat_shape(capacity.doublings + 1)

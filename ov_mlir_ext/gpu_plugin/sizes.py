@@ -1,6 +1,6 @@
-"""The sizes of all tensors in a model, in terms of the few from which the rest follow.
+"""Expresses the size of every tensor in a model in terms of the few independent ones, its roots.
 
-Ops whose sizes follow from the same tensors share one size_layer, so a decoder needs few, however many layers it has.
+Ops with the same roots share one size layer, so a language model needs only a few, however deep it is.
 """
 
 from __future__ import annotations
@@ -88,9 +88,10 @@ class ModelSizes:
         self._roots = self._find_roots()
 
     def _find_roots(self) -> list[frozenset[PortKey]]:
-        """For an op, the tensors whose sizes decide its own. Any node passes on those of the ops before it.
+        """For each node, the tensors whose sizes determine its sizes, and those of the MLIROps before it.
 
-        So an op knows when one before it has failed, and its inputs aren't of the size that we worked out.
+        An op thus repeats the checks of earlier ops. If one of those failed, its inputs aren't of the size that we
+        inferred.
         """
         found, survey_ = list[frozenset[PortKey]](), self.survey
         for node, sources in zip(survey_.nodes, survey_.sources, strict=True):
@@ -109,11 +110,11 @@ class ModelSizes:
         return self._roots[position]
 
     def largest(self, value: Expr) -> int | None:
-        """If the model bounds all the sizes in it."""
+        """An upper bound of `value`, if the model bounds every dimension in it."""
         return int(value.substitute(self._bounds).bounds[1]) if value.symbols <= self._bounds.keys() else None
 
     def in_32_bits(self, port: PortKey) -> ov.Output:
-        """Just one Convert of an i64 tensor. For a reader that had none, the plugin would run one more."""
+        """One shared Convert of an i64 tensor to i32. The plugin would insert another for each reader that has none."""
         value = self.replaced.get(port) or self.survey.output(port)
         if value.get_element_type() == ov.Type.i64 and port not in self._converted:
             self._converted[port] = ops.convert(value, ov.Type.i32).output(0)
@@ -145,7 +146,7 @@ class ModelSizes:
 
 
 class OpSizes:
-    """What one op's lowering asks. Calling it puts an expression of the op's function in terms of the model."""
+    """The sizes of one op. Calling it rewrites an expression from the op's symbols to the model's."""
 
     def __init__(self, model: ModelSizes, position: int, interface: Interface) -> None:
         self._model, self._done = model, dict[Expr, Expr]()
@@ -188,7 +189,9 @@ class OpSizes:
         )
 
     def room(self, positions: Expr, factor: int, element_bytes: int, is_padded: bool) -> Capacity | int:
-        """For `factor` elements at each position. It is a number where the model's bounds allow."""
+        """How many positions to allocate, at `factor` elements each. It is a fixed number if the model's bounds allow
+        that.
+        """
         largest = self.largest(positions)
         if largest is not None and (positions.constant is not None or largest * factor <= NARROW_INDEX_LIMIT):
             return max(largest, 1)

@@ -26,7 +26,7 @@ def handle_in(parameters: dict[str, ov.OVAny], name: str) -> int:
 
 
 def device_of_context(context: ov.RemoteContext | cl.CommandQueue) -> Device:
-    """On the context's own queue. The plugin's default context has none, so it gets one of ours."""
+    """A device on the context's queue. The plugin's default context has no queue, so it gets a new one."""
     if isinstance(context, cl.CommandQueue):
         return Device.of(context)
     parameters = context.get_params() if isinstance(context, ov.RemoteContext) else {}
@@ -113,7 +113,7 @@ def _candidates(name: str | None) -> Iterator[Device]:
 
 @cache
 def _lasting_context(name: str) -> tuple[ov.Core, ov.RemoteContext]:
-    """Once no Core is left, the next one would get another default context than ours."""
+    """Keeps a Core alive. Once none is left, the next Core would get a different default context from ours."""
     core = ov.Core()
     return core, core.get_default_context(name)
 

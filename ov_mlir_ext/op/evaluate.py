@@ -50,7 +50,7 @@ def hosted_options(
     runs_in_f16: bool = False,
     pitched: tuple[tuple[int, int], ...] = (),
 ) -> Options:
-    """For the types that a plugin gives the ports."""
+    """The compiler's options for an op that runs inside a plugin, which changes its ports' types."""
     constants, interface = constant_inputs(node), function.interface
     types = [
         node.get_input_element_type(n) if n in constants or port.packed else plugin_type(port)
@@ -95,7 +95,9 @@ def _upload_once(device: Device, constant: ov.op.Constant) -> _Upload:
 
 
 class Evaluator:
-    """A port that a Constant feeds is read from that Constant, once; the tensor given for it isn't looked at."""
+    """Runs one op on one device. A port that a Constant feeds is uploaded once, and the tensor given for it
+    is ignored.
+    """
 
     def __init__(self, node: ov.Node, function: StoredFunction, device: Device) -> None:
         self.device, self._function, self._interface = device, function, function.interface

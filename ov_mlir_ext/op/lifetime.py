@@ -1,6 +1,7 @@
-"""Ends the lives of Python ops, which OpenVINO doesn't.
+"""Frees Python ops, which OpenVINO never does.
 
-Such an op and its C++ node own each other, so neither is ever freed, and they keep the weights before them alive.
+A Python op and its C++ node hold references to each other. So neither is ever freed, and they keep all the weights
+before them alive.
 """
 
 from __future__ import annotations
@@ -43,7 +44,9 @@ def _owners(op: ReleasableOp) -> int | None:
 
 
 def _is_orphan(key: int) -> bool:
-    """Python's references are then the node's, ours, and the argument of getrefcount."""
+    """Whether nothing uses the op. Its three Python references are then the node's, ours, and
+    getrefcount's argument.
+    """
     return _owners(_unreleased[key]) == 1 and sys.getrefcount(_unreleased[key]) <= 3
 
 
@@ -70,7 +73,7 @@ def _release(op: ReleasableOp) -> None:
 
 @contextmanager
 def editing_graphs() -> Iterator[None]:
-    """Sweeps before and after."""
+    """Holds off sweeps while we change a graph, and sweeps before and after."""
     sweep()
     with _lock:
         _editors.append(None)

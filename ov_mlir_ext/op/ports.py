@@ -31,7 +31,8 @@ def plugin_type(port: Port) -> ov.Type:
 
 
 def output_type(port: Port, input_types: Sequence[ov.Type]) -> ov.Type:
-    """Plugins retype an op's inputs only. So an output keeps a type that they'd change while an input has it.
+    """Plugins retype an op's inputs, but not its outputs. So an output keeps a type such as f16 only while an input has
+    it.
 
     Stored files may have u32 outputs, which always keep that type. We write such a result as i32.
     """

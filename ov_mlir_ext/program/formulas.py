@@ -1,4 +1,6 @@
-"""Size expressions as one Python function. A decoder needs them for every token, and walking them takes too long."""
+"""Compiles size expressions into one Python function. Decoding needs them for every token, and interpreting them is too
+slow.
+"""
 
 from __future__ import annotations
 

@@ -103,11 +103,11 @@ class Interface:
 
 @dataclass(frozen=True)
 class Kernel:
-    """OpenCL C in parts, since each launcher declares the arguments in its own way.
+    """An OpenCL C kernel without its signature, since each launcher declares the arguments differently.
 
-    The body reads `in0`, `in1`, … and writes `out`. It expects the macros `inN_ALIGNED`, `out_ALIGNED`, and for
-    floats `inN_HALF`.
-    `variants` describes the ways to schedule it, the default first. It `is_narrow` if it multiplies in 16 bits.
+    The body reads `in0`, `in1`, … and writes `out`. It expects the macros `inN_ALIGNED` and `out_ALIGNED`, and
+    `inN_HALF` for a float input. `variants` describes the ways to schedule it, the default first. It `is_narrow` if it
+    multiplies in 16 bits.
     """
 
     kind: str
@@ -155,10 +155,10 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Launch:
-    """One run of a kernel on buffers named by number.
+    """One launch of a kernel. `inputs` and `output` are indices into the program's buffers.
 
-    A kernel with `sizes` takes their values in an i32 buffer, as its last input. Where `groups` depends on those,
-    any number of work-groups may be launched: they share the work out.
+    A kernel with `sizes` takes their values in an i32 buffer, as its last input. If `groups` depends on those, the
+    kernel has a grid-stride loop, and any number of work-groups may be launched.
     """
 
     kernel: Kernel
@@ -171,7 +171,9 @@ class Launch:
 
 @dataclass(frozen=True)
 class Program:
-    """The first buffers are the function's inputs. `setup` reads only constants, so it runs once."""
+    """A compiled function. Its first buffers are its inputs. `setup` reads only constants, so it runs once, at load
+    time.
+    """
 
     interface: Interface
     buffers: tuple[Buffer, ...]

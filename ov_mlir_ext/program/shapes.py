@@ -51,7 +51,9 @@ def reshape_indices(indices: Indices, source: Shape, target: Shape) -> Indices:
 
 
 def broadcast_index(index: Expr, extent: Expr, full: Expr) -> Expr:
-    """The index into a dimension of size `own`, which is `full` or 1, perhaps only at run time."""
+    """The index into a dimension of size `extent` that broadcasts to `full`. It may turn out to be 1 only at
+    run time.
+    """
     if extent is ONE:
         return ZERO
     return index if extent is full else minimum(index, maximum(extent - 1, 0))

@@ -260,7 +260,10 @@ def _split_multiples(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
 
 
 def _drop_low_digits(value: Expr, divisor: int) -> tuple[Expr, int]:
-    """`(a, g)` with `value // g == a`, for the largest `g` found that divides `divisor`. Any `g` divides 0."""
+    """Simplifies a division: `(a, g)` with `value // g == a`, for the largest `g` found that divides `divisor`.
+
+    For example, (8 * x + y) // 32 with y below 8 is x // 4. Any `g` divides a `divisor` of 0.
+    """
     candidates, common = [], divisor
     for k in sorted((abs(k) for atoms, k in value.terms if atoms), reverse=True):
         common = math.gcd(common, k)

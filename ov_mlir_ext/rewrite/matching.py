@@ -21,7 +21,9 @@ PLUMBING = ("Parameter", "Result", "Constant")
 
 @dataclass(frozen=True)
 class Matching:
-    """`survivors` are the nodes that stay in the model. `results` are each partition's outputs that something reads."""
+    """`survivors` are the nodes that stay native. `results` lists each partition's outputs that something
+    else reads.
+    """
 
     survey: Survey
     patterns: list[Pattern]

@@ -1,4 +1,6 @@
-"""Builds several programs at once. NVIDIA's driver takes turns within a process, so there each thread has a helper."""
+"""Builds several programs in parallel. NVIDIA's driver builds one at a time in a process, so there each thread has a
+helper process.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +45,7 @@ def built_by_helper(source: str, options: str) -> bytes:
 
 
 class _Resting:
-    """A compilation builds in several rounds, so helpers wait a little for the next before they are stopped."""
+    """Idle helpers. A compilation builds in several rounds, so they live a few seconds longer in case another comes."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -81,11 +81,13 @@ class Device:
         self._programs[built.int_ptr], self._kernels[kernel, wide_index] = program, built
 
     def copy_of(self, built: cl.Kernel) -> cl.Kernel:
-        """With arguments of its own."""
+        """A new kernel object for the same code, whose arguments can be set independently."""
         return cl.Kernel(self._programs[built.int_ptr], built.function_name)
 
     def program(self, source: str, options: str, kind: str = "custom") -> cl.Program:
-        """PoCL has a cache of its own, and would compile everything once more to hand out a binary."""
+        """Builds through our disk cache of binaries. Not on PoCL, which has a cache, and would compile again to give a
+        binary.
+        """
         key, has_binaries = (self.identity, source, options), not is_pocl(self.queue.device)
         if has_binaries and (binary := disk_cache.load("binaries", key)):
             with suppress(cl.Error):

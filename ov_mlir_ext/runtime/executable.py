@@ -34,7 +34,7 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """All that follows from the input shapes."""
+    """All that follows from one set of input shapes: buffer sizes, launch sizes and the memory plan."""
 
     output_shapes: Shapes
     byte_sizes: tuple[int, ...]
@@ -43,7 +43,9 @@ class Plan:
 
 
 def steps_of(device: Device, launches: Sequence[Launch], values: SizeValues, wide_index: bool) -> tuple[Step, ...]:
-    """Builds the kernels that these sizes don't need too, so that no later shape waits for one."""
+    """The launches that have work at these sizes. It builds the others too, so that no later shape waits for
+    a build.
+    """
     kernels = device.build((launch.kernel for launch in launches), wide_index)
     return tuple(
         Step(
@@ -118,7 +120,7 @@ def _plan(program: Program, device: Device, shapes: Shapes) -> Plan:
 
 
 class _Binding:
-    """A kernel object for each step, so that a repeated shape sets only the arguments that the caller gives."""
+    """A kernel object for each launch, with its arguments set. A repeated shape then sets only the caller's buffers."""
 
     def __init__(self) -> None:
         self.state: object = None  # all that the other arguments depend on

@@ -47,7 +47,7 @@ class Trial:
             for n in default.inputs
         }
         self._output = self._buffers[default.output] = device.allocate(self._size)
-        # Another tiling sums in another order, and rounds attention's weights differently.
+        # Another tiling sums in another order and rounds softmax weights differently, so results differ a little.
         is_narrow = {default.kernel.output, *default.kernel.inputs} & {
             DType.F16,
             DType.BF16,

@@ -174,7 +174,7 @@ def _store(p: _Printer, operation: Operation, value: CValue, memory: CValue, off
 
 
 def _access_type(type_: CType) -> str:
-    """Sixteen bytes move in one instruction only as four words."""
+    """Sixteen bytes of narrow elements take one instruction only if they are accessed as a uint4."""
     return "uint4" if type_.width * type_.dtype.bits == 128 and type_.dtype.bits < 32 else str(type_)
 
 

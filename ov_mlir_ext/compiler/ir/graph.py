@@ -1,4 +1,4 @@
-"""A function as a list of tensors, each defined by how one of its elements is computed."""
+"""The tensor graph. Each tensor is defined by a formula for one of its elements, which may load from other tensors."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Tensor:
     origin: str = ""
     data: bytes | None = field(default=None, repr=False)
     softmax_of: tuple[Tensor, int] | None = field(default=None, repr=False)
-    used: Shape | None = None  # the corner that holds data, if the rest is padding
+    used: Shape | None = None  # the part that holds data, if the rest is padding
 
     @property
     def axes(self) -> Indices:
@@ -47,7 +47,7 @@ class Tensor:
         return node("load", self.dtype, indices=indices, detail=self)
 
     def element(self, indices: Sequence[Expr]) -> Scalar:
-        """Like `load`, but computed in place."""
+        """The formula for the element at `indices`. Unlike `load`, it doesn't need this tensor in memory."""
         assert self.body is not None
         variables = self.axes
         return self.body if tuple(indices) == variables else self.body.substitute(binding(variables, indices))

@@ -11,7 +11,7 @@ from ov_mlir_ext.compiler.ir.scalar import Scalar
 
 
 class Inliner:
-    """Replaces each load of a tensor that isn't stored with the computation of that element."""
+    """Call it on a formula. Only loads of inputs and of `stored` tensors remain."""
 
     def __init__(self, stored: Collection[Tensor]) -> None:
         self._stored = stored

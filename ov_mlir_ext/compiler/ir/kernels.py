@@ -1,6 +1,6 @@
-"""The four kinds of kernel: what each computes, with nothing yet about how.
+"""The four kinds of kernel: map, row reduction, GEMM and attention. They say what is computed, and a schedule says how.
 
-These are hashable. Once loads name arguments instead of tensors, equal layers give equal objects.
+They are hashable. Once their loads name buffers instead of tensors, equal layers give equal objects.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Shape, flatten
 from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, expr
 
-MOST_GEMV_ROWS = 8  # up to this many, a contraction is bound by reading its right operand
+MOST_GEMV_ROWS = 8  # up to this many rows, reading the weights bounds a GEMM
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Map:
-    """The store's variables are `axes(shape)`."""
+    """Elementwise work and data movement. The store's variables are `axes(shape)`."""
 
     shape: Shape
     store: Store
@@ -38,7 +38,7 @@ class Map:
 
 @dataclass(frozen=True)
 class RowReduction:
-    """A map whose value holds reductions, none of which depends on `column`."""
+    """A map whose formula holds reductions, such as a softmax or a norm. Those depend on `row`, but not on `column`."""
 
     row: Expr
     column: Expr
@@ -47,7 +47,7 @@ class RowReduction:
 
 @dataclass(frozen=True)
 class ColumnRange:
-    """The columns of a contraction from `first` on, which its stores see as the variable `column`."""
+    """The epilogue for a GEMM's columns from `first` on. Its stores count those columns from 0, as `column`."""
 
     first: int
     column: Expr
@@ -56,7 +56,11 @@ class ColumnRange:
 
 @dataclass(frozen=True)
 class Contraction:
-    """`PRODUCTS[n]` in the stores is the sum over `depth` of `left * rights[n]`."""
+    """A batched GEMM. In the epilogue, `PRODUCTS[n]` stands for the sum over `depth` of `left * rights[n]`.
+
+    Operands are formulas, so a convolution's windows and a weight's dequantisation are part of them. An `operand_type`
+    of f32 means that no matrix unit is used.
+    """
 
     batch: Expr
     row: Expr
@@ -70,9 +74,9 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Split:
-    """Attention to one `part` of the keys. Its result isn't divided by the sum of the weights.
+    """Split-KV: attention over one `part` of the keys, whose result isn't yet divided by the sum of the weights.
 
-    The score that the weights are relative to goes to `offset` of the output, and their sum after it.
+    The row's maximum score goes to `offset` of the output, and the sum of its weights right after that.
     """
 
     part: Expr
@@ -81,7 +85,10 @@ class Split:
 
 @dataclass(frozen=True)
 class Attention:
-    """See `graph.attention`. `PRODUCT` is query times key in `score`, and attention's result in the store."""
+    """Flash attention, as `graph.attention` defines it. `position` counts the keys.
+
+    `PRODUCT` stands for query times key in `score`, and for attention's result in the store.
+    """
 
     batch: Expr
     row: Expr
@@ -122,9 +129,9 @@ class Argument:
 
 @dataclass(eq=False)
 class Job:
-    """A computation, the tensor that it fills, and where in the source its work comes from.
+    """One kernel launch: its computation, the tensor that it writes, and the source nodes whose work it does.
 
-    Nothing reads the result in a call whose sizes don't satisfy `only_if`.
+    It does nothing in a call whose sizes don't satisfy `only_if`, and nothing reads its result then.
     """
 
     computation: Computation

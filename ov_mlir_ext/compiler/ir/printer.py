@@ -12,7 +12,7 @@ from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import Attention, Choice, Computation, Contraction, Job, Map, Store
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.program.shapes import axes
-from ov_mlir_ext.program.symbolic import ONE, ZERO, Atom, Expr, Symbol
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Atom, Expr, Symbol, polynomial
 
 _INFIX = {f"arith.{name}{kind}": sign for name, sign in (("add", "+"), ("sub", "-"), ("mul", "*")) for kind in "fi"}
 _INFIX["arith.divf"] = "/"
@@ -25,7 +25,7 @@ _PREDICATES = {
 
 def _index(value: Expr) -> str:
     text = ""
-    for atoms, k in value.terms:
+    for atoms, k in sorted(value.terms, key=lambda term: (term[1] < 0, not term[0], -abs(term[1]))):
         term = "*".join([*[str(abs(k))] * (abs(k) != 1 or not atoms), *map(_atom, atoms)])
         text += f" {'-' if k < 0 else '+'} {term}" if text else "-" * (k < 0) + term
     return text or "0"
@@ -37,8 +37,10 @@ def _atom(atom: Atom) -> str:
     parts = [*map(_index, atom.arguments)]
     if atom.function == "floordiv":
         return "(" + " // ".join(f"({part})" if " " in part or "*" in part else part for part in parts) + ")"
-    relation = {"zero": "== 0", "nonnegative": ">= 0"}.get(atom.function)
-    return f"({parts[0]} {relation})" if relation else f"{atom.function}({', '.join(parts)})"
+    if relation := {"zero": "==", "nonnegative": ">="}.get(atom.function):
+        left = polynomial(term for term in atom.arguments[0].terms if term[1] > 0)
+        return f"({_index(left)} {relation} {_index(left - atom.arguments[0])})"
+    return f"{atom.function}({', '.join(parts)})"
 
 
 def _listed(values: Iterable[Expr]) -> str:

@@ -1,4 +1,4 @@
-"""Recognises matrix products, and attention that was written out, by how their operands are indexed."""
+"""Recognises matrix products among reductions, by how their operands are indexed."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ def as_product(body: Scalar | None, axes: Indices) -> Product | None:
 
 
 def as_matrix_product(tensor: Tensor, fixed: Container[Tensor]) -> Product | None:
-    """A product in which both operands are used many times, or one row times weights. Any other is a row reduction."""
+    """The product, if it deserves a GEMM or GEMV: both operands are reused, or one row multiplies weights.
+
+    Any other, such as a batch of dot products, is left to the row reduction.
+    """
     product = as_product(tensor.body, tensor.axes)
     if product is None or (product.rows and product.columns):
         return product

@@ -1,4 +1,7 @@
-"""Finds out along which variable an address advances by single elements, which is what vector accesses need."""
+"""Finds the index variable along which an address is contiguous. Vector loads and stores need one.
+
+A run is a few elements that are neighbours along such a variable, and so can be one vector.
+"""
 
 from __future__ import annotations
 

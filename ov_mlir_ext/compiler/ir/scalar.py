@@ -170,4 +170,4 @@ def identity_of(combiner: str, dtype: DType) -> Scalar:
 NOT_EQUAL = 1  # arith.cmpi's predicate
 _FLOAT_EQUAL = 1  # arith.cmpf's
 PRODUCT = node("product", DType.F32)
-PRODUCTS = (PRODUCT, node("product", DType.F32, detail=1))  # of a contraction's right operands
+PRODUCTS = (PRODUCT, node("product", DType.F32, detail=1))  # one for each right operand of a GEMM

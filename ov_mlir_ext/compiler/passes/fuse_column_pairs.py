@@ -53,7 +53,7 @@ def _with_values(value: Scalar, tensor: Tensor, at_offsets: dict[Expr, Scalar]) 
 
 
 def _gated(producer: Job, consumer: Job) -> Contraction | None:
-    """Two projections of one input, the second of which reads the first's result in its epilogue."""
+    """A gated MLP: two projections of one input, where the second reads the first's result in its epilogue."""
     first, second = producer.computation, consumer.computation
     if not isinstance(first, Contraction) or not isinstance(second, Contraction):
         return None
@@ -70,7 +70,9 @@ def _gated(producer: Job, consumer: Job) -> Contraction | None:
 
 
 def _rotated(producer: Job, consumer: Job) -> Contraction | None:
-    """A map that mixes each element of a projection with one other: half a head away, or its neighbour."""
+    """A rotary embedding: a map that mixes each element of a projection with its neighbour, or the one half a head
+    away.
+    """
     projection, mixing = producer.computation, consumer.computation
     if not isinstance(projection, Contraction) or not isinstance(mixing, Map):
         return None

@@ -31,7 +31,7 @@ def merge_projections(function: Function, options: Options) -> None:
     for job in jobs:
         if job.result in outputs or (key := _family_key(job, fixed)) is None:
             continue
-        # The merged kernel runs where the first sibling did, so all that the others read must be ready by then.
+        # The merged kernel runs where the first projection did, so all that the others read must be ready by then.
         ready_at = max(made_at.get(source, -1) for source in job.sources)
         open_family = families[key][-1] if families[key] else []
         if 0 < len(open_family) < _MOST_MERGED and ready_at < made_at[open_family[0].result]:
@@ -58,7 +58,7 @@ def _family_key(job: Job, fixed: Collection[Tensor]) -> Hashable | None:
 
 
 def _merged(family: Sequence[Job]) -> list[Job]:
-    """A job that joins the weights, and the contraction. The siblings' results become views of its result."""
+    """A job that concatenates the weights, and the merged GEMM. The old results become views of its result."""
     parts = [job.computation for job in family if isinstance(job.computation, Contraction)]
     first, origins = parts[0], tuple(origin for job in family for origin in job.origins)
     joined = Tensor((total(job.result.elements for job in family),), family[0].result.dtype, origin=origins[0])

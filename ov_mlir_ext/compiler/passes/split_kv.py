@@ -24,7 +24,7 @@ from ov_mlir_ext.program.shapes import binding
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, maximum, minimum, variable
 
 _FEW_QUERIES = 8
-_FEWEST_KEYS = 256  # that a call may have; below this, a second launch costs more than it saves
+_FEWEST_KEYS = 256  # if the keys can never reach this many, a second launch costs more than it saves
 _FEWEST_KEYS_A_PART = 64
 _MOST_PARTS = 64
 _PARTS_A_UNIT = 4
@@ -49,7 +49,7 @@ def _split(job: Job, target: Target) -> list[Job]:
     parts = minimum(expr(wanted) // maximum(kernel.batch.extent // sharers, 1), ceil_divide(keys, _FEWEST_KEYS_A_PART))
     parts = maximum(minimum(parts, _MOST_PARTS), 1)
     pitch = kernel.column.extent + _STATISTICS
-    # Whatever the number of keys, so that the buffer needn't grow with them.
+    # This is enough for any number of keys, so the buffer needn't grow with the KV cache.
     rows = (kernel.batch.extent + wanted * sharers) * (queries.constant or _FEW_QUERIES)
     partial = Tensor((rows * pitch,), DType.F32, origin=job.origins[0])
     part = variable("part", parts)
@@ -62,6 +62,8 @@ def _split(job: Job, target: Target) -> list[Job]:
 
 
 def _heads_that_share_keys(kernel: Attention) -> int:
+    """The group size of grouped-query attention, found from how the keys and values are indexed."""
+
     def share(count: int) -> bool:
         values = binding([kernel.batch], [in_runs(kernel.batch, count)])
         return not any(x.substitute(values).depends_on(lane_of(count)) for x in (kernel.key, kernel.value))
@@ -73,7 +75,7 @@ def _heads_that_share_keys(kernel: Attention) -> int:
 def _attend_to_parts(kernel: Attention, sharers: int, part: Expr, start: Expr) -> Attention:
     batch, row = variable("batch", kernel.batch.extent // sharers), variable("row", kernel.row.extent * sharers)
     head = variable("sharer", sharers)
-    # In two steps, since only a variable's extent tells that the keys don't depend on the sharer.
+    # Two substitutions, since it takes the range of `head` to prove that the keys don't depend on it.
     first = binding([kernel.batch, kernel.row], [batch * sharers + head, row // sharers])
     second = binding([head], [row % sharers])
     query, key, value, score = (
@@ -86,7 +88,7 @@ def _attend_to_parts(kernel: Attention, sharers: int, part: Expr, start: Expr) -
 
 
 def _joined(kernel: Attention, partial: Tensor, part: Expr, start: Expr) -> RowReduction:
-    """Each element of the result is a row of the reduction."""
+    """The kernel that combines the parts. It reduces over them once for each element of the result."""
     queries, columns = kernel.row.extent, kernel.column.extent
     element = variable("element", kernel.batch.extent * queries * columns)
     place = [element // columns // queries, element // columns % queries, element % columns]

@@ -1,4 +1,4 @@
-"""Spells the scalar ops that OpenCL lacks, or leaves undefined, with ones that it has."""
+"""Expands the scalar ops that OpenCL lacks, or leaves undefined, into ones that it has."""
 
 from __future__ import annotations
 

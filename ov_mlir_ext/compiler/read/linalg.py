@@ -89,7 +89,7 @@ def _generic_result(reader: Reader, operation: Operation, maps: Sequence[Any], e
     if over.extent is ZERO:
         return init
     loops.update(zip(reduced, unflatten(over, [extents[n] for n in reduced]), strict=True))
-    # The checks need each loop's extent, which the split of `over` no longer tells.
+    # All reduction loops are flattened into `over`. The bounds checks need each loop's extent, so they come first.
     variables = axes(extents, "loop")
     reader.loops = variables
     arguments = [

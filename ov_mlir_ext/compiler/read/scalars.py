@@ -95,7 +95,7 @@ def affine_value(expression: Any, dims: Sequence[Expr], symbols: Sequence[Expr] 
 
 
 class ScalarReader:
-    """What each MLIR value means, and what must hold of the run-time sizes."""
+    """Maps each MLIR value to a size, a scalar formula or a tensor, and collects the checks on the run-time sizes."""
 
     def __init__(self) -> None:
         self.meanings: dict[mlir.Value, Meaning] = {}
@@ -136,7 +136,7 @@ class ScalarReader:
         return found
 
     def clamped(self, index: Expr, extent: Expr, operation: Operation) -> Expr:
-        """`index`, such that no load leaves its buffer whatever the text says."""
+        """Clamps an index that may be out of range, so that no load leaves its buffer whatever the text says."""
         if index.bounds[0] >= 0 and proves_less(index, extent):
             return index
         self.require_elements(extent, operation)

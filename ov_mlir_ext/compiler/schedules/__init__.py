@@ -1,4 +1,6 @@
-"""One module for each kind of kernel builds it as MLIR."""
+"""Schedules decide how a kernel runs: its tiles, threads and loops. Each kind of kernel has a module that builds it as
+MLIR.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cheaper spellings that only fusion makes visible."""
+"""Cheaper formulas for patterns that appear only after fusion."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def cheaper(value: Scalar) -> Scalar:
 
 
 def _one_plus_erf(x: Scalar) -> Scalar:
-    """GELU's factor. The sum hides erf's small values, so the branch that erf needs for those can go."""
+    """GELU's factor. Adding 1 hides erf's error near 0, so one polynomial will do where erf needs two branches."""
     size = arithmetic("math.absf", x)
     exponent, *lower = (constant(k, DType.F32) for k in reversed(_ERFC_EXPONENT))
     for coefficient in lower:

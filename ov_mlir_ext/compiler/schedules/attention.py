@@ -1,6 +1,6 @@
-"""The attention kernel. A work-group takes a tile of queries through the keys, with a running softmax.
+"""Flash attention. A work-group takes one tile of queries through all the keys, with an online softmax.
 
-Scores never leave registers and local memory, so memory is linear in the lengths.
+Scores never leave registers and shared memory, so memory use is linear in the sequence lengths.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, max
 
 _MINUS_INFINITY = -math.inf
 _CACHED_BYTES = 32 * 2**20
-_MOST_LAG = 5.0  # of the running maximum behind the true one, so weights stay below e**5
+_MOST_LAG = 5.0  # how far the running maximum may trail the true one; weights then stay below e**5
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,14 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
     tilings = tilings_for(b.target, kernel.operand_type)
     if kernel.split:
         return b.choose(sorted(fitting(b, filter(fits, tilings.decoding + tilings.attention)), key=lambda t: t.rows))
-    # Keys and values that are converted on their way wait in registers, which the tilings of a wider unit can't spare.
+    # Keys and values that must be converted pass through registers, and wgmma's tilings have none to spare.
     converts = any(x.unwidened.dtype is not kernel.operand_type for x in (kernel.key, kernel.value))
     candidates = fitting(b, filter(fits, tilings.attention))
     return b.choose(sorted(candidates, key=lambda tiling: (converts and tiling.unit is not None, time(tiling))))
 
 
 def _plain_scale(score: Scalar) -> float | None:
-    """The factor, if the score is just the product times a positive constant."""
+    """The scale, if the score is nothing but the product times a positive constant."""
     if score is PRODUCT:
         return 1.0
     if score.op in ("arith.extf", "retype"):
@@ -94,10 +94,10 @@ def _plain_scale(score: Scalar) -> float | None:
 
 
 class _OnlineSoftmax:
-    """Each row's largest score so far, and its sum of weights relative to that.
+    """Keeps each row's largest score so far in `top`, and the sum of its weights relative to that in `sums`.
 
-    With a plain scale, that scale and the change to base 2 fold into one multiply-add for each weight. Otherwise
-    the largest score is subtracted first: a mask of -3e38 would overflow if it were scaled.
+    A constant scale and the change to base 2 fold into one FMA for each weight. Any other score has the maximum
+    subtracted first, because a mask of -3e38 would overflow if it were scaled.
     """
 
     def __init__(self, b: KernelBuilder, unit: Unit, result: Accumulator, plain_scale: float | None) -> None:
@@ -119,9 +119,10 @@ class _OnlineSoftmax:
         return self._exp2(score - top if self.plain_scale else (score - top) * LOG2_E)
 
     def absorb(self, scores: Accumulator, result: Accumulator, is_busy: bool) -> None:
-        """Turns the scores into weights, and rescales what was summed under an older maximum.
+        """Turns one tile of scores into weights in place, and rescales the earlier sums if the maximum has grown.
 
-        A result that `is_busy` in a product is waited for as late as can be.
+        `is_busy` means that an asynchronous product is still adding to `result`. We then wait for it as late as
+        possible.
         """
         b, factor = self.b, (self.plain_scale or 0) * LOG2_E
         highest, width = (
@@ -169,7 +170,7 @@ class _OnlineSoftmax:
             result.scale_row(r, b.select(total.equals(0), 0, 1 / total))  # a query that sees no key gives zeros
 
     def store_statistics(self, result: Accumulator, row: Expr, first_row: Expr, offset: Expr) -> None:
-        """In place of `normalise`. All work-items that share a row store the same."""
+        """For split-KV, in place of `normalise`: stores the maximum and the sum, which the combining kernel needs."""
         b = self.b
         self.unit.combine_rows(self.sums, "arith.addf")
         for r in result.rows():
@@ -193,9 +194,10 @@ def build(b: KernelBuilder, kernel: Attention) -> None:
 
 
 def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) -> tuple[Expr, Expr]:
-    """The head and the tile of queries for a work-group. Neighbours share their keys, through the cache.
+    """Maps a work-group to its head and its tile of queries. Neighbours get the same head, so they share keys in L2.
 
-    Later causal tiles take longer. They go first, for as many heads as the cache holds, so that short ones end the run.
+    With a causal mask, later tiles take longer. They are launched first, for as many heads as fit in L2, so that the
+    kernel's tail consists of short tiles.
     """
     heads = kernel.batch.extent
     if not kernel.causal:
@@ -227,7 +229,7 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
     softmax = _OnlineSoftmax(b, unit, result, plain_scale)
 
     def weigh(step: Expr, earlier: Tile | Registers | None) -> Tile | Registers:
-        """The step's weights. The `earlier` ones are multiplied meanwhile."""
+        """Computes this step's softmax weights. The step before's weights, `earlier`, multiply the values meanwhile."""
         first_key, stage = b.pin(first_step + step, all_steps) * tiling.columns, pipeline.stage(step)
         pipeline.arrive(step)
         scores = unit.product(layouts.query, queries, keys.tile.at_stage(stage))
@@ -272,7 +274,7 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
 
 
 def _steps(b: KernelBuilder, kernel: Attention, all_steps: Expr, to_diagonal: Expr) -> tuple[Expr, Expr]:
-    """The first of the work-group's steps through the keys, and their number."""
+    """The first tile of keys that this work-group visits, and how many it visits."""
     if kernel.split is None:
         return ZERO, minimum(all_steps, to_diagonal) if kernel.causal else all_steps
     part = kernel.split.part
@@ -299,7 +301,7 @@ def _compute_scores(b: KernelBuilder, kernel: Attention, scores: Accumulator, fi
 
 
 def _hide_keys(b: KernelBuilder, kernel: Attention, scores: Accumulator, first_row: Expr, first_key: Expr) -> None:
-    """Only a tile at the end of the keys, or on the causal diagonal, pays for this."""
+    """Masks keys past the end or after the query. Only the last tile and tiles on the causal diagonal pay for this."""
     length, last_key = kernel.position.extent, first_key + scores.shape[1] - 1
     on_diagonal = less(first_row, last_key) if kernel.causal else ZERO
 

@@ -1,4 +1,15 @@
-"""Builds a kernel's MLIR. Indices stay `Expr` until an op needs one; data is `Val`."""
+"""Builds one kernel as MLIR: its loops, branches, registers and shared memory. `ops.py` has the single ops.
+
+A schedule is ordinary Python that runs once, at compile time. Its calls append ops, much as tracing does in JAX:
+
+    for group in b.work_groups(count, size):    # the body runs once, and `group` is a symbolic index
+        for k in b.loop(depth):                 # becomes an scf.for
+            for _ in b.when(less(k, limit)):    # becomes an scf.if, or vanishes if the condition is known
+                ...
+
+OpenCL's terms are used throughout. A work-item is a CUDA thread, a work-group is a block, a sub-group is a warp, and
+local memory is shared memory.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +42,8 @@ _LOCAL = "#gpu.address_space<workgroup>"
 
 @dataclass(frozen=True)
 class Scheduled:
+    """A kernel as an MLIR module, with what `emit` and the launcher need to know about it."""
+
     kind: str
     module: Any
     inputs: tuple[DType, ...]
@@ -41,12 +54,12 @@ class Scheduled:
     reads_sizes: bool
     primitives: frozenset[str]
     variants: tuple[str, ...]
-    resident: int  # the work-groups that must fit on a compute unit
+    resident: int  # how many work-groups must fit on one compute unit at once, which limits their registers
 
 
 @dataclass(frozen=True)
 class Registers:
-    """A work-item's own array. It stays in registers only if the loops that index it are unrolled."""
+    """An array that is private to a thread. It stays in registers only if every loop that indexes it is unrolled."""
 
     builder: Builder
     memory: Memory
@@ -79,12 +92,12 @@ class Registers:
 
 
 class Builder(OpBuilder):
-    """Loops are generators: `for i in builder.loop(n)` runs its body once, and that becomes the loop's region."""
+    """Loops and branches are generators. Their Python body runs once, and what it builds becomes the op's region."""
 
     def __init__(self, kind: str, spec: KernelSpec, target: Target) -> None:
         super().__init__()
         self.kind, self.spec, self.target = kind, spec, target
-        self.group_size, self.thread, self.groups = 0, ZERO, ZERO  # the first schedule to start sets the size
+        self.group_size, self.thread, self.groups = 0, ZERO, ZERO  # `work_groups` sets these
         self.resident: int | None = None
         self._condition = ONE
         self.scoped: list[dict[Any, Val]] = [self.known]
@@ -121,9 +134,11 @@ class Builder(OpBuilder):
         )
 
     def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:
-        """The first, which should be the best guess, unless the spec's variant stands for one of the others.
+        """A tuning decision. It returns the first candidate, which should be the best guess, unless tuning asks for
+        another.
 
-        A variant departs from the default in one choice alone, so the choices before that one number it alike.
+        Variant 0 takes every default. Each other variant changes one decision, and they are numbered in the order in
+        which the schedule meets them.
         """
         distinct = list(dict.fromkeys(candidates))
         self._variants = self._variants or [describe(distinct[0])]
@@ -154,7 +169,7 @@ class Builder(OpBuilder):
     def primitive(
         self, name: str, operands: Sequence[Operand | Registers] = (), dtype: DType | None = None, width: int = 1
     ) -> Any:
-        """Calls a function of the target's .cl file. The result is a `Val` if it has a type."""
+        """Calls `mlir_<name>` from the target's .cl file. With a `dtype`, it returns the result."""
         results = [self._type(dtype, width)] if dtype else []
         given = [self._unsized(operand) if isinstance(operand, Registers) else operand for operand in operands]
         call = self.statement("func.call", given, results, callee=ir.FlatSymbolRefAttr.get(f"mlir_{name}"))
@@ -167,6 +182,7 @@ class Builder(OpBuilder):
 
     @contextmanager
     def _inside(self, block: Any) -> Iterator[None]:
+        """Builds into a nested block. Values computed there aren't visible after it, so they leave the caches."""
         outer, marks = self._block, [len(memo) for memo in self.scoped]
         self._block = block
         yield
@@ -178,6 +194,7 @@ class Builder(OpBuilder):
     def loop(
         self, stop: Expr | int, start: Expr = ZERO, step: Expr | Val = ONE, unroll: int | None = None
     ) -> Iterator[Expr]:
+        """A run-time loop. `unroll` becomes a pragma, where `FULLY` leaves the count to the compiler."""
         stop = expr(stop)
         if stop is ZERO:
             return
@@ -192,13 +209,15 @@ class Builder(OpBuilder):
             self.statement("scf.yield", [])
 
     def unrolled(self, count: int) -> Iterator[Expr]:
-        """A loop over registers. A serial target keeps those in memory, and its compiler unrolls what pays."""
+        """A fully unrolled loop, as indexing `Registers` requires. On a CPU, the compiler decides how far to unroll."""
         if self.target.spells_out_loops:
             return map(expr, range(count))
         return self.loop(count, unroll=None if self.target.is_serial else FULLY)
 
     def when(self, condition: Expr | Val) -> Iterator[None]:
-        """`for _ in builder.when(c)`: a `with` couldn't skip the body for a condition that never holds."""
+        """An `if`, written `for _ in builder.when(condition)`. A `with` couldn't skip a body whose condition never
+        holds.
+        """
         if condition is ONE:
             yield
         elif condition is not ZERO:
@@ -210,7 +229,9 @@ class Builder(OpBuilder):
     def branch(
         self, condition: Expr, then: Callable[[], Val], otherwise: Callable[[], Val], dtype: DType, width: int
     ) -> Val:
-        """Computes only the side that `condition` picks."""
+        """An if-else that gives a value. Only the chosen side runs, so the other may hold a load that is out
+        of bounds.
+        """
         if condition.constant is not None:
             return self.widen((otherwise if condition is ZERO else then)(), width)
         branch = self.statement("scf.if", [self.truth(condition)], [self._type(dtype, width)], regions=2)
@@ -224,13 +245,19 @@ class Builder(OpBuilder):
             self.statement("gpu.barrier", [])
 
     def alternative(self, condition: Expr) -> Iterator[None]:
-        """One of several schedules in a kernel, of which the sizes pick at most one. They share local memory."""
+        """One of several schedules in the same kernel, such as a GEMV beside a tiled GEMM.
+
+        The run-time sizes choose at most one, so they can all use the same shared memory.
+        """
         outer, self._condition, self._local_top = self._condition, self._condition * condition, 0
         yield from self.when(condition)
         self._condition = outer
 
     def work_groups(self, count: Expr, size: int) -> Iterator[Expr]:
-        """The kernel's outermost loop. With a dynamic count, however many groups were launched share the work."""
+        """The kernel's grid: `count` tasks, each for a work-group of `size` threads.
+
+        A dynamic count gets a grid-stride loop, so the kernel is right however many work-groups are launched.
+        """
         assert self.group_size in (0, size)
         self.groups, self.group_size = self.groups + self._condition * count, size
         x = ir.Attribute.parse("#gpu.dim<x>")
@@ -262,6 +289,7 @@ class Builder(OpBuilder):
         return Registers(self, Memory(self, allocation.results[0], dtype), shape, width)
 
     def local(self, dtype: DType, count: int) -> Memory:
+        """Allocates shared memory. A CPU has none, and gets an array on the stack."""
         if self.target.is_serial:
             return self.registers(count, dtype=dtype).memory
         arena = self.statement("gpu.dynamic_shared_memory", [], [ir.Type.parse(f"memref<?xi8, {_LOCAL}>")]).results[0]
@@ -274,6 +302,6 @@ class Builder(OpBuilder):
         return Memory(self, view.results[0], dtype)
 
     def reuse_local(self) -> None:
-        """Waits for all work-items, and then hands out local memory from its start again."""
+        """Frees all shared memory for new allocations, after a barrier."""
         self.barrier()
         self._local_top = 0

@@ -1,4 +1,4 @@
-"""The map kernel: each work-item computes a few runs of the result."""
+"""The map kernel, for elementwise work and data movement. Each thread computes a few vectors of the result."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _in_order(b: KernelBuilder, kernel: Map) -> None:
     elements, size = product(kernel.shape), group_size_up_to(b, _GROUP_SIZE)
     width = run_width(elements, widest_run(b, kernel.store.value))
     runs = elements // width
-    # A second run keeps more loads in flight, once there is work enough for the whole device.
+    # Two vectors a thread keep more loads in flight, once there is enough work to fill the device.
     each = 2 if typical(elements) > _ELEMENTS_TO_FILL_A_UNIT * b.target.compute_units else 1
     if b.target.is_serial:
         for group in b.work_groups(ceil_divide(runs, _SERIAL_RUNS), size):
@@ -67,7 +67,9 @@ def _transposed_axis(kernel: Map, varying: list[Expr]) -> Expr | None:
 
 
 def _in_blocks(b: KernelBuilder, kernel: Map, varying: list[Expr], read_along: Expr) -> None:
-    """A square goes into local memory by columns and out by rows, so that both ways move whole lines."""
+    """A transpose. A square tile enters shared memory by columns and leaves by rows, so loads and stores
+    both coalesce.
+    """
     write_along, others = varying[-1], [axis for axis in varying[:-1] if axis is not read_along]
     variables, extents = [*others, read_along, write_along], [read_along.extent, write_along.extent]
     down, across = (run_width(extent, widest_run(b, kernel.store.value)) for extent in extents)
@@ -79,7 +81,7 @@ def _in_blocks(b: KernelBuilder, kernel: Map, varying: list[Expr], read_along: E
         def place(
             row: Expr, column: Expr, widths: tuple[int, int], outer: list[Expr] = outer, corner: Indices = (top, left)
         ) -> list[Expr]:
-            """Past an edge, the nearest run inside."""
+            """The indices of a vector in the tile. Past the tensor's edge, those of the nearest vector inside."""
             starts = [start * _SQUARE + within for start, within in zip(corner, (row, column), strict=True)]
             pairs = zip(starts, extents, widths, strict=True)
             return [*outer, *(b.pin(minimum(i // w, n // w - 1), n // w) * w + lane_of(w) for i, n, w in pairs)]
@@ -100,7 +102,7 @@ def _in_blocks(b: KernelBuilder, kernel: Map, varying: list[Expr], read_along: E
 
 
 def _square_runs(b: KernelBuilder, width: int) -> Iterator[tuple[Expr, Expr]]:
-    """This work-item's runs, as a line and a position in it."""
+    """This thread's vectors of the tile, each as a line and a position in that line."""
     in_a_line = _SQUARE // width
     for n in b.unrolled(_SQUARE * in_a_line // b.group_size):
         piece = n * b.group_size + b.thread

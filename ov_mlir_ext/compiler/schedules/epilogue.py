@@ -1,4 +1,6 @@
-"""The epilogue of a contraction, whichever schedule made the sums."""
+"""A GEMM's epilogue: applies the fused elementwise work to the sums, and stores the result. The tiled GEMM and the GEMV
+share it.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +20,15 @@ _DISCONTINUOUS |= {"arith.remf", "arith.fptosi", "arith.fptoui"}
 def store_epilogue(
     b: KernelBuilder, kernel: Contraction, batch: Expr, row: Expr, column: Expr, products: Sequence[Val]
 ) -> None:
-    """A run of sums for each right operand. Nothing is stored for a run that lies outside the result."""
+    """`products` has one vector of sums for each right operand, which starts at `row` and `column`.
+
+    Tiles overhang the result, so vectors that fall outside it are skipped. A GEMM of merged projections has a different
+    epilogue for each range of columns.
+    """
     rows, width = kernel.row.extent, products[0].width
     ops = {scalar.op for part in kernel.ranges for store in part.stores for scalar in store.value.walk()}
-    # The matrix unit idles during the epilogue. Rounding to 16 bits hides a fast activation's error, unless it jumps.
+    # The tensor cores idle during the epilogue, so approximate exp and division pay off. Storing in 16 bits hides
+    # their error, unless a discontinuous op such as floor amplifies it.
     b.is_relaxed = b.output.dtype is kernel.operand_type is not DType.F32 and ops.isdisjoint(_DISCONTINUOUS)
     for part in kernel.ranges:
         run, runs = (column - part.first) // width, part.column.extent // width

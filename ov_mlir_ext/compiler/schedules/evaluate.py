@@ -1,4 +1,4 @@
-"""Clones fused computations into a kernel, for one element or for a run of neighbours at once."""
+"""Generates the code of a fused formula inside a kernel, for one element or for a vector of neighbours."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def computed_as(dtype: DType) -> DType:
 
 
 def held(value: Val) -> Scalar:
-    """A value in a register, as a part of a computation."""
+    """Wraps a value that is already in a register, so that a formula can use it."""
     return node("value", value.dtype, indices=[lane_of(value.width)], detail=value)
 
 
@@ -43,7 +43,7 @@ def store_at(store: Store, variables: Sequence[Expr], indices: Sequence[Expr], p
 
 
 def aligned_start(offset: Expr, width: int) -> Expr | None:
-    """Where a run starts, if its lanes are neighbours in memory and it is aligned to its own size."""
+    """The offset of a vector's first element, if its elements are contiguous and it is aligned to its size."""
     start = offset - lane_of(width)
     return start if is_run(offset, lane_of(width)) and start.factor % width == 0 else None
 
@@ -60,7 +60,10 @@ def _lanes(width: int) -> list[dict[Symbol, Expr]]:
 
 
 class KernelBuilder(Builder):
-    """A computation that depends on `lane_of(width)` gives a vector. Each is computed once in a scope."""
+    """A builder that can evaluate formulas. One that depends on `lane_of(width)` gives a vector.
+
+    Common subexpressions are computed once in each scope.
+    """
 
     def __init__(self, kind: str, spec: KernelSpec, target: Target) -> None:
         super().__init__(kind, spec, target)
@@ -146,7 +149,9 @@ class KernelBuilder(Builder):
         return self.arithmetic(value.op, *operands, dtype=dtype, predicate=value.detail)
 
     def _unpacked(self, value: Scalar, width: int) -> Val | None:
-        """Compressed weights, less their zero point if they have one. All of this is exact."""
+        """The fast conversion of 4-bit or 8-bit weights to f32, minus their zero point if they have one. It
+        is exact.
+        """
         has_zero = value.op == "arith.subf" and is_small_integer(value.operands[1].unwidened)
         fields = fields_of(value.operands[0].unwidened if has_zero else value, width)
         if fields is None or self.target.is_serial:

@@ -1,6 +1,6 @@
-"""The contraction kernel: a work-group multiplies its way along one tile of the result.
+"""The tiled GEMM. A work-group computes one tile of the result, and streams both operands through shared memory.
 
-Where the number of rows is known only at run time, the kernel holds a schedule for each range of it.
+If the number of rows is dynamic, the kernel holds up to four schedules: large tiles, small tiles and two GEMVs.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ov_mlir_ext.program.shapes import unflatten
 from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, less, product
 
 _ROWS_AT_ONCE = 4
-_LAUNCH = 10**7  # multiply-adds that a compute unit does in the time of a launch; few rows can't gain much
+_LAUNCH = 10**7  # the cost of a launch, in multiply-adds of one compute unit
 _SAMPLE_ROWS = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
@@ -30,7 +30,7 @@ def _operands(kernel: Contraction, batch: Expr) -> list[Operand]:
 
 
 def _columns(kernel: Contraction, tiling: Tiling) -> int:
-    """The right operands share a tiling's columns."""
+    """How many columns of each right operand a tile holds. Two right operands get half each."""
     return tiling.columns // len(kernel.rights)
 
 
@@ -43,7 +43,10 @@ def _layouts(kernel: Contraction, unit: Unit, tiling: Tiling) -> list[TileLayout
 
 
 def _choose_tilings(b: KernelBuilder, kernel: Contraction) -> tuple[Tiling, Tiling, int]:
-    """One for few rows and one for many, with work-groups of one size, and the most rows that the first takes."""
+    """A small tiling, a large one, and the most rows for which the small one is used.
+
+    Both live in one kernel, so they must have the same work-group size.
+    """
 
     def fits(tiling: Tiling) -> bool:
         unit, columns = make_unit(b, kernel.operand_type, tiling), _columns(kernel, tiling)

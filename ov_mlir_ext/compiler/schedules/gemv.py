@@ -1,6 +1,7 @@
-"""A contraction with few rows, as in decoding. Its time is that of reading the right operand, so nothing is staged.
+"""GEMV: a GEMM with a few rows, as in decoding. Reading the weights bounds it, so they go straight into registers.
 
-A team of work-items takes a few columns. Its members share the depth out, and add their sums up at the end.
+A team of threads takes a few columns. Its members split the depth between them (split-K), and add their sums up at the
+end.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from ov_mlir_ext.program.symbolic import Expr, ceil_divide, expr, less, minimum,
 
 _GROUP_SIZE = 128
 _LEAST_LANES = 32
-_NEIGHBOURS = 8  # teams that read one line of an operand that lies along its columns
+_NEIGHBOURS = 8  # teams that read one cache line together, if the weights are contiguous along their columns
 _THREADS_TO_FILL_A_UNIT = 256
 _RUNS = 4
 _MOST_SUMS = 32
@@ -34,7 +35,11 @@ _STEPS_IN_FLIGHT = 4
 
 @dataclass(frozen=True)
 class _Shape:
-    """At each step a member reads `runs` runs of `width` of each right operand, along its depth or its columns."""
+    """A work-group has `teams` teams of `lanes` threads.
+
+    At each step, a thread loads `runs` vectors of `width` weights. Those lie along the depth or along the columns,
+    whichever is contiguous.
+    """
 
     rows: int
     runs: int
@@ -66,7 +71,7 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _Shape:
     if not along_depth:
         teams = min(_NEIGHBOURS, size)
         return _Shape(rows, 1, run_width(extent, min(widest, room)), False, size // teams, teams)
-    # Beside a tiled schedule few groups are resident, so each must have more loads in flight.
+    # A kernel that also holds a tiled GEMM has low occupancy, so each thread must keep more loads in flight.
     is_alone = kernel.row.extent.constant is not None
     width, runs = run_width(extent, widest), min((_RUNS if is_alone else 2 * _RUNS) // count, room)
     threads = _THREADS_TO_FILL_A_UNIT * b.target.compute_units * (8 if is_alone and is_compressed else 1)
@@ -87,7 +92,9 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _Shape:
 
 
 def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
-    """A work-group takes `rows` rows. Those that take the others are its neighbours, and share its reads."""
+    """A work-group takes `rows` rows. The groups for the other rows come right after it, and find the weights
+    in cache.
+    """
     shape = _shape(b, kernel, rows)
     blocks = ceil_divide(kernel.column.extent, shape.teams * shape.columns)
     grid = [kernel.batch.extent, blocks, ceil_divide(kernel.row.extent, rows)]
@@ -104,7 +111,7 @@ def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
 
 
 def _steps(b: KernelBuilder, count: Expr, member: Expr, lanes: int, unroll: int) -> Iterator[Expr]:
-    """All members make the whole rounds, so the compiler may issue the loads of several at once."""
+    """This thread's steps along the depth. The main loop has one trip count for all, so its loads can be unrolled."""
     for n in b.loop(count // lanes, unroll=unroll):
         yield b.pin(n * lanes + member, count)
     for _ in b.when(less(member, count % lanes)):
@@ -114,7 +121,7 @@ def _steps(b: KernelBuilder, count: Expr, member: Expr, lanes: int, unroll: int)
 def _sums(
     b: KernelBuilder, kernel: Contraction, shape: _Shape, batch: Expr, corner: tuple[Expr, Expr], member: Expr
 ) -> Registers:
-    """This member's share, by right operand, row and run."""
+    """This thread's partial sums, indexed by right operand, row and vector."""
     width, across, in_vectors = shape.width, shape.columns_a_run, b.target.is_serial or not shape.along_depth
     deep, rows, runs = width // across, kernel.row.extent, kernel.column.extent // across
     sums = b.registers(len(kernel.rights), shape.rows, shape.runs, width=width if in_vectors else 1).fill(0)
@@ -140,7 +147,9 @@ def _sums(
 
 
 def _without_scale(weights: Scalar, width: int) -> tuple[Scalar, Scalar | None]:
-    """A scale that a whole run shares is applied once, to its sum."""
+    """Splits off a dequantisation scale that the whole vector shares, so that it is applied once, to the
+    dot product.
+    """
     if weights.unwidened.op == "arith.mulf":
         for values, scale in (weights.unwidened.operands, weights.unwidened.operands[::-1]):
             if not scale.depends_on(lane_of(width)):
@@ -156,7 +165,9 @@ def _dot(b: KernelBuilder, left: Val, right: Val, start: Val | float) -> Val:
 
 
 def _totals(b: KernelBuilder, shape: _Shape, sums: Registers, stride: int) -> Registers:
-    """The team's sums, by right operand and element. They are a copy, which may be indexed at run time."""
+    """Adds the partial sums across the team. The result is a copy, since indexing it at run time moves it out of
+    registers.
+    """
     count = sums.shape[0] * shape.rows * shape.runs
     flat, combined = sums.flat, b.registers(count * shape.columns_a_run)
     for n in b.unrolled(count):

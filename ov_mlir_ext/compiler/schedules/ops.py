@@ -30,7 +30,7 @@ _EQUAL, _NOT_EQUAL, _AT_LEAST, _FLOAT_EQUAL, _FLOAT_GREATER = 0, 1, 5, 1, 2
 
 @dataclass(frozen=True, eq=False)
 class Val:
-    """A scalar or vector in a register. The operators are for floats."""
+    """A scalar or vector SSA value. Python's operators build float arithmetic."""
 
     builder: OpBuilder
     value: mlir.Value
@@ -71,7 +71,7 @@ class Val:
 
 @dataclass(frozen=True)
 class Memory:
-    """A flat buffer in global or local memory."""
+    """A flat buffer in global or shared memory."""
 
     builder: OpBuilder
     value: mlir.Value
@@ -138,7 +138,7 @@ class OpBuilder(Translator[Val]):
         return self.op(name, values, dtype or values[-1].dtype, width, **attributes)
 
     def multiply_add(self, a: Val | float, b: Val | float, c: Val | float) -> Val:
-        """Fused where the hardware has that, and never emulated."""
+        """An FMA where the hardware has one, and a multiply and an add elsewhere. It is never emulated."""
         width = max(operand.width if isinstance(operand, Val) else 1 for operand in (a, b, c))
         flags = ir.Attribute.parse("#arith.fastmath<contract>")
         return self.op(
@@ -178,7 +178,7 @@ class OpBuilder(Translator[Val]):
         return self.op(_INDEX_OPS[function], arguments, DType.INDEX)
 
     def lateness(self, term: tuple[Monomial, int]) -> float:
-        """Terms of inner loops come last, so that the sum of the others is computed outside them."""
+        """Adds the terms of inner loops last, so that the sum of the others is loop-invariant."""
         return max((self._ages.get(s, -1) for atom in term[0] for s in atom.symbols), default=math.inf)
 
     def _compare_to_zero(self, value: Expr, predicate: int) -> Val:
@@ -197,7 +197,10 @@ class OpBuilder(Translator[Val]):
         return self._compare_to_zero(condition, _NOT_EQUAL)
 
     def pin(self, value: Val | Expr, extent: Expr | int) -> Expr:
-        """A variable for `value`, with the promise that it is below `extent`."""
+        """Wraps a run-time value in a new index variable, with the promise that it lies from 0 up to `extent`.
+
+        The index algebra uses that range to drop bounds checks and divisions. The value is also computed only once.
+        """
         if isinstance(value, Expr) and value.constant is not None:
             return value
         pinned = variable(f"k{len(self._symbols)}", extent)

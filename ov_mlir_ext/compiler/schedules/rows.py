@@ -1,4 +1,6 @@
-"""The row kernel: a team of work-items reduces a row, as often as the computation asks, and then writes it."""
+"""The row reduction, for softmax, norms and sums. A team of threads reduces a row once for each reduction, then writes
+it.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +23,9 @@ _THREADS_TO_FILL_A_UNIT = 512
 
 @dataclass(frozen=True)
 class _Team:
-    """`lanes` work-items that lie `stride` apart; this one is number `member`."""
+    """The `lanes` threads that share a row. They lie `stride` apart in the work-group, and this one is
+    number `member`.
+    """
 
     lanes: int
     stride: int
@@ -29,9 +33,9 @@ class _Team:
     widest: int
 
     def runs(self, b: KernelBuilder, extent: Expr, places: dict[Expr, list[Expr]]) -> Iterator[tuple[Expr, int, Expr]]:
-        """This member's share of a row: an index, the width of the run there, and whether it counts.
+        """This thread's vectors of a row: for each, its index, its width, and whether it lies inside the row.
 
-        A short row is spelled out. Every pass then sees the same indices, and so finds its loads in registers.
+        A short row is unrolled with the same indices in every pass, so it is loaded once and stays in registers.
         """
         width = run_width(extent, self.widest)
         count = extent // width
@@ -61,12 +65,12 @@ def build(b: KernelBuilder, kernel: RowReduction) -> None:
 
 
 def _team_shape(b: KernelBuilder, kernel: RowReduction, reductions: list[Scalar]) -> tuple[int, int, int, int]:
-    """Lanes a row, the size of a work-group, the distance between a team's lanes, and the widest run."""
+    """Threads a row, threads a work-group, the stride between a team's threads, and the widest vector."""
     offsets = [(load.indices[0], r.indices[0]) for r in reductions for load in r.find("load")]
     by_rows = any(advances_along(offset, kernel.row) and offset.depends_on(over) for offset, over in offsets)
     longest = max(typical(v.extent, 256) for v in [kernel.column, *(r.indices[0] for r in reductions)])
     if by_rows and not any(advances_along(offset, over) and offset.depends_on(kernel.row) for offset, over in offsets):
-        # Neighbouring rows are neighbours in memory, so neighbouring work-items take those.
+        # A reduction down columns. Loads coalesce if neighbouring threads take neighbouring results.
         size = b.group_size or group_size_up_to(b, 256)
         lanes = min(power_of_two_above(tiles_over(longest, 16)), max(size // 16, 1))
         return lanes, size, size // lanes, 1
@@ -75,7 +79,7 @@ def _team_shape(b: KernelBuilder, kernel: RowReduction, reductions: list[Scalar]
     to_fill_device = tiles_over(_THREADS_TO_FILL_A_UNIT * b.target.compute_units, max(typical(kernel.row.extent), 1))
     lanes = power_of_two_above(max(tiles_over(runs, _RUNS_EACH), min(runs, to_fill_device, 256)))
     if lanes > b.target.exchange_width >= tiles_over(runs, _MOST_RUNS_IN_REGISTERS) and to_fill_device <= 32:
-        lanes = b.target.exchange_width  # no barrier is needed then
+        lanes = b.target.exchange_width  # a row within one warp needs only shuffles
     lanes = group_size_up_to(b, min(lanes, 1024 if runs > 256 * _MOST_RUNS_IN_REGISTERS else 256))
     if not b.group_size:
         others = (group_size_up_to(b, n) for n in (2 * lanes, max(lanes // 2, 1), 4 * lanes, max(lanes // 4, 1)))

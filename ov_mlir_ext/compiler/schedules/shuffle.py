@@ -1,4 +1,4 @@
-"""Combines a value across the work-items that share a row."""
+"""All-reduce across the threads that share a row: by warp shuffles as far as they reach, then through shared memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_READS = 16
 
 
 def combine_across(b: Builder, values: Registers, combiner: str, lanes: int, stride: int = 1) -> None:
-    """Leaves the totals in all of `lanes` work-items, which lie `stride` apart. Both are powers of two."""
+    """Leaves the totals in each of `lanes` threads, which lie `stride` apart. Both numbers are powers of two."""
     (count,), dtype = values.shape, values.memory.dtype
     while lanes > 1 and stride < b.target.exchange_width and dtype is DType.F32:
         for n in b.unrolled(count):

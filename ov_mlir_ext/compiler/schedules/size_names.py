@@ -1,4 +1,6 @@
-"""Gives a kernel run-time sizes of its own, so that equal layers of different functions get one source."""
+"""Renames a kernel's run-time sizes to numbered arguments, so that equal layers of different functions share
+a source.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +14,7 @@ def size_argument(position: int) -> Expr:
 
 
 def _is_a_size(atom: Atom) -> bool:
-    """One that the host picks among others, as broadcasting does, counts too."""
+    """A choice between sizes, as broadcasting makes, counts too. The host computes it once."""
     if not isinstance(atom, Call):
         return atom.extent is None
     return atom.bounds == (0, LARGEST_SIZE) and all(symbol.extent is None for symbol in atom.symbols)

@@ -1,4 +1,4 @@
-"""Estimates that the schedules choose their shapes by."""
+"""The cost model, and the estimates by which schedules choose their tiles."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def group_size_up_to(b: Builder, wanted: int) -> int:
 
 
 def widest_run(b: Builder, value: Scalar) -> int:
-    """As many elements as make one full access to the widest of the big tensors that a kernel touches."""
+    """The vector width that makes a 16-byte access to the widest type among the kernel's large tensors."""
     if b.target.is_serial:
         return b.target.vector_width
     loads = value.find("load")
@@ -46,12 +46,12 @@ def widest_run(b: Builder, value: Scalar) -> int:
 
 
 def time_of(b: Builder, tiling: Tiling, groups: int, area: int) -> float:
-    """That of the busiest compute unit, in no particular unit."""
+    """The work on the busiest compute unit over the tiling's speed. It only serves to rank tilings."""
     return tiles_over(groups, b.target.compute_units) * area / tiling.speed
 
 
 def fitting(b: Builder, candidates: Iterable[Tiling]) -> list[Tiling]:
-    """The same tilings, unless there are none."""
+    """The candidates as a list. Raises if there are none."""
     if found := list(candidates):
         return found
     limits = f"{b.target.local_memory} bytes of local memory and work-groups of {b.target.max_group_size}"

@@ -1,4 +1,4 @@
-"""Replaces a computation's tensors with numbered flat buffers, which makes equal layers equal."""
+"""Prepares a job for scheduling. Its tensors become numbered flat buffers, so equal layers get equal specs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from ov_mlir_ext.program.symbolic import Expr, variable
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """All that a schedule is told. The sizes buffer holds `sizes` values, the `size_argument`s."""
+    """All that a schedule is told, and so the key under which its kernel is cached.
+
+    `sizes` is the number of run-time sizes, which formulas know as `size_argument(n)`.
+    """
 
     computation: Computation
     inputs: tuple[DType, ...]

@@ -1,4 +1,4 @@
-"""Matrix operands on their way through local memory."""
+"""Moves tiles of GEMM operands from global to shared memory, in a software pipeline."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MOST_PREFETCHED = 32  # words that a work-item holds for one operand while it c
 
 @dataclass(frozen=True)
 class Operand:
-    """A matrix as a computation over two variables. A product sums over `depth`."""
+    """A matrix, as a formula of two index variables. `depth` is the GEMM's K, and `outer` is its M or N."""
 
     value: Scalar
     outer: Expr
@@ -37,10 +37,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class TileLayout:
-    """Lines follow the operand's layout in global memory: along `depth`, or along `outer` if `transposed`.
+    """How a tile lies in shared memory. Its lines run as in global memory: along `depth`, or `outer` if `transposed`.
 
-    Reading 16 bytes from each of 8 lines must touch every bank once. So 16-bit tiles permute the 16-byte pieces of a
-    line by its number, which keeps asynchronous copies dense, and f32 tiles are padded.
+    ldmatrix reads 16 bytes from each of 8 lines, which must fall into different banks. So a 16-bit tile is swizzled:
+    the 16-byte pieces of a line are permuted by XOR with the line's number. An f32 tile pads its lines instead.
     """
 
     dtype: DType
@@ -52,7 +52,7 @@ class TileLayout:
 
     @property
     def lines_at_once(self) -> int:
-        """Above 1, the tile is stored across the operand's lines, and a work-item turns this many in its registers."""
+        """Above 1, the tile is transposed on its way, and a thread holds this many lines in registers to do so."""
         return 1
 
     @property
@@ -108,8 +108,10 @@ class Tile:
 
 
 class TileCopy:
-    """Fills a tile, with zeros past the operand's edges. Work may go on between `start` and `finish`.
+    """Fills a tile in shared memory, with zeros past the operand's edges. Other work may go between `start` and
+    `finish`.
 
+    A plain 16-bit load uses cp.async where the target has it. Anything else is computed and prefetched in registers.
     The tile's corner is `origin + step * advance`, as (outer, depth).
     """
 
@@ -135,7 +137,7 @@ class TileCopy:
         self._held = b.registers(self._rounds, self._stack, dtype=self._dtype, width=self._width) if fits else None
 
     def _is_plain_copy(self) -> bool:
-        """Whether 16-bit runs can move as they are."""
+        """Whether the operand is a contiguous 16-bit load that needs no conversion."""
         load, layout = self.operand.value.unwidened, self.tile.layout
         if load.op != "load" or load.dtype is not layout.dtype or layout.dtype.bits != 16:
             return False
@@ -143,7 +145,7 @@ class TileCopy:
         return aligned_start(at(load, [self._along], [run]).indices[0], self._width) is not None
 
     def _pieces(self) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """This work-item's runs: a number for each, and its place in the tile as (outer, depth)."""
+        """This thread's vectors of the tile: a number for each, and its place as (outer, depth)."""
         b, layout = self.b, self.tile.layout
         in_a_line, stacks = layout.length // self._width, layout.lines // self._stack
         in_registers = self.is_async or self._held or self._rounds <= 16
@@ -204,10 +206,11 @@ class TileCopy:
 
 
 class Pipeline:
-    """Brings in the tiles of later steps while a loop works on those of one step, for one barrier a step.
+    """Multi-stage prefetching: loads the tiles of later steps while the loop computes on this step's, with one barrier
+    a step.
 
-    Each step calls `arrive`, `start_ahead` and `finish_ahead`. There are `steps` of them, and `limit` at most.
-    A step's tiles may be read for `lag` more steps. The `late` copies bring theirs a step after the others.
+    Each step calls `arrive`, `start_ahead` and `finish_ahead`. The loop has `steps` steps, and never more than `limit`.
+    A step's tiles may still be read for `lag` more steps. The `late` copies run one step behind the others.
     """
 
     def __init__(
@@ -225,7 +228,9 @@ class Pipeline:
         self._is_async = any(copy.is_async for copy in (*copies, *late))
 
     def prime(self, once: Sequence[TileCopy] = ()) -> None:
-        """Loads the first stages, and with the very first, the tiles that are needed `once`."""
+        """The prologue: fills the first stages. Tiles that are loaded only `once`, such as the queries, come with the
+        first.
+        """
         for early in range(self._ahead):
             self._start(expr(early), once if early == 0 else ())
             self._finish(expr(early))
@@ -237,7 +242,7 @@ class Pipeline:
         return self.b.pin(step % self.stages, self.stages)
 
     def arrive(self, step: Expr) -> None:
-        """Afterwards this step's tiles can be read, and the oldest may be overwritten."""
+        """Waits until this step's tiles can be read. After that, the oldest stage may be overwritten."""
         if not self._ahead:
             self.b.barrier()
             self._start(step)
@@ -262,7 +267,9 @@ class Pipeline:
             self.b.primitive("await_copies", [ZERO])
 
     def _due(self, step: Expr) -> Iterator[tuple[Sequence[TileCopy], Expr, Expr]]:
-        """The copies that this step's stage gets, the step that they bring, and whether there is such a step."""
+        """For each group of copies: the step whose tiles it loads into this step's stage, and whether that
+        step exists.
+        """
         for delay, copies in enumerate(self._by_delay):
             if copies and (step - delay).constant != -1:
                 yield copies, step - delay, less(step - delay, self.steps)

@@ -1,7 +1,8 @@
-"""Turns runs of 4-bit and 8-bit weights into floats with one logic op each.
+"""Dequantises vectors of 4-bit and 8-bit weights with one logic op each, in place of an int-to-float conversion.
 
-GPUs convert integers at an eighth of the rate of their arithmetic, which would bound a compressed MatMul. But an
-integer that is put into the mantissa of the right power of two makes a float that is larger by just that integer.
+GPUs convert integers at an eighth of their arithmetic rate, which would bound a compressed GEMV. But writing an integer
+n into the mantissa of a suitable power of two p gives the float p + n. The subtraction of p then folds into that of the
+zero point.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ _MANTISSA_BITS, _EXPONENT_BIAS, _HALF_WORD = 23, 127, 16
 
 @dataclass(frozen=True)
 class Fields:
-    """A run of integers of `bits` each. `source` gives their bytes, or for each the word that holds it."""
+    """A vector of packed integers of `bits` each. `source` gives their bytes, or for 4 bits the word that
+    holds each.
+    """
 
     source: Scalar
     bits: int
@@ -38,7 +41,7 @@ def _nibble_in(integer: Scalar) -> Scalar | None:
 
 
 def fields_of(value: Scalar, width: int) -> Fields | None:
-    """If `value` converts a run that fills whole words, in their order."""
+    """The packed integers, if `value` converts a vector of them that fills whole words in order."""
     if not is_small_integer(value) or not value.depends_on(lane_of(width)):
         return None
     (integer,) = value.operands

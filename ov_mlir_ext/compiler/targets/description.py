@@ -12,13 +12,14 @@ from ov_mlir_ext.program.dtypes import DType
 
 @dataclass(frozen=True)
 class Tiling:
-    """A work-group computes `rows` x `columns` results, going `step` deep at a time through `stages` buffers.
+    """One candidate way to tile a GEMM or attention.
 
-    Its workers (sub-groups on a matrix unit, else work-items) stand in a grid of `workers`. For attention, `columns`
-    are the keys of one step. `speed` is its throughput on a full device, relative to the other tilings'.
+    A work-group computes `rows` x `columns` results. It goes `step` deep at a time, through a pipeline of `stages`
+    buffers. For attention, `columns` is the number of keys in one step.
 
-    `slices` such grids share each step's depth out. A tiling that `overlaps` leaves a product running while the next
-    step begins.
+    `workers` is the grid that divides the tile: of warps on a matrix unit, and of threads otherwise. `slices` such
+    grids split each step's depth between them (split-K). A tiling that `overlaps` leaves a product running while the
+    next step begins. `speed` is its throughput on a full device, relative to the other tilings'.
     """
 
     rows: int
@@ -58,7 +59,10 @@ class Tilings:
 
 @dataclass(frozen=True)
 class Target:
-    """`primitives` names the .cl files with what `matrix_types` and `exchange_width` promise."""
+    """A device's limits, its candidate tilings, and the .cl files that define its `primitives`.
+
+    `matrix_types` are the operand types of its matrix unit. `exchange_width` is how many threads a shuffle reaches.
+    """
 
     name: str
     local_memory: int
@@ -85,7 +89,9 @@ class Target:
 
     @property
     def is_serial(self) -> bool:
-        """Whether a work-group is one work-item with wide vectors, and its "local memory" is on the stack."""
+        """Whether it is a CPU. A work-group is then one thread with wide vectors, and its shared memory is
+        the stack.
+        """
         return self.vector_width > 0
 
     def prelude(self, primitives: Collection[str]) -> str:

@@ -32,7 +32,7 @@ _CONTRACTION = (
 
 
 def hopper(device: DeviceInfo) -> Target:
-    """The narrower instruction of `nvidia` is still there for small tiles."""
+    """It keeps `nvidia`'s mma.sync tilings too, which are better for small tiles."""
     base, is_real = nvidia(device), is_hopper(device)
     inherited = base.matrix_tilings
     return dataclasses.replace(
@@ -74,7 +74,7 @@ _HEAD = "#define mlir_{}(sums, at, adds, left, left_transposed, right, right_tra
 
 
 def _product(found: re.Match[str]) -> str:
-    """The instruction names each register of the sums, so no one macro serves all widths."""
+    """A wgmma macro. The instruction names each accumulator register, so every width needs a separate one."""
     type_, columns, is_held = found[1], int(found[2]), found[3] == "held"
     count = columns // 2
     sums = ", ".join(f'"+f"(sums[at + {n // 2 % 2 * columns // 4 + n // 4 * 2 + n % 2}])' for n in range(count))

@@ -67,7 +67,7 @@ def reference_device(sub_group: int, has_matrix: bool) -> DeviceInfo:
 
 
 def xe_lp(device: DeviceInfo) -> Target:
-    """With no matrix unit, the instruction's twin is the kernel: block reads, and multiply-adds on shuffles."""
+    """These GPUs have no matrix unit. Its emulation in plain OpenCL, with block reads and shuffles, is their GEMM."""
     base = portable(device)
     options = base.build_options.replace("CL1.2", "CL2.0 -cl-uniform-work-group-size")
     if has_sub_groups(device):  # older compilers declare an extension's functions only when asked

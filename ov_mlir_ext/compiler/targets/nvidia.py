@@ -39,7 +39,7 @@ _LEAST_NVIDIA_LOCAL_MEMORY = 96 * 1024
 
 
 def nvidia(device: DeviceInfo) -> Target:
-    """On any other device, the same kernels run on the twins of their primitives."""
+    """On any other device, the same kernels run on twins: emulations of the primitives in plain OpenCL."""
     is_real = has_tensor_cores(device)
     return dataclasses.replace(
         portable(device),

@@ -1,4 +1,4 @@
-"""Grows the elementwise work that a matrix product or attention does on its result before storing it."""
+"""Finds the epilogue of a GEMM or attention: the elementwise work that can run on its result before the store."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _MOST_MEMBERS = 24
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`value` goes to `indices` of the last member. Both are functions of the axes of the first, the anchor."""
+    """The first member is the GEMM or attention, the anchor. The last is the tensor that is stored.
+
+    `value` goes to `indices` of that tensor. Both are formulas of the anchor's axes.
+    """
 
     members: tuple[Tensor, ...]
     indices: Indices
@@ -36,7 +39,9 @@ def grow_epilogue(
     outputs: Collection[Tensor],
     taken: Collection[Tensor],
 ) -> Epilogue:
-    """The longest epilogue with a single result, which a kernel can store in runs along one of `store_axes`."""
+    """Follows the anchor's users for as long as one tensor results, and can be stored in vectors along one of
+    `store_axes`.
+    """
     places, values = {anchor: anchor.axes}, {anchor: PRODUCT}
     best = Epilogue((anchor,), anchor.axes, PRODUCT)
     last, is_turned = anchor, False
@@ -61,7 +66,9 @@ def grow_epilogue(
 
 
 def _place_of(tensor: Tensor, places: Mapping[Tensor, Indices]) -> Indices | None:
-    """Which element of `tensor` the members' current elements determine, if they determine just one."""
+    """The element of `tensor` that one thread could compute from the elements that it holds. None unless there is just
+    one.
+    """
     if tensor.body is None or tensor.body.op in ("reduce", "attention"):
         return None
     loads = [load for load in tensor.body.find("load") if load.detail in places]

@@ -1,4 +1,4 @@
-"""Decides which tensors reach memory. Each of those gets a kernel, and the rest are computed where they are used."""
+"""Decides which tensors reach memory. Each of those gets a kernel, and the rest are recomputed where they are used."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue, grow_epilogue
 from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import ZERO, product
 
-_CHEAP = 10  # operations that may be repeated in each kernel that needs the result
+_CHEAP = 10  # a formula of up to this many operations may be recomputed in every kernel that needs it
 _TRANSCENDENTAL_COST = 8
-_MOST_COPIES = 4  # of one tensor's arithmetic in one kernel
+_MOST_COPIES = 4  # of a more costly formula, within one kernel
 _MOST_NODES = 200  # in one kernel; this also keeps its buffers within what OpenCL lets a kernel take
 _LONGEST_SERIAL_ROW = 2**17  # a longer row than this, written by one work-group, would leave the device idle
 
 
 class Use(Enum):
-    ROW = auto()  # once an element, in a kernel that can reduce rows
-    POINT = auto()  # once an element, where no reduction can run
-    MATRIX = auto()  # many times an element, as a matrix operand
+    ROW = auto()  # each element is read once, at a place where a row reduction could run
+    POINT = auto()  # each element is read once, where no reduction can run, as in an epilogue
+    MATRIX = auto()  # each element is read many times, as a GEMM's operand
 
 
 @dataclass(eq=False)
@@ -103,6 +103,7 @@ class _Fusion:
         return epilogues
 
     def _anchored_group(self, epilogue: Epilogue) -> Group:
+        """The kernel of a GEMM or attention, with its epilogue."""
         group = Group(epilogue.members[-1], epilogue, members=list(reversed(epilogue.members)))
         body = epilogue.members[0].body
         assert body is not None
@@ -142,7 +143,9 @@ class _Fusion:
         return self.costs[tensor] <= _CHEAP or (len(groups) == 1 and len(needs) <= _MOST_COPIES)
 
     def _claim_rows(self, reduction: Tensor, need: _Need) -> bool:
-        """Makes the group a row kernel, if it can compute each element of the reduction just once."""
+        """Fuses a reduction into its user, which becomes a row reduction. False if that would compute a row more than
+        once.
+        """
         assert reduction.body is not None
         group = need.group
         varying = [axis for axis in group.result.axes if axis is not ZERO]

@@ -26,7 +26,7 @@ from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, product, variable
 
 
 class _Merger:
-    """Gives each set of axes one flat variable, and rewrites expressions in terms of those."""
+    """Flattens sets of axes into a kernel's variables, such as all of a GEMM's row axes into `row`."""
 
     def __init__(self, inline: Inliner) -> None:
         self._inline = inline

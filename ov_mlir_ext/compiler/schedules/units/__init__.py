@@ -1,4 +1,7 @@
-"""The ways to multiply tiles. The attention and contraction schedules are written once, against all of them."""
+"""A unit is a way to multiply tiles: tensor cores, Intel's XMX, CPU vectors or plain FMAs.
+
+The GEMM and attention schedules are each written once, against the interface in `base.py`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the attention and contraction schedules ask of a way to multiply tiles."""
+"""The interface between the GEMM and attention schedules and the hardware that multiplies tiles."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from ov_mlir_ext.program.symbolic import Expr
 
 @dataclass(frozen=True)
 class Accumulator:
-    """A work-item's part of a tile of `shape`. Its `r` and `c` are `row(r)` and `column(c)`, in runs of `run`."""
+    """One thread's fragment of a result tile of `shape`.
+
+    Its element (r, c) is the tile's element (`row(r)`, `column(c)`). Each `run` columns are neighbours in the tile.
+    """
 
     values: Registers
     shape: tuple[int, int]
@@ -31,7 +34,7 @@ class Accumulator:
 
     @property
     def statistics_width(self) -> int:
-        """Of the value that a work-item keeps for each row, such as its maximum."""
+        """The vector width of a value that a thread keeps for each row, such as the softmax's maximum."""
         return 1
 
     def rows(self) -> Iterator[Expr]:
@@ -51,7 +54,7 @@ class Accumulator:
             self.values[r, c // self.vector + n] = part
 
     def update(self, r: Expr, width: int, change: Callable[[Expr, Val], Val]) -> None:
-        """Replaces each run of a row with what `change` makes of its column in the tile, and of it."""
+        """Replaces each vector of row `r` with `change(its column in the tile, its value)`."""
         for c in self.columns(max(width, self.vector)):
             parts = self.read(r, c, max(width, self.vector)).split(width)
             self.write(r, c, self.builder.joined([change(self.column(c + n * width), p) for n, p in enumerate(parts)]))
@@ -66,9 +69,9 @@ class Accumulator:
 
 
 class Unit(ABC):
-    """A left operand is a tile, or registers that `hold` or `as_operand` gave."""
+    """A right operand is a tile in shared memory. A left one is that too, or registers from `hold` or `as_operand`."""
 
-    least_columns = 1  # of a worker
+    least_columns = 1  # that one worker, a warp or a thread, can take
 
     def __init__(self, b: Builder, dtype: DType, tiling: Tiling) -> None:
         self.b, self.dtype, self.tiling, self.workers = b, dtype, tiling, tiling.workers
@@ -86,7 +89,7 @@ class Unit(ABC):
 
     @abstractmethod
     def padded(self, depth: int, columns: int) -> tuple[int, int]:
-        """The least sizes at which it can multiply."""
+        """A head's sizes, rounded up to what the instruction can multiply."""
 
     @abstractmethod
     def accumulator(self, left: TileLayout, right: TileLayout) -> Accumulator:
@@ -100,14 +103,17 @@ class Unit(ABC):
 
     @abstractmethod
     def operand_bytes(self, rows: int, columns: int) -> int:
-        """The local memory that `as_operand` and two `combine_rows` take."""
+        """The shared memory that `as_operand` and two calls of `combine_rows` take."""
 
     @abstractmethod
     def combine_rows(self, values: Registers, combiner: str) -> None:
         """Combines one value a row across the work-items that share the row."""
 
     def results(self, sums: Sequence[Accumulator], widest: int) -> Iterator[tuple[Expr, Expr, list[Val]]]:
-        """Every run of equal tiles once in the work-group, with its row and column. Local memory is free for this."""
+        """Hands each vector of the result tiles to exactly one thread for the epilogue, with its row and column.
+
+        It may reuse all shared memory to get there.
+        """
         first, width = sums[0], min(widest, sums[0].run)
         whole = max(width, first.vector)
         for r in first.rows():
@@ -117,7 +123,7 @@ class Unit(ABC):
                     yield first.row(r), first.column(c + n * width), list(runs)
 
     def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
-        """Multiplies the tiles of every step."""
+        """A GEMM's main loop."""
         for step in self.b.loop(pipeline.steps, unroll=1):
             pipeline.arrive(step)
             pipeline.start_ahead(step)
@@ -128,26 +134,30 @@ class Unit(ABC):
 
     @property
     def gives_only_live_rows(self) -> bool:
-        """From `results`, which may then give a row more than once."""
+        """Whether `results` repeats the last row in place of rows past the end, so the epilogue needs no
+        bounds check.
+        """
         return False
 
     def product(self, shape: TileLayout, left: Tile | Registers, right: Tile) -> Accumulator:
-        """`shape` is the left operand's."""
+        """A new accumulator that holds left times right. `shape` is the left operand's layout."""
         sums = self.accumulator(shape, right.layout)
         self.multiply(sums, left, right)
         return sums
 
     def settle(self, *registers: Registers | Tile) -> None:  # noqa: B027
-        """For a unit that multiplies in the background: these are written before whatever follows."""
+        """For an asynchronous unit: makes the compiler write these registers before any later instruction."""
 
     def wait_for(self, sums: Accumulator, later: int = 0, after: Registers | None = None) -> None:  # noqa: B027
-        """For the same: a product is done, though `later` ones may still run.
+        """For an asynchronous unit: waits until `sums` are complete, while the `later` newest products may still run.
 
-        The work that leads to the values `after`, none of them negative, is done during the wait.
+        The computation of `after`, whose values mustn't be negative, is placed before the wait, and so overlaps the
+        product.
         """
 
     def result_bytes(self, rows: int, columns: int) -> int:
         return 0
 
     def hold(self, left: Tile) -> Tile | Registers:
+        """Loads a left operand into registers once, for a loop that multiplies by it again and again."""
         return left

@@ -15,7 +15,7 @@ from ov_mlir_ext.program.symbolic import Expr
 
 
 class ScalarUnit(Unit):
-    """Each work-item keeps a small block of sums, and reads both operands four at a time."""
+    """Register tiling: each thread keeps a small block of sums, and reads both operands as vectors of four."""
 
     @property
     def group_size(self) -> int:
@@ -26,7 +26,9 @@ class ScalarUnit(Unit):
         return round_up(depth, 4), round_up(columns, self.workers[1] * run)
 
     def _run(self, layout: TileLayout, side: int) -> int:
-        """Runs follow the tile's lines. Across lines, neighbouring work-items take neighbours, in distinct banks."""
+        """The vector width along a tile's lines. Across lines it is 1, so that neighbouring threads hit different
+        banks.
+        """
         return math.gcd(4, layout.outer // self.workers[side]) if layout.transposed else 1
 
     def _spread(self, layout: TileLayout, side: int) -> Callable[[Expr], Expr]:

@@ -1,4 +1,4 @@
-"""NVIDIA's mma.sync."""
+"""NVIDIA's tensor cores through mma.sync."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ov_mlir_ext.program.symbolic import ZERO, Expr, expr, less, minimum
 
 
 class TensorCores(Unit):
-    """Sub-groups of 32 multiply 16x16 by 16x8. targets/nvidia_twin.cl has the lane layouts."""
+    """A warp multiplies 16x16 by 16x8. targets/nvidia_twin.cl has the fragments' layouts."""
 
     least_columns = 16
     _warps = 1  # in a worker
@@ -37,7 +37,7 @@ class TensorCores(Unit):
         return self.b.thread // (self.group_size // self.tiling.slices)
 
     def _corner(self, rows: int, columns: int) -> tuple[Expr, Expr]:
-        """Of this warp's first block of 16 rows."""
+        """The row and column in the tile at which this warp's first block starts."""
         (down, across), warp = self.workers, self.b.thread // 32
         worker = warp // self._warps % (down * across)
         return worker // across * (rows // down) + warp % self._warps * 16, worker % across * (columns // across)
@@ -141,7 +141,7 @@ class TensorCores(Unit):
                         self._multiply_column(into, held[0], k % 2, right[n, k % 2], n)
 
     def as_operand(self, values: Accumulator) -> Registers:
-        """Two neighbouring result fragments have the layout of one left fragment, so nothing changes lanes."""
+        """Packs softmax weights for the next product. Two result fragments make one left fragment, with no shuffle."""
         b, sums = self.b, values.values
         held = b.registers(sums.shape[0] // 2, sums.shape[1] // 4, dtype=DType.I32, width=4)
         for m in b.unrolled(held.shape[0]):
@@ -164,9 +164,10 @@ class TensorCores(Unit):
         return rows * (columns + 8) * 4 * self.tiling.slices
 
     def results(self, sums: Sequence[Accumulator], widest: int) -> Iterator[tuple[Expr, Expr, list[Val]]]:
-        """This joins the lanes' pairs into whole lines, and adds the slices up.
+        """Passes the sums through shared memory, so that stores coalesce and split-K slices are added up.
 
-        Rows past the end repeat the last one: a branch would keep the epilogue's loads from being issued together.
+        Rows past the end repeat the last one, since a branch would keep the epilogue's loads from being issued
+        together.
         """
         b, (rows, columns), slices = self.b, sums[0].shape, self.tiling.slices
         b.reuse_local()

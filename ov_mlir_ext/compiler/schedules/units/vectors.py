@@ -1,4 +1,4 @@
-"""A CPU core: one work-item with wide vectors, and tiles that stay in its caches."""
+"""A CPU core: one thread with wide vectors, and tiles that stay in its caches."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _InMemory(Accumulator):
 
 
 class VectorUnit(Unit):
-    """Blocks of 6 rows by 2 vectors fill 16 vector registers; where vectors are 16 wide there are 32, so by 4."""
+    """The microkernel holds 6 rows by 2 vectors of sums in AVX2's 16 registers, and 6 by 4 in AVX-512's 32."""
 
     least_columns = 16
 
@@ -92,7 +92,7 @@ class VectorUnit(Unit):
         return rows * columns * 4
 
     def combine_rows(self, values: Registers, combiner: str) -> None:
-        """A row's sharers are the lanes of one vector."""
+        """A horizontal reduction, since here a row is spread over the lanes of one vector."""
         b = self.b
         for r in b.loop(minimum(self.live_rows or expr(values.shape[0]), values.shape[0])):
             run = values[r]

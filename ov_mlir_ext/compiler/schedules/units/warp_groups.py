@@ -34,9 +34,9 @@ class BlockedLayout(TileLayout):
 
 
 class WarpGroups(TensorCores):
-    """Four sub-groups multiply 64x16 by 16xN in the background, straight from local memory.
+    """Four warps multiply 64x16 by 16xN asynchronously, straight from shared memory.
 
-    Their registers are laid out as for mma.sync. targets/hopper_twin.cl has the rest.
+    Their accumulators are laid out as for mma.sync. targets/hopper_twin.cl describes the instructions.
     """
 
     least_columns = 32
@@ -51,7 +51,7 @@ class WarpGroups(TensorCores):
         self._worker = b.pin(uniform, self.workers[0])
 
     def _describe(self, tile: Tile, outer: Expr, depth: Expr) -> tuple[Val, Expr]:
-        """The matrix that starts there, and whether it is transposed."""
+        """wgmma's descriptor of the matrix that starts there, and whether it is transposed."""
         layout = tile.layout
         assert isinstance(layout, BlockedLayout)
         line, position = (depth, outer) if layout.transposed else (outer, depth)

@@ -1,7 +1,7 @@
-"""Intel's matrix instruction, which targets/intel_matrix_twin.cl describes.
+"""Intel's XMX instruction, dpas, which targets/intel_matrix_twin.cl describes.
 
-It gives each lane a column of its result. So we compute the transposed product, and a lane owns whole rows of ours.
-Softmax then needs no exchange between lanes, and its weights are already laid out as the next operand.
+It gives each lane of a sub-group one column of the result. So we compute the transposed product, which gives each lane
+whole rows of ours. Softmax then needs no shuffles, and its weights are already laid out as the next product's operand.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Xmx(Unit):
         )
 
     def _left_rows(self, left: Tile, first: Expr, steps: int) -> Registers:
-        """16 deep at a time, as 8 words."""
+        """Loads this lane's rows of the left operand, 16 elements at a time as 8 words."""
         b, rows = self.b, left.layout.outer
         held = b.registers(rows // self.workers[0] // self._lanes, steps, dtype=DType.I32, width=8)
         for r in b.unrolled(held.shape[0]):
