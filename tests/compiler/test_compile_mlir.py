@@ -103,3 +103,16 @@ def test_unsupported_ir_is_refused_at_its_location(text, message):
 def test_wrong_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         compile_mlir(NAMED_OPS)(*arguments)
+
+
+@pytest.mark.parametrize("count", [7, 64])
+@pytest.mark.parametrize(
+    ("op", "source", "dtype"), [("sitofp", "i32", np.int32), ("uitofp", "i8", np.uint8), ("uitofp", "i1", bool)]
+)
+@pytest.mark.parametrize("narrow", ["f16", "bf16"])
+def test_integers_that_are_stored_as_16_bit_floats(narrow, op, source, dtype, count):
+    given, result = (f"tensor<{count}x{type_}>" for type_ in (source, narrow))
+    body = f"%y = arith.{op} %x : {given} to {result} return %y : {result}"
+    x = (np.arange(count) - 3).astype(dtype)
+    actual = compile_mlir(f"func.func @f(%x: {given}) -> {result} {{ {body} }}")(x)
+    np.testing.assert_array_equal(actual.astype(np.float64), x.astype(np.float64))

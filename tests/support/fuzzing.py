@@ -13,6 +13,7 @@ from support.random_graphs import random_graph
 from support.routes import as_array, core, launches, layers_in
 
 _SECONDS = 300
+_GRAPHS_PER_CHILD = 100  # the drivers keep memory for every program that they have built
 NO_KERNEL = "no kernel had anything to do"
 
 
@@ -61,11 +62,17 @@ class Child:
         self._pool = None
 
     def fault(self, route, seed, with_mlir):
-        """None if all results are right."""
+        """None if all results are right. A crash may be the fault of an earlier graph, so it has to happen twice."""
+        fault = self._attempt(route, seed, with_mlir)
+        if fault and fault.startswith("crash"):
+            print(f"{seed} is run again after a {fault}")
+            return self._attempt(route, seed, with_mlir)
+        return fault
+
+    def _attempt(self, route, seed, with_mlir):
         if self._pool is None:
-            self._pool = ProcessPoolExecutor(
-                1, multiprocessing.get_context("spawn"), _set_variables, [dict(os.environ)]
-            )
+            spawn, variables = multiprocessing.get_context("spawn"), [dict(os.environ)]
+            self._pool = ProcessPoolExecutor(1, spawn, _set_variables, variables, max_tasks_per_child=_GRAPHS_PER_CHILD)
         try:
             fault = self._pool.submit(fault_here, route, seed, with_mlir).result(_SECONDS)
         except (BrokenProcessPool, TimeoutError) as error:

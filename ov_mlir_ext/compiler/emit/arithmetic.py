@@ -115,6 +115,15 @@ def _compare_integers(result: CType, a: CValue, b: CValue, predicate: int) -> st
     return result.cast(f"{left} {_INTEGER_COMPARISONS[predicate]} {right}")
 
 
+def _integer_to_float(result: CType, integer: str) -> str:
+    """MLIR folds a conversion to f32 and a rounding to 16 bits into one op."""
+    wide = CType(DType.F32, result.width).cast(integer)
+    return wide if result.dtype is DType.F32 else f"mlir_to_{result.dtype.value}_{result.width}({wide})"
+
+
+# The rules that are right for f16 and bf16. Any other would compute on their bits as if those were integers.
+HANDLES_16_BIT_FLOATS = {"arith.extf", "arith.truncf", "arith.select", "arith.sitofp", "arith.uitofp"}
+
 _SAME_NAME = "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp2 expm1 floor fma"
 _SAME_NAME += " isfinite isinf isnan log log10 log1p log2 round rsqrt sin sinh sqrt tan tanh trunc"
 
@@ -156,8 +165,10 @@ ARITHMETIC: dict[str, Rule] = {
     "arith.cmpi": _compare_integers,
     "arith.extf": lambda result, a: f"mlir_from_{a.type.dtype.value}_{result.width}({a})",
     "arith.truncf": lambda result, a: f"mlir_to_{result.dtype.value}_{result.width}({a})",
-    **dict.fromkeys(["arith.extsi", "arith.trunci", "arith.sitofp", "arith.index_cast"], lambda t, a: t.cast(a.signed)),
-    **dict.fromkeys(["arith.extui", "arith.uitofp", "arith.index_castui"], lambda t, a: t.cast(a.unsigned)),
+    **dict.fromkeys(["arith.extsi", "arith.trunci", "arith.index_cast"], lambda t, a: t.cast(a.signed)),
+    **dict.fromkeys(["arith.extui", "arith.index_castui"], lambda t, a: t.cast(a.unsigned)),
+    "arith.sitofp": lambda result, a: _integer_to_float(result, a.signed),
+    "arith.uitofp": lambda result, a: _integer_to_float(result, a.unsigned),
     "arith.fptosi": lambda result, a: f"convert_{result}_sat({a})",
     "arith.fptoui": lambda result, a: result.cast(f"convert_{result.unsigned}_sat({a})"),
 }

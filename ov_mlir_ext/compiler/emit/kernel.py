@@ -7,7 +7,7 @@ from typing import Any
 
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.compiler import mlir
-from ov_mlir_ext.compiler.emit.arithmetic import ARITHMETIC, CType, CValue, literal
+from ov_mlir_ext.compiler.emit.arithmetic import ARITHMETIC, HANDLES_16_BIT_FLOATS, CType, CValue, literal
 from ov_mlir_ext.compiler.mlir import Operation, ir
 from ov_mlir_ext.compiler.schedules.builder import Scheduled
 from ov_mlir_ext.compiler.targets import Target
@@ -68,7 +68,8 @@ class _Printer:
         name = operation.name
         if name in _RULES:
             return _RULES[name](self, operation, *operands)
-        if name not in ARITHMETIC:
+        types = {_c_type(value.type).dtype for value in (*operation.operands, *operation.results)}
+        if name not in (ARITHMETIC if types.isdisjoint((DType.F16, DType.BF16)) else HANDLES_16_BIT_FLOATS):
             raise CompileError(f"there is no OpenCL for {name}:\n  {operation}")
         predicate = [int(operation.attributes["predicate"].value)] if name.startswith("arith.cmp") else []
         return ARITHMETIC[name](_c_type(operation.results[0].type), *operands, *predicate)
