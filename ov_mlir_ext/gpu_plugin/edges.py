@@ -102,6 +102,16 @@ def _any_scalar(sizes: OpSizes, type_: ov.Type) -> ov.Node:
     return ops.reduce_max(ops.convert(flat(sizes.size_layer.inputs[0]), type_), integers(0, 1, 2, 3))
 
 
+def fold_empty_outputs(model: ov.Model) -> None:
+    """Makes each statically empty output a Constant. The plugin gives one element to an op on empty constants."""
+    for result in model.get_results():
+        shape, names = result.get_input_partial_shape(0), result.output(0).get_names()
+        if shape.is_static and 0 in list(shape.to_shape()):
+            empty = ov.op.Constant(result.get_input_element_type(0), shape.to_shape(), [0])
+            result.input(0).replace_source_output(empty.output(0))
+            result.output(0).set_names(names)
+
+
 def copied_for_output(sizes: OpSizes, value: ov.Output, shape: Shape) -> ov.Output:
     """Copies a dynamic result that may end the model. The copy is a Pad by zero, which the plugin can't optimise away.
 

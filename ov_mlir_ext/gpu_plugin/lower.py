@@ -82,6 +82,7 @@ class Lowering:
             for n, output in enumerate(op.node.outputs()):
                 if not all(isinstance(reader.get_node(), MLIROp) for reader in output.get_target_inputs()):
                     self.exact((position, n))
+        edges.fold_empty_outputs(self.model)
         is_nvidia = bool(self.device.info.nvidia_capability)
         rebuilt = (layer for layer, _, is_dynamic in self._described if is_dynamic or is_nvidia)
         sources = prebuild(rebuilt, self.device, floats_are_f32=not self.runs_in_f16)

@@ -132,6 +132,26 @@ def test_a_result_that_is_always_empty(dynamic):
     assert (compiled(x)[0].shape, bool(ov_mlir_ext.what_runs(compiled))) == ((2, 0), True)
 
 
+@pytest.mark.gpu
+def test_an_empty_boolean_result_beside_another():
+    x = normal(8, 4)
+
+    def build(p):
+        positive = ops.greater(p, np.float32(0))
+        return [positive, ops.slice(positive, [0], [0], [1], [0])]
+
+    model = model_of(build, x)
+    model.outputs[1].set_names({"nothing"})
+    try:
+        ov.Core().compile_model(model, "GPU", F32)
+    except RuntimeError:
+        pytest.skip("the plugin can't hold this output on this device")
+    compiled = core().compile_model(model, "GPU", ALL | F32)
+    results = compiled(x)
+    assert layers_in(compiled)
+    assert (results[0].tolist(), results["nothing"].shape) == ((x > 0).tolist(), (0, 4))
+
+
 def normalised(x):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
 

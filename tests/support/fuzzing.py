@@ -59,7 +59,7 @@ class Child:
     """It serves graphs until one raises, crashes or hangs."""
 
     def __init__(self):
-        self._pool = None
+        self._pool, self._graphs = None, 0
 
     def fault(self, route, seed, with_mlir):
         """None if all results are right. A crash may be the fault of an earlier graph, so it has to happen twice."""
@@ -72,12 +72,13 @@ class Child:
     def _attempt(self, route, seed, with_mlir):
         if self._pool is None:
             spawn, variables = multiprocessing.get_context("spawn"), [dict(os.environ)]
-            self._pool = ProcessPoolExecutor(1, spawn, _set_variables, variables, max_tasks_per_child=_GRAPHS_PER_CHILD)
+            self._pool = ProcessPoolExecutor(1, spawn, _set_variables, variables)
+        self._graphs += 1
         try:
             fault = self._pool.submit(fault_here, route, seed, with_mlir).result(_SECONDS)
         except (BrokenProcessPool, TimeoutError) as error:
             fault = f"crash: {error!r}"
-        if fault and (fault.startswith("crash") or "CL_" in fault):
+        if self._graphs % _GRAPHS_PER_CHILD == 0 or (fault and (fault.startswith("crash") or "CL_" in fault)):
             self.stop()
         return fault
 
