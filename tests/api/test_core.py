@@ -7,6 +7,7 @@ import pytest
 from openvino._offline_transformations import apply_moc_transformations
 
 import ov_mlir_ext
+from ov_mlir_ext.compiler.passes import PASSES
 from ov_mlir_ext.op.devices import default_device
 from support.models import model_of, normal, sdpa, small_attention
 from support.routes import EVALUATE, core, launches, mlir_ops, needs_cpu_plugin
@@ -116,7 +117,9 @@ def test_the_dump_has_each_stage_and_names_the_nodes(monkeypatch, tmp_path):
     EVALUATE.check(EVALUATE.run(model, *arrays, patterns="../<a>=ScaledDotProductAttention")[0], expected)
     (folder,) = (tmp_path / "dump").iterdir()
     files = {path.name: path.read_text() for path in folder.iterdir()}
-    assert sorted(name[0] for name in files) == list("12345")
+    stages = [f"3-{n:02}-{name}.ir" for n, name in enumerate(["read", *(run.__name__ for run in PASSES)])]
+    assert sorted(files)[:-2] == ["1-input.mlir", "2-simplified.mlir", *stages, "3-fused.txt"]
+    assert [name[0] for name in sorted(files)[-2:]] == ["4", "5"]
     assert all("my \\" in text for text in files.values())
     assert "__kernel" in files["5-kernel-000-attention.cl"]
 

@@ -125,7 +125,7 @@ EVALUATE.check(compiled(arrays)[0], expected)
 def test_the_bundled_pocl_has_built_in_functions_that_fit_the_cpu():
     code = """
 import pyopencl as cl
-device = _devices.device_named("pocl")
+device = device_named("pocl")
 source = "__kernel void raise(__global float* x) { vstore16(exp(vload16(0, x)), 0, x); }"
 x = np.linspace(-1, 1, 16, dtype=np.float32)
 buffer, powers = device.upload(x), np.empty_like(x)
@@ -139,7 +139,7 @@ np.testing.assert_allclose(powers, np.exp(x), rtol=1e-6)
         device_named("pocl")
     except UnusableDeviceError as error:
         pytest.skip(str(error))
-    processes.run("from ov_mlir_ext import _devices" + code)
+    processes.run("from ov_mlir_ext.op.devices import device_named" + code)
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def kernels_used(monkeypatch, model, host, config):
         used.extend(launch.kernel for launch in program.launches)
         return program
 
-    for module in ("_evaluate", "gpu_plugin.lower"):
+    for module in ("op.evaluate", "gpu_plugin.lower"):
         monkeypatch.setattr(f"ov_mlir_ext.{module}.tuned_program", spy)
     compiled = core().compile_model(model, host, ON | config)
     with launches() as seen:
