@@ -17,7 +17,7 @@ import openvino as ov
 import torch
 from harness import OURS, PluginRun, check, core, print_table
 from networks import bert_base
-from peers import Peer, over
+from peers import Peer, for_peer, over
 from together import measure_in_turn
 
 BATCH, WIDTH, ROUNDS = 8, 768, 20
@@ -81,7 +81,7 @@ def prepare(case: tuple[str, list[int]]) -> Callable[[], Any]:
     network = network.eval().cuda()
     expected = {n: network(torch.from_numpy(tokens(BATCH, n)).cuda()) for n in lengths}
     if side == "peer":
-        network = network.half()
+        network = for_peer(network)
         peer = Peer(network, torch.compile(network), [tokens(BATCH, *lengths)])
         return lambda: {n: ((times := peer.times(expected[n], 1e-2)).best, times.with_numpy) for n in lengths}
     model = ov.convert_model(network.cpu(), example_input=inputs[0][:2, :9], input=[[-1, -1]])

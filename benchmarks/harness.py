@@ -48,7 +48,7 @@ def relative_error(actual: np.ndarray, expected: torch.Tensor) -> float:
 def check(actual: np.ndarray, expected: torch.Tensor, tolerance: float) -> float:
     error = relative_error(actual, expected)
     if not error <= tolerance:
-        raise SystemExit(f"wrong result: the relative error is {error:.1e}, above {tolerance:.0e}")
+        raise RuntimeError(f"wrong result: the relative error is {error:.1e}, above {tolerance:.0e}")
     return error
 
 

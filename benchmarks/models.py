@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from harness import OURS, DirectRun, PluginRun, check, host_time, print_table
 from networks import NETWORKS, converted
-from peers import PEER_COLUMNS, Peer, compared, over
+from peers import PEER_COLUMNS, Peer, compared, for_peer, over
 from together import measure_in_turn
 
 WITH_STOCK = ("BERT", "Whisper")  # the stock plugin's attention faults the device on the larger ones
@@ -24,7 +24,7 @@ def prepare(case: tuple[str, bool]) -> Callable[[], list[list[str]]]:
     inside, direct = PluginRun(model, arrays, OURS), DirectRun(model, arrays)
     profiled = PluginRun(model, arrays, OURS | {"PERF_COUNT": True}) if shows_profile else None
     stock = PluginRun(model, arrays, {}) if name.startswith(WITH_STOCK) else None
-    network = network.cuda().half()
+    network = for_peer(network)
     peer = Peer(network, torch.compile(network), arrays)
 
     def measure() -> list[list[str]]:

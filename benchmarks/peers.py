@@ -11,7 +11,22 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from harness import check, host_time, torch_time
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+
+def for_peer(network: torch.nn.Module) -> torch.nn.Module:
+    """On the device in f16, and without attention masks, since no input here is padded.
+
+    While it is captured or compiled, transformers would build a mask of all ones, and that rules out flash attention.
+    It builds none for an attention that is registered under a new name.
+    """
+    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    for module in network.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module.config._attn_implementation = "unmasked"
+    return network.cuda().half()
 
 
 class Replay:
@@ -19,6 +34,7 @@ class Replay:
 
     @torch.inference_mode()
     def __init__(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
+        self._function = function  # the graph reads its weights, but doesn't keep them alive
         given = (torch.from_numpy(array).cuda() for array in arrays)
         self._arrays, self._inputs = arrays, [x.half() if x.is_floating_point() else x for x in given]
         for _ in range(3):  # these compile, and choose their kernels
