@@ -21,10 +21,26 @@ from ov_mlir_ext.gpu_plugin.sizes import OpSizes
 from ov_mlir_ext.program.shapes import Shape
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, product, select
 
+_ONLY_MOVE = {"Reshape", "Squeeze", "Unsqueeze", "Transpose", "Slice", "StridedSlice", "Gather", "Broadcast"}
+
 
 def flat(value: ov.Output) -> ov.Output:
     """As one row, which has the same addresses in every layout that the plugin may choose."""
     return ops.reshape(value, integers(1, 1, 1, -1), False).output(0)
+
+
+def with_true_type(value: ov.Output) -> ov.Output:
+    """Makes sure that an i8 or u8 tensor lies in memory as such.
+
+    The plugin's reductions, pools and GEMMs give f32 for 8-bit inputs, whatever the graph says, and later nodes pass
+    that on. A Convert names its result's type, but a single one to the same type would be removed.
+    """
+    producer, type_ = value.get_node(), value.get_element_type()
+    while producer.get_type_name() in _ONLY_MOVE:
+        producer = producer.input_value(0).get_node()
+    if type_ not in (ov.Type.i8, ov.Type.u8) or producer.get_type_name() in ("Parameter", "Constant", "Convert"):
+        return value
+    return ops.convert(ops.convert(value, ov.Type.i32), type_).output(0)
 
 
 def positions_of(elements: Expr) -> tuple[Expr, int]:

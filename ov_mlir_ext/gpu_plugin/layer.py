@@ -18,6 +18,10 @@ from ov_mlir_ext.program.symbolic import Expr, ceil_divide, expr, maximum, minim
 _TITLE_JOINT = " using Custom Layer "
 MOST_COPIES = 128
 _C_TYPES = {"f32": "float", "f16": "half", "i32": "int", "i8": "char", "u8": "uchar"}
+# Types with the same number here are read in the same way. A kernel reads a float input of either width.
+_KINDS = {"float": 1, "half": 1, "int": 2, "char": 3, "uchar": 3}
+_KIND_MACROS = "".join(f"#define KIND_{name} {kind}\n" for name, kind in _KINDS.items())
+_KIND_MACROS += "#define KIND_OF_(type) KIND_##type\n#define KIND_OF(type) KIND_OF_(type)\n"
 
 
 def identifier(text: str) -> str:
@@ -85,7 +89,16 @@ class Layer:
             listed = ", ".join(f"sizes[{place}]" for place in self.size_places)
             pointers[last] = pointers[last].replace(f" in{last} ", " sizes ")
             pointers.append(f"  if (!sizes[1]) return;\n  const int in{last}[] = {{{listed}}};\n")
-        return f"{kernel.prelude}\n{''.join(macros)}\n{self._signature} {{\n{''.join(pointers)}{kernel.body}}}\n"
+        head = f"{kernel.prelude}\n{self._type_checks}{''.join(macros)}"
+        return f"{head}\n{self._signature} {{\n{''.join(pointers)}{kernel.body}}}\n"
+
+    @property
+    def _type_checks(self) -> str:
+        """The plugin may store a tensor in another type than the graph says. Then the build fails, not the result."""
+        return _KIND_MACROS + "".join(
+            f"#if KIND_OF({port}_TYPE) != {_KINDS[_C_TYPES[name]]}\n#error {port} is not {name}\n#endif\n"
+            for port, name in zip(self._ports, self.port_types, strict=True)
+        )
 
     @property
     def _ports(self) -> list[str]:
@@ -104,7 +117,8 @@ class Layer:
         """A source that uses `body` if the plugin defines `plain_port_macros`, and the general kernel otherwise."""
         are_plain = " && ".join(f"{port}_OFFSET == 0 && defined({port}_FORMAT_BFYX)" for port in self._ports)
         floats = "".join(f"typedef char f32_{n}[sizeof(INPUT{n}_TYPE) == 4 ? 1 : -1];\n" for n in self.retyped)
-        return f"#if {are_plain}\n{floats}{before}{self._signature} {{\n{body}}}\n#else\n{self.source}#endif\n"
+        quick = f"{self._type_checks}{floats}{before}{self._signature} {{\n{body}}}\n"
+        return f"#if {are_plain}\n{quick}#else\n{self.source}#endif\n"
 
     @cached_property
     def name(self) -> str:

@@ -185,6 +185,7 @@ class _OpLowering:
     def _converted(self, number: int) -> ov.Output:
         port, value = self.program.interface.inputs[number], self.model.exact(self.sources[number])
         value = self.model.sizes.in_32_bits(self.sources[number]) if value.get_element_type() == ov.Type.i64 else value
+        value = value if self.sources[number][0] in self.model.ops else edges.with_true_type(value)
         is_fine = port.packed or value.get_element_type() in (plugin_type(port), ov.Type.f16)
         return value if is_fine else ops.convert(value, plugin_type(port)).output(0)
 

@@ -152,6 +152,30 @@ def test_an_empty_boolean_result_beside_another():
     assert (results[0].tolist(), results["nothing"].shape) == ((x > 0).tolist(), (0, 4))
 
 
+@pytest.mark.parametrize("dynamic", [(), (0,)])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@both_launchers
+def test_8_bit_integers_from_a_native_reduction(route, dtype, dynamic):
+    """The GPU plugin keeps them as f32."""
+    x = (np.arange(240) * 37 % 101).reshape(5, 6, 8).astype(dtype)
+
+    def build(p):
+        largest = ops.gather(ops.reduce_max(p, integers(1)), integers(3, 0, 2), integers(1))
+        return ops.negative(ops.convert(largest, np.float32))
+
+    (actual,) = route.run(model_of(build, x, dynamic=dynamic), x, patterns="a=Convert,Negative")
+    np.testing.assert_array_equal(actual, -x.max(1)[:, [3, 0, 2]].astype(np.float32))
+
+
+@pytest.mark.gpu
+def test_a_buffer_of_an_unexpected_type_is_never_read(monkeypatch):
+    monkeypatch.setattr("ov_mlir_ext.gpu_plugin.edges.with_true_type", lambda value: value)
+    x = np.ones((5, 6, 8), np.uint8)
+    model = model_of(lambda p: ops.negative(ops.convert(ops.reduce_max(p, integers(1)), np.float32)), x, dynamic=(0,))
+    with pytest.raises(RuntimeError, match="clBuildProgram"):
+        core().compile_model(model, "GPU", ALL | F32 | {"MLIR_PATTERNS": "a=Convert,Negative"})(x)
+
+
 def normalised(x):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
 
