@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import openvino as ov
+
 from ov_mlir_ext.converters.survey import PortKey, Role, Survey
 
 _ALWAYS_LAUNCH = {"MLIROp", "MatMul", "Convolution", "GroupConvolution", "Softmax", "MVN", "Assign"}
@@ -17,6 +19,14 @@ def natively_read(survey: Survey) -> set[PortKey]:
     return found
 
 
+def _surely_launches(node: ov.Node) -> bool:
+    """A reduction may become a Reshape, but not if it removes a dynamic axis."""
+    type_ = node.get_type_name()
+    if type_.startswith("Reduce"):
+        return bool(node.get_input_partial_shape(0).is_dynamic and node.get_output_partial_shape(0).is_static)
+    return type_ in _ALWAYS_LAUNCH
+
+
 def may_come_last(survey: Survey) -> set[PortKey]:
     """The tensors whose producer may end up right before one of the model's outputs.
 
@@ -27,6 +37,6 @@ def may_come_last(survey: Survey) -> set[PortKey]:
     for position, node in reversed(list(enumerate(survey.nodes))):
         type_, outputs = node.get_type_name(), ((position, n) for n in range(node.get_output_size()))
         data = {port for port in survey.sources[position] if survey.roles[port[0]] not in (Role.CONSTANT, Role.HOST)}
-        if type_ == "Result" or (len(data) == 1 and type_ not in _ALWAYS_LAUNCH and not found.isdisjoint(outputs)):
+        if type_ == "Result" or (len(data) == 1 and not _surely_launches(node) and not found.isdisjoint(outputs)):
             found |= data
     return found

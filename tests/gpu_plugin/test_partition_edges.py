@@ -176,6 +176,15 @@ def test_a_buffer_of_an_unexpected_type_is_never_read(monkeypatch):
         core().compile_model(model, "GPU", ALL | F32 | {"MLIR_PATTERNS": "a=Convert,Negative"})(x)
 
 
+@both_launchers
+def test_a_static_boolean_output_of_a_dynamic_model(route):
+    x = normal(4, 3)
+    model = model_of(lambda p: ops.reduce_logical_and(ops.greater(p, np.float32(-1)), integers(0)), x, dynamic=(0,))
+    session = route.open(model, patterns="a=Greater")
+    for given in (x, x, x[:1]):
+        np.testing.assert_array_equal(session(given)[0], (given > -1).all(0))
+
+
 def normalised(x):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
 
