@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -82,6 +83,17 @@ def test_the_readmes_code():
     (code,) = re.findall(r"(?s)```python\n(.*?)```", PAGES[0].read_text())
     printed = processes.run(f"model = small_attention()[0]\n{code}assert layers_in(compiled)")
     assert "partition 0 (all)" in printed
+
+
+def test_the_architectures_listings_are_what_the_dump_writes(tmp_path):
+    (_, code), (_, command) = blocks("docs/architecture.md", "One model")
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    subprocess.run([Path(sys.executable).with_name("ov-mlir"), *shlex.split(command)[1:]], cwd=tmp_path, check=True)
+    dumped = "".join(path.read_text() for path in tmp_path.glob("dump/*/*"))
+    walk = (ROOT / "docs/architecture.md").read_text().partition("## The stored format")[0]
+    lines = "".join(re.findall(r"(?s)```(?:mlir|text|c)\n(.*?)```", walk)).splitlines()
+    assert len(lines) > 30
+    assert not [line for line in lines if not re.search(re.escape(line.strip(" …")).replace("…", ".*"), dumped)]
 
 
 def test_adding_an_op():

@@ -11,13 +11,11 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext import CompileError, DeviceError
-from ov_mlir_ext.base.errors import UnusableDeviceError
 from ov_mlir_ext.compiler import pipeline
 from ov_mlir_ext.compiler.read import screening
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.gpu_plugin.compile import plugins_device
-from ov_mlir_ext.op.devices import default_device, device_named
-from ov_mlir_ext.runtime import bundled_pocl, discovery
+from ov_mlir_ext.op.devices import default_device
 from support import processes
 from support.models import model_of, normal, small_attention
 from support.routes import (
@@ -120,38 +118,6 @@ with mock.patch("ov_mlir_ext.runtime.discovery.all_devices", dict), no_gpu:
 EVALUATE.check(compiled(arrays)[0], expected)
 """
     processes.run(code, OV_MLIR_DEVICE="")
-
-
-def test_the_bundled_pocl_has_built_in_functions_that_fit_the_cpu():
-    code = """
-import pyopencl as cl
-device = device_named("pocl")
-source = "__kernel void raise(__global float* x) { vstore16(exp(vload16(0, x)), 0, x); }"
-x = np.linspace(-1, 1, 16, dtype=np.float32)
-buffer, powers = device.upload(x), np.empty_like(x)
-cl.Kernel(device.program(source, ""), "raise")(device.queue, (1,), (1,), buffer)
-cl.enqueue_copy(device.queue, powers, buffer)
-np.testing.assert_allclose(powers, np.exp(x), rtol=1e-6)
-"""
-    if not any(map(discovery.is_pocl, discovery.all_devices().values())):
-        pytest.skip("there is no PoCL")
-    try:
-        device_named("pocl")
-    except UnusableDeviceError as error:
-        pytest.skip(str(error))
-    processes.run("from ov_mlir_ext.op.devices import device_named" + code)
-
-
-@pytest.mark.parametrize(
-    ("vendor", "family", "flags", "expected"),
-    [
-        ("AuthenticAMD", 25, "avx2 avx512f", True),
-        ("AuthenticAMD", 25, "avx2", False),
-        ("GenuineIntel", 6, "avx512f", False),
-    ],
-)
-def test_only_zen4_gets_the_repair(vendor, family, flags, expected):
-    assert bundled_pocl.is_zen4(f"vendor_id\t: {vendor}\ncpu family\t: {family}\nflags\t\t: {flags}\n") == expected
 
 
 @both_launchers

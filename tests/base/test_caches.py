@@ -3,8 +3,10 @@
 import io
 import logging
 import os
+import shutil
 import signal
 import stat
+from pathlib import Path
 
 import pytest
 
@@ -162,3 +164,19 @@ def test_dynamic_layers_bypass_cache_dir_and_refuse_an_export(tmp_path, caplog):
     for own in (compiled, compiled.create_infer_request().get_compiled_model()):
         with pytest.raises(ov_mlir_ext.ConfigError, match="dynamic shapes"):
             own.export_model(io.BytesIO())
+
+
+def test_an_edit_anywhere_in_the_package_changes_the_key(tmp_path, monkeypatch):
+    package = tmp_path / "ov_mlir_ext"
+    shutil.copytree(Path(ov_mlir_ext.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "converters").rename(tmp_path / "converters")
+    (package / "converters").symlink_to(tmp_path / "converters")  # as in a checkout
+    monkeypatch.setattr(disk_cache, "__file__", str(package / disk_cache.__file__.rpartition("ov_mlir_ext/")[2]))
+    monkeypatch.setattr(disk_cache, "_release", disk_cache._release.__wrapped__)
+    files, seen = entries(tmp_path), {disk_cache._path("programs", ["text"])}
+    assert {".py", ".cl"} <= {path.suffix for path in files}
+    for path in set(map(Path.resolve, files)):
+        path.write_bytes(path.read_bytes() + b"\n")
+        key = disk_cache._path("programs", ["text"])
+        assert key not in seen, path
+        seen.add(key)

@@ -53,7 +53,8 @@ def _ranges(*variables: Expr) -> str:
 
 def _comment(origins: Iterable[str]) -> str:
     """Quoted, since the names are the user's."""
-    return "  // " + ", ".join(json.dumps(origin) for origin in dict.fromkeys(origins))
+    names = ", ".join(json.dumps(origin) for origin in dict.fromkeys(origins) if origin)
+    return names and f"  // {names}"
 
 
 class Printer:

@@ -1,0 +1,113 @@
+"""Each pass on a small input, with no device. `passes/NAME.ir` holds the IR that goes in, and the IR that comes out.
+
+After an intended change, `UPDATE_IR=1 pytest tests/compiler/test_passes.py` writes those files again, for review.
+"""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+
+import ov_mlir_ext
+from ov_mlir_ext.compiler.ir.printer import Printer
+from ov_mlir_ext.compiler.ir.verifier import verify
+from ov_mlir_ext.compiler.passes import PASSES
+from ov_mlir_ext.compiler.pipeline import run_passes
+from ov_mlir_ext.compiler.read import read, simplify
+from ov_mlir_ext.compiler.targets import offline_target
+from ov_mlir_ext.op.evaluate import constant_inputs
+from ov_mlir_ext.op.mlir_op import mlir_ops
+from ov_mlir_ext.program.dtypes import DType
+from support.models import integers, normal, sdpa
+
+FOLDER = Path(__file__).with_name("passes")
+NAMES = [run.__name__ for run in PASSES]
+
+
+@dataclass
+class Case:
+    build: object
+    shapes: list
+    target: str = "nvidia"
+    options: dict = field(default_factory=dict)
+
+    def function_and_options(self):
+        parameters = [ops.parameter(shape, np.float32) for shape in self.shapes]
+        (op,) = mlir_ops(ov_mlir_ext.transform(ov.Model(self.build(*parameters), parameters), "*"))
+        options = op._stored.options(offline_target(self.target), frozenset(constant_inputs(op)))
+        return read(simplify(op._stored.text)), replace(options, **self.options)
+
+
+def linear(x, columns=64, seed=0):
+    return ops.matmul(x, normal(columns, 64, seed=seed), False, True)
+
+
+def plain_attention(q, k, v):
+    scores = ops.multiply(ops.matmul(q, k, False, True), np.float32(0.25))
+    return [ops.matmul(ops.softmax(scores, -1), v, False, False)]
+
+
+def normalised_projection(x):
+    return [linear(ops.mvn(linear(x), integers(1), False, 1e-5, "inside_sqrt"), seed=1)]
+
+
+def no_limit(x):
+    return [ops.select(ops.greater(x, np.float32(0)), np.int64(2**63 - 1), np.int64(0))]
+
+
+F16 = {"precision": "f16"}
+CASES = {
+    "add_pitches": Case(lambda x: [ops.negative(x)], [[2, -1, 64]], options={"pitched": ((0, 1),)}),
+    "saturate_outputs": Case(no_limit, [[8]], options={"output_types": (DType.I32,)}),
+    "recognise_attention": Case(plain_attention, [[32, 16], [48, 16], [48, 16]]),
+    "scale_activations": Case(lambda x: [linear(x)], [[32, 64]], options=F16 | {"activation_scale": 8.0}),
+    "fuse": Case(lambda x: [ops.softmax(ops.relu(linear(x) + normal(64)), -1)], [[32, 64]]),
+    "fuse_column_pairs": Case(lambda x: [ops.relu(linear(x)) * linear(x, seed=1)], [[32, 64]]),
+    "merge_projections": Case(lambda x: [sdpa(*(linear(x, seed=n) for n in range(3)))], [[1, 32, 64]]),
+    "split_kv": Case(lambda *qkv: [sdpa(*qkv)], [[2, 1, 64], [2, 1024, 64], [2, 1024, 64]]),
+    "assign_storage": Case(lambda x: [ops.negative(x)], [[8]], options={"output_types": (DType.F16,)}),
+    "narrow_operands": Case(lambda x: [linear(ops.relu(linear(x, 64)), 4096)], [[512, 64]], options=F16),
+    "join_kv_copies": Case(lambda *qkv: [sdpa(*qkv)], [[2, -1, 64], [2, 1024, 64], [2, 1024, 64]], options=F16),
+    "narrow_projections": Case(normalised_projection, [[32, 64]], options=F16),
+    "pack_weights": Case(lambda x: [linear(x)], [[32, 64]], target="cpu"),
+}
+RETURNED_TWICE = """
+func.func @f(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>, tensor<8xf32>) {
+  %y = arith.negf %x : tensor<8xf32> loc("negate")
+  return %x, %y, %y : tensor<8xf32>, tensor<8xf32>, tensor<8xf32>
+}"""
+NOTHING_TO_DO = Case(lambda x: [ops.transpose(x, integers(1, 0))], [[4, 8]], options=F16)
+
+
+def before_and_after(name, function, options):
+    printer, texts = Printer(), []
+    for stage in run_passes(function, options):
+        verify(function, stage)
+        texts.append(printer.text(function))
+        if stage == name:
+            return texts[-2:]
+    raise AssertionError(f"there is no pass {name}")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_pass(name):
+    if name == "separate_outputs":  # OpenVINO's models never reach us in this form
+        function, options = read(simplify(RETURNED_TWICE)), NOTHING_TO_DO.function_and_options()[1]
+    else:
+        function, options = CASES[name].function_and_options()
+    before, after = before_and_after(name, function, options)
+    assert before != after
+    text, path = f"// In\n{before}\n// Out\n{after}", FOLDER / f"{name}.ir"
+    if os.environ.get("UPDATE_IR"):
+        path.write_text(text)
+    assert text == path.read_text()
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "fuse"])
+def test_a_pass_leaves_other_work_alone(name):
+    before, after = before_and_after(name, *NOTHING_TO_DO.function_and_options())
+    assert before == after
