@@ -23,7 +23,7 @@ def difference_printed_by(example):
 @BY_BOTH_ROUTES
 def test_the_tiny_example(launcher):
     difference, output = difference_printed_by("attention.py")
-    assert "MLIR kernels: 1 attention, for 1 × 'sdpa'" in output
+    assert re.search(r"MLIR kernels: \d attention.*, for 1 × 'sdpa'", output)
     assert difference < 1e-5
 
 

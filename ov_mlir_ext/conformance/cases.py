@@ -41,6 +41,11 @@ def _like(x: ov.Node, value: float) -> ov.Node:
     return ops.constant(value, x.get_element_type())
 
 
+def _computed(x: ov.Node) -> ov.Node:
+    """The same values. A Convert to floats stays native if it reads a 64-bit input of the model directly."""
+    return ops.maximum(x, x) if x.output(0).get_element_type().bitwidth == 64 else x
+
+
 def _size(x: ov.Node, axis: int) -> ov.Node:
     return ops.gather(ops.shape_of(x), _i(axis), 0)
 
@@ -172,7 +177,7 @@ CASES = [
     Case("Select", lambda a, b, c: ops.select(c, a, b), lambda a, b, c: np.where(c, a, b), _PAIR, extra=[_CHOICES]),
     Case(
         "Convert",
-        lambda x: [ops.convert(x, t) for t in ("f16", "i32", "boolean")],
+        lambda x: [ops.convert(_computed(x), t) for t in ("f16", "i32", "boolean")],
         lambda x: [x.astype(np.float16), np.trunc(x * 1), x != 0],
     ),
     Case("ConvertLike", ops.convert_like, lambda x, _: np.trunc(x * 1), extra=[np.zeros(1, np.int32)]),

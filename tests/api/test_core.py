@@ -80,10 +80,11 @@ def test_an_unknown_device_lists_the_real_ones(monkeypatch):
 
 @needs_cpu_plugin
 def test_the_device_key_beats_the_variable(monkeypatch):
+    label = default_device().label
     monkeypatch.setenv("OV_MLIR_DEVICE", "abacus")
     model, arrays, expected = small_attention()
     assert runs_on_mlir(
-        core().compile_model(model, "CPU", {"GPU_ENABLE_MLIR": 1, "MLIR_DEVICE": default_device().label, **F32}),
+        core().compile_model(model, "CPU", {"GPU_ENABLE_MLIR": 1, "MLIR_DEVICE": label, **F32}),
         arrays,
         expected,
     )
