@@ -43,7 +43,7 @@ def _like(x: ov.Node, value: float) -> ov.Node:
 
 def _computed(x: ov.Node) -> ov.Node:
     """The same values. A Convert to floats stays native if it reads a 64-bit input of the model directly."""
-    return ops.maximum(x, x) if x.output(0).get_element_type().bitwidth == 64 else x
+    return ops.maximum(x, x) if x.get_element_type().bitwidth == 64 else x
 
 
 def _size(x: ov.Node, axis: int) -> ov.Node:
