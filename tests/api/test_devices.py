@@ -9,6 +9,7 @@ import pytest
 from openvino.preprocess import ColorFormat, PrePostProcessor
 
 import ov_mlir_ext
+from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import default_device
 from support import processes
 from support.models import attention, model_of, normal, sdpa, small_attention
@@ -211,6 +212,7 @@ def test_usm_tensors_are_used_in_place(plugins, kind, launcher):
         tensors = [wrap(remote, handle(owner, "MEM_HANDLE"), shape, kind) for owner in owners]
     if launcher == "evaluate":
         converted = ov_mlir_ext.transform(model)
+        target_for(default_device())  # the self-check uploads its inputs
         with mock.patch.object(cl, "enqueue_copy", side_effect=AssertionError("it copied")), launches() as seen:
             mlir_ops(converted)[0].evaluate(tensors[3:], tensors[:3])
         assert seen

@@ -33,9 +33,10 @@ def entries(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
 
 
+@pytest.mark.parametrize("count", [2, pytest.param(8, marks=pytest.mark.slow)])
 @on_both_hosts
-def test_eight_processes_fill_one_cache_and_a_ninth_compiles_nothing(tmp_path, host):
-    for process in [processes.start(ATTENTION, host, OV_MLIR_CACHE_DIR=tmp_path) for _ in range(8)]:
+def test_several_processes_fill_one_cache_and_the_next_compiles_nothing(tmp_path, host, count):
+    for process in [processes.start(ATTENTION, host, OV_MLIR_CACHE_DIR=tmp_path) for _ in range(count)]:
         processes.output_of(process)
     processes.run(NO_COMPILER + ATTENTION, host, OV_MLIR_CACHE_DIR=tmp_path)
     assert not [path for path in entries(tmp_path) if path.suffix == ".partial"]

@@ -37,7 +37,7 @@ def random_attention(seed):
     return arrays, dynamic, causal
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 40))])
+@pytest.mark.parametrize("seed", [n if 1 <= n <= 3 else pytest.param(n, marks=pytest.mark.slow) for n in range(40)])
 def test_random_shapes_masks_and_types(route, seed):
     arrays, dynamic, causal = random_attention(seed)
     parameters = [parameter_like(array, axes) for array, axes in zip(arrays, dynamic, strict=True)]

@@ -75,6 +75,7 @@ def test_the_cpu_target_has_no_local_memory_or_barriers():
         assert "barrier" not in body
 
 
+@pytest.mark.slow
 @on_intel_targets
 def test_an_encoder_on_each_intel_target(route):
     (model, reference), x = encoder(layers=1, weight_type=np.float16), normal(2, 24, 64)
