@@ -1,4 +1,4 @@
-"""Converts one partition into the text of an MLIR function."""
+"""Converts a partition, or a whole model, into the text of an MLIR function."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import numpy as np
 
 from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
 from ov_mlir_ext.converters.elements import BOOL, I32, Element
-from ov_mlir_ext.converters.survey import PortKey, Survey
+from ov_mlir_ext.converters.states import Cache
+from ov_mlir_ext.converters.survey import PortKey, Role, Survey
 from ov_mlir_ext.converters.values import Value, known_value
 from ov_mlir_ext.converters.writer import Writer
 from ov_mlir_ext.program.mlir_text import quoted
-from ov_mlir_ext.program.symbolic import Expr, Symbol, broadcast, call, expr, from_atom, product, size, total
+from ov_mlir_ext.program.symbolic import Expr, Symbol, broadcast, call, equal, expr, from_atom, product, size, total
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,44 @@ def convert_partition(
     conversion.declare([port for port in ports if port[0] not in inside])
     for member in members:
         conversion.convert(member)
-    outputs = [conversion.values[port] for port in results]
+    return _finished(conversion, name, results)
+
+
+def convert_whole(
+    survey: Survey, name: str, results: Sequence[PortKey], caches: Sequence[Cache] = ()
+) -> ConvertedFunction:
+    """All that `results` need. The arguments are the model's inputs and states that it reaches, and the weights."""
+    conversion, needed = _Conversion(survey), sorted(survey.needed_for(results))
+    conversion.declare([(n, 0) for n in needed if survey.roles[n] is Role.NATIVE])
+    for position in needed:
+        if survey.roles[position] is Role.COMPUTES:
+            conversion.convert(position)
+    conversion.writer.location = ""
+    _tie_lengths(conversion, caches)
+    return _finished(conversion, name, results)
+
+
+def _tie_lengths(conversion: _Conversion, caches: Sequence[Cache]) -> None:
+    """Asserts that caches which grow by the same amount have one length. All layers can then share their kernels.
+
+    Amounts also count as the same if one is a broadcast of the other, as that of tokens and their positions is.
+    """
+    families: list[tuple[Expr, Expr]] = []
+    for cache in caches:
+        past, added = (conversion.values[port].shape[cache.axis] for port in conversion.survey.sources[cache.concat])
+        family = next((pair for pair in families if _are_related(added, pair[1])), None)
+        if family is None:
+            families.append((past, added))
+        for length, shared in zip((past, added), family or (), strict=False):
+            conversion.writer.require(equal(length, shared), "states that grow together have incompatible lengths")
+
+
+def _are_related(a: Expr, b: Expr) -> bool:
+    return a is b or (a.constant is None and b.constant is None and broadcast(a, b) in (a, b))
+
+
+def _finished(conversion: _Conversion, name: str, results: Sequence[PortKey]) -> ConvertedFunction:
+    outputs = [conversion.value(port) for port in results]
     writer = conversion.writer
     writer.location = ""
     writer.line(f"return {', '.join(v.name for v in outputs)} : {', '.join(v.type for v in outputs)}")
@@ -116,7 +154,7 @@ class _Conversion:
                 self._sizes[extent] = total(terms)
         return self._sizes[extent]
 
-    def _value(self, port: PortKey) -> Value:
+    def value(self, port: PortKey) -> Value:
         if port in self.values:
             return self.values[port]
         surveyed, known = self.survey.values[port], self.survey.values[port].known
@@ -143,7 +181,7 @@ class _Conversion:
         return bool(data.min(initial=0) < I32.limits[0] or data.max(initial=0) > I32.limits[1])
 
     def convert(self, position: int) -> None:
-        inputs = [self._value(port) for port in self.survey.sources[position]]
+        inputs = [self.value(port) for port in self.survey.sources[position]]
         self.writer.location = f" loc({quoted(location_label(len(self.converted)))})"
         self.converted.append(position)
         for n, result in enumerate(convert_node(self.survey.nodes[position], inputs)):

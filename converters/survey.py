@@ -12,13 +12,14 @@ from enum import Enum, auto
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 from openvino import Node, Output
 
 from ov_mlir_ext.converters.convert import convert_node, entry_for
 from ov_mlir_ext.converters.elements import element_of, numbers_in
 from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
 from ov_mlir_ext.converters.refusal import Refusal
-from ov_mlir_ext.converters.states import Cache, find_caches
+from ov_mlir_ext.converters.states import Cache, Variable, find_caches, find_variables
 from ov_mlir_ext.converters.values import Value, known_value
 from ov_mlir_ext.converters.writer import Writer
 from ov_mlir_ext.program.dtypes import DType
@@ -49,13 +50,23 @@ class Survey:
     values: dict[PortKey, Value] = field(default_factory=dict)
     size_origins: dict[Symbol, PortKey] = field(default_factory=dict)
     caches: dict[int, Cache] = field(default_factory=dict)  # by each of its nodes
+    variables: list[Variable] = field(default_factory=list)
 
     def output(self, port: PortKey) -> Output:
         return self.nodes[port[0]].output(port[1])
 
+    def constant(self, port: PortKey) -> ov.op.Constant:
+        """The model's Constant, or a new one for a value that was folded."""
+        value = self.values[port]
+        is_folded = self.roles[port[0]] is Role.HOST
+        return ops.constant(value.known, value.element.ov_type) if is_folded else self.nodes[port[0]]
+
     def size_ports(self, position: int) -> list[PortKey]:
         """The tensors whose sizes the node's shape arithmetic starts from."""
-        known = (self.values[port].known for port in self.sources[position] if self.roles[port[0]] is Role.HOST)
+        return self._origins_of_sizes_in(self.sources[position])
+
+    def _origins_of_sizes_in(self, ports: Sequence[PortKey]) -> list[PortKey]:
+        known = (self.values[port].known for port in ports if self.roles[port[0]] is Role.HOST)
         sizes = (item for array in known if array is not None and array.dtype == object for item in array.flat)
         return [self.size_origins[symbol] for item in sizes for symbol in item.symbols]
 
@@ -66,6 +77,15 @@ class Survey:
     def dependencies(self, position: int) -> list[int]:
         """The nodes that must run before this one, if it is in a partition."""
         return sorted({node for node, _ in (*self.data_ports(position), *self.size_ports(position))})
+
+    def needed_for(self, ports: Sequence[PortKey]) -> set[int]:
+        """The nodes that compute these tensors, and the native ones that those read. Constants are left out."""
+        needed = {port[0] for port in ports if self.roles[port[0]] in (Role.COMPUTES, Role.NATIVE)}
+        needed.update(node for node, _ in self._origins_of_sizes_in(ports))
+        for position in reversed(range(len(self.nodes))):
+            if position in needed and self.roles[position] is Role.COMPUTES:
+                needed.update(self.dependencies(position))
+        return needed
 
     def new_size(self, port: PortKey, axis: int) -> Expr:
         extent = size(f"node{port[0]}_{port[1]}_{axis}")
@@ -79,8 +99,11 @@ class Survey:
         return [self.new_size(port, n) if len(e.symbols) > _MOST_SYMBOLS else e for n, e in enumerate(shape)]
 
 
-def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None) -> Survey:
-    """`shape_rule` may give the shapes of a node that has no converter."""
+def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None, owns_states: bool = False) -> Survey:
+    """`shape_rule` may give the shapes of a node that has no converter.
+
+    If the caller `owns_states`, the result has `variables`. Otherwise it has `caches`, which a plugin keeps.
+    """
     result, writer = Survey(list(model.get_ordered_ops())), Writer()
     positions = {node.get_instance_id(): n for n, node in enumerate(result.nodes)}
     result.sources = [
@@ -88,7 +111,11 @@ def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None) -> Survey:
         for node in result.nodes
     ]
     feeds = [[port[0] for port in sources] for sources in result.sources]
-    result.caches = {node: cache for cache in find_caches(result.nodes, feeds) for node in cache.nodes}
+    if owns_states:
+        result.variables = find_variables(result.nodes, feeds)
+    else:
+        result.caches = {node: cache for cache in find_caches(result.nodes, feeds) for node in cache.nodes}
+    reordered = {variable.source: variable.read for variable in result.variables if variable.source != variable.read}
     cache_lengths: dict[Expr, Expr] = {}
     for position, (node, sources) in enumerate(zip(result.nodes, result.sources, strict=True)):
         try:
@@ -102,9 +129,17 @@ def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None) -> Survey:
         if role is Role.COMPUTES and position in result.caches:
             role, result.refusals[position] = Role.NATIVE, "it updates a state, which the plugin keeps in place"
             _name_cache_sizes(result, position, cache_lengths)
+        if role is Role.COMPUTES and position in reordered:
+            role = Role.NATIVE
+            _take_sizes_from_gather(result, reordered[position], position)
         result.roles.append(role)
         writer.lines.clear()
     return result
+
+
+def _take_sizes_from_gather(result: Survey, read: int, gather: int) -> None:
+    for extent in set(result.values[gather, 0].shape) & set(result.values[read, 0].shape):
+        result.size_origins.update(dict.fromkeys(extent.symbols, (gather, 0)))
 
 
 def _name_cache_sizes(result: Survey, position: int, lengths: dict[Expr, Expr]) -> None:
@@ -116,8 +151,7 @@ def _name_cache_sizes(result: Survey, position: int, lengths: dict[Expr, Expr]) 
     cache, port = result.caches[position], (position, 0)
     value = result.values[port]
     if position == cache.gather and len(result.output((cache.read, 0)).get_target_inputs()) == 1:
-        for extent in set(value.shape) & set(result.values[cache.read, 0].shape):
-            result.size_origins.update(dict.fromkeys(extent.symbols, port))
+        _take_sizes_from_gather(result, cache.read, position)
     if position != cache.concat or len(result.sources[position]) != 2 or value.shape[cache.axis].constant is not None:
         return
     added = result.values[result.sources[position][1]].shape

@@ -16,8 +16,9 @@ from ov_mlir_ext.api import report
 from ov_mlir_ext.api.comparison import time_both_ways
 from ov_mlir_ext.api.execution import Execution, RunningPartition, record, running, summary
 from ov_mlir_ext.api.fallback import with_native_fallback
+from ov_mlir_ext.api.routes import on_either_route, resident_execution
 from ov_mlir_ext.base import settings
-from ov_mlir_ext.base.errors import ConfigError, UnusableDeviceError
+from ov_mlir_ext.base.errors import ConfigError, RunError, UnusableDeviceError
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, plugins_device
 from ov_mlir_ext.op import ir_file, properties
@@ -25,8 +26,13 @@ from ov_mlir_ext.op.builds import check_builds
 from ov_mlir_ext.op.devices import default_device, device_named
 from ov_mlir_ext.op.lifetime import editing_graphs, sweep
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
+from ov_mlir_ext.op.openvino_patches import extend
 from ov_mlir_ext.op.properties import Config, is_gpu
-from ov_mlir_ext.rewrite.matching import as_model, read_patterns
+from ov_mlir_ext.resident.blob import stream_of
+from ov_mlir_ext.resident.compile import import_resident
+from ov_mlir_ext.resident.gpu import Gpu
+from ov_mlir_ext.rewrite.matching import as_model
+from ov_mlir_ext.rewrite.route import patterns_for
 from ov_mlir_ext.rewrite.transform import rewrite
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning.model import DEFAULT_SECONDS, Tuner
@@ -82,6 +88,17 @@ class Core(ov.Core):  # type: ignore[misc]
         report.note(model, properties.name_of(device), summary(execution))
         return compiled
 
+    def import_model(self, model_stream: Any, device_name: Any, config: Mapping[Any, Any] | None = None) -> Any:
+        if (stream := stream_of(model_stream)) is None:
+            return super().import_model(model_stream, device_name, config)
+        given, name = properties.plain(config), properties.name_of(device_name)
+        if not is_gpu(device_name):
+            raise RunError(f"this model was exported for a GPU, so it can't be imported for {name}")
+        stock = properties.flattened(properties.for_stock(given), name)
+        compiled = import_resident(self, stream, Gpu(self, device_name, stock, self._remembered.effective(name, given)))
+        record(compiled, resident_execution(compiled, "it was exported so"))
+        return compiled
+
     def _past_auto(self, model: Any, device: Any, given: Config) -> tuple[Any, Config]:
         """The GPU that AUTO would pick, where MLIR is wanted, since AUTO can't be told of custom layers."""
         name = properties.name_of(device)
@@ -115,19 +132,20 @@ class Core(ov.Core):  # type: ignore[misc]
         if self._is_adopted:
             config = properties.set_before_adoption(self, name) | config
 
-        patterns = read_patterns(config.get("MLIR_PATTERNS")) if is_on else []
+        wanted = properties.route(config)
+        patterns = patterns_for(wanted if on_gpu else "auto", config.get("MLIR_PATTERNS")) if is_on else []
         our_device = cache(lambda: self._device(device, config)[0])  # not looked for unless something matches
 
         def attempt(rewritten: ov.Model) -> tuple[ov.CompiledModel, list[RunningPartition]]:
             ops = mlir_ops(rewritten)
             if ops and on_gpu:
                 compiled, built = compile_for_gpu(self, rewritten, device, properties.flattened(stock, name), config)
-                return compiled, [running(*each, "plugin") for each in built]
+                return compiled, [running(op._stored, [program], on, "plugin") for op, program, on in built]
             if ops:
                 _check_host(name)
             for op in ops if config.get("MLIR_DEVICE") else ():
                 op._device = op._device or our_device()
-            partitions = [running(*each, "evaluate") for each in check_builds(ops)]
+            partitions = [running(op._stored, [program], on, "evaluate") for op, program, on in check_builds(ops)]
             # A model from the cache would have lost its device.
             uncached = {"CACHE_DIR": ""} if config.get("CACHE_DIR") and any(op._device for op in ops) else {}
             return super(Core, self).compile_model(rewritten, device, stock | uncached), partitions
@@ -142,8 +160,13 @@ class Core(ov.Core):  # type: ignore[misc]
                 with suppress(UnusableDeviceError):  # the attempt below meets it again, and falls back
                     self._tune(source, device, config, seconds)
             rewriter = partial(rewrite, source, patterns, precision, None, properties.activation_scale(source, config))
-            compiled, execution = with_native_fallback(rewriter, attempt, is_faster_native)
-            del source, rewriter
+            inside_plugin = partial(with_native_fallback, rewriter, attempt, is_faster_native)
+            if on_gpu:
+                gpu = partial(Gpu, self, device, properties.flattened(stock, name), config)
+                compiled, execution = on_either_route(self, source, patterns, config, gpu, inside_plugin)
+            else:
+                compiled, execution = inside_plugin()
+            del source, rewriter, inside_plugin
         weakref.finalize(compiled, sweep).atexit = False
         return compiled, execution
 
@@ -183,18 +206,10 @@ class Core(ov.Core):  # type: ignore[misc]
 
 
 def adopt(core: ov.Core) -> None:
-    """Makes a stock Core behave as ours. A user's subclass keeps its methods, and their `super()` calls reach ours."""
+    """Makes a stock Core behave as ours."""
     if not isinstance(core, Core):
-        users: type = type(core)
-        core.__class__ = _extended(users)
+        extend(core, Core)
         core._is_adopted = True
-
-
-@cache
-def _extended(users: type) -> type:
-    if issubclass(Core, users):
-        return Core
-    return type(users)(users.__name__, (users, Core), {"__module__": users.__module__})
 
 
 def _check_host(name: str) -> None:

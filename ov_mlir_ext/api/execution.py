@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import openvino as ov
 
 from ov_mlir_ext.base.errors import ConfigError
-from ov_mlir_ext.op.mlir_op import MLIROp
+from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.runtime.device import Device
 
 _KEY = "ov_mlir_ext.execution"
-_ROUTES = {"plugin": "inside the GPU plugin", "evaluate": "through MLIROp.evaluate"}
+_ROUTES = {"resident": "resident", "plugin": "inside the GPU plugin", "evaluate": "through MLIROp.evaluate"}
 
 
 @dataclass(frozen=True)
 class RunningPartition:
-    """`kernels` are the kinds of kernel that it launches. `route` is "plugin" or "evaluate"."""
+    """`kernels` are the kinds of kernel that it launches. `route` is "resident", "plugin" or "evaluate"."""
 
     pattern: str
     nodes: tuple[str, ...]
@@ -31,10 +32,14 @@ class RunningPartition:
 
 @dataclass(frozen=True)
 class Execution:
-    """False if no partition runs as MLIR kernels, and `reason` then says why."""
+    """False if no partition runs as MLIR kernels, and `reason` then says why.
+
+    On a GPU, `route_reason` says why the partitions took their route.
+    """
 
     partitions: tuple[RunningPartition, ...] = ()
     reason: str | None = None
+    route_reason: str | None = None
 
     def __bool__(self) -> bool:
         return bool(self.partitions)
@@ -47,8 +52,12 @@ class Execution:
             kernels = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
             device, target, route = place
             lines.append(f"MLIR kernels: {kernels}, for {_counted(here)}")
-            lines.append(f"device: {device}, target {target}, {_ROUTES[route]}")
+            lines.append(f"device: {device}, target {target}, {_ROUTES[route]}{_since(self)}")
         return "\n".join(lines) or summary(self)
+
+
+def _since(execution: Execution) -> str:
+    return f", since {execution.route_reason}" if execution.route_reason else ""
 
 
 def _counted(partitions: list[RunningPartition]) -> str:
@@ -60,12 +69,13 @@ def summary(execution: Execution) -> str:
     if not execution:
         return f"no MLIR, since {execution.reason}"
     nodes = {name for part in execution.partitions for name in part.nodes}
-    return f"{len(nodes)} nodes on MLIR, as {_counted(list(execution.partitions))}"
+    route = _ROUTES[execution.partitions[0].route] + _since(execution)
+    return f"{len(nodes)} nodes on MLIR, as {_counted(list(execution.partitions))}, {route}"
 
 
-def running(op: MLIROp, program: Program, device: Device, route: str) -> RunningPartition:
-    kinds = tuple(launch.kernel.kind for launch in program.launches)
-    return RunningPartition(program.interface.name, op._stored.node_names, kinds, device.label, program.target, route)
+def running(function: StoredFunction, programs: Sequence[Program], device: Device, route: str) -> RunningPartition:
+    kinds, first = tuple(launch.kernel.kind for program in programs for launch in program.launches), programs[0]
+    return RunningPartition(first.interface.name, function.node_names, kinds, device.label, first.target, route)
 
 
 def record(compiled: ov.CompiledModel, execution: Execution) -> None:
@@ -83,4 +93,4 @@ def what_runs(compiled: ov.CompiledModel) -> Execution:
         raise ConfigError("this model doesn't come from `compile_model` of a Core that has the extension MLIROp")
     fields = json.loads(notes[_KEY].astype(str))
     parts = (part | {"nodes": (*part["nodes"],), "kernels": (*part["kernels"],)} for part in fields["partitions"])
-    return Execution(tuple(RunningPartition(**part) for part in parts), fields["reason"])
+    return Execution(tuple(RunningPartition(**part) for part in parts), fields["reason"], fields["route_reason"])

@@ -16,6 +16,7 @@ REPORT_FILE_VARIABLE = "_OV_MLIR_REPORT_FILE"  # all processes under `ov-mlir ru
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 _NUMBER = r"[0-9]{1,9}(\.[0-9]+)?"
 PRECISIONS = (None, "f16", "bf16", "f32")
+ROUTES = ("auto", "resident", "plugin")
 
 
 def parse_switch(value: object, name: str) -> bool:
@@ -60,6 +61,13 @@ def tuning_seconds(config: Mapping[str, object], default: float) -> float | None
     if not re.fullmatch(_NUMBER, text):
         raise ConfigError(f"MLIR_TUNE_SECONDS is {text!r}, but must be a number of seconds")
     return float(text)
+
+
+def route(given: object = None) -> str:
+    text = str((variable("OV_MLIR_ROUTE") or "auto") if given is None else given)
+    if text.strip().lower() not in ROUTES:
+        raise ConfigError(f"MLIR_ROUTE is {text!r}, but must be one of {', '.join(ROUTES)}")
+    return text.strip().lower()
 
 
 def check_precision(precision: str | None) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import StatePorts
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Options:
     - A `pitched` pair of input and axis has room for `pitch_of(input)` elements along that axis.
     - `variants` are tuning's choices, by the digest of the default kernel.
     - With an `activation_scale`, f16 GEMM operands are stored divided by it.
+    - `is_resident` says that we launch the kernels ourselves. A launch that the sizes rule out then costs nothing, and
+      a kernel may write several buffers.
+    - `states` are the ports whose values stay on the device. KV caches among them are stored in the precision's type,
+      unless `keeps_wide_states`.
     """
 
     target: Target
@@ -29,6 +34,9 @@ class Options:
     pitched: tuple[tuple[int, int], ...] = ()
     variants: tuple[tuple[str, int], ...] = ()
     activation_scale: float | None = None
+    is_resident: bool = False
+    states: tuple[StatePorts, ...] = ()
+    keeps_wide_states: bool = False
 
     @property
     def narrow_type(self) -> DType | None:

@@ -22,7 +22,7 @@ from ov_mlir_ext.compiler.schedules.size_names import size_argument
 from ov_mlir_ext.compiler.schedules.spec import KernelSpec, bind_arguments
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.program import Buffer, Interface, Kernel, Launch, Program
-from ov_mlir_ext.program.symbolic import Expr
+from ov_mlir_ext.program.symbolic import ONE, Expr
 
 Variants = dict[Launch, Callable[[int], Launch]]  # for each launch, a function that schedules it in another way
 
@@ -78,14 +78,15 @@ def _launch(
     spec: KernelSpec,
     target: Target,
     inputs: tuple[int, ...],
-    output: int,
+    outputs: tuple[int, ...],
     sizes: tuple[Expr, ...],
+    only_if: Expr,
     origins: tuple[str, ...],
     variant: int,
 ) -> Launch:
     kernel, groups = _kernel(replace(spec, variant=variant), target)
     groups = groups.substitute({size_argument(n).symbol: value for n, value in enumerate(sizes)})
-    return Launch(kernel, inputs, output, groups, sizes, origins)
+    return Launch(kernel, inputs, outputs[0], only_if * groups, sizes, origins, outputs[1:])
 
 
 def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[Program, Variants]:
@@ -97,9 +98,11 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
     launches: list[Launch] = []
     variants, tuned = Variants(), dict(options.variants)
     for position, job in enumerate(function.jobs):
-        spec, sources, sizes = bind_arguments(job, storage, job.result in unsigned)
-        *inputs, output = (numbers.setdefault(tensor, len(numbers)) for tensor in [*sources, job.result])
-        make = partial(_launch, spec, options.target, tuple(inputs), output, sizes, job.origins)
+        # Our own launcher tests the job's condition. In the GPU plugin, the kernel has to.
+        bound, only_if = (replace(job, only_if=ONE), job.only_if) if options.is_resident else (job, ONE)
+        spec, sources, sizes = bind_arguments(bound, storage, job.result in unsigned)
+        inputs, outputs = (tuple(numbers.setdefault(t, len(numbers)) for t in side) for side in (sources, job.results))
+        make = partial(_launch, spec, options.target, inputs, outputs, sizes, only_if, job.origins)
         variant = tuned.get(make(0).kernel.digest, 0) if tuned else 0
         launch, spec = make(variant), replace(spec, variant=variant)
         variants[launch] = make
@@ -115,5 +118,6 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
         launches=tuple(launches),
         index_ranges=tuple({tensor.elements: None for tensor in [*numbers, *graph.in_order(function.outputs)]}),
         target=options.target.name,
+        appends=frozenset(function.appends),
     )
     return program, variants

@@ -68,7 +68,7 @@ def compile_for_gpu(
         log.info("native nodes compute in f32, so that large activations reach our kernels unharmed")
         stock, config = ({**given, "INFERENCE_PRECISION_HINT": "f32"} for given in (stock, config))
     lowering = Lowering(model, *plugins_device(core, device, config))
-    if properties.text(config.get("PERF_COUNT", "")).lower() in ("true", "yes", "1") and lowering.reorders_a_cache:
+    if properties.is_profiling(config) and lowering.reorders_a_cache:
         log.warning("with PERF_COUNT, the GPU plugin may give wrong results when beams are reordered")
     try:
         layers = lowering.run()

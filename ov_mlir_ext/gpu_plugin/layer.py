@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +10,7 @@ import openvino as ov
 
 from ov_mlir_ext.gpu_plugin.config_file import Description
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.mlir_text import identifier
 from ov_mlir_ext.program.program import C_STORAGE, WIDE_INDEX_OPTION, Kernel
 from ov_mlir_ext.program.symbolic import Expr, ceil_divide, expr, maximum, minimum
 
@@ -22,11 +22,6 @@ _C_TYPES = {"f32": "float", "f16": "half", "i32": "int", "i8": "char", "u8": "uc
 _KINDS = {"float": 1, "half": 1, "int": 2, "char": 3, "uchar": 3}
 _KIND_MACROS = "".join(f"#define KIND_{name} {kind}\n" for name, kind in _KINDS.items())
 _KIND_MACROS += "#define KIND_OF_(type) KIND_##type\n#define KIND_OF(type) KIND_OF_(type)\n"
-
-
-def identifier(text: str) -> str:
-    """The plugin pastes names into C source, so only harmless characters may reach it."""
-    return re.sub(r"[^A-Za-z0-9_]", "_", text)[:100]
 
 
 @dataclass(frozen=True)

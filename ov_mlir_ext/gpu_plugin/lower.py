@@ -23,7 +23,7 @@ from ov_mlir_ext.gpu_plugin import edges, readers
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
 from ov_mlir_ext.gpu_plugin.config_file import Description
 from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer, op_class
-from ov_mlir_ext.gpu_plugin.layer import Layer, OutputRule, identifier
+from ov_mlir_ext.gpu_plugin.layer import Layer, OutputRule
 from ov_mlir_ext.gpu_plugin.precompiled import prebuild
 from ov_mlir_ext.gpu_plugin.sizes import ModelSizes, OpSizes
 from ov_mlir_ext.op.builds import check_builds
@@ -31,6 +31,7 @@ from ov_mlir_ext.op.evaluate import constant_inputs, hosted_options, hosted_outp
 from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.ports import plugin_type
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.mlir_text import identifier
 from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Kernel, Launch, Program, pitch_of
 from ov_mlir_ext.program.shapes import Shape, SizeValues
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, product

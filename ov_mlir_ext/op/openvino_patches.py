@@ -8,6 +8,10 @@ On import:
 Once one of our ops exists, because OpenVINO's threads then call into Python:
 - `Core.compile_model` keeps AUTO from compiling such a model in the background.
 - The plugins stay loaded, and requests in flight are awaited at exit.
+
+Once a model takes the resident route:
+- An `AsyncInferQueue` for such a model becomes one of ours. The stock one makes its requests in C++, where remote
+  tensors and states wouldn't reach us.
 """
 
 from __future__ import annotations
@@ -36,6 +40,19 @@ def _wraps_method(owner: type, name: str) -> Callable[[Callable[..., Any]], None
         setattr(owner, name, wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs)))
 
     return replace
+
+
+def extend(instance: object, ours: type) -> None:
+    """Gives an object our methods. A user's subclass keeps its own, and their `super()` calls reach ours."""
+    users: type = type(instance)
+    instance.__class__ = _extended(users, ours)
+
+
+@cache
+def _extended(users: type, ours: type) -> type:
+    if issubclass(ours, users):
+        return ours
+    return type(users)(users.__name__, (users, ours), {"__module__": users.__module__})
 
 
 def patch_on_import(op: type, adopt: Callable[[ov.Core], None]) -> None:
@@ -83,6 +100,16 @@ def patch_for_python_ops(op: type) -> None:
         return stock(self, model, device_name, config, **kwargs)
 
     atexit.register(_finish_requests)
+
+
+@cache
+def patch_infer_queue(our_model: type, our_queue: type, open_: Callable[[Any, Any, int], None]) -> None:
+    @_wraps_method(ov.AsyncInferQueue, "__init__")
+    def make_queue(stock: Any, self: ov.AsyncInferQueue, model: ov.CompiledModel, jobs: int = 0) -> None:
+        stock(self, model, min(jobs, 1) if isinstance(model, our_model) else jobs)
+        if isinstance(model, our_model):
+            extend(self, our_queue)
+            open_(self, model, jobs)
 
 
 def _finish_requests() -> None:

@@ -17,7 +17,7 @@ from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.converters.states import has_kv_cache
 
 Config = dict[str, Any]
-OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_DEVICE", "MLIR_TUNE", "MLIR_TUNE_SECONDS")
+OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_ROUTE", "MLIR_DEVICE", "MLIR_TUNE", "MLIR_TUNE_SECONDS")
 _SCALE = "ACTIVATIONS_SCALE_FACTOR"
 _READ_BY_US = (
     "INFERENCE_PRECISION_HINT",
@@ -26,6 +26,7 @@ _READ_BY_US = (
     "CONFIG_FILE",
     "CACHE_DIR",
     "PERF_COUNT",
+    "KV_CACHE_PRECISION",
     "DEVICE_ID",
 )
 
@@ -88,6 +89,14 @@ def precision(config: Config, on_gpu: bool) -> str | None:
     if hint:
         return hint if hint in settings.PRECISIONS else None
     return "f16" if on_gpu and text(config.get("EXECUTION_MODE_HINT", "")).upper() != "ACCURACY" else None
+
+
+def is_profiling(config: Config) -> bool:
+    return text(config.get("PERF_COUNT", "")).lower() in ("true", "yes", "1")
+
+
+def route(config: Config) -> str:
+    return settings.route(None if config.get("MLIR_ROUTE") is None else text(config["MLIR_ROUTE"]))
 
 
 def activation_scale(model: ov.Model, config: Config | None = None) -> float | None:

@@ -7,6 +7,7 @@ import openvino as ov
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import InputError
+from ov_mlir_ext.converters.elements import type_name
 from ov_mlir_ext.op.devices import handle_in
 from ov_mlir_ext.op.openvino_patches import partial_remote_tensors
 from ov_mlir_ext.runtime.device import Device
@@ -14,6 +15,14 @@ from ov_mlir_ext.runtime.executable import Data
 from ov_mlir_ext.runtime.usm import usm_pointer
 
 _BUFFER_KINDS = ("OCL_BUFFER", "USM_DEVICE_BUFFER", "USM_HOST_BUFFER", "USM_USER_BUFFER")
+
+
+def type_of(tensor: ov.Tensor | ov.RemoteTensor) -> str:
+    """The name of its element type. A remote tensor tells that only in its `repr`."""
+    if not isinstance(tensor, ov.RemoteTensor):
+        return type_name(tensor.get_element_type())
+    name = repr(tensor).rpartition("type: ")[2].removesuffix(">")
+    return "boolean" if name == "char" else name
 
 
 def memory_of(tensor: ov.RemoteTensor, device: Device) -> Data:

@@ -1,42 +1,71 @@
 """Compiles size expressions into one Python function. Decoding needs them for every token, and interpreting them is too
-slow.
+slow. The code consists of numbers and of names made here, so no text from a model reaches it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from ov_mlir_ext.program.shapes import SIZE_FUNCTIONS
+from ov_mlir_ext.program.shapes import SIZE_FUNCTIONS, Shape
 from ov_mlir_ext.program.symbolic import Atom, Expr, Symbol
 
 Formulas = Callable[[Mapping[Symbol, int]], list[int]]
+Nested: TypeAlias = "Expr | Sequence[Nested]"
+
+
+class _Code:
+    def __init__(self) -> None:
+        self.names: dict[Atom | Expr, str] = {}
+        self.lines: list[str] = []
+        self.symbols: list[Symbol] = []
+
+    def name(self, value: Atom | Expr) -> str:
+        """Computes each value once."""
+        if value not in self.names:
+            if isinstance(value, Symbol):
+                code = f"sizes[symbols[{len(self.symbols)}]]"
+                self.symbols.append(value)
+            elif not isinstance(value, Expr):
+                code = f"{value.function}({', '.join(map(self.name, value.arguments))})"
+            elif value.atom is not None or value.constant is not None:
+                return self.name(value.atom) if value.atom else str(value.constant)
+            else:
+                code = " + ".join("*".join([str(k), *map(self.name, atoms)]) for atoms, k in value.terms)
+            self.names[value] = f"v{len(self.names)}"
+            self.lines.append(f"{self.names[value]} = {code}")
+        return self.names[value]
+
+    def nested(self, values: Nested) -> str:
+        return self.name(values) if isinstance(values, Expr) else _tuple(map(self.nested, values))
+
+    def returning(self, result: str) -> Any:
+        scope: dict[str, Any] = {}
+        source = "\n    ".join(["def evaluate(sizes):", *self.lines, f"return {result}"])
+        exec(source, {**SIZE_FUNCTIONS, "symbols": self.symbols}, scope)
+        return scope["evaluate"]
+
+
+def _tuple(parts: Iterable[str]) -> str:
+    return "(" + "".join(f"{part}, " for part in parts) + ")"
 
 
 def formulas(values: Sequence[Expr]) -> Formulas:
-    """The code consists of numbers and of names made here, so no text from a model reaches it."""
-    names: dict[Atom, str] = {}
-    lines: list[str] = []
-    symbols: list[Symbol] = []
+    code = _Code()
+    function: Formulas = code.returning(f"[{', '.join(map(code.name, values))}]")
+    return function
 
-    def name(atom: Atom) -> str:
-        if atom not in names:
-            if isinstance(atom, Symbol):
-                code = f"sizes[symbols[{len(symbols)}]]"
-                symbols.append(atom)
-            else:
-                code = f"{atom.function}({', '.join(map(spelled, atom.arguments))})"
-            names[atom] = f"v{len(names)}"
-            lines.append(f"    {names[atom]} = {code}")
-        return names[atom]
 
-    def spelled(value: Expr) -> str:
-        return " + ".join("*".join([str(k), *map(name, atoms)]) for atoms, k in value.terms) or "0"
+def formulas_of_shapes(shapes: Sequence[Shape], values: Nested) -> Callable[[Sequence[Sequence[int]]], Any]:
+    """A function of actual shapes, which must have these ranks. Each dimension here is a symbol or a constant.
 
-    results = ", ".join(map(spelled, values))
-    scope: dict[str, Formulas] = {}
-    exec(
-        "\n".join(["def evaluate(sizes):", *lines, f"    return [{results}]"]),
-        {**SIZE_FUNCTIONS, "symbols": symbols},
-        scope,
-    )
-    return scope["evaluate"]
+    It gives `values` as nested tuples, or None if a constant dimension differs.
+    """
+    code = _Code()
+    places = [[f"d{n}_{axis}" for axis in range(len(shape))] for n, shape in enumerate(shapes)]
+    pairs = [pair for both in zip(shapes, places, strict=True) for pair in zip(*both, strict=True)]
+    code.names = {extent.symbol: place for extent, place in pairs if extent.constant is None}
+    differences = " or ".join(f"{place} != {extent.constant}" for extent, place in pairs if extent.constant is not None)
+    code.lines += [f"{_tuple(map(_tuple, places))} = sizes", f"if {differences or False}: return None"]
+    function: Callable[[Sequence[Sequence[int]]], Any] = code.returning(code.nested(values))
+    return function

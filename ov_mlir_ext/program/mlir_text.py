@@ -1,4 +1,11 @@
-"""How names are written in MLIR text."""
+"""How names are written in MLIR text and in C."""
+
+import re
+
+
+def identifier(text: str) -> str:
+    """The GPU plugin pastes names into C source, so only harmless characters may reach it."""
+    return re.sub(r"[^A-Za-z0-9_]", "_", text)[:100]
 
 
 def quoted(text: str) -> str:

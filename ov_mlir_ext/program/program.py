@@ -105,9 +105,9 @@ class Interface:
 class Kernel:
     """An OpenCL C kernel without its signature, since each launcher declares the arguments differently.
 
-    The body reads `in0`, `in1`, … and writes `out`. It expects the macros `inN_ALIGNED` and `out_ALIGNED`, and
-    `inN_HALF` for a float input. `variants` describes the ways to schedule it, the default first. It `is_narrow` if it
-    multiplies in 16 bits.
+    The body reads `in0`, `in1`, … and writes `out`, and `out1`, … if it has `more_outputs`. It expects the macros
+    `inN_ALIGNED` and `out_ALIGNED`, and `inN_HALF` for a float input. `variants` describes the ways to schedule it, the
+    default first. It `is_narrow` if it multiplies in 16 bits.
     """
 
     kind: str
@@ -121,6 +121,7 @@ class Kernel:
     variants: tuple[str, ...] = ()
     is_narrow: bool = False
     register_limit: int | None = None  # `options` has it too
+    more_outputs: tuple[DType, ...] = ()
 
     @cached_property
     def digest(self) -> str:
@@ -139,7 +140,8 @@ class Kernel:
         macros = "".join(f"#define in{n}_ALIGNED 1\n#define in{n}_HALF 0\n" for n in range(len(self.inputs)))
         macros += "#define out_ALIGNED 1\n"
         parameters = [f"__global const {C_STORAGE[t]}* restrict in{n}" for n, t in enumerate(self.inputs)]
-        parameters.append(f"__global {C_STORAGE[self.output]}* restrict out")
+        outputs = enumerate((self.output, *self.more_outputs))
+        parameters += [f"__global {C_STORAGE[t]}* restrict out{n or ''}" for n, t in outputs]
         signature = f"__kernel {self.attributes}\nvoid {self.kind}(\n    " + ",\n    ".join(parameters)
         return f"{self.prelude}\n{macros}\n{signature}) {{\n{self.body}}}\n"
 
@@ -157,8 +159,8 @@ class Buffer:
 class Launch:
     """One launch of a kernel. `inputs` and `output` are indices into the program's buffers.
 
-    A kernel with `sizes` takes their values in an i32 buffer, as its last input. If `groups` depends on those, the
-    kernel has a grid-stride loop, and any number of work-groups may be launched.
+    A kernel with `sizes` takes their values in an i32 buffer, as its last input. If `groups` depends on those, a
+    kernel with one output has a grid-stride loop, and any number of work-groups may be launched.
     """
 
     kernel: Kernel
@@ -167,12 +169,32 @@ class Launch:
     groups: Expr
     sizes: tuple[Expr, ...]
     origins: tuple[str, ...]
+    more_outputs: tuple[int, ...] = ()
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return self.output, *self.more_outputs
+
+
+@dataclass(frozen=True)
+class StatePorts:
+    """The `input` that brings a state's value, and the `output` that gives its next one, unless it stays as it is.
+
+    With an `axis`, the state is a cache: that output is the input with more elements appended along the axis.
+    """
+
+    input: int
+    output: int | None = None
+    axis: int | None = None
 
 
 @dataclass(frozen=True)
 class Program:
     """A compiled function. Its first buffers are its inputs. `setup` reads only constants, so it runs once, at load
     time.
+
+    `appends` are the inputs whose cache grows in place. Such an input and its output must be given one buffer, in which
+    the cache's axis is the outermost.
     """
 
     interface: Interface
@@ -183,6 +205,7 @@ class Program:
     launches: tuple[Launch, ...]
     index_ranges: tuple[Expr, ...]
     target: str
+    appends: frozenset[int] = frozenset()
 
     def byte_size(self, buffer: int, values: SizeValues) -> int:
         described = self.buffers[buffer]

@@ -423,11 +423,19 @@ def equal(a: Expr | int, b: Expr | int) -> Expr:
     return _call("zero", difference if difference.terms[0][1] > 0 else -difference)
 
 
+def _is_last_value(limit: Expr, of: Expr) -> bool:
+    """Whether `limit` is what an index is clamped to, for an axis of just the variable's extent."""
+    atom = of.atom
+    return isinstance(atom, Symbol) and atom.extent is not None and limit is maximum(atom.extent - 1, 0)
+
+
 def minimum(a: Expr | int, b: Expr | int) -> Expr:
     a, b = expr(a), expr(b)
-    if proves_less(a, b + 1):
+    if proves_less(a, b + 1) or _is_last_value(b, of=a):
         return a
-    return b if proves_less(b, a + 1) else _call("min", *sorted((a, b), key=lambda e: e.order))
+    return (
+        b if proves_less(b, a + 1) or _is_last_value(a, of=b) else _call("min", *sorted((a, b), key=lambda e: e.order))
+    )
 
 
 def maximum(a: Expr | int, b: Expr | int) -> Expr:

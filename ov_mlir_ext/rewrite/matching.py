@@ -69,16 +69,17 @@ def as_model(model: object) -> ov.Model:
     raise TypeError(f"expected an openvino.Model, not {type(model).__name__}")
 
 
-def match(model: ov.Model, patterns: list[Pattern], native: Collection[Partition] = ()) -> Matching:
-    found = survey(model)
+def partitions_of(found: Survey, patterns: list[Pattern]) -> list[Partition]:
     types = [node.get_type_name() for node in found.nodes]
     feeds = [list(dict.fromkeys(port[0] for port in sources)) for sources in found.sources]
     supported = {n for n, role in enumerate(found.roles) if role is Role.COMPUTES}
     needs = [found.dependencies(n) if n in supported else item for n, item in enumerate(feeds)]
-    partitions = [
-        item for item in find_partitions(Graph(types, feeds, needs, supported), patterns) if item not in native
-    ]
+    return find_partitions(Graph(types, feeds, needs, supported), patterns)
 
+
+def match(model: ov.Model, patterns: list[Pattern], native: Collection[Partition] = ()) -> Matching:
+    found = survey(model)
+    partitions = [item for item in partitions_of(found, patterns) if item not in native]
     owner = {member: n for n, partition in enumerate(partitions) for member in partition.members}
     survivors, results = _what_is_read(found, owner)
     live = [(partition, sorted(results[n])) for n, partition in enumerate(partitions) if results[n]]

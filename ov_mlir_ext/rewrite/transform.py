@@ -13,7 +13,7 @@ import pyopencl as cl
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.converters.function import Argument, convert_partition
-from ov_mlir_ext.converters.survey import PortKey, Role, Survey
+from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.op.devices import device_of_context
 from ov_mlir_ext.op.lifetime import editing_graphs
@@ -144,9 +144,7 @@ class _Constants:
     def output(self, argument: Argument) -> ov.Output:
         port, survey = argument.port, self._survey
         if port not in self._made:
-            constant, value = survey.nodes[port[0]], survey.values[port]
-            if survey.roles[port[0]] is Role.HOST:
-                constant = ops.constant(value.known, value.element.ov_type)
+            constant = survey.constant(port)
             if argument.is_packed:
                 constant = words_constant(raw_bytes(constant))
                 constant.set_friendly_name(f"{survey.nodes[port[0]].get_friendly_name()}/packed{port[1]}")

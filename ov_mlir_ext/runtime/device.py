@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import threading
+import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import ClassVar
@@ -62,6 +63,23 @@ class Device:
             cls._open[queue.int_ptr] = device
             return device
 
+    def with_profiling(self) -> Device:
+        """The same device, on a new queue that times its commands."""
+        return Device.of(cl.CommandQueue(self.context, self.queue.device, cl.command_queue_properties.PROFILING_ENABLE))
+
+    def binaries(self, kernels: Iterable[Kernel]) -> dict[str, bytes]:
+        """By the kernels' digests."""
+        built = self.build(kernels, wide_index=False)
+        return {kernel.digest: self.binary_of(self._programs[each.int_ptr]) for kernel, each in built.items()}
+
+    def load_binaries(self, kernels: Iterable[Kernel], binaries: Mapping[str, bytes]) -> None:
+        """Spares `build` the kernels whose binary is here. One that the driver refuses is built as usual."""
+        with self.lock, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            for kernel in kernels:
+                if kernel.digest in binaries and (kernel, False) not in self._kernels:
+                    with suppress(cl.Error):
+                        self._keep(kernel, False, self._built(binaries[kernel.digest], kernel.options))
+
     def build(self, kernels: Iterable[Kernel], wide_index: bool) -> dict[Kernel, cl.Kernel]:
         wanted = list(dict.fromkeys(kernels))
         with self.lock:
@@ -76,7 +94,10 @@ class Device:
             self.build(kernels, wide_index)
 
     def _build(self, kernel: Kernel, wide_index: bool) -> None:
-        program = self.program(kernel.source, f"{kernel.options} {WIDE_INDEX_OPTION * wide_index}", kernel.kind)
+        options = f"{kernel.options} {WIDE_INDEX_OPTION * wide_index}"
+        self._keep(kernel, wide_index, self.program(kernel.source, options, kernel.kind))
+
+    def _keep(self, kernel: Kernel, wide_index: bool, program: cl.Program) -> None:
         built = cl.Kernel(program, kernel.kind)
         self._programs[built.int_ptr], self._kernels[kernel, wide_index] = program, built
 
@@ -111,12 +132,12 @@ class Device:
     def binary_of(self, program: cl.Program) -> bytes:
         return bytes(program.get_info(cl.program_info.BINARIES)[program.devices.index(self.queue.device)])
 
-    def allocate(self, size: int) -> cl.Buffer:
+    def allocate(self, size: int, flags: int = 0) -> cl.Buffer:
         if size > self.largest_buffer:
             raise DeviceError(
                 f"a buffer of {size} bytes is needed, but {self.label} allows at most {self.largest_buffer}"
             )
-        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, _SMALLEST_BUFFER))
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | flags, max(size, _SMALLEST_BUFFER))
 
     def upload(self, data: Bytes) -> cl.Buffer:
         buffer = self.allocate(data.nbytes)

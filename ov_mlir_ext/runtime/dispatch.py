@@ -2,31 +2,48 @@
 
 from __future__ import annotations
 
-from ctypes import byref, c_int, c_size_t, c_void_p
+from collections.abc import Sequence
+from ctypes import PYFUNCTYPE, byref, c_int, c_size_t, c_void_p, cast
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 import pyopencl as cl
 
+from ov_mlir_ext.base.errors import DeviceError
 from ov_mlir_ext.runtime.discovery import loader_function
 
 
 @cache
 def _enqueue_function() -> Any:
-    return loader_function("clEnqueueNDRangeKernel", c_int)
+    """It keeps the GIL. Beside a busy thread, getting that back could take 5 ms for each launch."""
+    function = PYFUNCTYPE(c_int)(cast(loader_function("clEnqueueNDRangeKernel", c_int), c_void_p).value or 0)
+    function.argtypes = None  # type: ignore[assignment]
+    return function
 
 
 class Dispatch:
-    """A kernel whose arguments are set, with its queue and work sizes."""
+    """A kernel whose arguments are set, with its queue and work sizes. Its owner may change the number of `items`."""
 
-    def __init__(self, queue: cl.CommandQueue, kernel: cl.Kernel, items: tuple[int], group: tuple[int]) -> None:
-        self.queue, self.kernel, self._sizes = queue, kernel, (items, group)
-        sizes = (byref(c_size_t(size)) for (size,) in self._sizes)
-        self._arguments = (c_void_p(queue.int_ptr), c_void_p(kernel.int_ptr), 1, None, *sizes, 0, None, None)
+    def __init__(self, queue: cl.CommandQueue, kernel: cl.Kernel, items: c_size_t, group: int) -> None:
+        self.queue, self.kernel, self._items, self._group = queue, kernel, items, group
+        sizes = byref(items), byref(c_size_t(group))
+        self.arguments = (c_void_p(queue.int_ptr), c_void_p(kernel.int_ptr), 1, None, *sizes, 0, None, None)
 
     def with_event(self) -> cl.Event:
-        return cl.enqueue_nd_range_kernel(self.queue, self.kernel, *self._sizes)
+        return cl.enqueue_nd_range_kernel(self.queue, self.kernel, (self._items.value,), (self._group,))
 
     def without_event(self) -> None:
-        if _enqueue_function()(*self._arguments):
+        if _enqueue_function()(*self.arguments):
             self.with_event()  # for pyopencl's error
+
+
+class Batch:
+    """Dispatches that are enqueued with no Python between them."""
+
+    def __init__(self, dispatches: Sequence[Dispatch]) -> None:
+        self.dispatches, self._arguments = dispatches, [dispatch.arguments for dispatch in dispatches]
+
+    def enqueue(self) -> None:
+        if status := next(filter(None, starmap(_enqueue_function(), self._arguments)), 0):
+            raise DeviceError(f"the driver refuses a launch: {cl.status_code.to_string(status, 'error %d')}")

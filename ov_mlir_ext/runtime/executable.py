@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from ctypes import c_size_t
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TypeAlias
@@ -27,7 +28,7 @@ class Step:
     kernel: cl.Kernel
     inputs: tuple[int, ...]
     sizes: tuple[cl.Buffer, ...]
-    output: int
+    outputs: tuple[int, ...]
     global_size: tuple[int]
     local_size: tuple[int]
 
@@ -52,7 +53,7 @@ def steps_of(device: Device, launches: Sequence[Launch], values: SizeValues, wid
             kernels[launch.kernel],
             launch.inputs,
             (device.sizes(tuple(map(values, launch.sizes))),) if launch.sizes else (),
-            launch.output,
+            launch.outputs,
             (groups * launch.kernel.group_size,),
             (launch.kernel.group_size,),
         )
@@ -61,7 +62,7 @@ def steps_of(device: Device, launches: Sequence[Launch], values: SizeValues, wid
     )
 
 
-def _set_argument(kernel: cl.Kernel, position: int, memory: Data) -> None:
+def set_argument(kernel: cl.Kernel, position: int, memory: Data) -> None:
     if isinstance(memory, UsmPointer):
         memory.set_as_argument(kernel, position)
     else:
@@ -69,8 +70,10 @@ def _set_argument(kernel: cl.Kernel, position: int, memory: Data) -> None:
 
 
 def _set_arguments(kernel: cl.Kernel, step: Step, buffers: Mapping[int, Data]) -> None:
-    for position, memory in enumerate([*[buffers[n] for n in step.inputs], *step.sizes, buffers[step.output]]):
-        _set_argument(kernel, position, memory)
+    for position, memory in enumerate(
+        [*[buffers[n] for n in step.inputs], *step.sizes, *[buffers[n] for n in step.outputs]]
+    ):
+        set_argument(kernel, position, memory)
 
 
 def enqueue_step(device: Device, step: Step, buffers: Mapping[int, Data]) -> cl.Event:
@@ -131,16 +134,16 @@ class _Binding:
     def set_all(self, device: Device, plan: Plan, buffers: Mapping[int, Data], given: Collection[int]) -> None:
         self.state, self.launches, self._given = None, [], []
         for step in plan.steps:
-            if (key := (step.output, step.kernel.int_ptr)) not in self._kernels:
+            if (key := (step.outputs[0], step.kernel.int_ptr)) not in self._kernels:
                 self._kernels[key] = device.copy_of(step.kernel)
-            kernel, numbers = self._kernels[key], [*step.inputs, *[-1] * len(step.sizes), step.output]
+            kernel, numbers = self._kernels[key], [*step.inputs, *[-1] * len(step.sizes), *step.outputs]
             _set_arguments(kernel, step, buffers)
-            self.launches.append(Dispatch(device.queue, kernel, step.global_size, step.local_size))
+            self.launches.append(Dispatch(device.queue, kernel, c_size_t(*step.global_size), *step.local_size))
             self._given += [(kernel, position, n) for position, n in enumerate(numbers) if n in given]
 
     def set_given(self, buffers: Mapping[int, Data]) -> None:
         for kernel, position, n in self._given:
-            _set_argument(kernel, position, buffers[n])
+            set_argument(kernel, position, buffers[n])
 
 
 class Executable:

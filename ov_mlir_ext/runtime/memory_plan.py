@@ -14,7 +14,7 @@ def assign_slots(
 
     Buffers that no launch writes are there from the start, and those in `kept` stay to the end.
     """
-    last_use = {buffer: n for n, launch in enumerate(launches) for buffer in launch.inputs}
+    last_use = {buffer: n for n, launch in enumerate(launches) for buffer in (*launch.inputs, *launch.outputs)}
     last_use |= dict.fromkeys(kept, len(launches))
     slots: dict[int, int] = {}
     capacities: list[int] = []
@@ -29,12 +29,15 @@ def assign_slots(
         free.remove(slot)
         slots[buffer], capacities[slot] = slot, max(capacities[slot], size)
 
-    for buffer in sorted(sizes.keys() - {launch.output for launch in launches}):
+    for buffer in sorted(sizes.keys() - {buffer for launch in launches for buffer in launch.outputs}):
         place(buffer)
     for n, launch in enumerate(launches):
-        if launch.output in sizes:
-            place(launch.output)
-        free += [slots[buffer] for buffer in launch.inputs if buffer in slots and last_use[buffer] == n]
+        for buffer in launch.outputs:
+            if buffer in sizes and buffer not in slots:
+                place(buffer)
+        free += [
+            slots[buffer] for buffer in (*launch.inputs, *launch.outputs) if buffer in slots and last_use[buffer] == n
+        ]
     # Programs share the device's slots by number, so all of them put their largest first.
     rank = {slot: n for n, slot in enumerate(sorted(range(len(capacities)), key=lambda slot: -capacities[slot]))}
     return {buffer: rank[slot] for buffer, slot in slots.items()}, sorted(capacities, reverse=True)

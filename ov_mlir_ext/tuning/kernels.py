@@ -16,7 +16,7 @@ from ov_mlir_ext.program.program import Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Shapes
-from ov_mlir_ext.tuning.trial import Trial, with_profiling
+from ov_mlir_ext.tuning.trial import Trial
 
 _MOST_BUILT_AT_ONCE = 8
 
@@ -97,7 +97,7 @@ def tune_kernels(
     device: Device, calls: Sequence[Call], deadline: float, advance: Callable[[], None], afresh: bool = False
 ) -> list[TunedKernel]:
     """Goes on from what earlier runs stored. The kernels that take the most time get the most of it."""
-    device, subjects = with_profiling(device), _subjects(calls)
+    device, subjects = device.with_profiling(), _subjects(calls)
     device.try_to_build((subject.launch.kernel for subject in subjects), wide_index=False)
     for subject in subjects:
         subject.ratios = {} if afresh else dict(tuning_records.ratios_of(device, subject.launch.kernel))

@@ -23,11 +23,6 @@ _MILLISECONDS_A_TIMING = 2
 _REPEATS = (3, 20)
 
 
-def with_profiling(device: Device) -> Device:
-    queue = device.queue
-    return Device.of(cl.CommandQueue(queue.context, queue.device, cl.command_queue_properties.PROFILING_ENABLE))
-
-
 def _generated(dtype: DType, size: int, seed: int) -> np.ndarray:
     """Any integers will do, since kernels clamp their indices."""
     rng, type_ = np.random.default_rng(seed), numpy_type(dtype)

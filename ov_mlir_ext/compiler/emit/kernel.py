@@ -242,7 +242,8 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
     printer = _Printer()
     block = mlir.body(next(mlir.operations(scheduled.module.body)))
     names = [f"in{n}" for n in range(len(scheduled.inputs))]
-    names.insert(len(names) - scheduled.reads_sizes, "out")
+    place = len(names) - scheduled.reads_sizes
+    names[place:place] = [f"out{n or ''}" for n in range(1 + len(scheduled.more_outputs))]
     for argument, name in zip(block.arguments, names, strict=True):
         printer.name(argument, name)
     if scheduled.local_bytes:
@@ -266,4 +267,5 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
         variants=scheduled.variants,
         is_narrow=multiplies,
         register_limit=limit,
+        more_outputs=scheduled.more_outputs,
     )

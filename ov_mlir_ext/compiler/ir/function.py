@@ -15,7 +15,7 @@ class Function:
     """At first it is a graph: the outputs, and whatever their bodies load. `constants` are the same in every call.
 
     The pass `fuse` adds the `jobs`, in launch order, and from then on only those count. `storage` then gets the type
-    in which each of their tensors lies in memory.
+    in which each of their tensors lies in memory. `appends` has the caches that grow in place, by their input's number.
     """
 
     interface: Interface
@@ -24,6 +24,7 @@ class Function:
     constants: set[Tensor] = field(default_factory=set)
     jobs: list[Job] = field(default_factory=list)
     storage: dict[Tensor, DType] = field(default_factory=dict)
+    appends: dict[int, int] = field(default_factory=dict)  # the number of each one's output
 
     def fixed_tensors(self) -> set[Tensor]:
         """The constants, and what jobs make of them alone. Those jobs run once, when the model is loaded."""

@@ -22,6 +22,7 @@ class Tensor:
     origin: str = ""
     data: bytes | None = field(default=None, repr=False)
     softmax_of: tuple[Tensor, int] | None = field(default=None, repr=False)
+    concat_of: tuple[tuple[Tensor, ...], int] | None = field(default=None, repr=False)
     used: Shape | None = None  # the part that holds data, if the rest is padding
 
     @property

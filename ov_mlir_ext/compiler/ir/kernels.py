@@ -18,6 +18,7 @@ from ov_mlir_ext.program.shapes import Shape, flatten
 from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, expr
 
 MOST_GEMV_ROWS = 8  # up to this many rows, reading the weights bounds a GEMM
+MASK_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Contraction:
     """A batched GEMM. In the epilogue, `PRODUCTS[n]` stands for the sum over `depth` of `left * rights[n]`.
 
     Operands are formulas, so a convolution's windows and a weight's dequantisation are part of them. An `operand_type`
-    of f32 means that no matrix unit is used.
+    of f32 means that no matrix unit is used. In a GEMV, `left` may hold reductions over a row, as a norm does. One that
+    `is_tiled` never runs with few enough rows for a GEMV.
     """
 
     batch: Expr
@@ -70,6 +72,11 @@ class Contraction:
     rights: tuple[Scalar, ...]
     ranges: tuple[ColumnRange, ...]
     operand_type: DType = DType.F32
+    is_tiled: bool = False
+
+    @property
+    def is_gemv(self) -> bool:
+        return self.row.extent.bounds[1] <= MOST_GEMV_ROWS
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,26 @@ class Split:
 
     part: Expr
     offset: Expr
+
+
+@dataclass(frozen=True)
+class VisibleKeys:
+    """What attention's mask shows to one `block` of `MASK_BLOCK` queries. The limits are i32 formulas.
+
+    None of those queries sees a key before `first`, or from `end` on. From `clear_first` up to `clear_end` the mask is
+    0 for all of them, so there the score is `clear_score`.
+    """
+
+    block: Expr
+    first: Scalar
+    end: Scalar
+    clear_first: Scalar
+    clear_end: Scalar
+    clear_score: Scalar
+
+    @property
+    def limits(self) -> tuple[Scalar, ...]:
+        return self.first, self.end, self.clear_first, self.clear_end
 
 
 @dataclass(frozen=True)
@@ -104,6 +131,7 @@ class Attention:
     store: Store
     operand_type: DType = DType.F32
     split: Split | None = None
+    visible: VisibleKeys | None = None
 
 
 @dataclass(frozen=True)
@@ -115,7 +143,14 @@ class Choice:
     otherwise: Computation
 
 
-Computation = Map | RowReduction | Contraction | Attention | Choice
+@dataclass(frozen=True)
+class Together:
+    """Independent GEMVs in one launch. Each has a range of the work-groups, and writes an output of its own."""
+
+    parts: tuple[Contraction, ...]
+
+
+Computation = Map | RowReduction | Contraction | Attention | Choice | Together
 C = TypeVar("C")
 
 
@@ -131,13 +166,19 @@ class Argument:
 class Job:
     """One kernel launch: its computation, the tensor that it writes, and the source nodes whose work it does.
 
-    It does nothing in a call whose sizes don't satisfy `only_if`, and nothing reads its result then.
+    It does nothing in a call whose sizes don't satisfy `only_if`. Another job then writes its result, or nothing reads
+    that.
     """
 
     computation: Computation
     result: Tensor
     origins: tuple[str, ...]
     only_if: Expr = ONE
+    more_results: tuple[Tensor, ...] = ()  # of `Together`
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return self.result, *self.more_results
 
     @cached_property
     def sources(self) -> list[Tensor]:
@@ -148,7 +189,7 @@ class Job:
     def depends_on_sizes(self) -> bool:
         parts = [scalar for value in scalars_of(self.computation) for scalar in value.walk()]
         mentioned = [index for part in parts for index in part.indices]
-        mentioned += [extent for tensor in (self.result, *self.sources) for extent in tensor.shape]
+        mentioned += [extent for tensor in (*self.results, *self.sources) for extent in tensor.shape]
         mentioned += [self.only_if, *(field for field in vars(self.computation).values() if isinstance(field, Expr))]
         return any(s.extent is None or s.extent.constant is None for value in mentioned for s in value.symbols)
 

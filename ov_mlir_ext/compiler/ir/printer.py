@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from ov_mlir_ext.compiler.ir import graph
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Attention, Choice, Computation, Contraction, Job, Map, Store
+from ov_mlir_ext.compiler.ir.kernels import Attention, Choice, Computation, Contraction, Job, Map, Store, Together
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.program.shapes import axes
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Atom, Expr, Symbol, polynomial
@@ -75,7 +75,7 @@ class Printer:
         if function.jobs:
             fixed = function.fixed_tensors()
             for job in function.jobs:
-                lines += self._job(job, declared(job.result), job.result in fixed)
+                lines += self._job(job, ", ".join(map(declared, job.results)), job.result in fixed)
         else:
             for tensor in tensors:
                 if tensor.body is not None:
@@ -100,6 +100,10 @@ class Printer:
             for label, side in ((f"if {_index(kernel.condition)}", kernel.then), ("else", kernel.otherwise)):
                 head, *lines = self._kernel(side)
                 yield from [f"{label}: {head}", *(f"  {line}" for line in lines)]
+        elif isinstance(kernel, Together):
+            yield "together"
+            for head, *lines in map(self._kernel, kernel.parts):
+                yield from [head, *(f"  {line}" for line in lines)]
         elif isinstance(kernel, Contraction):
             ranges = _ranges(kernel.batch, kernel.row, kernel.column, kernel.depth)
             yield f"gemm({ranges}) in {kernel.operand_type.value}"
@@ -117,6 +121,9 @@ class Printer:
                 yield f"split by {_ranges(kernel.split.part)}, statistics at out[{_index(kernel.split.offset)}]"
             for name in ("query", "key", "value", "score", "sink"):
                 yield from self._formula(f"{name} =", getattr(kernel, name))
+            if kernel.visible:
+                for name in ("first", "end", "clear_first", "clear_end", "clear_score"):
+                    yield from self._formula(f"{name} =", getattr(kernel.visible, name))
             yield from self._store(kernel.store)
         else:
             is_map = isinstance(kernel, Map)

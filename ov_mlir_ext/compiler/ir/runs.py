@@ -6,10 +6,14 @@ A run is a few elements that are neighbours along such a variable, and so can be
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
+from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.program.shapes import binding
 from ov_mlir_ext.program.symbolic import ZERO, Expr, variable
 
 WIDEST_RUN = 8
+_MOST_SHARERS = 128
 
 
 def lane_of(width: int) -> Expr:
@@ -29,6 +33,16 @@ def is_run(offset: Expr, lane: Expr) -> bool:
 def in_runs(along: Expr, width: int) -> Expr:
     """`along`, split into whole runs and `lane_of(width)`."""
     return variable("run", (along.extent + width - 1) // width) * width + lane_of(width)
+
+
+def shared_by(along: Expr, values: Sequence[Scalar]) -> int:
+    """How many neighbours along the variable always have the same values, as grouped heads have the same keys."""
+
+    def share(count: int) -> bool:
+        split = binding([along], [in_runs(along, count)])
+        return not any(value.substitute(split).depends_on(lane_of(count)) for value in values)
+
+    return next(count for count in range(_MOST_SHARERS, 0, -1) if along.extent.factor % count == 0 and share(count))
 
 
 def advances_along(offset: Expr, along: Expr) -> bool:

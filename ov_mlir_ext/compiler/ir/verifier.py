@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Iterator
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Attention, Choice, Computation, Contraction, Map, Store
+from ov_mlir_ext.compiler.ir.kernels import Attention, Choice, Computation, Contraction, Map, Store, Together
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar
 from ov_mlir_ext.compiler.ir.scalar_ops import SCALAR_OPS
 from ov_mlir_ext.program.shapes import axes
-from ov_mlir_ext.program.symbolic import ZERO, Expr
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr
 
 
 def verify(function: Function, stage: str) -> None:
@@ -50,26 +50,29 @@ def _in_graph(function: Function) -> Iterator[tuple[Tensor, str]]:
 
 
 def _in_jobs(function: Function) -> Iterator[tuple[Tensor, str]]:
-    written = {*function.inputs, *function.constants}
+    written = {tensor: [ONE] for tensor in (*function.inputs, *function.constants)}  # under which conditions
     for job in function.jobs:
-        if not written.issuperset(job.sources):
+        if not written.keys() >= set(job.sources):
             yield job.result, "reads a tensor that no earlier kernel writes"
-        if job.result in written:
-            yield job.result, "is written twice"
-        if function.storage and job.result not in function.storage:
-            yield job.result, "has no storage type"
+        for result in job.results:
+            if any(ONE in (earlier, job.only_if) or earlier is job.only_if for earlier in written.get(result, ())):
+                yield result, "is written twice"
+            if function.storage and result not in function.storage:
+                yield result, "has no storage type"
+            written.setdefault(result, []).append(job.only_if)
         yield from ((job.result, problem) for problem in _in_kernel(job.computation))
-        written.add(job.result)
     yield from ((tensor, "is an output that no kernel writes") for tensor in function.outputs if tensor not in written)
 
 
 def _in_kernel(kernel: Computation) -> Iterator[str]:
     if isinstance(kernel, Choice):
         yield from (*_in_kernel(kernel.then), *_in_kernel(kernel.otherwise))
+    elif isinstance(kernel, Together):
+        yield from (problem for part in kernel.parts for problem in _in_kernel(part))
     elif isinstance(kernel, Map):
         yield from _in_store(kernel.store, axes(kernel.shape))
     elif isinstance(kernel, Contraction):
-        yield from _in_scalar(kernel.left, [kernel.batch, kernel.row, kernel.depth])
+        yield from _in_scalar(kernel.left, [kernel.batch, kernel.row, kernel.depth], reduces=kernel.is_gemv)
         for right in kernel.rights:
             yield from _in_scalar(right, [kernel.batch, kernel.column, kernel.depth])
         for part in kernel.ranges:
@@ -82,6 +85,9 @@ def _in_kernel(kernel: Computation) -> Iterator[str]:
         yield from _in_scalar(kernel.value, [batch, position, kernel.column])
         yield from _in_scalar(kernel.score, [batch, row, position], PRODUCTS[:1])
         yield from _in_scalar(kernel.sink, [batch, row])
+        if visible := kernel.visible:
+            yield from (problem for limit in visible.limits for problem in _in_scalar(limit, [batch, visible.block]))
+            yield from _in_scalar(visible.clear_score, [batch, row, position], PRODUCTS[:1])
         part_of_keys = kernel.split.part if kernel.split else ZERO
         yield from _in_store(kernel.store, [batch, row, kernel.column, part_of_keys], PRODUCTS[:1])
     else:

@@ -8,18 +8,24 @@ from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.passes import (
     add_pitches,
+    append_in_place,
     assign_storage,
+    find_visible_keys,
     fuse,
     fuse_column_pairs,
+    fuse_norms,
     join_kv_copies,
+    launch_together,
     merge_projections,
     narrow_operands,
     narrow_projections,
     pack_weights,
+    place_appends,
     recognise_attention,
     saturate_outputs,
     scale_activations,
     separate_outputs,
+    specialise,
     split_kv,
 )
 
@@ -28,6 +34,7 @@ Pass = Callable[[Function, Options], None]
 PASSES: tuple[Pass, ...] = (
     # On the tensor graph
     add_pitches.add_pitches,
+    append_in_place.append_in_place,
     separate_outputs.separate_outputs,
     saturate_outputs.saturate_outputs,
     recognise_attention.recognise_attention,
@@ -36,12 +43,18 @@ PASSES: tuple[Pass, ...] = (
     fuse.fuse,
     # On what the kernels compute
     fuse_column_pairs.fuse_column_pairs,
+    place_appends.place_appends,
     merge_projections.merge_projections,
     split_kv.split_kv,
+    specialise.specialise,
+    fuse_norms.fuse_norms,
+    find_visible_keys.find_visible_keys,
     # On how their tensors are stored
     assign_storage.assign_storage,
     narrow_operands.narrow_operands,
     join_kv_copies.join_kv_copies,
     narrow_projections.narrow_projections,
     pack_weights.pack_weights,
+    # On how they are launched
+    launch_together.launch_together,
 )

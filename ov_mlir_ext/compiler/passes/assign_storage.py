@@ -2,14 +2,14 @@
 
 Ports have the types that the host gives them. Other tensors keep their declared type, except that a narrow float is
 stored as f32 if it is a bare sum, which could overflow, or if the options ask for f32's precision or range.
+A state that matrix products read, such as a KV cache, is stored in the precision's type.
 """
 
 from __future__ import annotations
 
 from ov_mlir_ext.compiler.ir.function import Function
-from ov_mlir_ext.compiler.ir.kernels import (
-    RowReduction,
-)
+from ov_mlir_ext.compiler.ir.kernels import Attention, Contraction, RowReduction
+from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.dtypes import DType
 
@@ -27,3 +27,24 @@ def assign_storage(function: Function, options: Options) -> None:
     storage |= zip(function.inputs, options.input_types or [t.dtype for t in function.inputs], strict=True)
     storage |= zip(function.outputs, options.output_types or [t.dtype for t in function.outputs], strict=True)
     function.storage = storage
+    if options.narrow_type and not needs_f32 and not options.keeps_wide_states:
+        _narrow_states(function, options, options.narrow_type)
+
+
+def _narrow_states(function: Function, options: Options, narrow: DType) -> None:
+    """Not one that each call replaces, as rounding would then build up."""
+    operands: list[Scalar] = []
+    for kernel in (job.computation for job in function.jobs):
+        if isinstance(kernel, Attention):
+            operands += [kernel.key, kernel.value]
+        elif isinstance(kernel, Contraction):
+            operands += [kernel.left, *kernel.rights]
+    multiplied = {operand.unwidened.detail for operand in operands if operand.unwidened.op == "load"}
+    for state in options.states:
+        tensors = [function.inputs[state.input]]
+        if state.input in function.appends:
+            tensors.append(function.outputs[function.appends[state.input]])
+        elif state.output is not None:
+            continue
+        if tensors[0].dtype is DType.F32 and not multiplied.isdisjoint(tensors):
+            function.storage |= dict.fromkeys(tensors, narrow)

@@ -15,7 +15,7 @@ from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import ColumnRange, Contraction, Job, Map, Store, substituted
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar
 from ov_mlir_ext.compiler.options import Options
-from ov_mlir_ext.program.shapes import axes, binding, flatten, unflatten
+from ov_mlir_ext.program.shapes import Indices, axes, binding, flatten, unflatten
 from ov_mlir_ext.program.symbolic import Expr, variable
 
 
@@ -93,10 +93,21 @@ def _in_pairs(projection: Contraction, result: Tensor, mixing: Map, distance: in
     }
     stores = []
     for offset in values:
-        place = binding(axes(mixing.shape), unflatten(offset, mixing.shape))
+        place = binding(axes(mixing.shape), _place_in(mixing, result, offset))
         if (value := _with_values(mixing.store.value.substitute(place), result, values)) is None:
             return None
-        stores.append(Store(value, offset))
+        stores.append(Store(value, mixing.store.offset.substitute(place)))
     rights = tuple(projection.rights[0].substitute(side) for side in sides)
     fused = dataclasses.replace(projection, column=pair, rights=rights, ranges=(ColumnRange(0, pair, tuple(stores)),))
     return substituted(fused, binding([head, place_in_half], [pair // distance, pair % distance]))
+
+
+def _place_in(mixing: Map, projection: Tensor, offset: Expr) -> Indices:
+    """The map's element that goes with the projection's at `offset`. A cache has its axes in another order."""
+    variables = axes(mixing.shape)
+    for load in mixing.store.value.find("load"):
+        is_permuted = load.detail is projection and Counter(load.indices) == Counter(variables)
+        if is_permuted and tuple(index.extent for index in load.indices) == projection.shape:
+            moved = dict(zip(load.indices, unflatten(offset, projection.shape), strict=True))
+            return tuple(moved[axis] for axis in variables)
+    return unflatten(offset, mixing.shape)

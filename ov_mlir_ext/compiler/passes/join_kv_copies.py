@@ -24,6 +24,8 @@ from ov_mlir_ext.program.symbolic import ONE, expr
 
 
 def join_kv_copies(function: Function, options: Options) -> None:
+    if options.is_resident:
+        return
     jobs: list[Job] = []
     for job in function.jobs:
         if _has_copies_before_it(job, jobs[-2:], function):

@@ -15,7 +15,7 @@ import math
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import Attention, Choice, Job, RowReduction, Split, Store
-from ov_mlir_ext.compiler.ir.runs import in_runs, lane_of
+from ov_mlir_ext.compiler.ir.runs import shared_by
 from ov_mlir_ext.compiler.ir.scalar import PRODUCT, Scalar, arithmetic, constant, is_equal, node
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.targets import Target
@@ -28,7 +28,6 @@ _FEWEST_KEYS = 256  # if the keys can never reach this many, a second launch cos
 _FEWEST_KEYS_A_PART = 64
 _MOST_PARTS = 64
 _PARTS_A_UNIT = 4
-_MOST_SHARERS = 128
 _STATISTICS = 4  # a part's largest score and its sum of weights follow its row, padded to keep rows aligned
 _MINUS_INFINITY = constant(-math.inf, DType.F32)
 
@@ -45,7 +44,7 @@ def _split(job: Job, target: Target) -> list[Job]:
     is_few = less(queries, _FEW_QUERIES + 1)
     if is_few is ZERO or queries.factor > _FEW_QUERIES or queries is keys or keys.bounds[1] < _FEWEST_KEYS:
         return [job]
-    sharers, wanted = _heads_that_share_keys(kernel), _PARTS_A_UNIT * target.compute_units
+    sharers, wanted = shared_by(kernel.batch, [kernel.key, kernel.value]), _PARTS_A_UNIT * target.compute_units
     parts = minimum(expr(wanted) // maximum(kernel.batch.extent // sharers, 1), ceil_divide(keys, _FEWEST_KEYS_A_PART))
     parts = maximum(minimum(parts, _MOST_PARTS), 1)
     pitch = kernel.column.extent + _STATISTICS
@@ -59,17 +58,6 @@ def _split(job: Job, target: Target) -> list[Job]:
         Job(_attend_to_parts(kernel, sharers, part, start), partial, job.origins, only_if=is_few),
         dataclasses.replace(job, computation=joined if is_few is ONE else Choice(ONE - is_few, kernel, joined)),
     ]
-
-
-def _heads_that_share_keys(kernel: Attention) -> int:
-    """The group size of grouped-query attention, found from how the keys and values are indexed."""
-
-    def share(count: int) -> bool:
-        values = binding([kernel.batch], [in_runs(kernel.batch, count)])
-        return not any(x.substitute(values).depends_on(lane_of(count)) for x in (kernel.key, kernel.value))
-
-    heads = kernel.batch.extent.factor
-    return next(count for count in range(_MOST_SHARERS, 0, -1) if heads % count == 0 and share(count))
 
 
 def _attend_to_parts(kernel: Attention, sharers: int, part: Expr, start: Expr) -> Attention:

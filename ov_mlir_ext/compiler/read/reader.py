@@ -12,11 +12,12 @@ from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor, in_order
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.mlir import Operation, ir
+from ov_mlir_ext.compiler.read.equal_sizes import merge_equal_sizes, message_of
 from ov_mlir_ext.compiler.read.scalars import ScalarReader, dtype_of, origin_of, refuse
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import Check, Interface, Port, SizeSource
 from ov_mlir_ext.program.shapes import Indices, Shape, axes
-from ov_mlir_ext.program.symbolic import ZERO, Call, Expr, equal, expr, from_atom, size
+from ov_mlir_ext.program.symbolic import ZERO, Expr, expr, size
 
 PACKED = "ov_mlir_ext.packed"
 UNSIGNED = "ov_mlir_ext.unsigned"
@@ -63,6 +64,7 @@ class Reader(ScalarReader):
             self._declare_input(function, position, argument)
         inputs = tuple(_port(function, "arg_attrs", n, tensor) for n, tensor in enumerate(self.inputs))
         *operations, terminator = mlir.operations(block)
+        merge_equal_sizes(self, list(block.arguments), operations)
         for operation in operations:
             self._read(operation)
         if terminator.name != "func.return" or not all(_is_tensor(value) for value in terminator.operands):
@@ -87,7 +89,7 @@ class Reader(ScalarReader):
 
     def _read(self, operation: Operation) -> None:
         if operation.name == "cf.assert":
-            self._assume(operation)
+            self.require(self.size(operation.operands[0], operation), operation, message_of(operation))
         elif operation.name in RULES and operation.results and all(map(_is_tensor, operation.results)):
             results = RULES[operation.name](self, operation)
             self.meanings.update(
@@ -95,20 +97,6 @@ class Reader(ScalarReader):
             )
         else:
             self.read_scalar_op(operation)
-
-    def _assume(self, operation: Operation) -> None:
-        """Two sizes that are asserted equal get one symbol, so that their index arithmetic cancels."""
-        condition = self.size(operation.operands[0], operation)
-        self.require(condition, operation, str(operation.attributes["msg"].value))
-        atom = condition.atom
-        if not isinstance(atom, Call) or atom.function != "zero":
-            return
-        symbols = [source.symbol for source in self.sizes if source.symbol in condition.symbols]
-        if len(symbols) == 2 and condition is equal(*map(from_atom, symbols)):
-            merge = {symbols[1]: from_atom(symbols[0])}
-            self.equal_sizes = {old: new.substitute(merge) for old, new in self.equal_sizes.items()} | merge
-            for tensor in self.inputs:
-                tensor.shape = tuple(extent.substitute(merge) for extent in tensor.shape)
 
 
 def _only_attends(outputs: list[Tensor]) -> bool:

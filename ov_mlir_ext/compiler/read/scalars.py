@@ -17,7 +17,7 @@ from ov_mlir_ext.compiler.read.expand import SUPPORTED, WIDENINGS, expand
 from ov_mlir_ext.program import symbolic
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Indices
-from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, equal, expr, less, maximum, minimum, proves_less
+from ov_mlir_ext.program.symbolic import ONE, Expr, equal, expr, less, maximum, minimum, proves_less
 
 Meaning = Expr | Scalar | Tensor
 
@@ -100,7 +100,7 @@ class ScalarReader:
     def __init__(self) -> None:
         self.meanings: dict[mlir.Value, Meaning] = {}
         self.checks: dict[Expr, str] = {}
-        self.equal_sizes: dict[Symbol, Expr] = {}
+        self.simpler_sizes: dict[Expr, Expr] = {}  # for computed sizes that are asserted equal to plain ones
         self.loops: Indices = ()
         self._serial = itertools.count()
 
@@ -115,7 +115,7 @@ class ScalarReader:
 
     def meaning(self, value: mlir.Value) -> Meaning:
         found = self.meanings[value]
-        return found.substitute(self.equal_sizes) if isinstance(found, Expr) else found
+        return self.simpler_sizes.get(found, found) if isinstance(found, Expr) else found
 
     def tensor(self, value: mlir.Value) -> Tensor:
         found = self.meanings[value]

@@ -217,4 +217,6 @@ def _concat(reader: Reader, operation: Operation) -> Tensor:
         shape = [*common[:axis], total(part.shape[axis] for part in parts), *common[axis + 1 :]]
         return reader.define(operation, shape, partial(_joined, parts, axis))
 
-    return join([part for part in parts if part.shape[axis] is not ZERO] or parts)
+    result = join([part for part in parts if part.shape[axis] is not ZERO] or parts)
+    result.concat_of = (tuple(parts), axis)
+    return result

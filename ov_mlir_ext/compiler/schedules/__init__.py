@@ -22,6 +22,7 @@ _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
     kernels.RowReduction: ("rows", rows.build),
     kernels.Contraction: ("contraction", gemm.build),
     kernels.Attention: ("attention", attention.build),
+    kernels.Together: ("contraction", gemm.build_together),
 }
 
 

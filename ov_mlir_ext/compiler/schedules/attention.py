@@ -6,10 +6,10 @@ Scores never leave registers and shared memory, so memory use is linear in the s
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
-from ov_mlir_ext.compiler.ir.kernels import Attention, substituted
+from ov_mlir_ext.compiler.ir.kernels import MASK_BLOCK, Attention, VisibleKeys, substituted
 from ov_mlir_ext.compiler.ir.runs import lane_of, run_width
 from ov_mlir_ext.compiler.ir.scalar import PRODUCT, Scalar
 from ov_mlir_ext.compiler.schedules.builder import Registers
@@ -196,11 +196,11 @@ def build(b: KernelBuilder, kernel: Attention) -> None:
 def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) -> tuple[Expr, Expr]:
     """Maps a work-group to its head and its tile of queries. Neighbours get the same head, so they share keys in L2.
 
-    With a causal mask, later tiles take longer. They are launched first, for as many heads as fit in L2, so that the
-    kernel's tail consists of short tiles.
+    With a causal mask, which most masks that differ between queries are, later tiles take longer. They are launched
+    first, for as many heads as fit in L2, so that the kernel's tail consists of short tiles.
     """
     heads = kernel.batch.extent
-    if not kernel.causal:
+    if not kernel.causal and (kernel.visible is None or kernel.visible.block is ZERO):
         return b.pin(group // row_tiles, heads), b.pin(group % row_tiles, row_tiles)
     a_head = typical(kernel.position.extent) * (typical(kernel.depth.extent) + typical(kernel.column.extent))
     together = power_of_two_above(_CACHED_BYTES // kernel.operand_type.bytes_for(a_head) // 2 + 1)
@@ -214,6 +214,10 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
     layouts, (query, key, value) = _layouts(kernel, unit, tiling), _operands(kernel)
     all_steps = ceil_divide(kernel.position.extent, tiling.columns)
     first_step, steps = _steps(b, kernel, all_steps, ceil_divide(first_row + tiling.rows, tiling.columns))
+    if kernel.visible:
+        first, end, clear_first, clear_end = _visible_keys(b, kernel, kernel.visible, first_row, tiling.rows)
+        first_step = b.pin(first // tiling.columns, all_steps + 1)
+        steps = b.pin(maximum(ceil_divide(end, tiling.columns) - first_step, 0), all_steps + 1)
     start, stages = first_step * tiling.columns, tiling.stages
     keys = TileCopy(b, key, Tile.allocate(b, layouts.key, stages), (start, ZERO), (tiling.columns, 0))
     values = TileCopy(b, value, Tile.allocate(b, layouts.value, stages), (ZERO, start), (0, tiling.columns))
@@ -237,7 +241,12 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
             unit.multiply(result, earlier, values.tile.at_stage(stage))
         pipeline.start_ahead(step)
         unit.wait_for(scores, later=int(earlier is not None))
-        if not plain_scale:
+        if kernel.visible:
+            is_clear = less(clear_first, first_key + 1) * less(first_key + tiling.columns, clear_end + 1)
+            for condition, formula in ((is_clear, kernel.visible.clear_score), (1 - is_clear, kernel.score)):
+                for _ in b.when(condition):
+                    _compute_scores(b, replace(kernel, score=formula), scores, first_row, first_key)
+        elif not plain_scale:
             _compute_scores(b, kernel, scores, first_row, first_key)
         _hide_keys(b, kernel, scores, first_row, first_key)
         softmax.absorb(scores, result, is_busy=earlier is not None)
@@ -280,6 +289,19 @@ def _steps(b: KernelBuilder, kernel: Attention, all_steps: Expr, to_diagonal: Ex
     part = kernel.split.part
     first, end = (b.pin(n * all_steps // part.extent, all_steps + 1) for n in (part, part + 1))
     return first, b.pin(end - first, all_steps + 1)
+
+
+def _visible_keys(b: KernelBuilder, kernel: Attention, visible: VisibleKeys, first_row: Expr, rows: int) -> list[Expr]:
+    """The limits of `VisibleKeys` for this whole tile of queries."""
+    block, count = visible.block, tiles_over(rows, MASK_BLOCK) + bool(rows % MASK_BLOCK)
+    wanted = [first_row // MASK_BLOCK + n for n in range(1 if block is ZERO else count)]
+    blocks = [b.pin(minimum(index, block.extent - 1), block.extent) for index in wanted]
+
+    def over_blocks(limit: Scalar, combiner: str) -> Expr:
+        total = reduce(partial(b.arithmetic, combiner), (b.evaluate(at(limit, [block], [index])) for index in blocks))
+        return b.pin(b.op("arith.index_cast", [total], DType.INDEX), kernel.position.extent + 1)
+
+    return list(map(over_blocks, visible.limits, ["arith.minsi", "arith.maxsi", "arith.maxsi", "arith.minsi"]))
 
 
 def _nearest_row(b: KernelBuilder, kernel: Attention, row: Expr) -> Expr:

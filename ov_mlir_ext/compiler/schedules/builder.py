@@ -33,6 +33,7 @@ from ov_mlir_ext.program.symbolic import (
     ZERO,
     Expr,
     expr,
+    less,
 )
 
 T = TypeVar("T")
@@ -55,6 +56,7 @@ class Scheduled:
     primitives: frozenset[str]
     variants: tuple[str, ...]
     resident: int  # how many work-groups must fit on one compute unit at once, which limits their registers
+    more_outputs: tuple[DType, ...]
 
 
 @dataclass(frozen=True)
@@ -107,10 +109,12 @@ class Builder(OpBuilder):
         self._sizes: Memory | None = None
         self.module = ir.Module.create()
         self._function = self._declare(kind, ir.FunctionType.get([], []), "public")
-        dtypes = [*spec.inputs, spec.output]
+        dtypes = [*spec.inputs, spec.output, *spec.more_outputs]
         self._entry = self._function.regions[0].blocks.append(*map(self._buffer_type, dtypes))
         self._block = self._entry
-        *self.inputs, self.output = (Memory(self, v, t) for v, t in zip(self._entry.arguments, dtypes, strict=True))
+        buffers = [Memory(self, v, t) for v, t in zip(self._entry.arguments, dtypes, strict=True)]
+        self.inputs, self.outputs = buffers[: len(spec.inputs)], buffers[len(spec.inputs) :]
+        self.output = self.outputs[0]  # the one that stores go to
         self._load_sizes()
 
     def finish(self) -> Scheduled:
@@ -131,6 +135,7 @@ class Builder(OpBuilder):
             primitives=frozenset(self._primitives),
             variants=tuple(self._variants),
             resident=self.resident or 1,
+            more_outputs=self.spec.more_outputs,
         )
 
     def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:
@@ -256,13 +261,19 @@ class Builder(OpBuilder):
     def work_groups(self, count: Expr, size: int) -> Iterator[Expr]:
         """The kernel's grid: `count` tasks, each for a work-group of `size` threads.
 
-        A dynamic count gets a grid-stride loop, so the kernel is right however many work-groups are launched.
+        A dynamic count gets a grid-stride loop, so the kernel is right however many work-groups are launched. In a
+        kernel with several outputs, each call takes the next `count` work-groups instead.
         """
         assert self.group_size in (0, size)
-        self.groups, self.group_size = self.groups + self._condition * count, size
+        before, self.groups, self.group_size = self.groups, self.groups + self._condition * count, size
         x = ir.Attribute.parse("#gpu.dim<x>")
         self.thread = self.pin(self.op("gpu.thread_id", [], DType.INDEX, dimension=x), size)
         group = self.op("gpu.block_id", [], DType.INDEX, dimension=x)
+        if self.spec.more_outputs:
+            index = self.pin(group, LARGEST_SIZE) - before
+            for _ in self.when(less(-1, index) * less(index, count)):
+                yield self.pin(index, count)
+            return
         if (self._condition * count).constant is not None:
             yield from [] if count is ZERO else [self.pin(group, count)]
             return

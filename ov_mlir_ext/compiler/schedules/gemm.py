@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction
+from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, Together
 from ov_mlir_ext.compiler.ir.runs import run_width
 from ov_mlir_ext.compiler.schedules import gemv
 from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
@@ -17,7 +17,7 @@ from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCo
 from ov_mlir_ext.compiler.schedules.units import Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
 from ov_mlir_ext.program.shapes import unflatten
-from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, less, product
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, product
 
 _ROWS_AT_ONCE = 4
 _LAUNCH = 10**7  # the cost of a launch, in multiply-adds of one compute unit
@@ -83,19 +83,26 @@ def _choose_tilings(b: KernelBuilder, kernel: Contraction) -> tuple[Tiling, Tili
 
 def build(b: KernelBuilder, kernel: Contraction) -> None:
     rows = kernel.row.extent
-    if rows.constant is not None and rows.constant <= MOST_GEMV_ROWS:
-        gemv.build(b, kernel, min(rows.constant, _ROWS_AT_ONCE))
+    if kernel.is_gemv:
+        gemv.build(b, kernel, min(int(rows.bounds[1]), _ROWS_AT_ONCE))
         return
     small, large, most_small = _choose_tilings(b, kernel)
-    most_gemv = MOST_GEMV_ROWS if rows.factor <= MOST_GEMV_ROWS else 0
+    most_gemv = MOST_GEMV_ROWS if rows.factor <= MOST_GEMV_ROWS and not kernel.is_tiled else 0
     for _ in b.alternative(less(max(most_small, most_gemv), rows)):
         _in_tiles(b, kernel, large)
     for _ in b.alternative(less(most_gemv, rows) * less(rows, most_small + 1) if most_small else ZERO):
         _in_tiles(b, kernel, small)
     for _ in b.alternative(less(1, rows) * less(rows, most_gemv + 1) if most_gemv else ZERO):
         gemv.build(b, kernel, _ROWS_AT_ONCE)
-    for _ in b.alternative(less(rows, 2) if rows.factor == 1 else ZERO):
+    for _ in b.alternative(less(rows, 2) if most_gemv and rows.factor == 1 else ZERO):
         gemv.build(b, kernel, 1)
+
+
+def build_together(b: KernelBuilder, kernel: Together) -> None:
+    for output, part in zip(b.outputs, kernel.parts, strict=True):
+        b.output = output
+        for _ in b.alternative(ONE):
+            build(b, part)
 
 
 def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:

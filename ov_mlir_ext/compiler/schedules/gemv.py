@@ -1,7 +1,7 @@
 """GEMV: a GEMM with a few rows, as in decoding. Reading the weights bounds it, so they go straight into registers.
 
 A team of threads takes a few columns. Its members split the depth between them (split-K), and add their sums up at the
-end.
+end. They also run a norm that is fused into the left operand.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ from functools import reduce
 
 from ov_mlir_ext.compiler.ir.kernels import Contraction
 from ov_mlir_ext.compiler.ir.runs import lane_of, run_width
-from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.scalar import Scalar, arithmetic, constant
 from ov_mlir_ext.compiler.schedules.builder import Registers
 from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.shuffle import combine_across
-from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, tiles_over, typical, widest_run
+from ov_mlir_ext.compiler.schedules.team import Team
 from ov_mlir_ext.compiler.schedules.tiles import Operand
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import unflatten
@@ -72,7 +73,7 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _Shape:
         teams = min(_NEIGHBOURS, size)
         return _Shape(rows, 1, run_width(extent, min(widest, room)), False, size // teams, teams)
     # A kernel that also holds a tiled GEMM has low occupancy, so each thread must keep more loads in flight.
-    is_alone = kernel.row.extent.constant is not None
+    is_alone = kernel.is_gemv
     width, runs = run_width(extent, widest), min((_RUNS if is_alone else 2 * _RUNS) // count, room)
     threads = _THREADS_TO_FILL_A_UNIT * b.target.compute_units * (8 if is_alone and is_compressed else 1)
     steps, lanes = typical(extent) // width, min(_LEAST_LANES, size)
@@ -103,7 +104,8 @@ def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
         stride = 1 if shape.along_depth else shape.teams
         member, team = b.thread // stride % shape.lanes, b.thread // (shape.lanes if shape.along_depth else 1)
         corner = row_block * rows, (block * shape.teams + team % shape.teams) * shape.columns
-        totals = _totals(b, shape, _sums(b, kernel, shape, batch, corner, member), stride)
+        threads = Team(shape.lanes, stride, member, widest_run(b, kernel.left))
+        totals = _totals(b, shape, _sums(b, kernel, shape, batch, corner, threads), stride)
         for item in b.loop(rows * shape.columns, member, expr(shape.lanes), unroll=1):
             products = [totals[n, item] for n in range(len(kernel.rights))]
             row, column = corner[0] + item // shape.columns, corner[1] + item % shape.columns
@@ -119,17 +121,18 @@ def _steps(b: KernelBuilder, count: Expr, member: Expr, lanes: int, unroll: int)
 
 
 def _sums(
-    b: KernelBuilder, kernel: Contraction, shape: _Shape, batch: Expr, corner: tuple[Expr, Expr], member: Expr
+    b: KernelBuilder, kernel: Contraction, shape: _Shape, batch: Expr, corner: tuple[Expr, Expr], team: Team
 ) -> Registers:
     """This thread's partial sums, indexed by right operand, row and vector."""
     width, across, in_vectors = shape.width, shape.columns_a_run, b.target.is_serial or not shape.along_depth
     deep, rows, runs = width // across, kernel.row.extent, kernel.column.extent // across
     sums = b.registers(len(kernel.rights), shape.rows, shape.runs, width=width if in_vectors else 1).fill(0)
     clamped_rows = [b.pin(minimum(corner[0] + r, rows - 1), rows) for r in range(shape.rows)]
-    for step in _steps(b, kernel.depth.extent // deep, member, shape.lanes, _STEPS_IN_FLIGHT):
+    factored = [_factored(at(kernel.left, [kernel.batch, kernel.row], [batch, row]), kernel) for row in clamped_rows]
+    elements = [team.with_totals(b, element) for element, _ in factored]
+    for step in _steps(b, kernel.depth.extent // deep, team.member, shape.lanes, _STEPS_IN_FLIGHT):
         depth = step * deep + lane_of(deep)
-        variables = [kernel.batch, kernel.row, kernel.depth]
-        lefts = [b.evaluate(at(kernel.left, variables, [batch, row, depth]), deep) for row in clamped_rows]
+        lefts = [b.evaluate(at(element, [kernel.depth], [depth]), deep) for element in elements]
         for run in b.unrolled(shape.runs):
             column = b.pin(minimum(corner[1] // across + run, runs - 1), runs) * across + lane_of(across)
             for n, right in enumerate(kernel.rights):
@@ -143,7 +146,34 @@ def _sums(
                         sums[n, r, run] = _dot(b, left, values, sums[n, r, run])
                     else:
                         sums[n, r, run] = b.multiply_add(_dot(b, left, values, 0), b.evaluate(scale), sums[n, r, run])
+    for r, (_, factor) in enumerate(factored):
+        if factor is not None:
+            value = b.evaluate(team.with_totals(b, factor))
+            for run in b.unrolled(shape.runs):
+                for n in range(len(kernel.rights)):
+                    sums[n, r, run] *= value
     return sums
+
+
+def _factored(left: Scalar, kernel: Contraction) -> tuple[Scalar, Scalar | None]:
+    """Splits off a norm's factor, which the whole row shares.
+
+    It is then applied to the sums, so the loads of the weights needn't wait for its reduction.
+    """
+    if not left.find("reduce"):
+        return left, None
+    if left.op in ("arith.extf", "retype"):
+        return _factored(left.operands[0], kernel)
+    if left.op == "arith.divf" and not left.operands[1].depends_on(kernel.depth):
+        return left.operands[0], arithmetic("arith.divf", constant(1, DType.F32), left.operands[1])
+    if left.op == "arith.mulf":
+        for first, second in (left.operands, left.operands[::-1]):
+            if second.find("reduce") and not second.depends_on(kernel.depth):
+                return first, second
+            rest, factor = _factored(second, kernel)
+            if factor is not None:
+                return arithmetic("arith.mulf", first, rest), factor
+    return left, None
 
 
 def _without_scale(weights: Scalar, width: int) -> tuple[Scalar, Scalar | None]:

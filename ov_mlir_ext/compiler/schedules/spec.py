@@ -29,6 +29,7 @@ class KernelSpec:
     sizes: int
     only_if: Expr
     variant: int = 0  # see `Builder.choose`
+    more_outputs: tuple[DType, ...] = ()
 
 
 def bind_arguments(
@@ -58,16 +59,16 @@ def bind_arguments(
 
     done: dict[Scalar, Scalar] = {}
     computation = with_scalars(job.computation, lambda value: value.rewrite(bind, done))
-    names = SizeNames([extent for tensor in (job.result, *positions) for extent in tensor.shape])
+    names = SizeNames([extent for tensor in (*job.results, *positions) for extent in tensor.shape])
     if job.depends_on_sizes:
         computation = with_scalars(computation, lambda value: value, names)
         computation = with_scalars(
             computation, lambda value: value.rewrite(lambda s: s.with_parts(s.operands, list(map(names, s.indices))))
         )
     inputs, output = tuple(_addressable(storage[tensor]) for tensor in positions), _addressable(storage[job.result])
-    only_if = names(job.only_if)
+    only_if, more = names(job.only_if), tuple(storage[tensor] for tensor in job.more_results)
     return (
-        KernelSpec(computation, inputs, output, is_unsigned, len(names.sizes), only_if),
+        KernelSpec(computation, inputs, output, is_unsigned, len(names.sizes), only_if, more_outputs=more),
         list(positions),
         (*names.sizes,),
     )

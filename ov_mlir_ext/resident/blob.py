@@ -1,0 +1,145 @@
+"""The format of `export_model`: a mark, and then a ZIP archive of the description, the weights and the binaries.
+
+Like a plugin's blob, it is for one kind of device and one release: the weights are in the form that the kernels read.
+A file in CACHE_DIR is the same, with the binaries alone.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import openvino as ov
+import pyopencl as cl
+
+from ov_mlir_ext.base.errors import RunError
+from ov_mlir_ext.base.folders import write_atomically
+from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.program.program import Kernel, Program
+from ov_mlir_ext.program.shapes import SizeValues
+from ov_mlir_ext.resident.description import Description, Function, ModelPort, State, TensorType
+from ov_mlir_ext.resident.loaded import Loaded, kernels_of
+from ov_mlir_ext.resident.programs import compile_programs
+from ov_mlir_ext.runtime.device import Device
+
+_MARK = b"ov_mlir_ext resident model 1\n"
+_DAMAGE = (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError, NotImplementedError)
+
+
+def stream_of(source: object) -> io.BytesIO | None:
+    """None unless `source`, as `import_model` takes it, is a blob of ours."""
+    data = source.getbuffer() if isinstance(source, io.BytesIO) else source
+    data = source.data.reshape(-1).view(np.uint8).data if isinstance(source, ov.Tensor) else data
+    if not isinstance(data, bytes | memoryview) or data[: len(_MARK)] != _MARK:
+        return None
+    return source if isinstance(source, io.BytesIO) else io.BytesIO(data)
+
+
+def _weights_layout(programs: Sequence[Program]) -> str:
+    """Equal for programs that want the same bytes in the same buffers."""
+    setups = [[(step.kernel.digest, step.inputs, step.output) for step in program.setup] for program in programs]
+    return hashlib.sha256(repr((setups, [sorted(program.resident) for program in programs])).encode()).hexdigest()
+
+
+def _binaries_folder(device: Device) -> str:
+    return f"binaries/{hashlib.sha256(device.identity.encode()).hexdigest()}/"
+
+
+@contextmanager
+def _archive(stream: IO[bytes], device: Device, kernels: Sequence[Kernel]) -> Iterator[zipfile.ZipFile]:
+    stream.write(_MARK)
+    with zipfile.ZipFile(stream, "w") as archive:
+        for digest, binary in device.binaries(kernels).items():
+            archive.writestr(_binaries_folder(device) + digest, binary)
+        yield archive
+
+
+def _load_binaries(archive: zipfile.ZipFile, device: Device, kernels: Sequence[Kernel]) -> None:
+    folder = _binaries_folder(device)
+    names = (name for name in archive.namelist() if name.startswith(folder))
+    device.load_binaries(kernels, {name.removeprefix(folder): archive.read(name) for name in names})
+
+
+def write(loaded: Loaded, stream: IO[bytes]) -> None:
+    description, device = loaded.description, loaded.device
+    fields = asdict(description)
+    for function, written in zip(description.functions, (fields["step"], *fields["starts"]), strict=True):
+        written["stored"] = function.stored.to_attributes()
+    with _archive(stream, device, kernels_of(loaded.programs)) as archive:
+        archive.writestr("model.json", json.dumps({"description": fields, "layout": _weights_layout(loaded.programs)}))
+        for number, runner in enumerate(loaded.runners):
+            for n, buffer in runner.weights.items():
+                data = np.empty(buffer.size, np.uint8)
+                cl.enqueue_copy(device.queue, data, buffer)
+                archive.writestr(f"weights/{number}/{n}", data.data)
+
+
+def read(stream: io.BytesIO, device: Device) -> Loaded:
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            fields = json.loads(archive.read("model.json"))
+            description = _description(fields["description"])
+            programs = compile_programs(description, device)
+            if fields["layout"] != _weights_layout(programs):
+                raise ValueError("it was exported for another kind of device, or by another release of ov-mlir-ext")
+            _load_binaries(archive, device, kernels_of(programs))
+            weights = [
+                {n: _weight(archive.read(f"weights/{number}/{n}"), program, n, device) for n in program.resident}
+                for number, program in enumerate(programs)
+            ]
+            return Loaded(description, device, programs, weights)
+    except _DAMAGE as error:
+        raise RunError(f"the exported model can't be imported: {error}") from None
+
+
+def _weight(data: bytes, program: Program, number: int, device: Device) -> cl.Buffer:
+    if len(data) < program.byte_size(number, SizeValues({})):
+        raise ValueError("a weight is too short")
+    return device.upload(np.frombuffer(data, np.uint8))
+
+
+def _description(fields: dict[str, Any]) -> Description:
+    def pairs(values: Any) -> tuple[tuple[int, int], ...]:
+        return tuple((int(first), int(second)) for first, second in values)
+
+    def type_of(owner: Any) -> TensorType:
+        return TensorType(owner["type"]["type_name"], pairs(owner["type"]["limits"]))
+
+    def port(each: Any) -> ModelPort:
+        return ModelPort(each["name"], tuple(each["names"]), type_of(each), each["layout"])
+
+    def function(each: Any) -> Function:
+        stored = StoredFunction.from_attributes(each["stored"])
+        return Function(stored, pairs(each["inputs"]), pairs(each["states"]), tuple(each["writes"]))
+
+    return Description(
+        fields["name"],
+        tuple(map(port, fields["inputs"])),
+        tuple(map(port, fields["outputs"])),
+        tuple(State(each["name"], type_of(each), each["axis"], each["beams"]) for each in fields["states"]),
+        function(fields["step"]),
+        tuple(map(function, fields["starts"])),
+        fields["keeps_wide_states"],
+    )
+
+
+def build_through_cache(folder: str, device: Device, kernels: Sequence[Kernel]) -> bool:
+    """Whether CACHE_DIR had the binaries. If not, it gets them. A damaged or unwritable file only costs time."""
+    key = repr((device.identity, sorted(kernel.digest for kernel in kernels)))
+    path = Path(folder, f"mlir-{hashlib.sha256(key.encode()).hexdigest()[:32]}.blob")
+    with suppress(OSError, *_DAMAGE), zipfile.ZipFile(path) as archive:
+        _load_binaries(archive, device, kernels)
+        return True
+    with _archive(stream := io.BytesIO(), device, kernels):
+        pass
+    with suppress(OSError):
+        write_atomically(path, stream.getvalue())
+    return False

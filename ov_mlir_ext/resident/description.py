@@ -1,0 +1,109 @@
+"""A whole model as plain data: its ports, its states and its MLIR functions. The weights travel beside it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from ov_mlir_ext.converters.elements import ELEMENTS, Element
+from ov_mlir_ext.engine.stored_function import StoredFunction
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """`limits` are each dimension's least and largest size, where -1 is no limit."""
+
+    type_name: str
+    limits: tuple[tuple[int, int], ...]
+
+    @property
+    def element(self) -> Element:
+        return ELEMENTS[self.type_name]
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """As OpenVINO has it, so bf16's bits are labelled float16."""
+        dtype: np.dtype[Any] = self.element.ov_type.to_dtype()
+        return dtype
+
+    @property
+    def partial_shape(self) -> ov.PartialShape:
+        return ov.PartialShape([ov.Dimension(*limit) for limit in self.limits])
+
+    @property
+    def first_shape(self) -> Shape:
+        """That of a tensor that nobody has set."""
+        return tuple(least if least == most else 0 for least, most in self.limits)
+
+    def allows(self, shape: Shape) -> bool:
+        pairs = zip(shape, self.limits, strict=False)
+        return len(shape) == len(self.limits) and all(low <= n and (high < 0 or n <= high) for n, (low, high) in pairs)
+
+
+@dataclass(frozen=True)
+class ModelPort:
+    """`name` is its node's, and `names` are its tensor's."""
+
+    name: str
+    names: tuple[str, ...]
+    type: TensorType
+    layout: str
+
+
+@dataclass(frozen=True)
+class State:
+    """A KV cache grows along `axis`. Before each call, the model's input number `beams` reorders its rows."""
+
+    name: str
+    type: TensorType
+    axis: int | None = None
+    beams: int | None = None
+
+
+@dataclass(frozen=True)
+class Function:
+    """`inputs` and `states` pair the numbers of arguments with those of the model's inputs and states.
+
+    The other arguments are weights. The last results are the new values of the states in `writes`.
+    """
+
+    stored: StoredFunction
+    inputs: tuple[tuple[int, int], ...]
+    states: tuple[tuple[int, int], ...] = ()
+    writes: tuple[int, ...] = ()
+
+    @property
+    def weights(self) -> frozenset[int]:
+        return frozenset(range(len(self.stored.interface.inputs))).difference(dict(self.inputs + self.states))
+
+    @property
+    def written(self) -> dict[int, int]:
+        """For each state that it writes, the number of that result."""
+        first = len(self.stored.interface.outputs) - len(self.writes)
+        return {state: first + n for n, state in enumerate(self.writes)}
+
+
+@dataclass(frozen=True)
+class Description:
+    """`step` runs in every call, and its first results are the model's outputs.
+
+    `starts` compute the states' initial values. They run before it, in this order, and only after a reset.
+    """
+
+    name: str
+    inputs: tuple[ModelPort, ...]
+    outputs: tuple[ModelPort, ...]
+    states: tuple[State, ...]
+    step: Function
+    starts: tuple[Function, ...] = ()
+    keeps_wide_states: bool = False  # whether KV caches keep the model's type at any precision
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        return self.step, *self.starts

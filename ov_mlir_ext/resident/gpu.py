@@ -1,0 +1,56 @@
+"""What the resident route takes from the GPU plugin: its context, its reading of the config, and its remote tensors."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import openvino as ov
+import openvino.opset13 as ops
+
+from ov_mlir_ext.op import properties
+from ov_mlir_ext.op.devices import device_of_context, handle_in
+from ov_mlir_ext.op.properties import Config
+from ov_mlir_ext.op.remote_tensors import type_of
+from ov_mlir_ext.resident.description import Shape
+
+_STOCK_COMPILE = ov.Core.compile_model
+
+
+def _identity(shape: list[int], type_: ov.Type) -> ov.Model:
+    parameter = ops.parameter(shape, type_, "x")
+    return ov.Model([ops.result(parameter)], [parameter])
+
+
+class Gpu:
+    """`stock` goes to the plugin, and `config` also has our keys and what `set_property` was given."""
+
+    def __init__(self, core: ov.Core, device: Any, stock: Config, config: Config) -> None:
+        is_context = isinstance(device, ov.RemoteContext)
+        self.context = device if is_context else core.get_default_context(properties.chosen_name(device, config))
+        self.device = device_of_context(self.context)
+        if properties.is_profiling(config) and not handle_in(self.context.get_params(), "OCL_QUEUE"):
+            self.device = self.device.with_profiling()
+        self.cache_folder = properties.text(config.get("CACHE_DIR", ""))
+        # The plugin checks the config on a model with no work in it, and then answers for it.
+        added = {"CACHE_DIR": "", "ALLOW_AUTO_BATCHING": False}
+        self.configured = _STOCK_COMPILE(core, _identity([1], ov.Type.f32), device, stock | added)
+        self._core, self._lock, self._given = core, threading.Lock(), (device, stock)
+        self._resizers: dict[tuple[str, int], ov.CompiledModel] = {}
+
+    def compile_natively(self, model: ov.Model) -> ov.CompiledModel:
+        return _STOCK_COMPILE(self._core, model, *self._given)
+
+    def get_property(self, name: str) -> Any:
+        return self.cache_folder if name == "CACHE_DIR" else self.configured.get_property(name)
+
+    def resize(self, tensor: ov.RemoteTensor, shape: Shape) -> None:
+        """Python's RemoteTensor can't change its shape, but a plugin's request hands it back as a Tensor that can."""
+        key = name, rank = type_of(tensor), len(shape)
+        with self._lock:
+            if key not in self._resizers:
+                model = _identity([-1] * rank, getattr(ov.Type, name))
+                self._resizers[key] = _STOCK_COMPILE(self._core, model, self.context, {"CACHE_DIR": ""})
+        request = self._resizers[key].create_infer_request()
+        request.set_tensor("x", tensor)
+        request.get_tensor("x").shape = ov.Shape(shape)

@@ -1,0 +1,215 @@
+"""One request's calls: from its tensors and states, through the launches, to its results."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import openvino as ov
+import pyopencl as cl
+
+from ov_mlir_ext.base.errors import DeviceError, RunError
+from ov_mlir_ext.program.program import Launch
+from ov_mlir_ext.resident.description import Shape
+from ov_mlir_ext.resident.loaded import Loaded
+from ov_mlir_ext.resident.mailbox import Letter
+from ov_mlir_ext.resident.runner import Plan, Runner
+from ov_mlir_ext.resident.states import Value
+from ov_mlir_ext.resident.tensors import Input, Output
+
+Reorder = tuple[list[Value], list[int]]
+
+
+class Inference:
+    """For one thread at a time. Host tensors pass through the device's scratch slots below 0, one for each port."""
+
+    def __init__(self, loaded: Loaded, resize_remote: Callable[[ov.RemoteTensor, Shape], None]) -> None:
+        description, self._device, self._resize_remote = loaded.description, loaded.device, resize_remote
+        self.inputs = [Input(port, loaded.device) for port in description.inputs]
+        self.outputs = [Output(port, loaded.device) for port in description.outputs]
+        self.states = loaded.new_states()
+        self.timed: list[tuple[Runner, Sequence[tuple[Launch, cl.Event]]]] = []
+        self.seconds = self._started = 0.0
+        self._step, *self._starts = loaded.runners
+        self._letters = {runner: Letter(runner.mailbox) for runner in loaded.runners}
+        self._events: list[cl.Event] = []
+        self._arriving: list[Output] = []
+        values, step = self.states.values, description.step
+        self._read = [values[n] for _, n in step.states]
+        self._written = [(values[n], result) for n, result in step.written.items()]
+        self._caches = [(value, result) for value, result in self._written if value.is_in_place]
+        self._replaced = [(value, result) for value, result in self._written if not value.is_in_place]
+        initialised = {n for start in description.starts for n in start.writes}
+        self._zeros = [value for n, value in enumerate(values) if n not in initialised]
+        self._beams: dict[int, list[Value]] = defaultdict(list)
+        for value in values:
+            if value.state.beams is not None:
+                self._beams[value.state.beams].append(value)
+
+    def start(self) -> None:
+        """Enqueues a call. If it refuses the shapes, the states are as they were."""
+        self._started, self.timed = time.perf_counter(), []
+        try:
+            shapes = [slot.current_shape() for slot in self.inputs]
+            with self._device.lock:
+                if self.states.has_fresh:
+                    self._initialise(shapes)
+                self._enqueue(shapes)
+        except cl.Error as error:
+            raise DeviceError(f"{self._device.label} failed: {error}") from None
+        finally:
+            for slot in self.inputs:
+                slot.keep()
+
+    @property
+    def is_done(self) -> bool:
+        return not self._events or self._events[-1].command_execution_status <= cl.command_execution_status.COMPLETE
+
+    def finish(self) -> None:
+        """Waits for the call in flight, if any, and brings its results into the user's tensors."""
+        if not self._events:
+            return
+        events, self._events, arriving, self._arriving = self._events, [], self._arriving, []
+        try:
+            cl.wait_for_events(events[-1:] if self._device.is_in_order else events)
+        except cl.Error as error:
+            raise DeviceError(f"{self._device.label} failed: {error}") from None
+        for slot in arriving:
+            slot.deliver()
+        self.seconds = time.perf_counter() - self._started
+
+    def _plan(self, runner: Runner, shapes: list[Shape], states: list[Shape]) -> Plan:
+        try:
+            return runner.plan([shapes[n] for _, n in runner.function.inputs] + states)
+        except RunError as error:
+            kept = f"; shapes of states: {_listed(dict.fromkeys(states))}" if states else ""
+            raise RunError(f"{error} (input shapes: {_listed(shapes)}{kept})") from None
+
+    def _initialise(self, shapes: list[Shape]) -> None:
+        """They stay fresh until the call is accepted, so a refused one leaves nothing of its inputs in them."""
+        states, values = self.states, self.states.values
+        for value in self._zeros:
+            if value.is_fresh:
+                states.clear(value)
+        for runner in self._starts:
+            function = runner.function
+            if not any(values[n].is_fresh for n in function.writes):
+                continue
+            plan = self._plan(runner, shapes, [values[n].shape for _, n in function.states])
+            runner.prepare(plan)
+            buffers = [
+                states.renew(values[n], shape) if values[n].is_fresh else self._device.allocate(size)
+                for n, shape, size in zip(function.writes, plan.shapes, plan.result_bytes, strict=True)
+            ]
+            if runner.launches:
+                for number, buffer in zip(runner.program.outputs, buffers, strict=True):
+                    runner.point(number, buffer)
+                self._point_at_states(runner)
+                self._feed(runner, plan)
+                self.timed.append((runner, runner.launch()))
+
+    def _enqueue(self, shapes: list[Shape]) -> None:
+        runner, states = self._step, self.states
+        reorders = self._reorders()
+        rows = {value: len(order) for values, order in reorders for value in values}
+        kept = [(rows[v], *v.shape[1:]) if v in rows else v.shape for v in self._read]
+        plan = self._plan(runner, shapes, kept)
+        for slot, shape in zip(self.outputs, plan.shapes, strict=False):
+            slot.fit(shape, self._resize_remote)
+        runner.prepare(plan)
+        received = self._place_outputs(plan)
+        for reorder in reorders:
+            states.reorder(*reorder)
+        sizes = plan.result_bytes
+        for value, result in self._caches:
+            if sizes[result] > value.room or value.is_fresh:
+                states.make_room(value, sizes[result])
+        for value, result in self._replaced:
+            runner.point(runner.program.outputs[result], states.spare(value, sizes[result]))
+        if runner.owner is not states.version:
+            self._point_at_states(runner)
+            for value, result in self._caches:
+                runner.point(runner.program.outputs[result], value.buffer)
+            runner.owner = states.version
+        self._feed(runner, plan)
+        self.timed.append((runner, runner.launch()))
+        self._receive(received)
+        for value, _ in self._replaced:
+            states.swap(value)
+        for value, result in self._written:
+            value.shape = plan.shapes[result]
+        if states.has_fresh:
+            states.has_fresh = False
+            for value in states.values:
+                value.is_fresh = False
+
+    def _reorders(self) -> list[Reorder]:
+        """The caches whose rows change in this call, with the new order."""
+        found: list[Reorder] = []
+        for number, values in self._beams.items():
+            order = self.inputs[number].on_host().tolist()
+            count, is_in_order = len(order), order == list(range(len(order)))
+            moved: dict[int, list[Value]] = defaultdict(list)
+            for value in values:
+                if not is_in_order or value.shape[0] != count:
+                    moved[value.shape[0] if value.size else -1].append(value)
+            for rows, alike in moved.items():
+                if rows >= 0 and not all(-rows <= row < rows for row in order):
+                    name = self.inputs[number].port.name
+                    raise RunError(f"the input {name!r} is {order}, but the cache has only {rows} rows")
+                found.append((alike, [row % abs(rows) for row in order]))
+        return found
+
+    def _point_at_states(self, runner: Runner) -> None:
+        for argument, n in runner.function.states:
+            runner.point(argument, self.states.values[n].buffer)
+
+    def _feed(self, runner: Runner, plan: Plan) -> None:
+        letter, device = self._letters[runner], self._device
+        device.keep_order()
+        for argument, n in runner.inputs:
+            slot = self.inputs[n]
+            if slot.memory is not None:
+                runner.point(argument, slot.memory)
+                continue
+            source = slot.on_host()
+            if (copy := letter.put(argument, source, slot.dtype)) is not None:
+                buffer = runner.mailbox.inputs[argument]
+            else:
+                buffer = device.scratch(-1 - n, source.size * slot.dtype.itemsize)
+                copy = slot.pinned.send(source, slot.dtype, buffer, self._events)
+            runner.keep_pointing(argument, buffer)
+            slot.keep(copy)
+        letter.send(plan.sizes, self._events)
+
+    def _place_outputs(self, plan: Plan) -> list[tuple[Output, cl.Buffer, np.ndarray]]:
+        """Returns the results that come to the host. So does one whose remote tensor is also another port's."""
+        runner, received = self._step, []
+        taken = {slot.memory.int_ptr for slot in self.inputs if slot.memory is not None}
+        for n, slot in enumerate(self.outputs):
+            if slot.memory is not None and slot.memory.int_ptr not in taken:
+                taken.add(slot.memory.int_ptr)
+                runner.point(runner.program.outputs[n], slot.memory)
+                continue
+            buffer = self._device.scratch(-1 - len(self.inputs) - n, plan.result_bytes[n])
+            runner.keep_pointing(runner.program.outputs[n], buffer)
+            received.append((slot, buffer, slot.pinned.array(plan.shapes[n], slot.dtype)))
+        return received
+
+    def _receive(self, received: list[tuple[Output, cl.Buffer, np.ndarray]]) -> None:
+        queue, before = self._device.queue, len(self._events)
+        for slot, buffer, array in received:
+            slot.array = array
+            if array.size:
+                self._events.append(cl.enqueue_copy(queue, array, buffer, is_blocking=False))
+        if len(self._events) == before or not self._device.is_in_order:
+            self._events.append(cl.enqueue_marker(queue))
+        self._device.keep_order()
+        queue.flush()
+        self._arriving = [slot for slot, _, _ in received]
+
+
+def _listed(shapes: Iterable[Shape]) -> str:
+    return ", ".join(str(list(shape)) for shape in shapes)

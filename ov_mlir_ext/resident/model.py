@@ -1,0 +1,112 @@
+"""What `compile_model` returns on the resident route."""
+
+from __future__ import annotations
+
+import io
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+import openvino as ov
+
+from ov_mlir_ext.base.errors import RunError
+from ov_mlir_ext.converters.elements import numbers_in
+from ov_mlir_ext.op.lifetime import editing_graphs
+from ov_mlir_ext.op.openvino_patches import patch_infer_queue
+from ov_mlir_ext.resident import blob
+from ov_mlir_ext.resident.base_model import compile_base
+from ov_mlir_ext.resident.gpu import Gpu
+from ov_mlir_ext.resident.infer_queue import InferQueue
+from ov_mlir_ext.resident.inference import Inference
+from ov_mlir_ext.resident.loaded import Loaded
+from ov_mlir_ext.resident.ports import Ports
+from ov_mlir_ext.resident.request import Request
+
+
+class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
+    def __init__(self, core: ov.Core, loaded: Loaded, gpu: Gpu, is_from_cache: bool = False) -> None:
+        with editing_graphs():
+            super().__init__(compile_base(core, loaded.description, partial(_evaluate, weakref.ref(self))))
+            # Our requests keep their tensors to themselves, so their bases must refuse to run.
+            self._refusing = compile_base(core, loaded.description, _refuse)
+        self._loaded, self._gpu, self._ports = loaded, gpu, Ports(self)
+        self._properties = {"NETWORK_NAME": loaded.description.name, "LOADED_FROM_CACHE": is_from_cache}
+        self._making_request = threading.Lock()
+        patch_infer_queue(ResidentModel, InferQueue, InferQueue._open)
+
+    def create_infer_request(self) -> ov.InferRequest:
+        return self._request_of(self)
+
+    def _request_of(self, model: ov.CompiledModel) -> Request:
+        inference = Inference(self._loaded, self._gpu.resize)
+        return Request(self._refusing.create_infer_request(), model, self._ports, inference)
+
+    @property
+    def _own_request(self) -> ov.InferRequest:
+        """Through a proxy, since a cycle would keep the weights on the device until the next collection."""
+        with self._making_request:
+            if self._infer_request is None:  # type: ignore[has-type]
+                self._infer_request = self._request_of(weakref.proxy(self))
+        return self._infer_request
+
+    def __call__(
+        self, inputs: Any = None, share_inputs: bool = True, share_outputs: bool = False, *, decode_strings: bool = True
+    ) -> Any:
+        return self._own_request.infer(inputs, share_inputs, share_outputs)
+
+    def query_state(self) -> Any:
+        return self._own_request.query_state()
+
+    def reset_state(self) -> None:
+        self._own_request.reset_state()
+
+    def get_context(self) -> ov.RemoteContext:
+        return self._gpu.context
+
+    def get_property(self, property: Any) -> Any:
+        name = property if isinstance(property, str) else property()
+        return self._properties[name] if name in self._properties else self._gpu.get_property(name)
+
+    def set_property(self, *args: Any, **kwargs: Any) -> None:
+        self._gpu.configured.set_property(*args, **kwargs)
+
+    def get_runtime_model(self) -> ov.Model:
+        model, stored = super().get_runtime_model(), self._loaded.description.step.stored
+        kinds = Counter(launch.kernel.kind for runner in self._loaded.runners for launch in runner.launches)
+        for notes in (node.get_rt_info() for node in model.get_ops()):
+            if notes["layerType"].astype(str) in ("Reference", "MLIROp"):
+                notes["layerType"], notes["originalLayersNames"] = "MLIROp", ",".join(stored.node_names)
+                notes["primitiveType"] = ",".join(f"mlir_{kind}*{count}" for kind, count in kinds.items())
+        return model
+
+    def export_model(self, model_stream: io.BytesIO | None = None) -> io.BytesIO | None:
+        if model_stream is None:
+            blob.write(self._loaded, made := io.BytesIO())
+            made.seek(0)
+            return made
+        if not isinstance(model_stream, io.BytesIO):
+            raise TypeError(f"`model_stream` must be an io.BytesIO, not {type(model_stream).__name__}")
+        blob.write(self._loaded, model_stream)
+        model_stream.seek(0)
+        return None
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise RunError("this call went round the request's own methods: use those, or compile with MLIR_ROUTE=plugin")
+
+
+def _evaluate(owner: weakref.ref[ResidentModel], outputs: Sequence[ov.Tensor], inputs: Sequence[ov.Tensor]) -> None:
+    """For a request that the CPU plugin made. It doesn't tell which request calls, so there can be no states."""
+    if (model := owner()) is None or model._loaded.description.states:
+        raise RunError(
+            "a resident model's requests must come from the object that `compile_model` returned, if that is gone or "
+            "the model has states. MLIR_ROUTE=plugin has no such limit"
+        )
+    results = model.create_infer_request().infer([np.asarray(tensor.data) for tensor in inputs], True, True)
+    for tensor, array, port in zip(outputs, results.values(), model._loaded.description.outputs, strict=True):
+        tensor.shape = ov.Shape(array.shape)
+        tensor.data[...] = numbers_in(array, port.type.element)

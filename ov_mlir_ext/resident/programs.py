@@ -1,0 +1,45 @@
+"""Compiles a whole model's functions, so that they agree on how each state is stored."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.tuning_records import tuned_program
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import Program, StatePorts
+from ov_mlir_ext.resident.description import Description, Function
+from ov_mlir_ext.runtime.device import Device
+
+
+def _options(function: Function, target: Target) -> Options:
+    return replace(function.stored.options(target, function.weights), is_resident=True)
+
+
+def step_options(description: Description, target: Target) -> Options:
+    step, written = description.step, description.step.written
+    states = tuple(StatePorts(argument, written.get(n), description.states[n].axis) for argument, n in step.states)
+    return replace(_options(step, target), states=states, keeps_wide_states=description.keeps_wide_states)
+
+
+def storage_of_states(description: Description, step: Program) -> list[DType]:
+    types = [state.type.element.dtype for state in description.states]
+    for argument, n in description.step.states:
+        types[n] = step.buffers[argument].dtype
+    return types
+
+
+def compile_programs(description: Description, device: Device) -> list[Program]:
+    """In the order of `Description.functions`."""
+    target = target_for(device)
+    programs = [tuned_program(device, description.step.stored, step_options(description, target))]
+    stored = storage_of_states(description, programs[0])
+    for start in description.starts:
+        states, ports = dict(start.states), start.stored.interface.inputs
+        inputs = tuple(stored[states[n]] if n in states else port.dtype for n, port in enumerate(ports))
+        outputs = tuple(stored[n] for n in start.writes)
+        options = replace(_options(start, target), input_types=inputs, output_types=outputs)
+        programs.append(tuned_program(device, start.stored, options))
+    return programs

@@ -1,0 +1,296 @@
+"""An ov.InferRequest for the resident route. It replaces every method that touches tensors, states or inference."""
+
+from __future__ import annotations
+
+import datetime
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import openvino as ov
+from openvino.utils.data_helpers import OVDict, _data_dispatch
+
+from ov_mlir_ext.base.errors import MLIRError, RunError
+from ov_mlir_ext.program.mlir_text import identifier
+from ov_mlir_ext.resident.inference import Inference
+from ov_mlir_ext.resident.ports import Ports
+from ov_mlir_ext.resident.states import Value
+from ov_mlir_ext.resident.tensors import Slot, Tensor
+
+S = TypeVar("S", bound=Slot)
+_POLLING_SECONDS = 2e-4
+
+
+class Request(ov.InferRequest):  # type: ignore[misc]
+    """A method that is called while a call is in flight waits for it, where a plugin's request would be busy."""
+
+    def __init__(self, base: ov.InferRequest, model: ov.CompiledModel, ports: Ports, inference: Inference) -> None:
+        super().__init__(base)
+        self._model, self._ports, self._inference, self._lock = model, ports, inference, threading.RLock()
+        self._callback: Callable[[Any], object] | None = None
+        self._userdata: Any = None
+        self._notifying: futures.Future[None] | None = None
+        self._notifier_thread: int | None = None
+        self._failure: Exception | None = None
+
+    # Inference
+
+    def infer(
+        self,
+        inputs: Any = None,
+        share_inputs: bool = False,
+        share_outputs: bool = False,
+        *,
+        decode_strings: bool = True,
+    ) -> OVDict:
+        with self._lock:
+            self._take(inputs, share_inputs)
+            self._inference.start()
+            self._inference.finish()
+            return self._results(share_outputs)
+
+    def start_async(self, inputs: Any = None, userdata: Any = None, share_inputs: bool = False) -> None:
+        with self._lock:
+            self._start(inputs, share_inputs)
+            if userdata is not None and self._callback is None:
+                warnings.warn("There is no callback function to pass `userdata` into!", RuntimeWarning, stacklevel=2)
+            elif userdata is not None:
+                self._userdata = userdata
+            self._notifying = None
+            if self._callback is not None:
+                self._notifying = self._notifier.submit(self._notify, self._callback, self._userdata)
+
+    def _start(self, inputs: Any, share_inputs: bool) -> None:
+        """A tensor that doesn't fit its port raises here, and any other failure in `_finish`, as in the plugins."""
+        self._take(inputs, share_inputs)
+        try:
+            self._inference.start()
+        except (MLIRError, RuntimeError) as error:
+            self._failure = error.with_traceback(None)
+
+    def _finish(self) -> None:
+        with self._lock:
+            self._inference.finish()
+            failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    @cached_property
+    def _notifier(self) -> futures.ThreadPoolExecutor:
+        return futures.ThreadPoolExecutor(1, "ov_mlir_ext")
+
+    def _notify(self, callback: Callable[[Any], object], userdata: Any) -> None:
+        self._notifier_thread = threading.get_ident()
+        self._finish()
+        callback(userdata)
+
+    def wait(self) -> None:
+        super().wait()  # it raises if someone started the base request, which holds none of our tensors
+        notifying = self._notifying
+        if notifying is None or threading.get_ident() == self._notifier_thread:
+            self._finish()
+        else:
+            notifying.result()
+
+    def wait_for(self, timeout: int) -> bool:
+        deadline = time.monotonic() + timeout / 1e3
+        if self._notifying is not None and futures.wait([self._notifying], timeout / 1e3).not_done:
+            return False
+        while not self._inference.is_done:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLLING_SECONDS)
+        self.wait()
+        return True
+
+    def cancel(self) -> None:
+        """OpenCL can't take back what is enqueued, so the call completes."""
+
+    def set_callback(self, callback: Callable[[Any], object], userdata: Any) -> None:
+        self._callback, self._userdata = callback, userdata
+
+    @property
+    def userdata(self) -> Any:
+        return self._userdata
+
+    @property
+    def latency(self) -> float:
+        return self._settled.seconds * 1e3
+
+    def get_compiled_model(self) -> ov.CompiledModel:
+        return self._model
+
+    @property
+    def _settled(self) -> Inference:
+        with self._lock:
+            self._inference.finish()
+        return self._inference
+
+    # Tensors
+
+    def _take(self, inputs: Any, is_shared: bool) -> None:
+        """Arrays go straight to their slots. OpenVINO converts anything else, through the methods below."""
+        slots, self._failure = self._settled.inputs, None
+        given = {0: inputs} if isinstance(inputs, np.ndarray) and len(slots) == 1 else inputs
+        if isinstance(given, list | tuple) and all(isinstance(value, np.ndarray) for value in given):
+            given = dict(enumerate(given))
+        if isinstance(given, dict):
+            inputs = {
+                key: value for key, value in given.items() if not self._takes_array(key, value, is_shared)
+            } or None
+        converted = _data_dispatch(self, inputs, is_shared)
+        if isinstance(converted, dict):
+            self.set_tensors(converted)
+        else:
+            self.set_input_tensor(converted)
+
+    def _takes_array(self, key: object, value: object, is_shared: bool) -> bool:
+        """Unless it is shared, an array is copied into a tensor that the user holds."""
+        number = self._ports.inputs_by_key.get(key) if isinstance(key, str | int) else None
+        if number is None or not isinstance(value, np.ndarray) or not value.ndim or value.dtype.kind not in "biuf":
+            return False
+        slot = self._inference.inputs[number]
+        if slot.port.type.type_name == "bf16" or (slot.tensor is not None and not is_shared):
+            return False
+        slot.give(value, is_shared)
+        return True
+
+    def _results(self, is_shared: bool) -> OVDict:
+        arrays = (slot.on_host() if is_shared else slot.on_host().copy() for slot in self._inference.outputs)
+        return OVDict(dict(zip(self._ports.outputs, arrays, strict=True)))
+
+    @property
+    def results(self) -> OVDict:
+        with self._lock:
+            self._inference.finish()
+            return self._results(is_shared=False)
+
+    def _slot(self, key: object) -> Slot:
+        inference = self._settled
+        return [*inference.inputs, *inference.outputs][self._ports.number_of(key)]
+
+    def get_tensor(self, name: object = None, *, port: object = None) -> Tensor:
+        return self._slot(name if port is None else port).get()
+
+    def set_tensor(self, name: object = None, tensor: Tensor = None, *, port: object = None) -> None:
+        self._slot(name if port is None else port).set(tensor)
+
+    def get_input_tensor(self, index: int | None = None) -> Tensor:
+        return _numbered(self._settled.inputs, index, "input").get()
+
+    def get_output_tensor(self, index: int | None = None) -> Tensor:
+        return _numbered(self._settled.outputs, index, "output").get()
+
+    def set_input_tensor(self, index: Any = None, tensor: Tensor = None) -> None:
+        index, tensor = (None, index) if tensor is None else (index, tensor)
+        _numbered(self._settled.inputs, index, "input").set(tensor)
+
+    def set_output_tensor(self, index: Any = None, tensor: Tensor = None) -> None:
+        index, tensor = (None, index) if tensor is None else (index, tensor)
+        _numbered(self._settled.outputs, index, "output").set(tensor)
+
+    def set_tensors(self, inputs: Any = None, tensors: Sequence[Tensor] | None = None, **named: object) -> None:
+        """Takes a dict of tensors, or a port and a batch of tensors for it."""
+        if tensors is not None:
+            key = next(iter(named.values()), inputs)  # `port` or `tensor_name`
+            _numbered(self._settled.inputs, self._ports.number_of(key), "input").set_batch(list(tensors))
+            return
+        for key, tensor in inputs.items():
+            (self.set_input_tensor if isinstance(key, int) else self.set_tensor)(key, tensor)
+
+    def set_input_tensors(self, inputs: Any = None, tensors: Any = None, *, idx: int | None = None) -> None:
+        """Takes a dict of tensors, or a batch of tensors, perhaps after the number of its input."""
+        if isinstance(inputs, Mapping):
+            for index, tensor in inputs.items():
+                self.set_input_tensor(index, tensor)
+            return
+        index, batch = (None, inputs) if tensors is None else (inputs if idx is None else idx, tensors)
+        _numbered(self._settled.inputs, index, "input").set_batch(list(batch))
+
+    def set_output_tensors(self, outputs: Mapping[int, Tensor]) -> None:
+        for index, tensor in outputs.items():
+            self.set_output_tensor(index, tensor)
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return [slot.get() for slot in self._settled.inputs]
+
+    @property
+    def output_tensors(self) -> list[Tensor]:
+        return [slot.get() for slot in self._settled.outputs]
+
+    @property
+    def model_inputs(self) -> list[ov.ConstOutput]:
+        return list(self._ports.inputs)
+
+    @property
+    def model_outputs(self) -> list[ov.ConstOutput]:
+        return list(self._ports.outputs)
+
+    def _is_single_input(self) -> bool:
+        return len(self._ports.inputs) == 1
+
+    # States and profiling
+
+    def query_state(self) -> list[VariableState]:
+        return [VariableState(self, value) for value in self._inference.states.values]
+
+    def reset_state(self) -> None:
+        states = self._settled.states
+        for value in states.values:
+            states.reset(value)
+
+    def get_profiling_info(self) -> list[ov.ProfilingInfo]:
+        """A line for each launch of the last call, under the name of the last node whose work it does."""
+        lines = []
+        for runner, timed in self._settled.timed:
+            pattern = identifier(runner.program.interface.name)
+            for launch, event in timed:
+                lines.append(line := ov.ProfilingInfo())
+                line.status, line.node_type = ov.ProfilingInfo.Status.EXECUTED, "MLIROp"
+                line.node_name = "".join(runner.function.stored.nodes_of(launch)[-1:]) or launch.kernel.kind
+                line.exec_type = f"mlir_{pattern}_{launch.kernel.kind}__{launch.kernel.digest[:12]}"
+                line.real_time = datetime.timedelta(microseconds=(event.profile.end - event.profile.start) / 1e3)
+        return lines
+
+    @property
+    def profiling_info(self) -> list[ov.ProfilingInfo]:
+        return self.get_profiling_info()
+
+
+def _numbered(slots: Sequence[S], index: int | None, kind: str) -> S:
+    if index is None and len(slots) != 1:
+        raise RunError(f"the model has {len(slots)} {kind}s, so say which one is meant")
+    if not 0 <= (index or 0) < len(slots):
+        raise RunError(f"the model has no {kind} number {index}")
+    return slots[index or 0]
+
+
+class VariableState:
+    """As OpenVINO's, which can't be subclassed. Reading `state` gives a copy."""
+
+    def __init__(self, request: Request, value: Value) -> None:
+        self._request, self._value = request, value
+
+    @property
+    def name(self) -> str:
+        return self._value.state.name
+
+    @property
+    def state(self) -> ov.Tensor:
+        return self._request._settled.states.read(self._value)
+
+    @state.setter
+    def state(self, tensor: ov.Tensor) -> None:
+        self._request._settled.states.write(self._value, tensor)
+
+    def reset(self) -> None:
+        self._request._settled.states.reset(self._value)
+
+    def __repr__(self) -> str:
+        return f"<VariableState: {self.name!r}>"

@@ -1,0 +1,141 @@
+"""What a request holds at each of the model's ports: one of the user's tensors, or an array in pinned memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeAlias
+
+import numpy as np
+import openvino as ov
+import pyopencl as cl
+
+from ov_mlir_ext.base.errors import InputError, RunError
+from ov_mlir_ext.op.remote_tensors import memory_of, type_of
+from ov_mlir_ext.resident.description import ModelPort, Shape
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.pinned import Pinned
+from ov_mlir_ext.runtime.usm import UsmPointer
+
+Tensor: TypeAlias = ov.Tensor | ov.RemoteTensor
+
+
+class Slot:
+    """A `tensor` that the user set or asked for is kept up to date. Without one, `array` has the data.
+
+    `memory` is that of a remote tensor which kernels can use in place. Others are copied through the host.
+    """
+
+    def __init__(self, port: ModelPort, device: Device) -> None:
+        self.port, self.dtype, self.pinned, self._device = port, port.type.dtype, Pinned(device), device
+        self.tensor: Tensor | None = None
+        self.memory: cl.Buffer | UsmPointer | None = None
+        self.array: np.ndarray = np.broadcast_to(np.zeros((), self.dtype), port.type.first_shape)
+        self._allowed: Shape | None = None
+
+    def check(self, shape: Shape) -> Shape:
+        if shape != self._allowed and not self.port.type.allows(shape):
+            wanted = self.port.type.partial_shape
+            raise RunError(f"the shape {list(shape)} is incompatible with the port {self.port.name!r}, of {wanted}")
+        self._allowed = shape
+        return shape
+
+    def _check_type(self, tensor: object) -> None:
+        if not isinstance(tensor, ov.Tensor | ov.RemoteTensor):
+            raise TypeError(f"expected an openvino.Tensor, not {type(tensor).__name__}")
+        if (given := type_of(tensor)) != self.port.type.type_name:
+            raise RunError(f"the port {self.port.name!r} has the element type {self.port.type.type_name}, not {given}")
+
+    def set(self, tensor: Tensor) -> None:
+        self._check_type(tensor)
+        if tensor.get_byte_size() or self.port.type.partial_shape.is_static:
+            self.check(tuple(tensor.get_shape()))
+        self.tensor, self.memory = tensor, None
+        if isinstance(tensor, ov.RemoteTensor) and tensor.get_byte_size():
+            with suppress(InputError):
+                self.memory = memory_of(tensor, self._device)
+
+    def get(self) -> Tensor:
+        if self.tensor is None:
+            self.tensor = ov.Tensor(self.port.type.element.ov_type, ov.Shape(self.array.shape))
+            self.tensor.data[...] = self.array
+        return self.tensor
+
+    def on_host(self) -> np.ndarray:
+        return self.array if self.tensor is None else self._data_of(self.tensor)
+
+    def _data_of(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor, ov.RemoteTensor):
+            remote, tensor = tensor, ov.Tensor(self.port.type.element.ov_type, tensor.get_shape())
+            remote.copy_to(tensor)
+        data: np.ndarray = tensor.data
+        return data
+
+
+class Input(Slot):
+    """An `array` that `is_borrowed` is the caller's, and may change once the call has started."""
+
+    is_borrowed = False
+    _batch: Sequence[Tensor] = ()
+
+    def give(self, array: np.ndarray, is_shared: bool) -> None:
+        self.check(array.shape)
+        self.array, self.is_borrowed = array, not is_shared or array.dtype != self.dtype
+        self.tensor, self.memory, self._batch = None, None, ()
+
+    def set(self, tensor: Tensor) -> None:
+        super().set(tensor)
+        self.is_borrowed, self._batch = False, ()
+
+    def set_batch(self, tensors: Sequence[Tensor]) -> None:
+        """One tensor for each element of the batch."""
+        layout = ov.Layout(self.port.layout)
+        if len(tensors) == 1:
+            self.set(tensors[0])
+            return
+        for tensor in tensors:
+            self._check_type(tensor)
+        shapes = {tuple(tensor.get_shape()) for tensor in tensors}
+        if not layout.has_name("N") or layout.get_index_by_name("N") or [shape[:1] for shape in shapes] != [(1,)]:
+            raise RunError(
+                f"{self.port.name!r} needs a layout that starts with N, and tensors of one shape, of batch 1"
+            )
+        self.check((len(tensors), *shapes.pop()[1:]))
+        self.tensor, self.memory, self.is_borrowed, self._batch = None, None, False, tensors
+
+    def get(self) -> Tensor:
+        if self._batch:
+            raise RunError(f"the port {self.port.name!r} has a batch of tensors, so there is no one tensor to get")
+        return super().get()
+
+    def current_shape(self) -> Shape:
+        """For the start of a call, since the user may have changed the tensors after setting them."""
+        if self.tensor is not None:
+            return self.check(tuple(self.tensor.get_shape()))
+        if self._batch:
+            self.array = np.concatenate([*map(self._data_of, self._batch)])
+        return self.check(self.array.shape)
+
+    def keep(self, copy: np.ndarray | None = None) -> None:
+        """Lets go of a borrowed array, for a `copy` that has been made anyway, or else for a new one."""
+        if self.is_borrowed:
+            self.array, self.is_borrowed = self.array.astype(self.dtype) if copy is None else copy, False
+
+
+class Output(Slot):
+    def fit(self, shape: Shape, resize_remote: Callable[[ov.RemoteTensor, Shape], None]) -> None:
+        """Gives the user's tensor the shape of this call's result."""
+        if self.tensor is None or tuple(self.tensor.get_shape()) == shape:
+            return
+        if isinstance(self.tensor, ov.RemoteTensor):
+            resize_remote(self.tensor, shape)
+            self.set(self.tensor)
+        else:
+            self.tensor.shape = ov.Shape(shape)
+
+    def deliver(self) -> None:
+        """Copies a result that has arrived in `array` into the user's tensor."""
+        if isinstance(self.tensor, ov.RemoteTensor) and self.array.size:
+            self.tensor.copy_from(ov.Tensor(self.array, ov.Shape(self.array.shape), self.port.type.element.ov_type))
+        elif self.array.size and self.tensor is not None:
+            self.tensor.data[...] = self.array

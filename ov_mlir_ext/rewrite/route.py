@@ -1,0 +1,138 @@
+"""Decides whether a model takes the resident route, where it is one function whose kernels we launch ourselves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import openvino as ov
+
+from ov_mlir_ext.base import settings
+from ov_mlir_ext.base.errors import ConfigError
+from ov_mlir_ext.converters.elements import ELEMENTS, type_name
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.converters.registry import REGISTRY
+from ov_mlir_ext.converters.survey import Role, Survey, survey
+from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
+from ov_mlir_ext.op.ports import declared_type
+from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.rewrite.matching import PLUMBING, partitions_of, read_patterns
+
+_STATE_OPS = ("ReadValue", "Assign")
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A model that converts whole. `name` is that of the patterns that cover it."""
+
+    survey: Survey
+    name: str
+
+
+@dataclass(frozen=True)
+class Route:
+    """For the resident route, `whole` is what runs there: the model's nodes, or the one MLIROp that it holds."""
+
+    reason: str
+    whole: Whole | MLIROp | None = None
+
+    @property
+    def name(self) -> str:
+        return "plugin" if self.whole is None else "resident"
+
+
+def patterns_for(route: str, given: str | None) -> list[Pattern]:
+    """The default, attention alone, would rule the resident route out. So asking for that route takes every op."""
+    takes_all = route == "resident" and given is None and settings.patterns_variable() is None
+    return read_patterns("*" if takes_all else given)
+
+
+def choose_route(model: ov.Model, patterns: list[Pattern], wanted: str) -> Route:
+    """`wanted` is the value of MLIR_ROUTE."""
+    if wanted == "plugin":
+        return Route("MLIR_ROUTE asks for it")
+    try:
+        _check_ports(model)
+        whole = _only_op(model) if mlir_ops(model) else _whole(model, patterns)
+    except Refusal as refusal:
+        if wanted == "resident":
+            raise ConfigError(f"MLIR_ROUTE is resident, but {refusal}") from None
+        return Route(str(refusal))
+    return Route("the whole model converts", whole)
+
+
+def _check_ports(model: ov.Model) -> None:
+    if not model.inputs or not model.outputs:
+        raise Refusal("the model has no inputs, or no outputs")
+    for port in (*model.inputs, *model.outputs):
+        element = ELEMENTS.get(type_name(port.get_element_type()))
+        if element is None or element.dtype.bits < 8 or port.get_partial_shape().rank.is_dynamic:
+            described = f"{type_name(port.get_element_type())}{port.get_partial_shape()}"
+            raise Refusal(f"only a plugin can hold the port {port.get_node().get_friendly_name()!r}, of {described}")
+
+
+def _stays_native(node: ov.Node, reason: str) -> Refusal:
+    return Refusal(f"{node.get_type_name()} {node.get_friendly_name()!r} stays native, as {reason}")
+
+
+def _whole(model: ov.Model, patterns: list[Pattern]) -> Whole:
+    takes_all = any(not pattern.ops for pattern in patterns)
+    _check_quickly(model, None if takes_all else {op for pattern in patterns for op in pattern.ops})
+    found = survey(model, owns_states=True)
+    types, states = [node.get_type_name() for node in found.nodes], {v.source for v in found.variables}
+    for position, reason in found.refusals.items():
+        if types[position] not in (*PLUMBING, *_STATE_OPS):
+            raise _stays_native(found.nodes[position], reason)
+    ends = [port for n, type_ in enumerate(types) if type_ in ("Result", *_STATE_OPS) for port in found.sources[n]]
+    needed = sorted(found.needed_for(ends))
+    for position in needed:
+        if found.roles[position] is Role.NATIVE and types[position] != "Parameter" and position not in states:
+            raise _stays_native(found.nodes[position], "another node reads its result")
+    if any((position, 0) not in found.values for position in states) or not found.values.keys() >= set(ends):
+        raise Refusal("a state or a constant result has a type or a rank that only a plugin can hold")
+    owners = {member: part.name for part in partitions_of(found, patterns) for member in part.members}
+    computing = [position for position in needed if found.roles[position] is Role.COMPUTES]
+    for position in computing:
+        if position not in owners:
+            raise _stays_native(found.nodes[position], "no pattern asks for it")
+    if not computing:
+        raise Refusal("the model computes nothing from its inputs")
+    _check_initial_values(found)
+    return Whole(found, "+".join(dict.fromkeys(owners[position] for position in computing)))
+
+
+def _check_quickly(model: ov.Model, named: set[str] | None) -> None:
+    """Spares most other models the survey. `named` are the ops that the patterns ask for, or None for all."""
+    for node in model.get_ordered_ops():
+        if node.get_type_name() not in REGISTRY and node.get_type_name() not in (*PLUMBING, *_STATE_OPS):
+            raise _stays_native(node, f"{node.get_type_name()} has no converter")
+    for last in (result.input_value(0).get_node() for result in model.get_results()):
+        if named is not None and last.get_type_name() not in (*named, *PLUMBING):
+            raise _stays_native(last, "no pattern asks for it")
+
+
+def _check_initial_values(found: Survey) -> None:
+    caches = {variable.source: variable.name for variable in found.variables if variable.cache}
+    starts = [port for variable in found.variables for port in found.sources[variable.read]]
+    for position in caches.keys() & found.needed_for(starts):
+        raise Refusal(f"a state's initial value depends on the cache {caches[position]!r}")
+
+
+def _only_op(model: ov.Model) -> MLIROp:
+    """The op of a model that was converted whole before. Only the Converts that restore its results' types follow."""
+    op, *others = mlir_ops(model)
+    ports, sources = op._stored.interface, [value.get_node() for value in op.input_values()]
+    reads_inputs = all(
+        source.get_type_name() == "Constant"
+        or (source.get_type_name() == "Parameter" and source.get_element_type() == declared_type(port))
+        for source, port in zip(sources, ports.inputs, strict=True)
+    )
+    results = [(_before_convert(result.input_value(0)), result.get_element_type()) for result in model.get_results()]
+    written = [(output, declared_type(port)) for output, port in zip(op.outputs(), ports.outputs, strict=True)]
+    if others or model.get_sinks() or not reads_inputs or results != written:
+        raise Refusal("the model already holds an MLIROp, and that isn't all of it")
+    return op
+
+
+def _before_convert(value: ov.Output) -> ov.Output:
+    node = value.get_node()
+    return node.input_value(0) if node.get_type_name() == "Convert" else value

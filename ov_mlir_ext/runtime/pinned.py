@@ -1,0 +1,46 @@
+"""Pinned host memory. A GPU copies to and from it by DMA, several times as fast as with pageable memory."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from ov_mlir_ext.runtime.device import Bytes, Device
+
+_HEADROOM = 1.5
+_PIECE = 2**21  # bytes; the DMA of one piece overlaps the host's copy of the next
+
+
+class Pinned:
+    """A block that grows when it must. Arrays over an outgrown block keep it alive."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._bytes: Bytes = np.empty(0, np.uint8)
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        """Over the start of the block."""
+        size = math.prod(shape) * dtype.itemsize
+        if size > self._bytes.size:
+            device = self._device
+            size = max(size, min(int(self._bytes.size * _HEADROOM), device.largest_buffer))
+            buffer = device.allocate(size, cl.mem_flags.ALLOC_HOST_PTR)
+            access = cl.map_flags.READ | cl.map_flags.WRITE
+            self._bytes, _ = cl.enqueue_map_buffer(device.queue, buffer, access, 0, (size,), np.uint8)
+        return np.ndarray(shape, dtype, self._bytes)
+
+    def send(self, source: np.ndarray, dtype: np.dtype[Any], buffer: cl.Buffer, events: list[cl.Event]) -> np.ndarray:
+        """Starts a copy to the device, as `dtype`. Returns the pinned copy, and adds to `events`."""
+        queue, staged = self._device.queue, self.array(source.shape, dtype)
+        if not source.flags.c_contiguous:
+            staged[...], source = source, staged
+        flat, flat_source, step = staged.reshape(-1), source.reshape(-1), _PIECE // dtype.itemsize
+        for start in range(0, flat.size, step):
+            piece = flat[start : start + step]
+            piece[...] = flat_source[start : start + step]
+            events.append(cl.enqueue_copy(queue, buffer, piece, dst_offset=start * dtype.itemsize, is_blocking=False))
+            queue.flush()
+        return staged
