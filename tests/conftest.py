@@ -17,10 +17,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _no_settings_from_outside(monkeypatch, tmp_path_factory, worker_id):
+def _no_settings_from_outside(request, monkeypatch, tmp_path_factory, worker_id):
     for name in list(os.environ):
         if name.startswith(("OV_MLIR_", "OV_GPU_")) and name != "OV_MLIR_DEVICE":
             monkeypatch.delenv(name)
+    if request.node.get_closest_marker("plugin_route"):
+        monkeypatch.setenv("OV_MLIR_ROUTE", "plugin")
     own = tmp_path_factory.getbasetemp()
     monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(own if worker_id == "master" else own.parent))
 

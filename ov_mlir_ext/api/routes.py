@@ -9,7 +9,7 @@ import openvino as ov
 
 from ov_mlir_ext.api.execution import Execution, running
 from ov_mlir_ext.base import settings
-from ov_mlir_ext.base.errors import BuildError, CompileError, gist
+from ov_mlir_ext.base.errors import BuildError, CompileError, DeviceError, gist
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.properties import Config
@@ -41,10 +41,11 @@ def on_either_route(
                 return gpu.compile_natively(model), Execution(reason="tuning found what matches faster native")
             compiled = compile_resident(core, description, weights, gpu)
             return compiled, resident_execution(compiled, reason)
-        except (BuildError, CompileError) as error:
-            if wanted == "resident" or settings.switch("OV_MLIR_STRICT"):
+        except (RuntimeError, CompileError) as error:  # OpenVINO reports everything as a RuntimeError
+            plugin_fails_too = isinstance(error, DeviceError) and not isinstance(error, BuildError)
+            if plugin_fails_too or wanted == "resident" or settings.switch("OV_MLIR_STRICT"):
                 raise
-            reason, has_failed = f"the whole model's kernels failed to build ({gist(error)})", True
+            reason, has_failed = f"the resident route failed ({gist(error)})", True
     del route
     inside, execution = inside_plugin()
     if execution and has_failed:  # otherwise the fallback has warned

@@ -25,6 +25,7 @@ from ov_mlir_ext.rewrite.explain import explain as explain_model
 @options.model_argument
 @options.shape_option
 @options.patterns_option
+@options.route_option
 @options.json_option
 @click.option(
     "--html",
@@ -38,6 +39,7 @@ def explain(
     model: str,
     shape: str | None,
     patterns: str | None,
+    route: str | None,
     json_file: TextIO | None,
     html: Path | None,
     precision: str | None,
@@ -54,5 +56,5 @@ def explain(
         html.write_text(page(Path(model).name, source, patterns, precision, chosen), encoding="utf-8")
         click.echo(f"wrote {html}", err=True)
     if json_file or not html:
-        explanation = explain_model(source, patterns)
+        explanation = explain_model(source, patterns, route)
         click.echo(explanation.to_json() if json_file else explanation, json_file)

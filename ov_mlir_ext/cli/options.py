@@ -12,6 +12,7 @@ import click
 import openvino as ov
 
 from ov_mlir_ext.api.core import Core, load_model
+from ov_mlir_ext.base.settings import ROUTES
 from ov_mlir_ext.cli.shapes import parse_shapes, reshape
 from ov_mlir_ext.compiler.targets import TARGETS
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
@@ -24,6 +25,9 @@ model_argument = click.argument("model", type=click.Path(exists=True, dir_okay=F
 shape_option = click.option("--shape", help="As for benchmark_app: [1,128], or ids[1,?],mask[1,1..512].")
 patterns_option = click.option(
     "--patterns", help="As OV_MLIR_PATTERNS: '*', or name=Op,Op;...  [default: attention alone]"
+)
+route_option = click.option(
+    "--route", type=click.Choice(ROUTES, case_sensitive=False), help="As OV_MLIR_ROUTE.  [default: auto]"
 )
 
 

@@ -15,7 +15,7 @@ import click
 
 from ov_mlir_ext.api import report
 from ov_mlir_ext.base.settings import REPORT_FILE_VARIABLE
-from ov_mlir_ext.cli.options import examples, patterns_option
+from ov_mlir_ext.cli.options import examples, patterns_option, route_option
 from ov_mlir_ext.rewrite.matching import read_patterns
 
 _SIGNALLED = 128  # plus the signal's number, as in a shell
@@ -28,10 +28,11 @@ _SIGNALLED = 128  # plus the signal's number, as in a shell
     ),
 )
 @patterns_option
+@route_option
 @click.option("-m", "is_module", is_flag=True, help="PROGRAM is a module.")
 @click.argument("program")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(patterns: str | None, is_module: bool, program: str, arguments: tuple[str, ...]) -> None:
+def run(patterns: str | None, route: str | None, is_module: bool, program: str, arguments: tuple[str, ...]) -> None:
     """Run an unmodified Python program with MLIR on.
 
     PROGRAM is a script, a module, or a console script. Its child processes are covered too. Afterwards, standard error
@@ -42,6 +43,7 @@ def run(patterns: str | None, is_module: bool, program: str, arguments: tuple[st
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
     environment |= {} if patterns is None else {"OV_MLIR_PATTERNS": patterns}
+    environment |= {} if route is None else {"OV_MLIR_ROUTE": route}
     with tempfile.TemporaryDirectory(prefix="ov-mlir-") as folder:
         (noted := Path(folder, "report")).touch()
         status = _wait_for(

@@ -17,6 +17,7 @@ from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.openvino_patches import keep_plugins_loaded
 from ov_mlir_ext.runtime import discovery
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.signals import keeping_signal_handlers
 
 
 def handle_in(parameters: dict[str, ov.OVAny], name: str) -> int:
@@ -107,7 +108,8 @@ def _candidates(name: str | None) -> Iterator[Device]:
             return
     keep_plugins_loaded()  # so that they are bound to OpenVINO's TBB before Intel's CPU runtime brings another
     for found in discovery.candidates(name):
-        context = cl.Context([found])  # on some drivers a queue doesn't keep its context alive
+        with keeping_signal_handlers():
+            context = cl.Context([found])  # on some drivers a queue doesn't keep its context alive
         yield Device.of(cl.CommandQueue(context))
 
 

@@ -25,6 +25,12 @@ def type_of(tensor: ov.Tensor | ov.RemoteTensor) -> str:
     return "boolean" if name == "char" else name
 
 
+def copy_on_host(tensor: ov.RemoteTensor) -> np.ndarray:
+    tensor.copy_to(copy := ov.Tensor(getattr(ov.Type, type_of(tensor)), tensor.get_shape()))
+    data: np.ndarray = copy.data
+    return data
+
+
 def memory_of(tensor: ov.RemoteTensor, device: Device) -> Data:
     parameters = tensor.get_params()
     kind = parameters["SHARED_MEM_TYPE"].astype(str)

@@ -55,6 +55,9 @@ class ModelPort:
     type: TensorType
     layout: str
 
+    def __str__(self) -> str:
+        return repr((*self.names, self.name)[0])
+
 
 @dataclass(frozen=True)
 class State:

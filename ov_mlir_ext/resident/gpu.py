@@ -18,7 +18,8 @@ _STOCK_COMPILE = ov.Core.compile_model
 
 
 def _identity(shape: list[int], type_: ov.Type) -> ov.Model:
-    parameter = ops.parameter(shape, type_, "x")
+    parameter = ops.parameter(shape, type_)
+    parameter.output(0).set_names({"x"})
     return ov.Model([ops.result(parameter)], [parameter])
 
 
@@ -36,7 +37,7 @@ class Gpu:
         added = {"CACHE_DIR": "", "ALLOW_AUTO_BATCHING": False}
         self.configured = _STOCK_COMPILE(core, _identity([1], ov.Type.f32), device, stock | added)
         self._core, self._lock, self._given = core, threading.Lock(), (device, stock)
-        self._resizers: dict[tuple[str, int], ov.CompiledModel] = {}
+        self._identities: dict[tuple[str, int], ov.CompiledModel] = {}
 
     def compile_natively(self, model: ov.Model) -> ov.CompiledModel:
         return _STOCK_COMPILE(self._core, model, *self._given)
@@ -48,9 +49,9 @@ class Gpu:
         """Python's RemoteTensor can't change its shape, but a plugin's request hands it back as a Tensor that can."""
         key = name, rank = type_of(tensor), len(shape)
         with self._lock:
-            if key not in self._resizers:
+            if key not in self._identities:
                 model = _identity([-1] * rank, getattr(ov.Type, name))
-                self._resizers[key] = _STOCK_COMPILE(self._core, model, self.context, {"CACHE_DIR": ""})
-        request = self._resizers[key].create_infer_request()
+                self._identities[key] = _STOCK_COMPILE(self._core, model, self.context, {"CACHE_DIR": ""})
+        request = self._identities[key].create_infer_request()
         request.set_tensor("x", tensor)
         request.get_tensor("x").shape = ov.Shape(shape)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-import openvino as ov
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import DeviceError, RunError
 from ov_mlir_ext.program.program import Launch
 from ov_mlir_ext.resident.description import Shape
+from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.loaded import Loaded
 from ov_mlir_ext.resident.mailbox import Letter
 from ov_mlir_ext.resident.runner import Plan, Runner
@@ -25,10 +25,10 @@ Reorder = tuple[list[Value], list[int]]
 class Inference:
     """For one thread at a time. Host tensors pass through the device's scratch slots below 0, one for each port."""
 
-    def __init__(self, loaded: Loaded, resize_remote: Callable[[ov.RemoteTensor, Shape], None]) -> None:
-        description, self._device, self._resize_remote = loaded.description, loaded.device, resize_remote
-        self.inputs = [Input(port, loaded.device) for port in description.inputs]
-        self.outputs = [Output(port, loaded.device) for port in description.outputs]
+    def __init__(self, loaded: Loaded, gpu: Gpu) -> None:
+        description, self._device = loaded.description, loaded.device
+        self.inputs = [Input(port, gpu) for port in description.inputs]
+        self.outputs = [Output(port, gpu) for port in description.outputs]
         self.states = loaded.new_states()
         self.timed: list[tuple[Runner, Sequence[tuple[Launch, cl.Event]]]] = []
         self.seconds = self._started = 0.0
@@ -117,7 +117,7 @@ class Inference:
         kept = [(rows[v], *v.shape[1:]) if v in rows else v.shape for v in self._read]
         plan = self._plan(runner, shapes, kept)
         for slot, shape in zip(self.outputs, plan.shapes, strict=False):
-            slot.fit(shape, self._resize_remote)
+            slot.fit(shape)
         runner.prepare(plan)
         received = self._place_outputs(plan)
         for reorder in reorders:
@@ -157,8 +157,8 @@ class Inference:
                     moved[value.shape[0] if value.size else -1].append(value)
             for rows, alike in moved.items():
                 if rows >= 0 and not all(-rows <= row < rows for row in order):
-                    name = self.inputs[number].port.name
-                    raise RunError(f"the input {name!r} is {order}, but the cache has only {rows} rows")
+                    port = self.inputs[number].port
+                    raise RunError(f"the input {port} is {order}, but the cache has only {rows} rows")
                 found.append((alike, [row % abs(rows) for row in order]))
         return found
 

@@ -30,10 +30,12 @@ from ov_mlir_ext.resident.request import Request
 class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
     def __init__(self, core: ov.Core, loaded: Loaded, gpu: Gpu, is_from_cache: bool = False) -> None:
         with editing_graphs():
-            super().__init__(compile_base(core, loaded.description, partial(_evaluate, weakref.ref(self))))
+            base = compile_base(core, loaded.description, partial(_evaluate, weakref.ref(self)))
             # Our requests keep their tensors to themselves, so their bases must refuse to run.
             self._refusing = compile_base(core, loaded.description, _refuse)
-        self._loaded, self._gpu, self._ports = loaded, gpu, Ports(self)
+        super().__init__(base)
+        self._loaded, self._gpu = loaded, gpu
+        self._ports = Ports(base)  # a port keeps the object that gave it alive
         self._properties = {"NETWORK_NAME": loaded.description.name, "LOADED_FROM_CACHE": is_from_cache}
         self._making_request = threading.Lock()
         patch_infer_queue(ResidentModel, InferQueue, InferQueue._open)
@@ -42,7 +44,7 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
         return self._request_of(self)
 
     def _request_of(self, model: ov.CompiledModel) -> Request:
-        inference = Inference(self._loaded, self._gpu.resize)
+        inference = Inference(self._loaded, self._gpu)
         return Request(self._refusing.create_infer_request(), model, self._ports, inference)
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
@@ -11,9 +11,9 @@ import openvino as ov
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import InputError, RunError
-from ov_mlir_ext.op.remote_tensors import memory_of, type_of
+from ov_mlir_ext.op.remote_tensors import copy_on_host, memory_of, type_of
 from ov_mlir_ext.resident.description import ModelPort, Shape
-from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.runtime.pinned import Pinned
 from ov_mlir_ext.runtime.usm import UsmPointer
 
@@ -26,8 +26,8 @@ class Slot:
     `memory` is that of a remote tensor which kernels can use in place. Others are copied through the host.
     """
 
-    def __init__(self, port: ModelPort, device: Device) -> None:
-        self.port, self.dtype, self.pinned, self._device = port, port.type.dtype, Pinned(device), device
+    def __init__(self, port: ModelPort, gpu: Gpu) -> None:
+        self.port, self.dtype, self.pinned, self._gpu = port, port.type.dtype, Pinned(gpu.device), gpu
         self.tensor: Tensor | None = None
         self.memory: cl.Buffer | UsmPointer | None = None
         self.array: np.ndarray = np.broadcast_to(np.zeros((), self.dtype), port.type.first_shape)
@@ -36,7 +36,7 @@ class Slot:
     def check(self, shape: Shape) -> Shape:
         if shape != self._allowed and not self.port.type.allows(shape):
             wanted = self.port.type.partial_shape
-            raise RunError(f"the shape {list(shape)} is incompatible with the port {self.port.name!r}, of {wanted}")
+            raise RunError(f"the shape {list(shape)} is incompatible with the port {self.port}, of {wanted}")
         self._allowed = shape
         return shape
 
@@ -44,7 +44,7 @@ class Slot:
         if not isinstance(tensor, ov.Tensor | ov.RemoteTensor):
             raise TypeError(f"expected an openvino.Tensor, not {type(tensor).__name__}")
         if (given := type_of(tensor)) != self.port.type.type_name:
-            raise RunError(f"the port {self.port.name!r} has the element type {self.port.type.type_name}, not {given}")
+            raise RunError(f"the port {self.port} has the element type {self.port.type.type_name}, not {given}")
 
     def set(self, tensor: Tensor) -> None:
         self._check_type(tensor)
@@ -53,7 +53,7 @@ class Slot:
         self.tensor, self.memory = tensor, None
         if isinstance(tensor, ov.RemoteTensor) and tensor.get_byte_size():
             with suppress(InputError):
-                self.memory = memory_of(tensor, self._device)
+                self.memory = memory_of(tensor, self._gpu.device)
 
     def get(self) -> Tensor:
         if self.tensor is None:
@@ -62,14 +62,12 @@ class Slot:
         return self.tensor
 
     def on_host(self) -> np.ndarray:
-        return self.array if self.tensor is None else self._data_of(self.tensor)
+        return self.array if self.tensor is None else _data_of(self.tensor)
 
-    def _data_of(self, tensor: Tensor) -> np.ndarray:
-        if isinstance(tensor, ov.RemoteTensor):
-            remote, tensor = tensor, ov.Tensor(self.port.type.element.ov_type, tensor.get_shape())
-            remote.copy_to(tensor)
-        data: np.ndarray = tensor.data
-        return data
+
+def _data_of(tensor: Tensor) -> np.ndarray:
+    data: np.ndarray = copy_on_host(tensor) if isinstance(tensor, ov.RemoteTensor) else tensor.data
+    return data
 
 
 class Input(Slot):
@@ -97,15 +95,13 @@ class Input(Slot):
             self._check_type(tensor)
         shapes = {tuple(tensor.get_shape()) for tensor in tensors}
         if not layout.has_name("N") or layout.get_index_by_name("N") or [shape[:1] for shape in shapes] != [(1,)]:
-            raise RunError(
-                f"{self.port.name!r} needs a layout that starts with N, and tensors of one shape, of batch 1"
-            )
+            raise RunError(f"{self.port} needs a layout that starts with N, and tensors of one shape, of batch 1")
         self.check((len(tensors), *shapes.pop()[1:]))
         self.tensor, self.memory, self.is_borrowed, self._batch = None, None, False, tensors
 
     def get(self) -> Tensor:
         if self._batch:
-            raise RunError(f"the port {self.port.name!r} has a batch of tensors, so there is no one tensor to get")
+            raise RunError(f"the port {self.port} has a batch of tensors, so there is no one tensor to get")
         return super().get()
 
     def current_shape(self) -> Shape:
@@ -113,7 +109,7 @@ class Input(Slot):
         if self.tensor is not None:
             return self.check(tuple(self.tensor.get_shape()))
         if self._batch:
-            self.array = np.concatenate([*map(self._data_of, self._batch)])
+            self.array = np.concatenate([*map(_data_of, self._batch)])
         return self.check(self.array.shape)
 
     def keep(self, copy: np.ndarray | None = None) -> None:
@@ -123,12 +119,12 @@ class Input(Slot):
 
 
 class Output(Slot):
-    def fit(self, shape: Shape, resize_remote: Callable[[ov.RemoteTensor, Shape], None]) -> None:
+    def fit(self, shape: Shape) -> None:
         """Gives the user's tensor the shape of this call's result."""
         if self.tensor is None or tuple(self.tensor.get_shape()) == shape:
             return
         if isinstance(self.tensor, ov.RemoteTensor):
-            resize_remote(self.tensor, shape)
+            self._gpu.resize(self.tensor, shape)
             self.set(self.tensor)
         else:
             self.tensor.shape = ov.Shape(shape)
@@ -136,6 +132,7 @@ class Output(Slot):
     def deliver(self) -> None:
         """Copies a result that has arrived in `array` into the user's tensor."""
         if isinstance(self.tensor, ov.RemoteTensor) and self.array.size:
-            self.tensor.copy_from(ov.Tensor(self.array, ov.Shape(self.array.shape), self.port.type.element.ov_type))
+            result = ov.Tensor(self.array, ov.Shape(self.array.shape), self.port.type.element.ov_type)
+            self.tensor.copy_from(result)
         elif self.array.size and self.tensor is not None:
             self.tensor.data[...] = self.array

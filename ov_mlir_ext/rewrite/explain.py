@@ -1,4 +1,4 @@
-"""Reports what `transform` would do with a model, and why."""
+"""Reports what converts in a model, which route it takes on a GPU, and why."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, as_model, match, read_patterns
+from ov_mlir_ext.base import settings
+from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, as_model, match
+from ov_mlir_ext.rewrite.route import Whole, choose_route, patterns_for
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,15 @@ class NodeReport:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`nodes` leaves out parameters, results and constants. `partitions` holds each partition's pattern name."""
+    """`nodes` leaves out parameters, results and constants. `partitions` holds each partition's pattern name.
+
+    `route` is the one that the model would take on a GPU, "resident" or "plugin".
+    """
 
     nodes: tuple[NodeReport, ...]
     partitions: tuple[str, ...]
+    route: str = "plugin"
+    route_reason: str = ""
 
     @property
     def totals(self) -> dict[str, dict[str, int]]:
@@ -52,6 +59,7 @@ class Explanation:
             [
                 table([("node", "op", "outcome"), *((node.name, node.type, outcome(node)) for node in self.nodes)]),
                 table([("op", "converted", "native"), *totals]),
+                f"On a GPU it takes the {self.route} route, since {self.route_reason}\n"
                 f"{converted} of {len(self.nodes)} nodes convert, into {len(self.partitions)} MLIROp nodes",
             ]
         )
@@ -63,9 +71,19 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in shown)
 
 
-def explain(model: ov.Model, patterns: str | None = None) -> Explanation:
-    """For each node, its partition or the reason that it stays native. This needs no device."""
-    return report(match(as_model(model), read_patterns(patterns)))
+def explain(model: ov.Model, patterns: str | None = None, route: str | None = None) -> Explanation:
+    """For each node, its partition or the reason that it stays native. This needs no device.
+
+    `route` defaults to OV_MLIR_ROUTE. States convert only on the resident route, so for `transform`, ask for "plugin".
+    """
+    source, wanted = as_model(model), settings.route(route)
+    chosen = patterns_for(wanted, patterns)
+    taken = choose_route(source, chosen, wanted)
+    if isinstance(taken.whole, Whole) and source.get_sinks():
+        nodes = (node for node in taken.whole.survey.nodes if node.get_type_name() not in PLUMBING)
+        reports = (NodeReport(node.get_friendly_name(), node.get_type_name(), 0, None) for node in nodes)
+        return Explanation(tuple(reports), (taken.whole.name,), taken.name, taken.reason)
+    return dataclasses.replace(report(match(source, chosen)), route=taken.name, route_reason=taken.reason)
 
 
 def report(matching: Matching) -> Explanation:

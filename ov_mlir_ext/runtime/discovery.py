@@ -13,10 +13,12 @@ import pyopencl as cl
 from ov_mlir_ext.base.errors import ConfigError, DeviceError
 from ov_mlir_ext.program.program import DeviceInfo
 from ov_mlir_ext.runtime import bundled_pocl, intel_cpu
+from ov_mlir_ext.runtime.signals import keeping_signal_handlers
 
 _SUB_GROUP_SIZES_INTEL = 0x4108
 
 
+@keeping_signal_handlers()
 def all_devices() -> dict[str, cl.Device]:
     """By their numbers, as PLATFORM:DEVICE."""
     try:

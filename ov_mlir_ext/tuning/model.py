@@ -18,7 +18,11 @@ from ov_mlir_ext.op.evaluate import hosted_options
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.ports import static_shape
 from ov_mlir_ext.op.properties import Config, is_gpu
-from ov_mlir_ext.rewrite.matching import read_patterns
+from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.resident.compile import describe_as_configured
+from ov_mlir_ext.resident.description import Description, Function, Shape
+from ov_mlir_ext.resident.programs import step_options
+from ov_mlir_ext.rewrite.route import Whole, choose_route, patterns_for
 from ov_mlir_ext.rewrite.transform import rewrite
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Shapes
@@ -32,7 +36,9 @@ _PASSED_ON = (
     "INFERENCE_PRECISION_HINT",
     "EXECUTION_MODE_HINT",
     "ACTIVATIONS_SCALE_FACTOR",
+    "KV_CACHE_PRECISION",
     "MLIR_PATTERNS",
+    "MLIR_ROUTE",
     "MLIR_DEVICE",
     "CONFIG_FILE",
 )
@@ -62,7 +68,21 @@ class Tuner:
         self._model, self._host, self._device, self._inputs = model, host, device, inputs
         self._time_both_ways = time_both_ways
         self._config = {key: properties.text(config[key]) for key in _PASSED_ON if config.get(key) is not None}
-        patterns, precision = read_patterns(config.get("MLIR_PATTERNS")), properties.precision(config, is_gpu(host))
+        wanted = properties.route(config) if is_gpu(host) else "plugin"
+        patterns = patterns_for(wanted, config.get("MLIR_PATTERNS"))
+        if (whole := choose_route(model, patterns, wanted).whole) is None:
+            self._take_partitions(patterns, config, runs_in_f16)
+            return
+        description, _ = describe_as_configured(model, whole, config)
+        shapes = [tuple(port.get_shape()) for port in inputs or model.inputs]
+        step, options = description.step.stored, step_options(description, target_for(device))
+        self._calls = [Call(step, options, _first_call(description, shapes))]
+        self._matched = [step] if wanted == "auto" and isinstance(whole, Whole) else []
+        self.has_work = True
+
+    def _take_partitions(self, patterns: list[Pattern], config: Config, runs_in_f16: bool) -> None:
+        model, host, device, inputs = self._model, self._host, self._device, self._inputs
+        precision = properties.precision(config, is_gpu(host))
         result = rewrite(model, patterns, precision, None, properties.activation_scale(model, config))
         rewritten, partitions = result.model, result.partitions
         ops = mlir_ops(rewritten)
@@ -106,6 +126,24 @@ class Tuner:
             is_stale,
         )
         return Outcome(kernels, partitions)
+
+
+def _first_call(description: Description, inputs: Sequence[Shape]) -> Shapes:
+    """The shapes of the step's arguments, with the states as they are after a reset."""
+    states = [state.type.first_shape for state in description.states]
+
+    def arguments(function: Function) -> Shapes:
+        given = {argument: inputs[n] for argument, n in function.inputs}
+        given |= {argument: states[n] for argument, n in function.states}
+        return tuple(given.get(n, static_shape(port)) for n, port in enumerate(function.stored.interface.inputs))
+
+    for start in description.starts:
+        values = start.stored.interface.bind(arguments(start))
+        for n, port in zip(start.writes, start.stored.interface.outputs, strict=True):
+            states[n] = tuple(map(values, port.shape))
+    for n, state in enumerate(description.states):
+        states[n] = states[n] if state.beams is None else (*inputs[state.beams], *states[n][1:])
+    return arguments(description.step)
 
 
 def _input_shapes(op: MLIROp) -> Shapes | None:

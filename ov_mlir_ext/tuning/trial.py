@@ -36,12 +36,9 @@ class Trial:
 
     def __init__(self, device: Device, program: Program, default: Launch, values: SizeValues) -> None:
         self._device, self._values, self._default = device, values, default
-        self._is_wide, self._size = program.needs_wide_index(values), program.byte_size(default.output, values)
-        self._buffers = {
-            n: device.upload(_generated(program.buffers[n].dtype, program.byte_size(n, values), n))
-            for n in default.inputs
-        }
-        self._output = self._buffers[default.output] = device.allocate(self._size)
+        self._program, self._is_wide = program, program.needs_wide_index(values)
+        self._buffers: dict[int, cl.Buffer] = {}
+        self._fill_inputs(default)
         # Another tiling sums in another order and rounds softmax weights differently, so results differ a little.
         is_narrow = {default.kernel.output, *default.kernel.inputs} & {
             DType.F16,
@@ -49,6 +46,21 @@ class Trial:
         } or default.kernel.is_narrow
         self._tolerance = (1e-2 if "_bf16" in default.kernel.body else 2e-3) if is_narrow else 2e-5
         self._expected: np.ndarray | None = None
+
+    def _fill_inputs(self, launch: Launch) -> None:
+        """What steers attention is computed by its own kernels, since the ranges of visible keys must fit the mask."""
+        program, device, values = self._program, self._device, self._values
+        producers = {
+            n: other for other in (*program.setup, *program.launches) if values(other.groups) for n in other.outputs
+        }
+        for n in launch.inputs:
+            dtype, steers = program.buffers[n].dtype, self._default.kernel.kind == "attention" and n in producers
+            if n not in self._buffers and steers and dtype is DType.I32:
+                self._fill_inputs(producers[n])
+                self._run(producers[n], 1)
+            elif n not in self._buffers:
+                self._buffers[n] = device.upload(_generated(dtype, program.byte_size(n, values), n))
+        self._buffers |= {n: device.allocate(program.byte_size(n, values)) for n in launch.outputs}
 
     def prebuild(self, launches: Iterable[Launch]) -> None:
         self._device.try_to_build((launch.kernel for launch in launches), self._is_wide)
@@ -79,14 +91,18 @@ class Trial:
         return [(event.profile.end - event.profile.start) / 1e6 for event in events] or [0.0]
 
     def _result(self, launch: Launch) -> np.ndarray:
-        """Of a large one, evenly spread elements and the end."""
-        queue, result = self._device.queue, np.empty(self._size, np.uint8)
-        cl.enqueue_fill_buffer(queue, self._output, np.uint8(0xFF), 0, self._output.size)  # NaN
+        for n in launch.outputs:
+            cl.enqueue_fill_buffer(
+                self._device.queue, self._buffers[n], np.uint8(0xFF), 0, self._buffers[n].size
+            )  # NaN
         self._run(launch, 1)
-        if self._size:
-            cl.enqueue_copy(queue, result, self._output)
-        values = result.view(numpy_type(launch.kernel.output))
+        return np.concatenate([*map(self._sample, launch.outputs, (launch.kernel.output, *launch.kernel.more_outputs))])
+
+    def _sample(self, number: int, dtype: DType) -> np.ndarray:
+        """Of a large buffer, evenly spread elements and the end."""
+        data = np.empty(self._program.byte_size(number, self._values), np.uint8)
+        if data.size:
+            cl.enqueue_copy(self._device.queue, data, self._buffers[number])
+        values = data.view(numpy_type(dtype))
         stride = values.size // _MOST_COMPARED | 1
-        return np.concatenate([values[::stride], values[-1024:]]).astype(
-            np.float32 if launch.kernel.output.is_float else np.int64
-        )
+        return np.concatenate([values[::stride], values[-1024:]]).astype(np.float32 if dtype.is_float else np.int64)

@@ -156,6 +156,18 @@ assert seen
     processes.run(code)
 
 
+def test_the_cpu_drivers_leave_the_programs_signal_handlers_alone():
+    before = """
+import ctypes, signal
+def handler():
+    action = (ctypes.c_size_t * 32)()
+    ctypes.CDLL(None).sigaction(signal.SIGINT, None, action)
+    return action[0]
+pythons = handler()
+"""
+    processes.run("default_device(); assert handler() == pythons", before=before, OV_MLIR_DEVICE="cpu")
+
+
 @on_both_hosts
 def test_ctrl_c(host):
     loop = """

@@ -22,6 +22,7 @@ from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import StatePorts
 from support.models import integers, normal, sdpa
 
 FOLDER = Path(__file__).with_name("passes")
@@ -59,28 +60,44 @@ def no_limit(x):
     return [ops.select(ops.greater(x, np.float32(0)), np.int64(2**63 - 1), np.int64(0))]
 
 
-F16 = {"precision": "f16"}
+def appended(past, x):
+    present = ops.concat([past, linear(x)], 1)
+    return [ops.reduce_max(present, 1), present]
+
+
+def normalised(x):
+    return x / ops.sqrt(ops.reduce_mean(x * x, integers(1), True))
+
+
+F16, RESIDENT = {"precision": "f16"}, {"is_resident": True}
+CACHE = Case(appended, [[2, -1, 64], [2, 1, 64]], options={"states": (StatePorts(input=0, output=0, axis=1),)})
 CASES = {
     "add_pitches": Case(lambda x: [ops.negative(x)], [[2, -1, 64]], options={"pitched": ((0, 1),)}),
+    "append_in_place": CACHE,
     "saturate_outputs": Case(no_limit, [[8]], options={"output_types": (DType.I32,)}),
     "recognise_attention": Case(plain_attention, [[32, 16], [48, 16], [48, 16]]),
     "scale_activations": Case(lambda x: [linear(x)], [[32, 64]], options=F16 | {"activation_scale": 8.0}),
     "fuse": Case(lambda x: [ops.softmax(ops.relu(linear(x) + normal(64)), -1)], [[32, 64]]),
     "fuse_column_pairs": Case(lambda x: [ops.relu(linear(x)) * linear(x, seed=1)], [[32, 64]]),
+    "place_appends": CACHE,
     "merge_projections": Case(lambda x: [sdpa(*(linear(x, seed=n) for n in range(3)))], [[1, 32, 64]]),
     "split_kv": Case(lambda *qkv: [sdpa(*qkv)], [[2, 1, 64], [2, 1024, 64], [2, 1024, 64]]),
+    "specialise": Case(lambda x: [linear(x)], [[-1, 64]], options=RESIDENT),
+    "fuse_norms": Case(lambda x: [linear(normalised(x))], [[1, 64]], options=RESIDENT),
+    "find_visible_keys": Case(lambda *x: [sdpa(*x)], [[4, 32, 16], *[[4, 256, 16]] * 2, [32, 256]], options=RESIDENT),
     "assign_storage": Case(lambda x: [ops.negative(x)], [[8]], options={"output_types": (DType.F16,)}),
     "narrow_operands": Case(lambda x: [linear(ops.relu(linear(x, 64)), 4096)], [[512, 64]], options=F16),
     "join_kv_copies": Case(lambda *qkv: [sdpa(*qkv)], [[2, -1, 64], [2, 1024, 64], [2, 1024, 64]], options=F16),
     "narrow_projections": Case(normalised_projection, [[32, 64]], options=F16),
     "pack_weights": Case(lambda x: [linear(x)], [[32, 64]], target="cpu"),
+    "launch_together": Case(lambda x: [linear(x), linear(x, 32)], [[1, 64]], options=RESIDENT),
 }
 RETURNED_TWICE = """
 func.func @f(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>, tensor<8xf32>) {
   %y = arith.negf %x : tensor<8xf32> loc("negate")
   return %x, %y, %y : tensor<8xf32>, tensor<8xf32>, tensor<8xf32>
 }"""
-NOTHING_TO_DO = Case(lambda x: [ops.transpose(x, integers(1, 0))], [[4, 8]], options=F16)
+NOTHING_TO_DO = Case(lambda x: [ops.transpose(x, integers(1, 0))], [[4, 8]], options=F16 | RESIDENT)
 
 
 def before_and_after(name, function, options):

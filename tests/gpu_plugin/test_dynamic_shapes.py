@@ -13,7 +13,7 @@ from ov_mlir_ext.program.symbolic import size
 from support.models import model_of, normal, softmax
 from support.routes import PLUGIN, builds, core
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.plugin_route]
 
 
 def softmaxes(length, count=6):

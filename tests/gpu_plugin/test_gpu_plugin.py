@@ -8,7 +8,7 @@ import ov_mlir_ext
 from support.models import attention, model_of, normal, parameter_like, sdpa, small_attention
 from support.routes import PLUGIN, core
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.plugin_route]
 F32 = {"INFERENCE_PRECISION_HINT": "f32", "PERF_COUNT": True}
 ON = {"GPU_ENABLE_MLIR": True, **F32}
 

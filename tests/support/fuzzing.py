@@ -33,12 +33,17 @@ def _first_difference(compiled, graph):
     return None
 
 
+def graph_for(route, seed):
+    return random_graph(seed, route.precision, is_whole=route.launcher == "resident")
+
+
 def fault_here(route, seed, with_mlir):
-    graph, host = random_graph(seed, route.precision), "GPU" if route.launcher == "plugin" else "CPU"
+    graph, host = graph_for(route, seed), "CPU" if route.launcher == "evaluate" else "GPU"
     config = {
         "INFERENCE_PRECISION_HINT": route.precision,
         "GPU_ENABLE_MLIR": with_mlir,
         "MLIR_PATTERNS": graph.patterns,
+        "MLIR_ROUTE": "resident" if route.launcher == "resident" else "plugin",
     }
     os.environ["OV_MLIR_STRICT"] = "1"
     try:

@@ -154,8 +154,8 @@ def _takes_any_rank(number):
 
 
 class _Builder:
-    def __init__(self, seed, precision):
-        self.rng, self.precision = np.random.default_rng(seed), precision
+    def __init__(self, seed, precision, is_whole):
+        self.rng, self.precision, self.is_whole = np.random.default_rng(seed), precision, is_whole
         self.is_dynamic = self.rng.random() < 0.5
         self.feeds = 3 if self.is_dynamic else 1
         self.values, self.given = [], {}
@@ -307,7 +307,7 @@ class _Builder:
         """All ops, or some types each by itself or in pairs, which leaves the others native."""
         present = sorted({node.get_type_name() for node in model.get_ops()} & REGISTRY.keys())
         chosen = [name for name in present if self.rng.random() < 0.6]
-        if self.rng.random() < 0.6 or not chosen:
+        if self.rng.random() < 0.6 or not chosen or self.is_whole:
             return "*"
         pairs = [f"pair={name},{self.pick(present)}" for name in chosen]
         return ";".join(pairs + [f"single={name}" for name in chosen])
@@ -316,7 +316,10 @@ class _Builder:
         self.values.append(
             self.source(self.sizes(self.pick([0, 1, 2, 2, 3, 3, 4, 4, 4])), self.pick(["f32", self.pick(ANY)]))
         )
-        cases = [self.pick(NATIVE_CASES if self.rng.random() < 0.25 else CASES) for _ in range(self.rng.integers(2, 7))]
+        native = 0 if self.is_whole else 0.25
+        cases = [
+            self.pick(NATIVE_CASES if self.rng.random() < native else CASES) for _ in range(self.rng.integers(2, 7))
+        ]
         cases.insert(self.rng.integers(3), first)
         for case in cases:
             self.step(case)
@@ -339,9 +342,12 @@ def _reaches(results, parameter):
     return parameter in waiting
 
 
-def random_graph(seed, precision):
-    """`seed` is a pair. Its first number picks a case that the graph tries to include, so few seeds cover many ops."""
+def random_graph(seed, precision, is_whole=False):
+    """`seed` is a pair. Its first number picks a case that the graph tries to include, so few seeds cover many ops.
+
+    One that `is_whole` has no op that is meant to stay native.
+    """
     for attempt in range(100):
         with contextlib.suppress(_UnfitError):
-            return _Builder([*seed, attempt], precision).graph(CASES[seed[0] * 7 % len(CASES)])
+            return _Builder([*seed, attempt], precision, is_whole).graph(CASES[seed[0] * 7 % len(CASES)])
     raise AssertionError("no graph could be built")

@@ -1,4 +1,4 @@
-"""Runs a model by either route, and makes sure that our kernels did the work."""
+"""Runs a model by any route, and makes sure that our kernels did the work."""
 
 import os
 import re
@@ -16,7 +16,7 @@ import ov_mlir_ext
 from ov_mlir_ext.conformance.run import tensor_of
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import default_device
-from ov_mlir_ext.runtime.dispatch import Dispatch
+from ov_mlir_ext.runtime.dispatch import Batch, Dispatch
 from support import edge_cases
 
 EDGE_CASES = [name for name in dir(edge_cases) if name.startswith("case_")]
@@ -58,7 +58,7 @@ needs_cpu_plugin = pytest.mark.cpu_plugin
 @contextmanager
 def launches():
     """The queue and the kernel's name, for each kernel that we enqueue meanwhile."""
-    seen, enqueue, without_event = [], cl.enqueue_nd_range_kernel, Dispatch.without_event
+    seen, enqueue, without_event, enqueue_batch = [], cl.enqueue_nd_range_kernel, Dispatch.without_event, Batch.enqueue
 
     def spy(queue, kernel, *arguments):
         seen.append((queue, kernel.function_name))
@@ -68,7 +68,15 @@ def launches():
         seen.append((own.queue, own.kernel.function_name))
         without_event(own)
 
-    with mock.patch.object(cl, "enqueue_nd_range_kernel", spy), mock.patch.object(Dispatch, "without_event", quiet_spy):
+    def batch_spy(batch):
+        seen.extend((own.queue, own.kernel.function_name) for own in batch.dispatches)
+        enqueue_batch(batch)
+
+    with (
+        mock.patch.object(cl, "enqueue_nd_range_kernel", spy),
+        mock.patch.object(Dispatch, "without_event", quiet_spy),
+        mock.patch.object(Batch, "enqueue", batch_spy),
+    ):
         yield seen
 
 
@@ -112,10 +120,11 @@ class Session:
     def __init__(self, model, route, patterns):
         self.route, self.kernels, self.request = route, [], None
         assert route.target in (None, "", target_for(default_device()).name), "the target failed its self-check"
-        if route.launcher == "plugin":
-            skip_if_the_plugin_cannot_hold_the_ports(model)
-            config = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": patterns, "PERF_COUNT": not model.get_sinks()}
-            config["INFERENCE_PRECISION_HINT"] = route.precision
+        if route.launcher != "evaluate":
+            config = route.config | {"MLIR_PATTERNS": patterns}
+            if route.launcher == "plugin":
+                skip_if_the_plugin_cannot_hold_the_ports(model)
+                config["PERF_COUNT"] = not model.get_sinks()
             self.request = core().compile_model(model, "GPU", config).create_infer_request()
             return
         self.model = ov_mlir_ext.transform(model, patterns, route.precision)
@@ -155,6 +164,10 @@ class Route:
     def __str__(self):
         return f"{self.launcher}-{self.target or 'default'}-{self.precision}"
 
+    @property
+    def config(self):
+        return {"GPU_ENABLE_MLIR": True, "MLIR_ROUTE": self.launcher, "INFERENCE_PRECISION_HINT": self.precision}
+
     def open(self, model, patterns="*"):
         return Session(model, self, patterns)
 
@@ -185,6 +198,8 @@ class Route:
 
 EVALUATE = Route("evaluate", None, "f32")
 PLUGIN = Route("plugin", None, "f32")
+RESIDENT = Route("resident", None, "f32")
+QUICK_RESIDENT = Route("resident", "cpu", "f32")  # the target that builds quickest, on any device
 ROUTES = [
     EVALUATE,
     Route("evaluate", "portable", "f32"),
@@ -199,5 +214,9 @@ needs_sub_groups = pytest.mark.sub_groups
 both_launchers = pytest.mark.parametrize(
     "route", [EVALUATE, pytest.param(PLUGIN, marks=pytest.mark.gpu)], ids=str, indirect=True
 )
-HOSTS = [pytest.param("CPU", marks=needs_cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)]
+HOSTS = [
+    pytest.param("CPU", marks=needs_cpu_plugin),
+    pytest.param("GPU", marks=pytest.mark.gpu),
+    pytest.param("GPU", marks=[pytest.mark.gpu, pytest.mark.plugin_route, pytest.mark.slow], id="GPU-plugin"),
+]
 on_both_hosts = pytest.mark.parametrize("host", HOSTS)

@@ -4,15 +4,16 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext.converters.registry import ANY, REGISTRY
-from support.fuzzing import NO_KERNEL, Child
+from support.fuzzing import NO_KERNEL, Child, graph_for
 from support.random_graphs import random_graph, type_of
-from support.routes import EVALUATE, PLUGIN, Route, needs_cpu_plugin
+from support.routes import EVALUATE, PLUGIN, RESIDENT, Route, needs_cpu_plugin
 
 QUICK, LONG = 10, 2000
 ROUTES = [
     pytest.param(EVALUATE, marks=needs_cpu_plugin),
     pytest.param(PLUGIN, marks=pytest.mark.gpu),
     pytest.param(Route("plugin", None, "f16"), marks=pytest.mark.gpu),
+    pytest.param(RESIDENT, marks=pytest.mark.gpu),
 ]
 SEEDS = [*range(QUICK), *(pytest.param(n, marks=pytest.mark.fuzz) for n in range(QUICK, LONG))]
 
@@ -29,15 +30,17 @@ def test_a_random_graph(route, number, child):
     """A graph is drawn again if nothing in it converts, or if the plugin fails on it without us too."""
     first = number * len(ROUTES) + [param.values[0] for param in ROUTES].index(route)
     for seed in ((first, n) for n in range(20)):
-        graph = random_graph(seed, route.precision)
+        graph = graph_for(route, seed)
         explanation = ov_mlir_ext.explain(graph.model, graph.patterns)
         reasons = [node.reason for node in explanation.nodes if node.reason]
         assert not [reason for reason in reasons if "converter failed" in reason]
-        fault = child.fault(route, seed, with_mlir=True) if explanation.partitions else NO_KERNEL
+        has_kernels = explanation.route == "resident" if route is RESIDENT else explanation.partitions
+        fault = child.fault(route, seed, with_mlir=True) if has_kernels else NO_KERNEL
         if fault is None:
             return
         if fault != NO_KERNEL:
             report = f"seed {seed}: {fault}\n{graph}"
+            assert route is not RESIDENT, report
             assert reasons or not fault.startswith("wrong"), report  # with no native node, it is our fault
             stocks = child.fault(route, seed, with_mlir=False)
             assert stocks, report

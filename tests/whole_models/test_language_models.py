@@ -16,7 +16,17 @@ from ov_mlir_ext.op.evaluate import Evaluator, hosted_options
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import Device
 from support.language import TINY, Conversation, reference_logits, tiny_llama
-from support.routes import EVALUATE, PLUGIN, Route, builds, mlir_ops, plugin_has_f16, runtime_nodes
+from support.routes import (
+    EVALUATE,
+    PLUGIN,
+    QUICK_RESIDENT,
+    RESIDENT,
+    Route,
+    builds,
+    mlir_ops,
+    plugin_has_f16,
+    runtime_nodes,
+)
 
 ATTENTION = "sdpa=ScaledDotProductAttention"
 QUICK_PLUGIN = Route("plugin", "cpu", "f32")  # the target that builds quickest, on any device
@@ -36,7 +46,11 @@ def opened(route, patterns, kind, group):
 CASES = [
     case(EVALUATE, "*", "u4", 16, is_slow=False),
     case(EVALUATE, ATTENTION, is_slow=False),
-    case(QUICK_PLUGIN, "*", is_slow=False),
+    case(QUICK_RESIDENT, "*", is_slow=False),
+    case(RESIDENT, "*", "u8"),
+    *(case(Route("resident", target, "f16"), "*") for target in ("nvidia", "hopper")),
+    case(Route("resident", "nvidia", "f16"), "*", "i4", 32),
+    case(QUICK_PLUGIN, "*"),
     case(PLUGIN, "*", "u8"),
     case(PLUGIN, ATTENTION, "u8"),
     case(Route("plugin", "nvidia", "f16"), "*"),
@@ -75,6 +89,21 @@ def test_the_plugin_waits_for_few_of_a_thousand_tokens(route, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("route", [QUICK_RESIDENT], indirect=True)
+def test_the_resident_route_builds_nothing_and_takes_six_launches_a_layer(route):
+    session, weights = opened(route, "*", "f16", None)
+    with mock.patch.object(Device, "program", side_effect=AssertionError("a kernel was built")):
+        talk = Conversation(session, weights, padding=[3])
+        for count, beams in [(300, None), (1, [0, 0]), (40, [1, 0]), (1, [1])]:
+            talk.add(count, beams)
+    # Query, key and value; attention in parts, and their sum; its output; gate and up; down. Then come the logits.
+    a_layer = ["contraction", "attention", "rows", "contraction", "contraction", "contraction"]
+    assert [kind for kind in session.kernels if kind != "map"] == a_layer * TINY.layers + ["contraction"]
+    assert session.kernels.count("map") == 4  # the embedding, cosines, sines and the mask
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [QUICK_PLUGIN], indirect=True)
 def test_the_plugin_appends_to_the_cache_in_place(route):
     session, weights = opened(route, "*", "f16", None)
@@ -136,13 +165,12 @@ def test_weights_take_no_more_device_memory_than_their_file(stored, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("route", [QUICK_PLUGIN], indirect=True)
+@pytest.mark.parametrize("route", [pytest.param(QUICK_PLUGIN, marks=pytest.mark.slow), QUICK_RESIDENT], indirect=True)
 def test_caches_of_unequal_length_are_an_error(route):
-    if not plugin_has_f16():
+    if route.launcher == "plugin" and not plugin_has_f16():
         pytest.skip("on this device the plugin can't read f16 weights, with or without us")
-    model, weights = tiny_llama()
-    talk = Conversation(route.open(model, ATTENTION), weights, padding=[0])
+    session, weights = opened(route, ATTENTION if route.launcher == "plugin" else "*", "f16", None)
+    talk = Conversation(session, weights, padding=[0])
     talk.add(5)
     state = next(state for state in talk.session.request.query_state() if "1.value" in state.name)
     state.state = ov.Tensor(np.ascontiguousarray(state.state.data[:, :, :3]))
