@@ -27,6 +27,13 @@ def _no_settings_from_outside(request, monkeypatch, tmp_path_factory, worker_id)
     monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(own if worker_id == "master" else own.parent))
 
 
+@pytest.fixture(params=["resident", "plugin"])
+def gpu_route(request, monkeypatch):
+    """Where a model that converts whole runs on a GPU."""
+    monkeypatch.setenv("OV_MLIR_ROUTE", "plugin" if request.param == "plugin" else "auto")
+    return request.param
+
+
 @pytest.fixture(params=ROUTES, ids=str)
 def route(request, monkeypatch):
     """A way to run a model on MLIR: a launcher, a target and a precision."""

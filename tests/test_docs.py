@@ -81,7 +81,7 @@ def test_the_genai_guide(tmp_path):
 @pytest.mark.gpu
 def test_the_readmes_code():
     (code,) = re.findall(r"(?s)```python\n(.*?)```", PAGES[0].read_text())
-    printed = processes.run(f"model = small_attention()[0]\n{code}assert layers_in(compiled)")
+    printed = processes.run(f"model = small_attention()[0]\n{code}assert kernels_run_by(compiled, compiled)")
     assert "partition 0 (all)" in printed
 
 

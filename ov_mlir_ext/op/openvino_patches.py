@@ -115,11 +115,17 @@ def patch_infer_queue(our_model: type, our_queue: type, open_: Callable[[Any, An
 def _finish_requests() -> None:
     """The process aborts if one of OpenVINO's threads calls a Python op while the interpreter closes."""
     for found in gc.get_objects():
-        with contextlib.suppress(RuntimeError):  # a request's failure is no longer anyone's concern
-            if issubclass(type(found), ov.AsyncInferQueue):
-                found.wait_all()
-            elif issubclass(type(found), ov.InferRequest):
-                found.wait()
+        if issubclass(type(found), ov.InferRequest):
+            _finish(found)
+        elif issubclass(type(found), ov.AsyncInferQueue):
+            # Not `wait_all`, which aborts the process if it has raised a callback's error before.
+            for request in found:
+                _finish(request)
+
+
+def _finish(request: ov.InferRequest) -> None:
+    with contextlib.suppress(Exception):  # its failure is no longer anyone's concern
+        request.wait()
 
 
 @cache

@@ -103,8 +103,7 @@ early.set_property("GPU", {"INFERENCE_PRECISION_HINT": "f32"})
 early.add_extension(ov_mlir_ext.MLIROp)
 model, arrays, expected = small_attention()
 compiled = early.compile_model(model, "GPU")
-assert layers_in(compiled)
-EVALUATE.check(compiled(arrays)[0], expected)
+assert kernels_run_by(compiled, lambda: EVALUATE.check(compiled(arrays)[0], expected))
 """
     processes.run(code, before=before, OV_GPU_ENABLE_MLIR="1")
 
@@ -137,5 +136,6 @@ def test_a_compiled_model_tells_what_it_runs(host):
     assert runs_our_kernel(compiled)
     (partition,) = what_runs(compiled.create_infer_request().get_compiled_model()).partitions
     assert (partition.pattern, partition.nodes, partition.kernels) == ("sdpa", ('my "attention"',), ("attention",))
-    assert (partition.device, partition.route) == (default_device().label, "plugin" if host == "GPU" else "evaluate")
+    route = "evaluate" if host == "CPU" else "plugin" if layers_in(compiled) else "resident"
+    assert (partition.device, partition.route) == (default_device().label, route)
     assert what_runs(core().compile_model(model, host, {"GPU_ENABLE_MLIR": False})).reason == "the switch is off"

@@ -13,7 +13,7 @@ from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import default_device
 from support import processes
 from support.models import attention, model_of, normal, sdpa, small_attention
-from support.routes import PLUGIN, core, has_cpu_plugin, launches, layers_in, mlir_ops, needs_cpu_plugin
+from support.routes import PLUGIN, core, has_cpu_plugin, kernels_run_by, launches, layers_in, mlir_ops, needs_cpu_plugin
 
 pytestmark = pytest.mark.gpu
 ON = {"GPU_ENABLE_MLIR": True, "INFERENCE_PRECISION_HINT": "f32"}
@@ -68,10 +68,10 @@ EVALUATE.check(EVALUATE.run(model, *arrays)[0], expected)
     processes.run(code, OPENCL_LAYERS="", OV_MLIR_DEVICE=default_device().queue.device.platform.name)
 
 
-def runs_inside_the_plugin(compiled):
+def route_of(compiled):
     _, arrays, expected = small_attention()
-    PLUGIN.check(compiled(arrays)[0], expected)
-    return layers_in(compiled) == ["attention"]
+    assert kernels_run_by(compiled, lambda: PLUGIN.check(compiled(arrays)[0], expected)) == ["attention"]
+    return "plugin" if layers_in(compiled) else ov_mlir_ext.what_runs(compiled).partitions[0].route
 
 
 @pytest.mark.parametrize(
@@ -87,26 +87,26 @@ def runs_inside_the_plugin(compiled):
     ],
     ids=str,
 )
-def test_ways_to_ask_for_the_gpu(device, config):
+def test_ways_to_ask_for_the_gpu(device, config, gpu_route):
     skip_without_auto(device)
-    assert runs_inside_the_plugin(core().compile_model(small_attention()[0], device, config))
+    assert route_of(core().compile_model(small_attention()[0], device, config)) == gpu_route
 
 
 @pytest.mark.parametrize(
     ("set_for", "device"), [((), "GPU"), (["GPU"], "GPU.0"), (["GPU.0"], "GPU"), (["GPU"], "AUTO")]
 )
-def test_set_property(set_for, device):
+def test_set_property(set_for, device, gpu_route):
     skip_without_auto(device)
     own = ov_mlir_ext.Core()
     own.set_property(*set_for, {"GPU_ENABLE_MLIR": True})
     own.set_property("GPU", {ov.properties.hint.inference_precision: ov.Type.f32})
-    assert runs_inside_the_plugin(own.compile_model(small_attention()[0], device))
+    assert route_of(own.compile_model(small_attention()[0], device)) == gpu_route
 
 
 @needs_cpu_plugin
-def test_auto_takes_a_converted_model_to_the_gpu():
+def test_auto_takes_a_converted_model_to_the_gpu(gpu_route):
     model = ov_mlir_ext.transform(small_attention()[0])
-    assert runs_inside_the_plugin(core().compile_model(model, "AUTO", {"INFERENCE_PRECISION_HINT": "f32"}))
+    assert route_of(core().compile_model(model, "AUTO", {"INFERENCE_PRECISION_HINT": "f32"})) == gpu_route
 
 
 @needs_cpu_plugin
@@ -127,8 +127,8 @@ def test_other_composite_devices_are_refused(device):
 
 
 @pytest.mark.parametrize("more", [{}, {"OCL_CONTEXT_DEVICE_ID": 0}, {"TILE_ID": 0}], ids=str)
-def test_a_users_context(own_context, more):
-    assert runs_inside_the_plugin(core().compile_model(small_attention()[0], shared(own_context, **more), ON))
+def test_a_users_context(own_context, more, gpu_route):
+    assert route_of(core().compile_model(small_attention()[0], shared(own_context, **more), ON)) == gpu_route
 
 
 @needs_cpu_plugin
@@ -182,7 +182,7 @@ def test_enqueue_waits_for_events_and_returns_one(plugins, order):
 
 
 @pytest.mark.parametrize("order", [0, OUT_OF_ORDER])
-def test_the_plugin_runs_on_a_users_queue(own_context, order):
+def test_a_model_runs_on_a_users_queue(own_context, order, gpu_route):
     (model, arrays, expected), queue = chained_attention(), cl.CommandQueue(own_context, properties=order)
     remote = shared(own_context, OCL_QUEUE=spell(queue.int_ptr))
     compiled = core().compile_model(model, remote, ON)
@@ -192,13 +192,13 @@ def test_the_plugin_runs_on_a_users_queue(own_context, order):
     for port, buffer in zip([*compiled.inputs, compiled.output()], [*buffers, result], strict=True):
         request.set_tensor(port.any_name, wrap(remote, buffer, actual.shape))
     cl.enqueue_barrier(queue, wait_for=filled)
-    request.start_async()
+    assert kernels_run_by(compiled, request.start_async) == ["attention"] * 2
     cl.enqueue_copy(queue, actual, result, wait_for=[cl.enqueue_marker(queue)])
     PLUGIN.check(actual, expected)
-    assert layers_in(compiled) == ["attention"] * 2
+    assert bool(layers_in(compiled)) == (gpu_route == "plugin")
 
 
-@pytest.mark.parametrize("launcher", ["evaluate", "plugin"])
+@pytest.mark.parametrize("launcher", ["evaluate", "plugin", "resident"])
 @pytest.mark.parametrize("kind", ["USM_DEVICE_BUFFER", "USM_HOST_BUFFER", "USM_USER_BUFFER"])
 def test_usm_tensors_are_used_in_place(plugins, kind, launcher):
     if "cl_intel_unified_shared_memory" not in plugins.devices[0].extensions:
@@ -217,12 +217,12 @@ def test_usm_tensors_are_used_in_place(plugins, kind, launcher):
             mlir_ops(converted)[0].evaluate(tensors[3:], tensors[:3])
         assert seen
     else:
-        compiled = core().compile_model(model, remote, ON)
+        compiled = core().compile_model(model, remote, ON | {"MLIR_ROUTE": launcher})
         request = compiled.create_infer_request()
         for port, tensor in zip([*compiled.inputs, compiled.output()], tensors, strict=True):
             request.set_tensor(port.any_name, tensor)
-        request.start_async(), request.wait()
-        assert layers_in(compiled)
+        with mock.patch.object(cl, "enqueue_copy", side_effect=AssertionError("it copied")):
+            assert kernels_run_by(compiled, lambda: (request.start_async(), request.wait()))
     owners[3].copy_to(result := ov.Tensor(ov.Type.f32, shape))
     PLUGIN.check(result.data, expected)
 

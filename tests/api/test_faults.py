@@ -22,6 +22,7 @@ from support.routes import (
     EVALUATE,
     both_launchers,
     core,
+    every_launcher,
     launches,
     layers_in,
     mlir_ops,
@@ -120,7 +121,7 @@ EVALUATE.check(compiled(arrays)[0], expected)
     processes.run(code, OV_MLIR_DEVICE="")
 
 
-@both_launchers
+@every_launcher
 def test_a_buffer_above_the_devices_limit(route, monkeypatch):
     monkeypatch.setattr(default_device(), "largest_buffer", 2**20)
     x, y = normal(3, 1), normal(1, 500)
@@ -130,7 +131,7 @@ def test_a_buffer_above_the_devices_limit(route, monkeypatch):
     route.check(session(x, y)[0], x * y)
 
 
-@both_launchers
+@every_launcher
 def test_shapes_that_disagree_leave_the_model_usable(route):
     model, arrays, expected = small_attention(dynamic=(2,))
     session = route.open(model)
@@ -142,7 +143,7 @@ def test_shapes_that_disagree_leave_the_model_usable(route):
 WILD = np.array([0, 4, 5, -6, 2**31 - 1, -(2**31), 10**6, -1], np.int32)
 
 
-@both_launchers
+@every_launcher
 def test_wild_indices_give_zeros_as_the_specification_says(route):
     table = normal(5, 16)
     expected = np.where(((WILD >= -5) & (WILD < 5))[:, None], table[WILD % 5], 0)
@@ -181,7 +182,7 @@ def skip_unless_it_fits(size):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@both_launchers
+@every_launcher
 def test_more_than_2_to_the_31_elements(route):
     x, y = outer_product(33_001, np.int8)
     skip_unless_it_fits(x.size * y.size)
@@ -195,7 +196,7 @@ def test_more_than_2_to_the_31_elements(route):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@both_launchers
+@every_launcher
 def test_more_than_2_to_the_31_elements_within_a_kernel(route):
     x, y = outer_product(33_001, np.int32)
     model = model_of(lambda a, b: ops.reduce_sum(ops.maximum(a, b), 1), x, y)
@@ -205,7 +206,7 @@ def test_more_than_2_to_the_31_elements_within_a_kernel(route):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@both_launchers
+@every_launcher
 def test_a_dynamic_tensor_of_more_than_2_to_the_31_bytes(route):
     x, y = outer_product(8_191, np.int32)
     skip_unless_it_fits(2**32)
@@ -215,6 +216,7 @@ def test_a_dynamic_tensor_of_more_than_2_to_the_31_bytes(route):
 
 
 @pytest.mark.gpu
+@pytest.mark.plugin_route
 @pytest.mark.parametrize("place", ["input", "layer", "output"])
 def test_a_buffer_that_the_driver_cannot_clear_is_refused(place, monkeypatch):
     device, _ = plugins_device(core(), "GPU", {})

@@ -139,6 +139,19 @@ def test_the_process_ends_cleanly_with_requests_in_flight(host):
     assert processes.run(BUSY + "keep_busy(700); print('ends')", host) == "ends\n"
 
 
+@needs_cpu_plugin
+def test_the_process_ends_cleanly_after_a_queues_callback_has_failed():
+    code = """
+import contextlib
+queue.set_callback(lambda *_: 1 / 0)
+queue.start_async(arrays)
+with contextlib.suppress(ZeroDivisionError):
+    queue.wait_all()
+print("ends")
+"""
+    assert processes.run(BUSY + code, "CPU") == "ends\n"
+
+
 @pytest.mark.gpu
 @needs_cpu_plugin
 def test_dropping_a_model_that_was_just_compiled_for_auto():

@@ -18,7 +18,7 @@ def work(device):
     result = compiled([np.ones(port.shape, np.float32) * n for n, port in enumerate(compiled.inputs)])[0]
     assert np.allclose(result, 2)
     kinds = [node.get_rt_info()["layerType"].astype(str) for node in compiled.get_runtime_model().get_ops()]
-    print("layers:", kinds.count("CustomGPUPrimitive"))
+    print("ours:", kinds.count("MLIROp"))
 """
 
 
@@ -50,16 +50,19 @@ if __name__ == "__main__":
 """
     (folder / "program.py").write_text(PROGRAM + main)
     done = run(folder, "program.py", "--patterns", "7")
-    assert (done.returncode, done.stdout) == (7, "layers: 1\n")
-    assert done.stderr.endswith("ov-mlir: 'tiny' on GPU: 1 nodes on MLIR, as 1 × 'sdpa'\n")
+    assert (done.returncode, done.stdout) == (7, "ours: 1\n")
+    summary = "ov-mlir: 'tiny' on GPU: 1 nodes on MLIR, as 1 × 'sdpa', resident, since the whole model converts\n"
+    assert done.stderr.endswith(summary)
 
 
 @pytest.mark.gpu
-def test_benchmark_app(folder):
-    done = run(folder, "--patterns", "*", "benchmark_app", "-m", "model.xml", "-d", "GPU", "-niter", "2", "-pc")
+@pytest.mark.parametrize("route", ["resident", pytest.param("plugin", marks=pytest.mark.slow)])
+def test_benchmark_app(folder, route):
+    program = ["benchmark_app", "-m", "model.xml", "-d", "GPU", "-niter", "2", "-pc"]
+    done = run(folder, "--patterns", "*", "--route", route, *program)
     assert done.returncode == 0
     assert "mlir_all_attention" in done.stdout
-    assert "on MLIR, as 1 × 'all'" in done.stderr
+    assert f"on MLIR, as 1 × 'all', {'resident' if route == 'resident' else 'inside'}" in done.stderr
 
 
 @pytest.mark.gpu
@@ -80,7 +83,7 @@ core.compile_model("model.xml", "GPU")
 def test_the_environment_may_keep_the_switch_off(folder):
     (folder / "program.py").write_text(PROGRAM + "import ov_mlir_ext; work('GPU')")
     done = run(folder, "-m", "program", OV_GPU_ENABLE_MLIR="0")
-    assert done.stdout == "layers: 0\n"
+    assert done.stdout == "ours: 0\n"
     assert "no MLIR, since the switch is off" in done.stderr
 
 

@@ -142,7 +142,10 @@ for seed in sys.argv[3]:
     print(compiled.get_property("LOADED_FROM_CACHE"))
 """
     assert processes.run(code, host, tmp_path, "0").split() == ["False"]
-    assert processes.run(code, host, tmp_path, "01").split() == [str(host == "CPU" or length > 0), "False"]
+    # A resident model stores only its binaries, which serve for other weights too.
+    is_resident = host == "GPU" and "OV_MLIR_ROUTE" not in os.environ
+    hits = [is_resident or host == "CPU" or length > 0, is_resident]
+    assert processes.run(code, host, tmp_path, "01").split() == [*map(str, hits)]
 
 
 @on_both_hosts
@@ -157,6 +160,7 @@ def test_an_exported_model_runs_in_a_new_process(tmp_path, host):
 
 
 @pytest.mark.gpu
+@pytest.mark.plugin_route
 def test_dynamic_layers_bypass_cache_dir_and_refuse_an_export(tmp_path, caplog):
     caplog.set_level(logging.INFO, "ov_mlir_ext")
     config = {"GPU_ENABLE_MLIR": True, "CACHE_DIR": str(tmp_path)}

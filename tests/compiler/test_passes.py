@@ -65,12 +65,17 @@ def appended(past, x):
     return [ops.reduce_max(present, 1), present]
 
 
+def two_projections(x):
+    x = linear(x)
+    return [linear(x, seed=1), linear(x, 32)]
+
+
 def normalised(x):
     return x / ops.sqrt(ops.reduce_mean(x * x, integers(1), True))
 
 
 F16, RESIDENT = {"precision": "f16"}, {"is_resident": True}
-CACHE = Case(appended, [[2, -1, 64], [2, 1, 64]], options={"states": (StatePorts(input=0, output=0, axis=1),)})
+CACHE = Case(appended, [[2, -1, 64], [2, 1, 64]], options={"states": (StatePorts(input=1, output=0, axis=1),)})
 CASES = {
     "add_pitches": Case(lambda x: [ops.negative(x)], [[2, -1, 64]], options={"pitched": ((0, 1),)}),
     "append_in_place": CACHE,
@@ -90,7 +95,7 @@ CASES = {
     "join_kv_copies": Case(lambda *qkv: [sdpa(*qkv)], [[2, -1, 64], [2, 1024, 64], [2, 1024, 64]], options=F16),
     "narrow_projections": Case(normalised_projection, [[32, 64]], options=F16),
     "pack_weights": Case(lambda x: [linear(x)], [[32, 64]], target="cpu"),
-    "launch_together": Case(lambda x: [linear(x), linear(x, 32)], [[1, 64]], options=RESIDENT),
+    "launch_together": Case(two_projections, [[1, 64]], options=RESIDENT),
 }
 RETURNED_TWICE = """
 func.func @f(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>, tensor<8xf32>) {

@@ -12,7 +12,7 @@ from ov_mlir_ext.conformance import run
 from ov_mlir_ext.conformance.cases import CASES
 from ov_mlir_ext.conformance.coverage import coverage_page
 from ov_mlir_ext.converters.registry import REGISTRY
-from support.routes import core, launches, needs_cpu_plugin, skip_if_the_plugin_cannot_hold_the_ports
+from support.routes import RESIDENT, core, launches, needs_cpu_plugin, skip_if_the_plugin_cannot_hold_the_ports
 
 QUICK = list(run.variants(quick=True))
 
@@ -52,6 +52,20 @@ def test_each_case_inside_the_plugin(variant):
         return request.output_tensors
 
     assert run.failure_of(variant, inside_the_plugin) is None
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", rows(QUICK))
+def test_each_case_as_a_resident_model(variant):
+    def resident(model, inputs):
+        request = core().compile_model(model, "GPU", RESIDENT.config).create_infer_request()
+        with launches() as seen:
+            request.infer(list(inputs))
+        assert seen
+        return request.output_tensors
+
+    assert run.failure_of(variant, resident) is None
 
 
 @needs_cpu_plugin

@@ -9,6 +9,7 @@ import ov_mlir_ext
 from support.models import attention, integers, model_of, normal, sdpa
 from support.routes import EVALUATE, PLUGIN, Route, both_launchers, core, layers_in, needs_cpu_plugin
 
+pytestmark = pytest.mark.plugin_route
 ALL = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*"}
 F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 SCALE = "ACTIVATIONS_SCALE_FACTOR"

@@ -108,6 +108,13 @@ def layers_in(compiled):
     return [kinds[-1] for name in names if (kinds := re.findall("_(map|rows|contraction|attention)", name))]
 
 
+def kernels_run_by(compiled, call):
+    """The kinds of our kernels that `call` runs, on any route."""
+    with launches() as seen:
+        call()
+    return [name for _, name in seen] or layers_in(compiled)
+
+
 def as_array(tensor):
     if tensor.get_element_type() == ov.Type.bf16:
         return np.asarray(tensor.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
@@ -206,6 +213,8 @@ ROUTES = [
     pytest.param(Route("evaluate", "nvidia", "f16"), marks=pytest.mark.gpu),
     pytest.param(Route("evaluate", "hopper", "f16"), marks=[pytest.mark.gpu, pytest.mark.slow]),
     pytest.param(PLUGIN, marks=pytest.mark.gpu),
+    pytest.param(RESIDENT, marks=[pytest.mark.gpu, pytest.mark.slow]),
+    pytest.param(Route("resident", "hopper", "f16"), marks=[pytest.mark.gpu, pytest.mark.slow]),
     pytest.param(Route("plugin", "nvidia", "f16"), marks=[pytest.mark.gpu, pytest.mark.slow]),
     pytest.param(Route("plugin", "hopper", "f16"), marks=[pytest.mark.gpu, pytest.mark.slow]),
 ]
@@ -213,6 +222,9 @@ INTEL_TARGETS = ["xe2", "xe-hpg", "xe-lp"]
 needs_sub_groups = pytest.mark.sub_groups
 both_launchers = pytest.mark.parametrize(
     "route", [EVALUATE, pytest.param(PLUGIN, marks=pytest.mark.gpu)], ids=str, indirect=True
+)
+every_launcher = pytest.mark.parametrize(
+    "route", [EVALUATE, *(pytest.param(r, marks=pytest.mark.gpu) for r in (PLUGIN, RESIDENT))], ids=str, indirect=True
 )
 HOSTS = [
     pytest.param("CPU", marks=needs_cpu_plugin),

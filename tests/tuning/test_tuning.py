@@ -81,7 +81,7 @@ def kernels_used(monkeypatch, model, host, config):
         used.extend(launch.kernel for launch in program.launches)
         return program
 
-    for module in ("op.evaluate", "gpu_plugin.lower"):
+    for module in ("op.evaluate", "gpu_plugin.lower", "resident.programs"):
         monkeypatch.setattr(f"ov_mlir_ext.{module}.tuned_program", spy)
     compiled = core().compile_model(model, host, ON | config)
     with launches() as seen:
@@ -159,6 +159,7 @@ def test_a_dynamic_model_is_tuned_at_given_inputs(tmp_path, later_is_faster, mon
 
 
 @on_both_hosts
+@pytest.mark.plugin_route
 @pytest.mark.parametrize(
     ("verdict", "is_native"),
     [
@@ -181,6 +182,23 @@ def test_what_is_faster_native_stays_native(host, verdict, is_native, monkeypatc
         EVALUATE.check(compiled(X)[0], -np.abs(X))
     assert len(seen or layers_in(compiled)) == 2 - is_native
     assert ("faster" in caplog.text) == is_native
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ours", "stocks"), [(2, 1), (1, 2)])
+def test_a_resident_model_competes_whole_unless_that_route_is_asked_for(ours, stocks, monkeypatch):
+    monkeypatch.setattr(partitions, "_decide", lambda *_: tuning_records.Verdict(ours, stocks))
+    monkeypatch.setattr(Trial, "ratio", lambda *_: (1, None))
+    model = model_of(lambda x: ops.negative(ops.abs(x)), X)
+    for config, is_ours in [
+        ({"MLIR_TUNE": True}, ours < stocks),
+        ({}, ours < stocks),
+        ({"MLIR_ROUTE": "resident"}, True),
+    ]:
+        compiled = core().compile_model(model, "GPU", ON | config)
+        with launches() as seen:
+            EVALUATE.check(compiled(X)[0], -np.abs(X))
+        assert (bool(seen), layers_in(compiled)) == (is_ours, [])
 
 
 @pytest.mark.parametrize("host", [HOSTS[0], pytest.param("GPU", marks=[pytest.mark.gpu, pytest.mark.slow])])
