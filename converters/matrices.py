@@ -15,7 +15,6 @@ from ov_mlir_ext.converters.linalg import (
     filled,
     generic,
     loop_names,
-    mixed,
     require_shape,
     retyped,
     stretched,
@@ -25,8 +24,8 @@ from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import FLOAT, NUMERIC, attribute, converts
 from ov_mlir_ext.converters.values import Value
-from ov_mlir_ext.converters.writer import tensor_type
-from ov_mlir_ext.program.symbolic import ZERO, Expr, broadcast, ceil_divide, expr, less, maximum
+from ov_mlir_ext.converters.windows import padded, padding_of
+from ov_mlir_ext.program.symbolic import ZERO, Expr, broadcast, less
 
 
 def _contract(factors: Sequence[Indexed], shape: Sequence[Expr], loops: int) -> Value:
@@ -88,32 +87,6 @@ def einsum(node: Node, *operands: Value) -> Value:
     return generic(indexed, (blank, loop_names(len(shape))), len(shape), lambda *x: reduce(operator.mul, x[:-1]))
 
 
-def _padding(
-    node: Node, extents: Sequence[Expr], spans: Sequence[int], strides: Sequence[int]
-) -> list[tuple[Expr, Expr]]:
-    mode = str(attribute(node, "auto_pad")).lower()
-    if mode == "valid":
-        return [(ZERO, ZERO)] * len(extents)
-    if not mode.startswith("same"):
-        return [
-            (expr(a), expr(b)) for a, b in zip(attribute(node, "pads_begin"), attribute(node, "pads_end"), strict=True)
-        ]
-    totals = [maximum((ceil_divide(n, s) - 1) * s + k - n, 0) for n, k, s in zip(extents, spans, strides, strict=True)]
-    return [(t // 2, t - t // 2) if mode == "same_upper" else (t - t // 2, t // 2) for t in totals]
-
-
-def _padded(x: Value, padding: Sequence[tuple[Expr, Expr]]) -> Value:
-    if all(amount is ZERO for pair in padding for amount in pair):
-        return x
-    writer, shape = x.writer, [extent + low + high for extent, (low, high) in zip(x.shape, padding, strict=True)]
-    zero, (lows, highs) = Number.constant(writer, 0, x.element), zip(*padding, strict=True)
-    opening = f"tensor.pad {x.name} low{mixed(writer, lows)} high{mixed(writer, highs)}"
-    with writer.region(opening, f": {x.type} to {tensor_type(shape, x.element)}") as name:
-        writer.line(f"^bb0({', '.join(writer.fresh_name() + ': index' for _ in shape)}):")
-        writer.line(f"tensor.yield {zero.name} : {x.element}")
-    return Value.named(writer, name, x.element, shape)
-
-
 @converts("Convolution", types=FLOAT, limits="The kernel's shape is static, and padding isn't negative.")
 def convolution(node: Node, x: Value, weights: Value) -> Value:
     window = [extent.constant for extent in weights.shape[2:] if extent.constant]
@@ -121,13 +94,13 @@ def convolution(node: Node, x: Value, weights: Value) -> Value:
         raise Refusal("the shape of its kernel is dynamic or empty")
     strides, dilations = attribute(node, "strides"), attribute(node, "dilations")
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True)]
-    padding = _padding(node, x.shape[2:], spans, strides)
+    padding = padding_of(node, x.shape[2:], spans, strides)
     if any(amount.bounds[0] < 0 and amount.constant is not None for pair in padding for amount in pair):
         raise Refusal("its padding is negative")
     x = require_shape(
         x, [x.shape[0], weights.shape[1], *x.shape[2:]], "a Convolution's input has the wrong number of channels"
     )
-    x = _padded(x, [(ZERO, ZERO)] * 2 + padding)
+    x = padded(x, [(ZERO, ZERO)] * 2 + padding)
     for extent, span in zip(x.shape[2:], spans, strict=True):
         x.writer.require(less(span - 1, extent), "a Convolution's input is smaller than its kernel")
     shape = [

@@ -70,15 +70,22 @@ def _centred(x: Array, axis: int | tuple[int, ...]) -> Array:
     return np.asarray(x - x.mean(axis, keepdims=True))
 
 
+def _windows(x: Array, sizes: Sequence[int], strides: Sequence[int], dilation: int) -> Array:
+    windows = sliding_window_view(x, [(size - 1) * dilation + 1 for size in sizes], tuple(range(2, x.ndim)))
+    return windows[tuple(slice(None, None, step) for step in [1, 1, *strides, *[dilation] * len(strides)])]
+
+
 def _convolve(x: Array, w: Array, strides: Sequence[int], pads: Sequence[tuple[int, int]], dilation: int = 1) -> Array:
-    spatial = tuple(range(2, x.ndim))
-    windows = sliding_window_view(
-        np.pad(x, [(0, 0), (0, 0), *pads]), [(k - 1) * dilation + 1 for k in w.shape[2:]], spatial
-    )
-    steps = [1, 1, *strides, *[dilation] * len(strides)]
-    windows = windows[tuple(slice(None, None, step) for step in steps)]
-    summed = np.tensordot(windows, w, ([1, *range(x.ndim, windows.ndim)], [1, *spatial]))
+    windows = _windows(np.pad(x, [(0, 0), (0, 0), *pads]), w.shape[2:], strides, dilation)
+    summed = np.tensordot(windows, w, ([1, *range(x.ndim, windows.ndim)], [1, *range(2, x.ndim)]))
     return np.moveaxis(summed, -1, 1)
+
+
+def _pool(x: Array, size: int, stride: int, pads: tuple[int, int], dilation: int = 1) -> Array:
+    """The same along each axis of the image."""
+    rank = x.ndim - 2
+    x = np.pad(x, [(0, 0), (0, 0), *[pads] * rank], constant_values=x.min(initial=0))
+    return np.asarray(_windows(x, [size] * rank, [stride] * rank, dilation).max(tuple(range(-rank, 0))))
 
 
 def _take(x: Array, indices: Array, axis: int) -> Array:
@@ -220,6 +227,18 @@ CASES = [
         lambda x, w: _convolve(x, w, [2], [(1, 2)], dilation=2),
         ((2, 5, 30), (6, 5, 3)),
         static=1,
+    ),
+    Case(
+        "MaxPool",
+        lambda x: ops.max_pool(x, [2, 2], [1, 1], [1, 1], [1, 1], [3, 3]).output(0),
+        lambda x: _pool(x, 3, 2, (1, 1)),
+        ((2, 3, 9, 12),),
+    ),
+    Case(
+        "MaxPool",
+        lambda x: ops.max_pool(x, [2], [2], [0], [0], [3], "ceil").output(0),
+        lambda x: _pool(x, 3, 2, (0, 1), dilation=2),
+        ((2, 3, 20),),
     ),
     Case(
         "ScaledDotProductAttention",

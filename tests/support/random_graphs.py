@@ -54,12 +54,6 @@ NATIVE_CASES = [
         "Convolution", _dense, lambda x: (_windows(x, (0, 2), 0) * _TAPS).sum((1, 4, 5))[:, None].repeat(16, 1), _IMAGE
     ),
     Case(
-        "MaxPool",
-        lambda x: ops.max_pool(x, [1, 1], [1, 1], [1, 1], [1, 1], [3, 3]).output(0),
-        lambda x: _windows(x, (1, 1), -np.inf).max((4, 5)),
-        _IMAGE,
-    ),
-    Case(
         "AvgPool",
         lambda x: ops.avg_pool(x, [2, 2], [1, 1], [1, 1], [3, 3], False),
         lambda x: _windows(x, (1, 1), 0).mean((4, 5))[:, :, ::2, ::2],

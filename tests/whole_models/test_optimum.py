@@ -1,4 +1,4 @@
-"""SmolLM2 as optimum-intel exports and runs it. This needs the dependency group `optimum`."""
+"""Public models, as optimum-intel exports and runs them. This needs the dependency group `optimum`."""
 
 import multiprocessing
 import subprocess
@@ -6,10 +6,11 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
+import numpy as np
 import pytest
 
 import ov_mlir_ext
-from support.routes import launches, layers_in
+from support.routes import RESIDENT, launches, layers_in
 
 pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,17 +21,29 @@ FORMATS = {
     "int4": ["--weight-format", "int4", "--group-size", "64"],
 }
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+ALL = {"MLIR_PATTERNS": "*"}
 PROMPTS = ["The capital of France is", "Here is a short poem about the sea, written for a child:"]
+
+
+def exported(request, name, model, task, *flags):
+    pytest.importorskip("optimum.intel")
+    own = request.config.cache.mkdir("optimum") / name
+    if not any(own.glob("openvino_*model.bin")):
+        export = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--task", task]
+        subprocess.run([sys.executable, *export, "-m", model, *flags, own], check=True)
+    return own
 
 
 @pytest.fixture(params=FORMATS)
 def folder(request):
-    pytest.importorskip("optimum.intel")
-    own = request.config.cache.mkdir("smollm2") / request.param
-    if not (own / "openvino_model.bin").exists():
-        export = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--task", "text-generation-with-past"]
-        subprocess.run([sys.executable, *export, "-m", MODEL, *FORMATS[request.param], own], check=True)
-    return own
+    return exported(request, request.param, MODEL, "text-generation-with-past", *FORMATS[request.param])
+
+
+def device_memory(core, compiled):
+    """The plugin's statistics don't count a resident model's weights."""
+    runners = compiled._loaded.runners if ov_mlir_ext.what_runs(compiled).partitions[0].route == "resident" else []
+    ours = sum(buffer.size for runner in runners for buffer in runner.weights.values())
+    return ours + sum(core.get_property("GPU", "GPU_MEMORY_STATISTICS").values())
 
 
 def generate(folder, device, config):
@@ -41,7 +54,8 @@ def generate(folder, device, config):
 
     ov_mlir_ext.install()
     model = OVModelForCausalLM.from_pretrained(folder, device=device, ov_config=EXACT | config)
-    memory = sum(modeling_base.core.get_property("GPU", "GPU_MEMORY_STATISTICS").values()) if device == "GPU" else 0
+    compiled = model.request.get_compiled_model()
+    memory = device_memory(modeling_base.core, compiled) if device == "GPU" else 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
 
     def tokens(prompts, **options):
@@ -53,26 +67,88 @@ def generate(folder, device, config):
         model.request.reset_state()
         found.append(tokens(PROMPTS[:1]))
     assert {tuple(state.state.shape) for state in model.request.query_state()} == {(1, 3, len(found[0][0]) - 1, 64)}
-    return found, len(layers_in(model.request.get_compiled_model()) if device == "GPU" else seen), memory
+    return found, len(seen or layers_in(compiled)), memory, routes_of(compiled)
 
 
-def in_a_child(*arguments):
+def routes_of(*models):
+    return {part.route for compiled in models for part in ov_mlir_ext.what_runs(compiled).partitions}
+
+
+def in_a_child(function, *arguments):
     """with-cpu-as-gpu frees no program."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(generate, *arguments).result()
+        return child.submit(function, *arguments).result()
 
 
 @cache
 def stock_tokens(folder):
-    return in_a_child(folder, "CPU", {})[0]
+    return in_a_child(generate, folder, "CPU", {})[0]
 
 
-@pytest.mark.parametrize("device", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("patterns", [{}, {"MLIR_PATTERNS": "*"}], ids=["default", "all"])
-def test_the_tokens_are_those_of_stock_openvino(folder, device, patterns):
-    found, kernels, memory = in_a_child(folder, device, {"GPU_ENABLE_MLIR": True} | patterns)
-    assert kernels >= (300 if patterns else 30)
+@pytest.mark.parametrize(
+    ("device", "config", "route"),
+    [
+        pytest.param("CPU", {}, "evaluate", id="CPU-default"),
+        pytest.param("CPU", ALL, "evaluate", id="CPU-all"),
+        pytest.param("GPU", {}, "plugin", id="GPU-default", marks=pytest.mark.gpu),
+        pytest.param("GPU", ALL | {"MLIR_ROUTE": "plugin"}, "plugin", id="GPU-all", marks=pytest.mark.gpu),
+        pytest.param("GPU", ALL, "resident", id="resident", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_tokens_are_those_of_stock_openvino(folder, device, config, route):
+    found, kernels, memory, routes = in_a_child(generate, folder, device, {"GPU_ENABLE_MLIR": True} | config)
+    assert routes == {route}
+    assert kernels >= (300 if config else 30)
     assert found == stock_tokens(folder)
     assert found[0] == found[3]
-    if patterns:
+    if config:
         assert memory <= 1.15 * (folder / "openvino_model.bin").stat().st_size
+
+
+def transcribe(folder, device):
+    """Greedy, a batch, and beams. The sounds are tones, since any tokens will do."""
+    import transformers
+    from optimum.intel import OVModelForSpeechSeq2Seq
+
+    model = OVModelForSpeechSeq2Seq.from_pretrained(folder, device=device, ov_config=EXACT | ALL)
+    sounds = [np.sin(np.arange(16000 * n) ** 1.2 / (30 * n)) for n in (1, 2)]
+    extract = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    features = extract(sounds, sampling_rate=16000, return_tensors="pt").input_features
+    options = {"language": "en", "max_new_tokens": 6, "min_new_tokens": 6}
+    ways = [(features[:1], 1), (features, 1), (features[1:], 3)]
+    found = [model.generate(given, num_beams=beams, **options).tolist() for given, beams in ways]
+    return found, [model.encoder.request, model.decoder.request.get_compiled_model()]
+
+
+def embed(folder, device):
+    from sentence_transformers import SentenceTransformer
+
+    settings = {"device": device, "ov_config": EXACT | ALL, "export": True}
+    model = SentenceTransformer(str(folder), backend="openvino", model_kwargs=settings)
+    return model.encode([*PROMPTS, "Yes."], batch_size=2), [model[0].auto_model.request]
+
+
+def unmodified(program, folder, device):
+    ov_mlir_ext.install()
+    with launches() as seen:
+        found, models = program(folder, device)
+    return found, routes_of(*models), bool(seen)
+
+
+def resident_and_stock(program, folder):
+    ours, stocks = (in_a_child(unmodified, program, folder, device) for device in ("GPU", "CPU"))
+    assert (ours[1:], stocks[1:]) == (({"resident"}, True), (set(), False))
+    return ours[0], stocks[0]
+
+
+@pytest.mark.gpu
+def test_whisper_is_resident_and_gives_stocks_tokens(request):
+    folder = exported(request, "whisper", "openai/whisper-tiny", "automatic-speech-recognition-with-past")
+    ours, stocks = resident_and_stock(transcribe, folder)
+    assert ours == stocks
+
+
+@pytest.mark.gpu
+def test_sentence_transformers_is_resident_and_gives_stocks_embeddings():
+    pytest.importorskip("optimum.intel"), pytest.importorskip("sentence_transformers")
+    RESIDENT.check(*resident_and_stock(embed, "sentence-transformers/all-MiniLM-L6-v2"))
