@@ -12,7 +12,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import torch
 from ceilings import share
-from harness import OURS, PluginRun, check, kernel_times, print_table, torch_kernel_time
+from harness import OURS, GpuRun, check, kernel_times, print_table, torch_kernel_time
 from together import measure_in_turn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -43,7 +43,7 @@ def plugin_timer(
     model: ov.Model, arrays: list[np.ndarray], expected: torch.Tensor, config: dict, tolerance: float, kind: str = ""
 ) -> Callable[[], float]:
     """For the kernels whose names hold `kind`."""
-    run = PluginRun(model, arrays, config | {"PERF_COUNT": True})
+    run = GpuRun(model, arrays, config | {"PERF_COUNT": True, "MLIR_ROUTE": "plugin"})
 
     def time() -> float:
         times = [milliseconds for _, kernel, milliseconds in run.profile() if kind in kernel]

@@ -1,4 +1,4 @@
-"""Compile time for the GPU plugin, beside the stock plugin's, and how it grows with depth. Needs an NVIDIA card."""
+"""Compile time for the GPU, beside the stock plugin's, and how it grows with depth. Needs an NVIDIA card."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def main() -> None:
         times = [three_times(path, side) for side in ("stock", "ours", "evaluate")]
         for state, stock, ours, direct in zip(("cold, driver cache off", "cold", "warm"), *times, strict=True):
             rows.append([state, f"{stock:.1f}", f"{ours:.1f} ({ours / stock:.2f}×)", f"{direct:.1f}"])
-        print_table(["BERT-base, seconds", "stock plugin", "ours in the plugin", "ours, to a first `evaluate`"], rows)
+        print_table(["BERT-base, seconds", "stock plugin", "ours", "ours, to a first `evaluate`"], rows)
         few, many = (in_a_child(own, "ours", own.with_suffix("")) for own in others)
         rows = [
             [what, f"{a:.{digits}f}", f"{b:.{digits}f}", f"{b / a:.1f}×"]

@@ -1,4 +1,4 @@
-"""BERT-base with a dynamic length inside the GPU plugin: its waits, and its speed beside static builds and PyTorch.
+"""BERT-base with a dynamic length: its waits, and its speed beside static builds and PyTorch.
 
 Needs an NVIDIA card.
 """
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import torch
-from harness import OURS, PluginRun, check, core, print_table
+from harness import OURS, GpuRun, check, core, print_table
 from networks import bert_base
 from peers import Peer, for_peer, over
 from together import measure_in_turn
@@ -49,7 +49,7 @@ def waits_of(model: ov.Model) -> list[str]:
 
 def our_timer(model: ov.Model, lengths: list[int], expected: dict[int, torch.Tensor]) -> Callable[[], Times]:
     """The lengths take turns, so no call repeats the one before it unless there is only one."""
-    run = PluginRun(model, [tokens(BATCH, lengths[0])], OURS, [(BATCH, lengths[0], WIDTH)])
+    run = GpuRun(model, [tokens(BATCH, lengths[0])], OURS, [(BATCH, lengths[0], WIDTH)])
     feeds = {n: run.tensors([tokens(BATCH, n)], [(BATCH, n, WIDTH)]) for n in lengths}
 
     def measure() -> Times:
@@ -103,11 +103,11 @@ def main() -> None:
     columns: dict[str, Times] = defaultdict(dict)
     for (side, _), times in zip(cases, found, strict=True):
         columns[side] |= times
-    for way, title in enumerate(("length, remote tensors", "length, NumPy")):
-        table = {str(n): [column[n][way] for column in columns.values()] for n in sorted(lengths)}
-        table["mean"] = [*map(statistics.mean, zip(*table.values(), strict=True))]
-        rows = [[n, f"{peer:.2f}", *(over(time, peer) for time in ours)] for n, (peer, *ours) in table.items()]
-        print_table([title, "PyTorch, static", *(f"ours, {side}" for side in list(columns)[1:])], rows)
+    table = {str(n): [column[n][0] for column in columns.values()] for n in sorted(lengths)}
+    for way, title in enumerate(("mean", "mean, NumPy in and out")):
+        table[title] = [statistics.mean(times[way] for times in column.values()) for column in columns.values()]
+    rows = [[n, f"{peer:.2f}", *(over(time, peer) for time in ours)] for n, (peer, *ours) in table.items()]
+    print_table(["length, remote tensors", "PyTorch, static", *(f"ours, {side}" for side in list(columns)[1:])], rows)
     print_table(["input shape", "compile, s", "waits in 200 random lengths"], waits)
 
 

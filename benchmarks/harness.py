@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -50,6 +51,13 @@ def check(actual: np.ndarray, expected: torch.Tensor, tolerance: float) -> float
     if not error <= tolerance:
         raise RuntimeError(f"wrong result: the relative error is {error:.1e}, above {tolerance:.0e}")
     return error
+
+
+def check_route(compiled: ov.CompiledModel, route: str | None = None) -> None:
+    """A fallback would give a time for something else. Every model here converts whole."""
+    execution, wanted = ov_mlir_ext.what_runs(compiled), route or os.environ.get("OV_MLIR_ROUTE", "auto")
+    if {part.route for part in execution.partitions} != {"plugin" if wanted == "plugin" else "resident"}:
+        raise RuntimeError(f"the model took another route: {execution}")
 
 
 def torch_time(function: Callable[[], Any]) -> float:
@@ -122,8 +130,8 @@ def kernel_times(
     return times, result
 
 
-class PluginRun:
-    """A model compiled for the GPU plugin, with its inputs and outputs on the device."""
+class GpuRun:
+    """A model compiled for "GPU", with its inputs and outputs on the device. OV_MLIR_ROUTE can force its route."""
 
     def __init__(
         self, model: ov.Model, inputs: Sequence[np.ndarray], config: dict[str, Any], output_shapes: Shapes = ()
@@ -133,6 +141,8 @@ class PluginRun:
         started = time.perf_counter()
         self._compiled = core().compile_model(model, "GPU", config)
         self.compile_seconds = time.perf_counter() - started
+        if config.get("GPU_ENABLE_MLIR"):
+            check_route(self._compiled, config.get("MLIR_ROUTE"))
         self.request = self._compiled.create_infer_request()
         self.use(self.tensors(inputs, output_shapes or [port.get_shape() for port in self._compiled.outputs]))
 
@@ -153,7 +163,7 @@ class PluginRun:
 
     def infer(self) -> float:
         started = time.perf_counter()
-        ov._pyopenvino.InferRequest.start_async(self.request, {}, None)  # `infer` would copy the outputs to the host
+        self.request.start_async()  # `infer` would copy the outputs to the host
         self.request.wait()
         return (time.perf_counter() - started) * 1e3
 

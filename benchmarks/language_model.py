@@ -1,12 +1,15 @@
-"""A Llama of 1.2B parameters inside the GPU plugin, against PyTorch and the stock plugin. Needs an NVIDIA card."""
+"""Llamas of two shapes, against PyTorch and the stock plugin. Needs an NVIDIA card."""
 
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
+import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import llama
@@ -14,26 +17,45 @@ import numpy as np
 import openvino as ov
 import torch
 import transformers
-from harness import OURS, PluginRun, check, print_table
+from ceilings import copy_bandwidth
+from harness import OURS, GpuRun, check, core, print_table
 from llama_peer import FixedCacheLlama
-from peers import PEER_COLUMNS, Peer, PeerTimes, compared
+from peers import PEER_COLUMNS, Peer, PeerTimes, compared, over
 from together import measure_in_turn
 
 SHAPE = llama.Shape(layers=16, width=2048, heads=32, key_heads=8, hidden=8192, vocabulary=128256)
-PROMPT, SHORT_PROMPT, PAST, TOKENS, ROUNDS = 2048, 16, 1000, 16, 7
-TEXT = np.random.default_rng(0).integers(0, SHAPE.vocabulary, (1, PROMPT))
-STALL = 150  # ms; a call that takes longer has waited for a build
+OTHER_SHAPE = llama.Shape(layers=28, width=1536, heads=12, key_heads=2, hidden=8960, vocabulary=151936)
+SHORT_PROMPT, PAST, TOKENS, LONG_TALK, ROUNDS = 16, 1000, 16, 4000, 7
+TEXT = np.random.default_rng(0).integers(0, SHAPE.vocabulary, (1, SHORT_PROMPT + LONG_TALK))
 TOLERANCE = 2e-2
 
 
-def reference_model() -> transformers.LlamaForCausalLM:
+@dataclass(frozen=True)
+class Job:
+    """A call that reads the positions from `start` to `end`: a prompt, or one token."""
+
+    name: str
+    shape: llama.Shape
+    start: int
+    end: int
+
+
+JOBS = [
+    Job("a prompt of 1,000 tokens", SHAPE, 0, 1000),
+    Job("a prompt of 2,048 tokens", SHAPE, 0, 2048),
+    TOKEN := Job(f"a token after {PAST:,}", SHAPE, PAST, PAST + 1),
+    Job("the same with 28 layers of width 1,536", OTHER_SHAPE, PAST, PAST + 1),
+]
+
+
+def reference_model(shape: llama.Shape) -> transformers.LlamaForCausalLM:
     config = transformers.LlamaConfig(
-        vocab_size=SHAPE.vocabulary,
-        hidden_size=SHAPE.width,
-        intermediate_size=SHAPE.hidden,
-        num_hidden_layers=SHAPE.layers,
-        num_attention_heads=SHAPE.heads,
-        num_key_value_heads=SHAPE.key_heads,
+        vocab_size=shape.vocabulary,
+        hidden_size=shape.width,
+        intermediate_size=shape.hidden,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_heads,
         max_position_embeddings=4096,
         rms_norm_eps=1e-5,
         tie_word_embeddings=True,
@@ -52,20 +74,34 @@ def inputs_for(start: int, end: int) -> list[np.ndarray]:
     return [TEXT[:, start:end].copy(), np.ones((1, end), np.int64), np.arange(start, end)[None], np.zeros(1, np.int32)]
 
 
+class Llama:
+    """One set of random weights, in transformers and in OpenVINO."""
+
+    def __init__(self, shape: llama.Shape, store: llama.Store = llama.in_f16) -> None:
+        self.shape, self.reference = shape, reference_model(shape)
+        weights = {name: weight.cpu().numpy() for name, weight in self.reference.state_dict().items()}
+        self.model = llama.stateful_llama(shape, weights, store, last_only=True)
+        self.weight_bytes = sum(weight.nbytes for weight in self.reference.parameters())
+
+    def check(self, logits: np.ndarray, length: int) -> None:
+        check(logits, expected_logits(self.reference, length), TOLERANCE)
+
+
 class Decoder:
     """Reads parts of `TEXT`, on remote tensors or with NumPy in and out."""
 
-    def __init__(self, model: ov.Model, config: dict[str, Any]) -> None:
-        self.run = PluginRun(model, inputs_for(0, 1), config, [(1, 1, SHAPE.vocabulary)])
-        self.is_remote, self._on_host = False, self.run.request.get_compiled_model().create_infer_request()
+    def __init__(self, network: Llama, config: dict[str, Any]) -> None:
+        self._network, self._logits = network, [(1, 1, network.shape.vocabulary)]
+        self.run = GpuRun(network.model, inputs_for(0, 1), config, self._logits)
+        self._on_host = self.run.request.get_compiled_model().create_infer_request()
 
-    def read(self, first: int, more: int = 0) -> tuple[list[float], np.ndarray]:
+    def read(self, first: int, more: int = 0, is_remote: bool = False) -> tuple[list[float], np.ndarray]:
         """A prompt and then `more` tokens, one at a time. Gives each call's time, and the last logits."""
         spans = [(0, first), *((n, n + 1) for n in range(first, first + more))]
         feeds, times = [inputs_for(*span) for span in spans], []
-        if self.is_remote:
+        if is_remote:
             self.run.request.reset_state()
-            for tensors in [self.run.tensors(feed, [(1, 1, SHAPE.vocabulary)]) for feed in feeds]:
+            for tensors in [self.run.tensors(feed, self._logits) for feed in feeds]:
                 self.run.use(tensors)
                 times.append(self.run.infer())
             return times, self.run.result()[:, -1]
@@ -76,85 +112,114 @@ class Decoder:
             times.append((time.perf_counter() - started) * 1e3)
         return times, logits
 
-    def medians(self, reference: transformers.LlamaForCausalLM) -> tuple[float, float]:
-        """Of the prompt and of a token, after a round to warm up."""
-        prompts = [self.read(PROMPT) for _ in range(1 + ROUNDS)][1:]
-        check(prompts[-1][1], expected_logits(reference, PROMPT), TOLERANCE)
-        tokens = [self.read(PAST, TOKENS) for _ in range(1 + ROUNDS)][1:]
-        check(tokens[-1][1], expected_logits(reference, PAST + TOKENS), TOLERANCE)
-        each_token = (one for times, _ in tokens for one in times[1:])
-        return statistics.median(times[0] for times, _ in prompts), statistics.median(each_token)
+    def median(self, job: Job, is_remote: bool) -> float:
+        """After a round to warm up."""
+        first, more = (job.start, TOKENS) if job.start else (job.end, 0)
+        rounds = [self.read(first, more, is_remote) for _ in range(1 + ROUNDS)][1:]
+        self._network.check(rounds[-1][1], first + more)
+        return statistics.median(one for times, _ in rounds for one in times[bool(more) :])
 
 
-def prepare_peer(reference: transformers.LlamaForCausalLM, is_prompt: bool) -> Callable[[], PeerTimes]:
-    start, end = (0, PROMPT) if is_prompt else (PAST, PAST + 1)
-    network = FixedCacheLlama(SHAPE, reference.state_dict(), -(-end // 64) * 64)
+def prepare_peer(job: Job) -> Callable[[], PeerTimes]:
+    reference = reference_model(job.shape)
+    network = FixedCacheLlama(job.shape, reference.state_dict(), -(-job.end // 64) * 64)
     with torch.inference_mode():
         network(torch.from_numpy(TEXT[:, :PAST]).cuda(), torch.arange(PAST).cuda())
     # With this option, the compiler writes tuned GEMV kernels in place of cuBLAS's.
-    compiled = torch.compile(network, fullgraph=True, options={"coordinate_descent_tuning": not is_prompt})
-    peer = Peer(network, compiled, [TEXT[:, start:end].copy(), np.arange(start, end)])
-    return lambda: peer.times(expected_logits(reference, end), TOLERANCE)
+    compiled = torch.compile(network, fullgraph=True, options={"coordinate_descent_tuning": bool(job.start)})
+    peer = Peer(network, compiled, [TEXT[:, job.start : job.end].copy(), np.arange(job.start, job.end)])
+    return lambda: peer.times(expected_logits(reference, job.end), TOLERANCE)
 
 
-def prepare(side: str) -> Callable[[], Any]:
-    reference = reference_model()
-    if side.startswith("peer"):
-        return prepare_peer(reference, side == "peer's prompt")
-    weights = {name: weight.cpu().numpy() for name, weight in reference.state_dict().items()}
-    if side == "stock":  # on NVIDIA it can't read f16 weights
-        in_f32 = llama.stateful_llama(SHAPE, weights, lambda w: ov.opset13.constant(w.astype(np.float32)), True)
-        stock = Decoder(in_f32, {})
-        check(stock.read(SHORT_PROMPT, 8)[1], expected_logits(reference, SHORT_PROMPT + 8), TOLERANCE)
-        return lambda: statistics.median(stock.read(SHORT_PROMPT, 8)[0][1:])
-    model = llama.stateful_llama(SHAPE, weights, last_only=True)
-    if side == "profile":
-        return lambda: show_profile(Decoder(model, OURS | {"PERF_COUNT": True}))
-
-    def measure() -> tuple[list[list[str]], tuple[float, float], tuple[float, float]]:
-        ours = Decoder(model, OURS)  # not before, since compiling is timed too
-        times, _ = ours.read(SHORT_PROMPT, PAST)
-        stalls = (f"{ms / 1e3:.1f} s at {SHORT_PROMPT + n}" for n, ms in enumerate(times) if ms > STALL)
-        waits = [[f"a prompt of {SHORT_PROMPT} tokens and {PAST:,} more", ", ".join(stalls)]]
-        waits.append([f"the first prompt of {PROMPT} tokens", f"{ours.read(PROMPT)[0][0] / 1e3:.1f} s"])
-        with_numpy = ours.medians(reference)
-        ours.is_remote = True
-        return [["compiling", f"{ours.run.compile_seconds:.1f} s"], *waits], ours.medians(reference), with_numpy
-
-    return measure
+def prepare_ours(shape: llama.Shape) -> Callable[[], dict[Job, tuple[float, float, float]]]:
+    """For each job, the times on remote tensors, with NumPy, and of reading the weights once."""
+    ours = Decoder(network := Llama(shape), OURS)
+    return lambda: {
+        job: (ours.median(job, True), ours.median(job, False), network.weight_bytes / copy_bandwidth())
+        for job in JOBS
+        if job.shape == shape
+    }
 
 
-def show_profile(decoder: Decoder) -> None:
-    decoder.is_remote = True
-    decoder.read(PROMPT)
-    by_kernel: Counter[str] = Counter()
-    for info in decoder.run.request.get_profiling_info():
-        is_ours = info.exec_type.startswith("mlir_")
-        by_kernel[info.node_name[:28] if is_ours else info.exec_type] += info.real_time.total_seconds() * 1e3
-    print(f"The prompt, {by_kernel.total():.2f} ms:", ", ".join(f"{k} {t:.2f}" for k, t in by_kernel.most_common(20)))
+def prepare_stock(shape: llama.Shape) -> Callable[[], float]:
+    network = Llama(shape, lambda w: ov.opset13.constant(w.astype(np.float32)))  # on NVIDIA it can't read f16 weights
+    stock = Decoder(network, {})
+    network.check(stock.read(SHORT_PROMPT, 8)[1], SHORT_PROMPT + 8)
+    return lambda: statistics.median(stock.read(SHORT_PROMPT, 8)[0][1:])
+
+
+def _used_memory() -> int:
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+def prepare_start(case: tuple[str, str]) -> Callable[[], list[list[str]]]:
+    """The warm start finds the caches, ours and the driver's, that the cold one left in the folder."""
+    state, folder = case
+    os.environ |= {"OV_MLIR_CACHE_DIR": folder, "CUDA_CACHE_PATH": folder}
+    network = Llama(SHAPE)
+    core().get_default_context("GPU")
+
+    def rows() -> Iterator[list[str]]:
+        before, started = _used_memory(), time.perf_counter()
+        ours = Decoder(network, OURS)
+        ours.read(SHORT_PROMPT)
+        yield [f"from `compile_model` to the first token, {state}", f"{time.perf_counter() - started:.1f} s"]
+        loaded = _used_memory()
+        times, logits = ours.read(SHORT_PROMPT, LONG_TALK if state == "warm" else 0)
+        grown = _used_memory() - loaded
+        network.check(logits, SHORT_PROMPT + len(times) - 1)
+        if state == "warm":
+            held = 2 * 2 * SHAPE.layers * SHAPE.key_heads * SHAPE.head * TEXT.size  # keys and values, in f16
+            yield [f"the longest wait in {LONG_TALK:,} more tokens", f"{max(times[1:]):.1f} ms"]
+            yield [
+                "device memory at the first token, over the weights",
+                f"{(loaded - before) / network.weight_bytes:.2f}×",
+            ]
+            yield ["what those tokens add, over what the caches hold", f"{grown / held:.2f}×"]
+
+    return lambda: list(rows())
+
+
+def prepare_profile(shape: llama.Shape) -> Callable[[], None]:
+    ours = Decoder(Llama(shape), OURS | {"PERF_COUNT": True})
+
+    def show() -> None:
+        for job in (job for job in JOBS if job.shape == shape):
+            ours.read(job.start or job.end, TOKENS * bool(job.start), is_remote=True)
+            kernels = defaultdict(list)
+            for info in ours.run.request.get_profiling_info():
+                kernels[info.exec_type].append(info.real_time.total_seconds() * 1e3)
+            print(f"{job.name}, {sum(map(sum, kernels.values())):.2f} ms:")
+            for kernel, times in kernels.items():
+                print(f"  {len(times):3} × {statistics.mean(times) * 1e3:7.1f} µs  {kernel}")
+
+    return show
+
+
+def prepare(case: tuple[Callable[[Any], Callable[[], Any]], Any]) -> Callable[[], Any]:
+    prepare_side, argument = case
+    return prepare_side(argument)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--profile", action="store_true", help="also print a prompt's time in each kernel")
+    parser.add_argument("--profile", action="store_true", help="also print each job's time in each kernel")
     parser.add_argument("--no-stock", action="store_true", help="leave out the stock plugin, which is slow")
-    arguments = parser.parse_args()
-    sides = [
-        "ours",
-        "peer's prompt",
-        "peer's token",
-        *["stock"] * (not arguments.no_stock),
-        *["profile"] * arguments.profile,
-    ]
-    found = dict(zip(sides, measure_in_turn(prepare, sides), strict=True))
-    waits, remote, with_numpy = found["ours"]
-    stock = "" if arguments.no_stock else f"{found['stock']:.0f}"
-    rows = [
-        [f"a prompt of {PROMPT} tokens", *compared(found["peer's prompt"], remote[0], with_numpy[0]), ""],
-        [f"a token after {PAST:,}", *compared(found["peer's token"], remote[1], with_numpy[1]), stock],
-    ]
-    print_table(["", *PEER_COLUMNS, f"stock plugin, after {SHORT_PROMPT}"], rows)
-    print_table(["step", "our waits"], waits)
+    arguments, shapes = parser.parse_args(), [SHAPE, OTHER_SHAPE]
+    with tempfile.TemporaryDirectory() as folder:
+        starts = [(prepare_start, (state, folder)) for state in ("cold", "warm")]
+        cases = [*starts, *((prepare_ours, shape) for shape in shapes), *((prepare_peer, job) for job in JOBS)]
+        cases += [(prepare_stock, SHAPE)] * (not arguments.no_stock)
+        cases += [(prepare_profile, shape) for shape in shapes if arguments.profile]
+        found = dict(zip(cases, measure_in_turn(prepare, cases), strict=True))
+    rows, stock = [], found.get((prepare_stock, SHAPE))
+    for job in JOBS:
+        remote, with_numpy, reading = found[prepare_ours, job.shape][job]
+        others = [f"{stock:.0f}" if stock and job is TOKEN else "", over(with_numpy, reading) if job.start else ""]
+        rows.append([job.name, *compared(found[prepare_peer, job], remote, with_numpy), *others])
+    print_table(["", *PEER_COLUMNS, f"stock plugin, after {SHORT_PROMPT}", "ours, over reading the weights"], rows)
+    print_table(["", "ours"], [row for start in starts for row in found[start]])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import openvino as ov
 import torch
 import transformers
@@ -38,9 +40,9 @@ def converted(network: nn.Module, inputs: list[Tensor]) -> tuple[ov.Model, Tenso
     return traced(network.cpu(), inputs), expected
 
 
-def bert_base(layers: int = 12) -> tuple[nn.Module, list[Tensor]]:
+def bert_base(layers: int = 12, shape: tuple[int, int] = (8, 512)) -> tuple[nn.Module, list[Tensor]]:
     model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers), add_pooling_layer=False)
-    return FirstOutput(model), [torch.randint(1000, 30000, (8, 512))]
+    return FirstOutput(model), [torch.randint(1000, 30000, shape)]
 
 
 def whisper_base_encoder() -> tuple[nn.Module, list[Tensor]]:
@@ -52,6 +54,11 @@ def whisper_base_encoder() -> tuple[nn.Module, list[Tensor]]:
 def vit_base() -> tuple[nn.Module, list[Tensor]]:
     model = transformers.ViTModel(transformers.ViTConfig(), add_pooling_layer=False)
     return FirstOutput(model), [torch.randn(32, 3, 224, 224)]
+
+
+def resnet_50() -> tuple[nn.Module, list[Tensor]]:
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    return FirstOutput(model).to(memory_format=torch.channels_last), [torch.randn(32, 3, 224, 224)]
 
 
 class RMSNorm(nn.Module):
@@ -129,7 +136,9 @@ def stable_diffusion_blocks() -> tuple[nn.Module, list[Tensor]]:
 
 NETWORKS = {
     "BERT-base, 8×512": bert_base,
+    "BERT-base, 1×128": partial(bert_base, shape=(1, 128)),
     "Whisper-base encoder": whisper_base_encoder,
     "ViT-base, batch 32": vit_base,
+    "ResNet-50, batch 32": resnet_50,
     "SD 3.5 medium, 4 blocks": stable_diffusion_blocks,
 }

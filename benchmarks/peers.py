@@ -55,12 +55,18 @@ class Replay:
         self._graph.replay()
         return [result.float().cpu().numpy() for result in self._results]
 
+    def copy_time(self) -> float:
+        """Of `.cuda()` for the inputs and `.cpu()` for the results, with no work between them."""
+        results = [result.float() for result in self._results]
+        return host_time(lambda: ([torch.from_numpy(x).cuda() for x in self._arrays], [y.cpu() for y in results]))
+
 
 @dataclass(frozen=True)
 class PeerTimes:
     eager: float
     compiled: float
     with_numpy: float  # of the faster one
+    copies: float
 
     @property
     def best(self) -> float:
@@ -75,7 +81,8 @@ class Peer:
         for replay in self._replays:
             check(replay.with_numpy()[0], expected, tolerance)
         eager, compiled = (replay.device_time() for replay in self._replays)
-        return PeerTimes(eager, compiled, min(host_time(replay.with_numpy) for replay in self._replays))
+        with_numpy = min(host_time(replay.with_numpy) for replay in self._replays)
+        return PeerTimes(eager, compiled, with_numpy, self._replays[0].copy_time())
 
 
 PEER_COLUMNS = ["PyTorch eager", "torch.compile", "ours, remote tensors", "PyTorch, NumPy", "ours, NumPy"]
