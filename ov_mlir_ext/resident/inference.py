@@ -18,6 +18,7 @@ from ov_mlir_ext.resident.mailbox import Letter
 from ov_mlir_ext.resident.runner import Plan, Runner
 from ov_mlir_ext.resident.states import Value
 from ov_mlir_ext.resident.tensors import Input, Output
+from ov_mlir_ext.runtime.pinned import PIECE, Download
 
 Reorder = tuple[list[Value], list[int]]
 
@@ -35,7 +36,7 @@ class Inference:
         self._step, *self._starts = loaded.runners
         self._letters = {runner: Letter(runner.mailbox) for runner in loaded.runners}
         self._events: list[cl.Event] = []
-        self._arriving: list[Output] = []
+        self._arriving: dict[Output, Download] = {}
         values, step = self.states.values, description.step
         self._read = [values[n] for _, n in step.states]
         self._written = [(values[n], result) for n, result in step.written.items()]
@@ -71,14 +72,29 @@ class Inference:
         """Waits for the call in flight, if any, and brings its results into the user's tensors."""
         if not self._events:
             return
-        events, self._events, arriving, self._arriving = self._events, [], self._arriving, []
+        events, self._events, arriving, self._arriving = self._events, [], self._arriving, {}
         try:
+            for slot, download in arriving.items():
+                slot.deliver(download)
             cl.wait_for_events(events[-1:] if self._device.is_in_order else events)
         except cl.Error as error:
             raise DeviceError(f"{self._device.label} failed: {error}") from None
-        for slot in arriving:
-            slot.deliver()
         self.seconds = time.perf_counter() - self._started
+
+    def results(self, is_shared: bool) -> list[np.ndarray]:
+        """Finishes the call. A large result that isn't shared is copied while the rest of it arrives."""
+        copies = {}
+        try:
+            for slot, download in self._arriving.items():
+                if not is_shared and slot.tensor is None and slot.array.nbytes > PIECE:
+                    copies[slot] = download.copy()
+        except cl.Error as error:
+            raise DeviceError(f"{self._device.label} failed: {error}") from None
+        finally:
+            self.finish()
+        if is_shared:
+            return [slot.on_host() for slot in self.outputs]
+        return [copies[slot] if slot in copies else slot.on_host().copy() for slot in self.outputs]
 
     def _plan(self, runner: Runner, shapes: list[Shape], states: list[Shape]) -> Plan:
         try:
@@ -199,16 +215,17 @@ class Inference:
         return received
 
     def _receive(self, received: list[tuple[Output, cl.Buffer, np.ndarray]]) -> None:
-        queue, before = self._device.queue, len(self._events)
+        queue, before, arriving = self._device.queue, len(self._events), {}
         for slot, buffer, array in received:
             slot.array = array
             if array.size:
-                self._events.append(cl.enqueue_copy(queue, array, buffer, is_blocking=False))
+                arriving[slot] = Download(queue, buffer, array)
+                self._events += arriving[slot].events
         if len(self._events) == before or not self._device.is_in_order:
             self._events.append(cl.enqueue_marker(queue))
         self._device.keep_order()
         queue.flush()
-        self._arriving = [slot for slot, _, _ in received]
+        self._arriving = arriving
 
 
 def _listed(shapes: Iterable[Shape]) -> str:

@@ -51,7 +51,6 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         with self._lock:
             self._take(inputs, share_inputs)
             self._inference.start()
-            self._inference.finish()
             return self._results(share_outputs)
 
     def start_async(self, inputs: Any = None, userdata: Any = None, share_inputs: bool = False) -> None:
@@ -161,13 +160,11 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         return True
 
     def _results(self, is_shared: bool) -> OVDict:
-        arrays = (slot.on_host() if is_shared else slot.on_host().copy() for slot in self._inference.outputs)
-        return OVDict(dict(zip(self._ports.outputs, arrays, strict=True)))
+        return OVDict(dict(zip(self._ports.outputs, self._inference.results(is_shared), strict=True)))
 
     @property
     def results(self) -> OVDict:
         with self._lock:
-            self._inference.finish()
             return self._results(is_shared=False)
 
     def _slot(self, key: object) -> Slot:

@@ -14,7 +14,7 @@ from ov_mlir_ext.base.errors import InputError, RunError
 from ov_mlir_ext.op.remote_tensors import copy_on_host, memory_of, type_of
 from ov_mlir_ext.resident.description import ModelPort, Shape
 from ov_mlir_ext.resident.gpu import Gpu
-from ov_mlir_ext.runtime.pinned import Pinned
+from ov_mlir_ext.runtime.pinned import Download, Pinned
 from ov_mlir_ext.runtime.usm import UsmPointer
 
 Tensor: TypeAlias = ov.Tensor | ov.RemoteTensor
@@ -129,10 +129,11 @@ class Output(Slot):
         else:
             self.tensor.shape = ov.Shape(shape)
 
-    def deliver(self) -> None:
-        """Copies a result that has arrived in `array` into the user's tensor."""
-        if isinstance(self.tensor, ov.RemoteTensor) and self.array.size:
+    def deliver(self, download: Download) -> None:
+        """Copies a result that is on its way to `array` into the user's tensor."""
+        if isinstance(self.tensor, ov.RemoteTensor):
+            download.wait()
             result = ov.Tensor(self.array, ov.Shape(self.array.shape), self.port.type.element.ov_type)
             self.tensor.copy_from(result)
-        elif self.array.size and self.tensor is not None:
-            self.tensor.data[...] = self.array
+        elif self.tensor is not None:
+            download.copy_to(self.tensor.data)

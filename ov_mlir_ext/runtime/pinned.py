@@ -11,7 +11,8 @@ import pyopencl as cl
 from ov_mlir_ext.runtime.device import Bytes, Device
 
 _HEADROOM = 1.5
-_PIECE = 2**21  # bytes; the DMA of one piece overlaps the host's copy of the next
+PIECE = 2**21  # bytes; the DMA of one piece overlaps the host's copy of another
+_PAGE = 4096
 
 
 class Pinned:
@@ -37,10 +38,41 @@ class Pinned:
         queue, staged = self._device.queue, self.array(source.shape, dtype)
         if not source.flags.c_contiguous:
             staged[...], source = source, staged
-        flat, flat_source, step = staged.reshape(-1), source.reshape(-1), _PIECE // dtype.itemsize
+        flat, flat_source, step = staged.reshape(-1), source.reshape(-1), PIECE // dtype.itemsize
         for start in range(0, flat.size, step):
             piece = flat[start : start + step]
             piece[...] = flat_source[start : start + step]
             events.append(cl.enqueue_copy(queue, buffer, piece, dst_offset=start * dtype.itemsize, is_blocking=False))
             queue.flush()
         return staged
+
+
+class Download:
+    """A copy from the device into a pinned `array`. The host can pass each piece on as soon as it has arrived."""
+
+    def __init__(self, queue: cl.CommandQueue, buffer: cl.Buffer, array: np.ndarray) -> None:
+        self._array, self._bytes = array, array.reshape(-1).view(np.uint8)
+        self.events = [
+            cl.enqueue_copy(queue, self._bytes[start : start + PIECE], buffer, src_offset=start, is_blocking=False)
+            for start in range(0, self._bytes.size, PIECE)
+        ]
+
+    def wait(self) -> None:
+        for event in self.events:
+            event.wait()
+
+    def copy_to(self, destination: np.ndarray) -> None:
+        if not destination.flags.c_contiguous:
+            self.wait()
+            destination[...] = self._array
+            return
+        flat = destination.reshape(-1).view(np.uint8)
+        for start, event in zip(range(0, flat.size, PIECE), self.events, strict=True):
+            event.wait()
+            flat[start : start + PIECE] = self._bytes[start : start + PIECE]
+
+    def copy(self) -> np.ndarray:
+        copy = np.empty_like(self._array)
+        copy.reshape(-1).view(np.uint8)[::_PAGE] = 0  # takes the page faults while the device is still computing
+        self.copy_to(copy)
+        return copy

@@ -120,6 +120,22 @@ def test_large_inputs_and_a_bound_on_their_size():
 
 
 @gpu
+def test_a_result_of_several_pieces_arrives_whole_wherever_it_goes(product):
+    x, request = normal(150_001, 8), product.create_infer_request()
+    copied, shared = request.infer([x, x])[0], request.infer([x, x + 1], share_outputs=True)[0]
+    check(copied, x * x)
+    check(shared, x * (x + 1))
+
+    dense, wide = np.zeros_like(x), np.zeros((len(x), 9), np.float32)
+    window = ov.Tensor(ov.Tensor(wide, shared_memory=True), ov.Coordinate([0, 0]), ov.Coordinate(list(x.shape)))
+    for tensor, written in ((ov.Tensor(dense, shared_memory=True), dense), (window, wide[:, :8])):
+        request.set_output_tensor(tensor)
+        check(request.infer([x, -x])[0], -x * x)
+        check(written, -x * x)
+    assert not wide[:, 8].any()
+
+
+@gpu
 def test_shapes_that_disagree_raise_however_the_call_is_made(product):
     request, queue, wrong = product.create_infer_request(), ov.AsyncInferQueue(product, 2), [X, normal(4, 8)]
     queue.set_callback(lambda *_: pytest.fail("a failed call has no results"))
