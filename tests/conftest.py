@@ -6,6 +6,16 @@ from ov_mlir_ext.op.devices import default_device
 from support.routes import ROUTES, has_cpu_plugin, has_gpu
 
 
+def pytest_addoption(parser):
+    parser.addoption("--part", default="1/1", help="N/M runs the Nth of M equal parts of the selected tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    part, parts = map(int, config.getoption("--part").split("/"))
+    items[:] = items[part - 1 :: parts]
+
+
 def pytest_runtest_setup(item):
     """Not at import: some OpenCL loaders cut up their variables, and the workers would inherit that."""
     if item.get_closest_marker("cpu_plugin") and not has_cpu_plugin():
