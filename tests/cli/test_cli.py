@@ -85,7 +85,7 @@ def two_partitions(tmp_path):
 
 on_both_hosts = pytest.mark.parametrize(
     "device",
-    [pytest.param("0:0", marks=pytest.mark.cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)],
+    [pytest.param("cpu", marks=pytest.mark.cpu_plugin), pytest.param("GPU", marks=pytest.mark.gpu)],
 )
 
 
