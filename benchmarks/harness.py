@@ -24,7 +24,6 @@ from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Executable
-from ov_mlir_ext.tuning.trial import with_profiling
 
 Shapes = Sequence[Sequence[int]]
 REPEATS = 30
@@ -38,7 +37,7 @@ def core() -> ov_mlir_ext.Core:
 
 @cache
 def profiling_device() -> Device:
-    return with_profiling(default_device())
+    return default_device().with_profiling()
 
 
 def relative_error(actual: np.ndarray, expected: torch.Tensor) -> float:

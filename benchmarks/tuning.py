@@ -25,7 +25,7 @@ from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.program.program import Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
-from ov_mlir_ext.tuning.trial import Trial, with_profiling
+from ov_mlir_ext.tuning.trial import Trial
 
 Case = tuple[str, tuple[int, ...]]
 CASES: list[Case] = [
@@ -108,7 +108,7 @@ def sweep(pool: Executor, cases: list[Case]) -> Iterator[tuple[dict[str, float],
     jobs = [[pool.submit(built, case, n) for n in range(count)] for case, count in zip(cases, counts, strict=True)]
     launches = [[job.result() for job in own] for own in jobs]
     pool.shutdown()
-    device = with_profiling(default_device())
+    device = default_device().with_profiling()
     for case, (program, narrow), (default, *others) in zip(cases, found, launches, strict=True):
         trial, names = Trial(device, program, default, SizeValues({})), default.kernel.variants
         times = {names[0]: trial.milliseconds(default)}

@@ -45,7 +45,7 @@ class Dump:
         )
         self.write("3-fused.txt", "".join(lines))
 
-    def write_kernel(self, position: int, launch: Launch, scheduled: str) -> None:
-        stem = f"{position:03}-{launch.kernel.kind}"
+    def write_kernel(self, position: int, case: int | None, launch: Launch, scheduled: str) -> None:
+        stem = f"{position:03}-{launch.kernel.kind}" + (f"-{case}" if case else "")
         self.write(f"4-scheduled-{stem}.mlir", scheduled)
         self.write(f"5-kernel-{stem}.cl", f"// from {_quoted(launch.origins)}\n{launch.kernel.source}")

@@ -68,10 +68,21 @@ def run_passes(function: Function, options: Options) -> Iterator[str]:
 
 
 @lru_cache(maxsize=1024)
-def _kernel(spec: KernelSpec, target: Target) -> tuple[Kernel, Expr]:
-    """Equal layers, also of different functions, are scheduled once."""
+def _kernel(spec: KernelSpec, target: Target) -> tuple[Kernel, Expr, int]:
+    """With its work-groups, and the number of cases that its job has. Equal layers are scheduled once."""
     scheduled = schedule(spec, target)
-    return emit(scheduled, target), scheduled.groups
+    return emit(scheduled, target), scheduled.groups, scheduled.cases
+
+
+@lru_cache(maxsize=1024)
+def _groups(groups: Expr, sizes: tuple[Expr, ...], only_if: Expr) -> Expr:
+    return only_if * groups.substitute({size_argument(n).symbol: value for n, value in enumerate(sizes)})
+
+
+def _cases(spec: KernelSpec, options: Options) -> list[KernelSpec]:
+    if not options.is_resident:
+        return [spec]
+    return [replace(spec, case=n) for n in range(_kernel(replace(spec, case=0), options.target)[2])]
 
 
 def _launch(
@@ -84,9 +95,8 @@ def _launch(
     origins: tuple[str, ...],
     variant: int,
 ) -> Launch:
-    kernel, groups = _kernel(replace(spec, variant=variant), target)
-    groups = groups.substitute({size_argument(n).symbol: value for n, value in enumerate(sizes)})
-    return Launch(kernel, inputs, outputs[0], only_if * groups, sizes, origins, outputs[1:])
+    kernel, groups, _ = _kernel(replace(spec, variant=variant), target)
+    return Launch(kernel, inputs, outputs[0], _groups(groups, sizes, only_if), sizes, origins, outputs[1:])
 
 
 def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[Program, Variants]:
@@ -102,13 +112,14 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
         bound, only_if = (replace(job, only_if=ONE), job.only_if) if options.is_resident else (job, ONE)
         spec, sources, sizes = bind_arguments(bound, storage, job.result in unsigned)
         inputs, outputs = (tuple(numbers.setdefault(t, len(numbers)) for t in side) for side in (sources, job.results))
-        make = partial(_launch, spec, options.target, inputs, outputs, sizes, only_if, job.origins)
-        variant = tuned.get(make(0).kernel.digest, 0) if tuned else 0
-        launch, spec = make(variant), replace(spec, variant=variant)
-        variants[launch] = make
-        (setup if job.result in fixed else launches).append(launch)
-        if dump:
-            dump.write_kernel(position, launch, mlir.to_text(schedule(spec, options.target, job.origins).module))
+        for case in _cases(spec, options):
+            make = partial(_launch, case, options.target, inputs, outputs, sizes, only_if, job.origins)
+            variant = tuned.get(make(0).kernel.digest, 0) if tuned else 0
+            variants[launch := make(variant)] = make
+            (setup if job.result in fixed else launches).append(launch)
+            if dump:
+                module = schedule(replace(case, variant=variant), options.target, job.origins).module
+                dump.write_kernel(position, case.case, launch, mlir.to_text(module))
     program = Program(
         interface,
         buffers=tuple(Buffer(storage[tensor], tensor.elements, tensor.data) for tensor in numbers),

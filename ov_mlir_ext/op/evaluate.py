@@ -20,7 +20,7 @@ from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.engine.tuning_records import tuned_program
 from ov_mlir_ext.op.ports import packed_words, plugin_type, static_shape, storage_type
-from ov_mlir_ext.op.remote_tensors import memory_of
+from ov_mlir_ext.op.remote_tensors import memory_of, shape_of
 from ov_mlir_ext.program.program import Interface
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.executable import Data, Executable
@@ -143,7 +143,7 @@ class Evaluator:
         executable = self._executable([*inputs, *outputs])
         plan = executable.plan(tuple(shapes))
         for n, (tensor, shape) in enumerate(zip(outputs, plan.output_shapes, strict=True)):
-            if tuple(tensor.get_shape()) != shape:
+            if shape_of(tensor) != shape:
                 if isinstance(tensor, ov.RemoteTensor):
                     raise InputError(
                         f"{interface.name}: output {n} needs the shape {list(shape)}, not {tensor.get_shape()}"
@@ -154,9 +154,9 @@ class Evaluator:
 
     def _shape(self, position: int, tensor: Tensor) -> tuple[int, ...]:
         port = self._interface.inputs[position]
-        if port.packed and tuple(tensor.get_shape()) != (packed_words(port),):
+        if port.packed and shape_of(tensor) != (packed_words(port),):
             raise InputError(f"{self._interface.name}: input {position} must hold {packed_words(port)} words")
-        return static_shape(port) if port.packed else tuple(tensor.get_shape())
+        return static_shape(port) if port.packed else shape_of(tensor)
 
     def _executable(self, tensors: Sequence[Tensor]) -> Executable:
         varying = (*self._variable, *range(len(self._interface.inputs), len(tensors)))

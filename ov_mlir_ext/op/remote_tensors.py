@@ -25,6 +25,12 @@ def type_of(tensor: ov.Tensor | ov.RemoteTensor) -> str:
     return "boolean" if name == "char" else name
 
 
+def shape_of(tensor: ov.Tensor | ov.RemoteTensor) -> tuple[int, ...]:
+    """Iterating over an `ov.Shape` ends with a C++ exception, which takes as long as six launches."""
+    shape = tensor.get_shape()
+    return tuple(map(shape.__getitem__, range(len(shape))))
+
+
 def copy_on_host(tensor: ov.RemoteTensor) -> np.ndarray:
     tensor.copy_to(copy := ov.Tensor(getattr(ov.Type, type_of(tensor)), tensor.get_shape()))
     data: np.ndarray = copy.data

@@ -12,6 +12,16 @@ from ov_mlir_ext.program.symbolic import Atom, Expr, Symbol
 
 Formulas = Callable[[Mapping[Symbol, int]], list[int]]
 Nested: TypeAlias = "Expr | Sequence[Nested]"
+# `SIZE_FUNCTIONS` as expressions, since a call costs Python more than the arithmetic.
+_INLINE = {
+    "floordiv": "{0} // {1} if {1} else 0",
+    "min": "{0} if {0} < {1} else {1}",
+    "max": "{0} if {0} > {1} else {1}",
+    "xor": "{0} ^ {1}",
+    "select": "{1} if {0} else {2}",
+    "nonnegative": "1 if {0} >= 0 else 0",
+    "zero": "0 if {0} else 1",
+}
 
 
 class _Code:
@@ -27,11 +37,11 @@ class _Code:
                 code = f"sizes[symbols[{len(self.symbols)}]]"
                 self.symbols.append(value)
             elif not isinstance(value, Expr):
-                code = f"{value.function}({', '.join(map(self.name, value.arguments))})"
+                code = _call(value.function, [*map(self.name, value.arguments)])
             elif value.atom is not None or value.constant is not None:
                 return self.name(value.atom) if value.atom else str(value.constant)
             else:
-                code = " + ".join("*".join([str(k), *map(self.name, atoms)]) for atoms, k in value.terms)
+                code = " + ".join(_term(k, [*map(self.name, atoms)]) for atoms, k in value.terms)
             self.names[value] = f"v{len(self.names)}"
             self.lines.append(f"{self.names[value]} = {code}")
         return self.names[value]
@@ -44,6 +54,16 @@ class _Code:
         source = "\n    ".join(["def evaluate(sizes):", *self.lines, f"return {result}"])
         exec(source, {**SIZE_FUNCTIONS, "symbols": self.symbols}, scope)
         return scope["evaluate"]
+
+
+def _call(function: str, arguments: Sequence[str]) -> str:
+    if function == "broadcast":
+        return f"{arguments[0]} if {arguments[0]} != 1 else broadcast{_tuple(arguments[1:])}"
+    return _INLINE[function].format(*arguments)
+
+
+def _term(coefficient: int, factors: Sequence[str]) -> str:
+    return "*".join(factors if coefficient == 1 and factors else [str(coefficient), *factors])
 
 
 def _tuple(parts: Iterable[str]) -> str:

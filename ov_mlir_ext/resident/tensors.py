@@ -11,7 +11,7 @@ import openvino as ov
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import InputError, RunError
-from ov_mlir_ext.op.remote_tensors import copy_on_host, memory_of, type_of
+from ov_mlir_ext.op.remote_tensors import copy_on_host, memory_of, shape_of, type_of
 from ov_mlir_ext.resident.description import ModelPort, Shape
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.runtime.pinned import Download, Pinned
@@ -49,7 +49,7 @@ class Slot:
     def set(self, tensor: Tensor) -> None:
         self._check_type(tensor)
         if tensor.get_byte_size() or self.port.type.partial_shape.is_static:
-            self.check(tuple(tensor.get_shape()))
+            self.check(shape_of(tensor))
         self.tensor, self.memory = tensor, None
         if isinstance(tensor, ov.RemoteTensor) and tensor.get_byte_size():
             with suppress(InputError):
@@ -93,7 +93,7 @@ class Input(Slot):
             return
         for tensor in tensors:
             self._check_type(tensor)
-        shapes = {tuple(tensor.get_shape()) for tensor in tensors}
+        shapes = {shape_of(tensor) for tensor in tensors}
         if not layout.has_name("N") or layout.get_index_by_name("N") or [shape[:1] for shape in shapes] != [(1,)]:
             raise RunError(f"{self.port} needs a layout that starts with N, and tensors of one shape, of batch 1")
         self.check((len(tensors), *shapes.pop()[1:]))
@@ -107,7 +107,7 @@ class Input(Slot):
     def current_shape(self) -> Shape:
         """For the start of a call, since the user may have changed the tensors after setting them."""
         if self.tensor is not None:
-            return self.check(tuple(self.tensor.get_shape()))
+            return self.check(shape_of(self.tensor))
         if self._batch:
             self.array = np.concatenate([*map(_data_of, self._batch)])
         return self.check(self.array.shape)
@@ -121,7 +121,7 @@ class Input(Slot):
 class Output(Slot):
     def fit(self, shape: Shape) -> None:
         """Gives the user's tensor the shape of this call's result."""
-        if self.tensor is None or tuple(self.tensor.get_shape()) == shape:
+        if self.tensor is None or shape_of(self.tensor) == shape:
             return
         if isinstance(self.tensor, ov.RemoteTensor):
             self._gpu.resize(self.tensor, shape)

@@ -28,7 +28,7 @@ class Dispatch:
     def __init__(self, queue: cl.CommandQueue, kernel: cl.Kernel, items: c_size_t, group: int) -> None:
         self.queue, self.kernel, self._items, self._group = queue, kernel, items, group
         sizes = byref(items), byref(c_size_t(group))
-        self.arguments = (c_void_p(queue.int_ptr), c_void_p(kernel.int_ptr), 1, None, *sizes, 0, None, None)
+        self.arguments = (*map(c_void_p.from_param, (queue.int_ptr, kernel.int_ptr)), 1, None, *sizes, 0, None, None)
 
     def with_event(self) -> cl.Event:
         return cl.enqueue_nd_range_kernel(self.queue, self.kernel, (self._items.value,), (self._group,))

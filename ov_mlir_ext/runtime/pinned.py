@@ -9,10 +9,12 @@ import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext.runtime.device import Bytes, Device
+from ov_mlir_ext.runtime.host_copies import Copies
 
 _HEADROOM = 1.5
 PIECE = 2**21  # bytes; the DMA of one piece overlaps the host's copy of another
 _PAGE = 4096
+_ZERO = np.zeros((), np.uint8)
 
 
 class Pinned:
@@ -39,11 +41,14 @@ class Pinned:
         if not source.flags.c_contiguous:
             staged[...], source = source, staged
         flat, flat_source, step = staged.reshape(-1), source.reshape(-1), PIECE // dtype.itemsize
-        for start in range(0, flat.size, step):
-            piece = flat[start : start + step]
-            piece[...] = flat_source[start : start + step]
-            events.append(cl.enqueue_copy(queue, buffer, piece, dst_offset=start * dtype.itemsize, is_blocking=False))
-            queue.flush()
+        starts = range(0, flat.size, step)
+        with Copies(len(starts)) as copies:
+            staging = [copies.start(flat[n : n + step], flat_source[n : n + step]) for n in starts]
+            for n, copy in zip(starts, staging, strict=True):
+                events.append(
+                    cl.enqueue_copy(queue, buffer, copy.result(), dst_offset=n * dtype.itemsize, is_blocking=False)
+                )
+                queue.flush()
         return staged
 
 
@@ -67,12 +72,16 @@ class Download:
             destination[...] = self._array
             return
         flat = destination.reshape(-1).view(np.uint8)
-        for start, event in zip(range(0, flat.size, PIECE), self.events, strict=True):
-            event.wait()
-            flat[start : start + PIECE] = self._bytes[start : start + PIECE]
+        with Copies(len(self.events)) as copies:
+            for start, event in zip(range(0, flat.size, PIECE), self.events, strict=True):
+                event.wait()
+                copies.start(flat[start : start + PIECE], self._bytes[start : start + PIECE])
 
     def copy(self) -> np.ndarray:
         copy = np.empty_like(self._array)
-        copy.reshape(-1).view(np.uint8)[::_PAGE] = 0  # takes the page faults while the device is still computing
+        flat = copy.reshape(-1).view(np.uint8)
+        with Copies(len(self.events)) as copies:  # these take the page faults while the device is still computing
+            for start in range(0, flat.size, PIECE):
+                copies.start(flat[start : start + PIECE : _PAGE], _ZERO)
         self.copy_to(copy)
         return copy

@@ -1,12 +1,17 @@
 """The schedules for few rows and few queries, and the projections that are computed in pairs."""
 
+from dataclasses import replace
+
 import llama
 import numpy as np
+import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
+import ov_mlir_ext
+from ov_mlir_ext.compiler.targets import offline_target
 from support.models import attention, integers, model_of, normal, sdpa
-from support.routes import EVALUATE, Route
+from support.routes import EVALUATE, RESIDENT, Route, mlir_ops
 
 SLOW_GPU = [pytest.mark.gpu, pytest.mark.slow]
 every_unit = pytest.mark.parametrize(
@@ -126,3 +131,41 @@ def test_one_static_query_with_a_sink(route, head):
     session = route.open(model_of(lambda q, k, v, s: sdpa(q, k, v, *extras, s), query, key, value, sink))
     route.check(session(query, key, value, sink)[0], attention(query, key, value, scale=0.25, sink=sink))
     assert sorted(session.kernels) == ["attention", "rows"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "route",
+    [RESIDENT, pytest.param(Route("resident", "hopper", "f16"), marks=pytest.mark.slow)],
+    ids=str,
+    indirect=True,
+)
+def test_the_rows_pick_one_kernel_for_all_projections_of_an_input(route):
+    weights = [normal(columns, 136, seed=columns) for columns in (200, 40)]
+    x = ops.parameter([-1, 136], np.float32)
+    session = route.open(ov.Model([ops.matmul(x, weight, False, True) for weight in weights], [x]))
+    (runner,), ran = session.request.get_compiled_model()._loaded.runners, set()
+    for given in (normal(rows, 136) for rows in (9, 130, 1001, 0)):
+        for result, weight in zip(session(given), weights, strict=True):
+            route.check(result, given.astype(np.float64) @ weight.T)
+        assert session.kernels.count("contraction") == bool(len(given))
+        ran |= {launch.kernel for launch in runner._chosen[0] if launch.kernel.kind == "contraction"}
+    assert len(ran) > 1
+
+
+@pytest.mark.parametrize("target", ["hopper", "xe2", "portable"])
+@pytest.mark.parametrize(
+    "shapes", [([-1, 768], [768, 768]), ([256, 1024], [1024, -1]), ([-1, 96, 64], [64, 512])], ids=str
+)
+def test_exactly_one_case_of_a_dynamic_gemm_is_launched(target, shapes):
+    operands = [ops.parameter(shape, np.float16) for shape in shapes]
+    (op,) = mlir_ops(ov_mlir_ext.transform(ov.Model([ops.matmul(*operands, False, False)], operands), "*", "f16"))
+    program = op._stored.compile_with(
+        replace(op._stored.options(offline_target(target), frozenset()), is_resident=True)
+    )
+    gemms, used = [launch for launch in program.launches if launch.kernel.kind == "contraction"], set()
+    for size in [*range(1, 300), *range(300, 20_000, 37)]:
+        values = program.interface.bind([[size if n < 0 else n for n in shape] for shape in shapes])
+        (launch,) = (launch for launch in gemms if values(launch.groups))
+        used.add(launch.kernel)
+    assert len(used) == len(gemms) > 1

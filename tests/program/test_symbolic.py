@@ -4,6 +4,7 @@ import random
 import pytest
 
 from ov_mlir_ext.program import symbolic
+from ov_mlir_ext.program.formulas import formulas
 from ov_mlir_ext.program.shapes import SizeValues, flatten, unflatten
 from ov_mlir_ext.program.symbolic import expr, size, variable
 
@@ -29,7 +30,7 @@ def test_simplification_keeps_values_and_bounds_hold(seed):
             (variable(f"i{k}", e), rng.choice([0, limit - 1, rng.randrange(limit)]))
             for k, (e, limit) in enumerate(extents)
         ]
-        values = SizeValues({e.symbol: value for e, value in pool})
+        values = SizeValues(given := {e.symbol: value for e, value in pool})
         for _ in range(10):
             number = rng.choice([1, 2, 3, 4, 8, 12, 32])
             if rng.random() < 0.45:
@@ -47,6 +48,15 @@ def test_simplification_keeps_values_and_bounds_hold(seed):
             built, expected = pool[-1]
             assert values(built) == expected, built
             assert built.bounds[0] <= expected <= built.bounds[1], built
+        assert formulas([built for built, _ in pool])(given) == [expected for _, expected in pool]
+
+
+@pytest.mark.parametrize("given", [(0, 0, 1), (1, 1, 1), (1, 5, 5), (6, 1, 3), (1, 1, 7)])
+def test_compiled_formulas_agree_with_the_interpreter(given):
+    a, b, c = sizes = [size(name) for name in "abc"]
+    known = {each.symbol: value for each, value in zip(sizes, given, strict=True)}
+    wanted = [symbolic.broadcast(a, b, c), symbolic.select(symbolic.less(a, b), c, a), symbolic.xor(a, c), (c - 4) // b]
+    assert formulas(wanted)(known) == [*map(SizeValues(known), wanted)]
 
 
 def test_splitting_an_offset_and_flattening_it_cancels_with_dynamic_sizes():

@@ -136,6 +136,20 @@ def test_a_result_of_several_pieces_arrives_whole_wherever_it_goes(product):
 
 
 @gpu
+def test_large_tensors_travel_after_the_main_thread_has_ended():
+    code = """
+import threading
+x = normal(150_001, 8)
+compiled = core().compile_model(model_of(ops.negative, x), "GPU", ON)
+def serve():
+    threading.main_thread().join()
+    print((compiled(x.astype(np.float64))[0] == -x).all())
+threading.Thread(target=serve).start()
+"""
+    assert processes.run(code) == "True\n"
+
+
+@gpu
 def test_shapes_that_disagree_raise_however_the_call_is_made(product):
     request, queue, wrong = product.create_infer_request(), ov.AsyncInferQueue(product, 2), [X, normal(4, 8)]
     queue.set_callback(lambda *_: pytest.fail("a failed call has no results"))

@@ -145,7 +145,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Together:
-    """Independent GEMVs in one launch. Each has a range of the work-groups, and writes an output of its own."""
+    """Independent GEMMs in one launch. Each has a range of the work-groups, and writes an output of its own."""
 
     parts: tuple[Contraction, ...]
 

@@ -1,4 +1,4 @@
-"""Runs the GEMVs that multiply one input in one launch, such as those to a token's query, key and value.
+"""Runs the GEMMs that multiply one input in one launch, such as those to a language model's query, key and value.
 
     %1 = gemv(%0, wq); %2 = gemv(%0, wk); %3 = gemv(%0, wv)    becomes    %1, %2, %3 = together(…)
 
@@ -44,9 +44,9 @@ def launch_together(function: Function, options: Options) -> None:
 
 
 def _key(job: Job) -> Hashable | None:
-    gemv = job.computation
-    if isinstance(gemv, Contraction) and gemv.is_gemv and job.result.dtype.is_float:
-        return gemv.left, job.only_if
+    gemm = job.computation
+    if isinstance(gemm, Contraction) and (gemm.is_gemv or gemm.is_tiled) and job.result.dtype.is_float:
+        return gemm.left, gemm.is_tiled, gemm.operand_type, job.only_if
     return None
 
 

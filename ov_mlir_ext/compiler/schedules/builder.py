@@ -57,6 +57,7 @@ class Scheduled:
     variants: tuple[str, ...]
     resident: int  # how many work-groups must fit on one compute unit at once, which limits their registers
     more_outputs: tuple[DType, ...]
+    cases: int
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Builder(OpBuilder):
         self._local_top = self._local_peak = 0
         self._primitives: dict[str, Any] = {}
         self._variants: list[str] = []
+        self._cases, self._is_launched = 1, ONE
         self._sizes: Memory | None = None
         self.module = ir.Module.create()
         self._function = self._declare(kind, ir.FunctionType.get([], []), "public")
@@ -129,13 +131,14 @@ class Builder(OpBuilder):
             inputs,
             self.spec.output,
             self.group_size or 1,
-            self.groups,
+            self._is_launched * self.groups,
             self._local_peak,
             reads_sizes=self._sizes is not None,
             primitives=frozenset(self._primitives),
             variants=tuple(self._variants),
             resident=self.resident or 1,
             more_outputs=self.spec.more_outputs,
+            cases=self._cases,
         )
 
     def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:
@@ -150,6 +153,15 @@ class Builder(OpBuilder):
         wanted = self.spec.variant - len(self._variants) + 1
         self._variants += map(describe, distinct[1:])
         return distinct[wanted if 0 < wanted < len(distinct) else 0]
+
+    def case_among(self, conditions: Sequence[Expr]) -> int:
+        """Splits the job into a kernel for each condition on the sizes, and returns the number of this one.
+
+        Exactly one condition must hold. The schedule runs again for each of the others.
+        """
+        assert self.spec.case is not None
+        self._cases, self._is_launched = len(conditions), conditions[self.spec.case]
+        return self.spec.case
 
     # Declarations and primitives
 

@@ -68,6 +68,7 @@ class KernelBuilder(Builder):
     def __init__(self, kind: str, spec: KernelSpec, target: Target) -> None:
         super().__init__(kind, spec, target)
         self.is_relaxed = False  # whether exponentials and divisions may be a few bits off
+        self.reads_once = False  # whether loads should pass the first-level cache by
         self._computed: dict[Scalar, Val] = {}
         self.scoped.append(self._computed)
 
@@ -112,7 +113,7 @@ class KernelBuilder(Builder):
             case "index" if width == 1:
                 return self.op("arith.index_cast", value.indices, dtype)
             case "load" if start := aligned_start(value.indices[0], width):
-                loaded = self.inputs[value.detail.position].load(start, width)
+                loaded = self.inputs[value.detail.position].load(start, width, self.reads_once)
                 return self.convert_float(loaded, dtype) if dtype.is_float else loaded
             case "load" if words := _words_of_a_run(value, width):
                 loaded = self.inputs[value.detail.position].load(words, width // _NIBBLES)

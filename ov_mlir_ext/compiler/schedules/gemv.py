@@ -87,6 +87,10 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _Shape:
             break
     if is_alone:
         splits = [n for n in (32, 64, 128) if n <= min(size, steps)]
+        if rows == 1 and splits and not is_compressed:
+            # Many short work-groups keep the memory busy to the kernel's end. Two columns share a norm's work.
+            lanes = splits[-1]
+            runs = min(2 if kernel.left.find("reduce") or steps * count < 2 * lanes else 1, room)
         others = [(n, columns_each) for n in splits for columns_each in (1, 2, 4, 8) if columns_each <= room]
         lanes, runs = b.choose([(lanes, runs), *others], "depth split {0[0]} ways, columns a team: {0[1]}".format)
     return _Shape(rows, runs, width, True, lanes, size // lanes)
@@ -138,7 +142,9 @@ def _sums(
             for n, right in enumerate(kernel.rights):
                 element = at(right, [kernel.batch, kernel.column, kernel.depth], [batch, column, depth])
                 weights, scale = (element, None) if in_vectors else _without_scale(element, width)
+                b.reads_once = shape.along_depth
                 values = b.evaluate(weights, width)
+                b.reads_once = False
                 for r, left in enumerate(lefts):
                     if in_vectors:
                         sums[n, r, run] = b.multiply_add(left, values, sums[n, r, run])

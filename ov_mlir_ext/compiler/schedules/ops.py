@@ -77,9 +77,11 @@ class Memory:
     value: mlir.Value
     dtype: DType
 
-    def load(self, offset: Expr, width: int = 1) -> Val:
+    def load(self, offset: Expr, width: int = 1, is_read_once: bool = False) -> Val:
         """`offset` must be a multiple of `width`."""
-        return self.builder.op("vector.load" if width > 1 else "memref.load", [self, offset], self.dtype, width)
+        hint = {"nontemporal": ir.BoolAttr.get(True)} if is_read_once else {}
+        name = "vector.load" if width > 1 else "memref.load"
+        return self.builder.op(name, [self, offset], self.dtype, width, **hint)
 
     def store(self, offset: Expr, value: Val) -> None:
         self.builder.statement("vector.store" if value.width > 1 else "memref.store", [value, self, offset])

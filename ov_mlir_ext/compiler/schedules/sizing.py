@@ -8,7 +8,7 @@ from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.schedules.builder import Builder
 from ov_mlir_ext.compiler.targets import Tiling
-from ov_mlir_ext.program.symbolic import Expr
+from ov_mlir_ext.program.symbolic import Expr, ceil_divide, maximum
 
 _TYPICAL_DYNAMIC_SIZE = 1024
 _BYTES_AN_ACCESS = 16
@@ -47,7 +47,17 @@ def widest_run(b: Builder, value: Scalar) -> int:
 
 def time_of(b: Builder, tiling: Tiling, groups: int, area: int) -> float:
     """The work on the busiest compute unit over the tiling's speed. It only serves to rank tilings."""
-    return tiles_over(groups, b.target.compute_units) * area / tiling.speed
+    return max(tiles_over(groups, b.target.compute_units) / tiling.speed, _time_alone(tiling)) * area
+
+
+def time_at_run_time(b: Builder, tiling: Tiling, groups: Expr, area: int) -> Expr:
+    """`time_of`, for the launcher to compute."""
+    busy = ceil_divide(groups, b.target.compute_units) * round(area / tiling.speed)
+    return maximum(busy, round(area * _time_alone(tiling))) if tiling.speed_alone else busy
+
+
+def _time_alone(tiling: Tiling) -> float:
+    return 1 / tiling.speed_alone if tiling.speed_alone else 0
 
 
 def fitting(b: Builder, candidates: Iterable[Tiling]) -> list[Tiling]:

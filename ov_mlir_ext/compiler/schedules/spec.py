@@ -30,6 +30,7 @@ class KernelSpec:
     only_if: Expr
     variant: int = 0  # see `Builder.choose`
     more_outputs: tuple[DType, ...] = ()
+    case: int | None = None  # see `Builder.case_among`. None if the job must be one kernel.
 
 
 def bind_arguments(

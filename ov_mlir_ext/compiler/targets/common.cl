@@ -23,6 +23,9 @@ MLIR_INLINE mlir_index mlir_floor_divide(mlir_index a, mlir_index b) { return a 
 #define MLIR_HALVES(in, at) ((const __global half*)in + at)
 #define MLIR_READ(type, access, n, in, at) \
   (in##_ALIGNED ? as_##type(*(const __global access*)(in + at)) : vload##n(0, in + at))
+#define MLIR_STREAM(pointer) (*(pointer))
+#define MLIR_READ_ONCE(type, n, in, at) \
+  (in##_ALIGNED ? as_##type(MLIR_STREAM((const __global uint4*)(in + at))) : vload##n(0, in + at))
 #define MLIR_WRITE(access, n, at, value) \
   (out_ALIGNED ? (void)(*(__global access*)(out + at) = as_##access(value)) : vstore##n(value, 0, out + at))
 #define MLIR_READ_FLOAT(in, at) (in##_HALF ? vload_half(0, MLIR_HALVES(in, at)) : in[at])

@@ -20,6 +20,7 @@ class Tiling:
     `workers` is the grid that divides the tile: of warps on a matrix unit, and of threads otherwise. `slices` such
     grids split each step's depth between them (split-K). A tiling that `overlaps` leaves a product running while the
     next step begins. `speed` is its throughput on a full device, relative to the other tilings'.
+    `speed_alone` is given where that drops when each compute unit has only one work-group.
     """
 
     rows: int
@@ -28,6 +29,7 @@ class Tiling:
     step: int = 0
     stages: int = 2
     speed: float = 1.0
+    speed_alone: float | None = None
     largest_head: int = 256
     holds_query: bool = False
     slices: int = 1

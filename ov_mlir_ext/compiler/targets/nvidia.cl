@@ -38,6 +38,16 @@ MLIR_INLINE void mlir_copy_async(__local ushort* tile, mlir_index to, const __gl
                    : "r"(MLIR_SHARED(tile) + 2 * (uint)to), "l"(in + from), "r"(inside ? 16 : 0)
                    : "memory");
 }
+MLIR_INLINE uint4 mlir_stream(const __global uint4* from) {
+  uint a, b, c, d;
+  __asm__ volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                   : "l"(from));
+  return (uint4)(a, b, c, d);
+}
+#undef MLIR_STREAM
+#define MLIR_STREAM mlir_stream
+
 #define mlir_commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")
 #define mlir_await_copies(pending) __asm__ volatile("cp.async.wait_group %0;" ::"n"((int)(pending)) : "memory")
 
