@@ -107,6 +107,8 @@ def main() -> None:
     for way, title in enumerate(("mean", "mean, NumPy in and out")):
         table[title] = [statistics.mean(times[way] for times in column.values()) for column in columns.values()]
     rows = [[n, f"{peer:.2f}", *(over(time, peer) for time in ours)] for n, (peer, *ours) in table.items()]
+    _, static, *dynamic = table["mean"]
+    rows.append(["mean, over ours with static shapes", "", "", *(f"{time / static:.2f}×" for time in dynamic)])
     print_table(["length, remote tensors", "PyTorch, static", *(f"ours, {side}" for side in list(columns)[1:])], rows)
     print_table(["input shape", "compile, s", "waits in 200 random lengths"], waits)
 

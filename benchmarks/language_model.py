@@ -41,10 +41,10 @@ class Job:
 
 
 JOBS = [
-    Job("a prompt of 1,000 tokens", SHAPE, 0, 1000),
-    Job("a prompt of 2,048 tokens", SHAPE, 0, 2048),
-    TOKEN := Job(f"a token after {PAST:,}", SHAPE, PAST, PAST + 1),
-    Job("the same with 28 layers of width 1,536", OTHER_SHAPE, PAST, PAST + 1),
+    Job("Llama 1.2B, a prompt of 1,000 tokens", SHAPE, 0, 1000),
+    Job("Llama 1.2B, a prompt of 2,048 tokens", SHAPE, 0, 2048),
+    TOKEN := Job(f"Llama 1.2B, a token after {PAST:,}", SHAPE, PAST, PAST + 1),
+    Job(f"Llama 1.5B, a token after {PAST:,}", OTHER_SHAPE, PAST, PAST + 1),
 ]
 
 

@@ -33,7 +33,7 @@ def main() -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "the same ids each time"}
     page = PAGE.read_text("utf-8")
     (static, _), (language, _) = tables_of(page, "models.py"), tables_of(page, "language_model.py")
-    rows = [*static, *([f"Llama 1.2B, {row[0]}", *row[1:]] for row in language)]
+    rows = [*static, *language]
     best = [min(pair, key=float) for pair in zip(column(rows, 1), column(rows, 2), strict=True)]
     series = {
         "PyTorch, on the device": (RED, best),

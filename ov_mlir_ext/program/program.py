@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 
 from ov_mlir_ext.base.errors import InputError
 from ov_mlir_ext.program.dtypes import DType
@@ -24,6 +25,7 @@ C_STORAGE = {
 # Tiles overhang their tensors, so 32-bit offsets need some room below 2**31.
 NARROW_INDEX_LIMIT = 2**31 - 2**24
 WIDE_INDEX_OPTION = "-DWIDE_INDEX"
+ARENA_UNIT = 256  # bytes
 
 
 def pitch_of(position: int) -> Expr:
@@ -108,6 +110,9 @@ class Kernel:
     The body reads `in0`, `in1`, … and writes `out`, and `out1`, … if it has `more_outputs`. It expects the macros
     `inN_ALIGNED` and `out_ALIGNED`, and `inN_HALF` for a float input. `variants` describes the ways to schedule it, the
     default first. It `is_narrow` if it multiplies in 16 bits.
+
+    `arenas` may give each input and output the number of a larger buffer that holds it. Its argument is then an offset,
+    counted in `ARENA_UNIT`, and those buffers are the last arguments.
     """
 
     kind: str
@@ -122,6 +127,7 @@ class Kernel:
     is_narrow: bool = False
     register_limit: int | None = None  # `options` has it too
     more_outputs: tuple[DType, ...] = ()
+    arenas: tuple[int | None, ...] = ()
 
     @cached_property
     def digest(self) -> str:
@@ -139,11 +145,18 @@ class Kernel:
         """A complete program for buffers that hold just what `inputs` says."""
         macros = "".join(f"#define in{n}_ALIGNED 1\n#define in{n}_HALF 0\n" for n in range(len(self.inputs)))
         macros += "#define out_ALIGNED 1\n"
-        parameters = [f"__global const {C_STORAGE[t]}* restrict in{n}" for n, t in enumerate(self.inputs)]
-        outputs = enumerate((self.output, *self.more_outputs))
-        parameters += [f"__global {C_STORAGE[t]}* restrict out{n or ''}" for n, t in outputs]
+        ports = [(f"in{n}", "const ", dtype) for n, dtype in enumerate(self.inputs)]
+        ports += [(f"out{n or ''}", "", dtype) for n, dtype in enumerate((self.output, *self.more_outputs))]
+        parameters, arenas, pointers = [], {}, ""
+        for (name, access, dtype), arena in zip_longest(ports, self.arenas):
+            type_ = f"__global {access}{C_STORAGE[dtype]}*"
+            parameters.append(f"{type_} restrict {name}" if arena is None else f"uint {name}_at")
+            if arena is not None:
+                arenas[arena] = f"__global {access}char* restrict arena{arena}"
+                pointers += f"  {type_} {name} = ({type_})(arena{arena} + (ulong){name}_at * {ARENA_UNIT});\n"
+        parameters += [arenas[n] for n in range(len(arenas))]
         signature = f"__kernel {self.attributes}\nvoid {self.kind}(\n    " + ",\n    ".join(parameters)
-        return f"{self.prelude}\n{macros}\n{signature}) {{\n{self.body}}}\n"
+        return f"{self.prelude}\n{macros}\n{signature}) {{\n{pointers}{self.body}}}\n"
 
 
 @dataclass(frozen=True)

@@ -18,17 +18,15 @@ from typing import IO, Any
 
 import numpy as np
 import openvino as ov
-import pyopencl as cl
 
 from ov_mlir_ext.base.errors import RunError
 from ov_mlir_ext.base.folders import write_atomically
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.program.program import Kernel, Program
-from ov_mlir_ext.program.shapes import SizeValues
+from ov_mlir_ext.resident.arenas import Layout, Weights, kernels_of
 from ov_mlir_ext.resident.description import Description, Function, ModelPort, State, TensorType
-from ov_mlir_ext.resident.loaded import Loaded, kernels_of
-from ov_mlir_ext.resident.programs import compile_programs
-from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.resident.loaded import Loaded, layouts_of
+from ov_mlir_ext.runtime.device import Bytes, Device
 
 _MARK = b"ov_mlir_ext resident model 1\n"
 _DAMAGE = (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError, NotImplementedError)
@@ -73,13 +71,11 @@ def write(loaded: Loaded, stream: IO[bytes]) -> None:
     fields = asdict(description)
     for function, written in zip(description.functions, (fields["step"], *fields["starts"]), strict=True):
         written["stored"] = function.stored.to_attributes()
-    with _archive(stream, device, kernels_of(loaded.programs)) as archive:
+    with _archive(stream, device, kernels_of(loaded.layouts)) as archive:
         archive.writestr("model.json", json.dumps({"description": fields, "layout": _weights_layout(loaded.programs)}))
         for number, runner in enumerate(loaded.runners):
-            for n, buffer in runner.weights.items():
-                data = np.empty(buffer.size, np.uint8)
-                cl.enqueue_copy(device.queue, data, buffer)
-                archive.writestr(f"weights/{number}/{n}", data.data)
+            for n in runner.weights.sizes:
+                archive.writestr(f"weights/{number}/{n}", runner.weights.read(n).data)
 
 
 def read(stream: io.BytesIO, device: Device) -> Loaded:
@@ -87,23 +83,21 @@ def read(stream: io.BytesIO, device: Device) -> Loaded:
         with zipfile.ZipFile(stream) as archive:
             fields = json.loads(archive.read("model.json"))
             description = _description(fields["description"])
-            programs = compile_programs(description, device)
-            if fields["layout"] != _weights_layout(programs):
+            layouts = layouts_of(description, device)
+            if fields["layout"] != _weights_layout([layout.program for layout in layouts]):
                 raise ValueError("it was exported for another kind of device, or by another release of ov-mlir-ext")
-            _load_binaries(archive, device, kernels_of(programs))
-            weights = [
-                {n: _weight(archive.read(f"weights/{number}/{n}"), program, n, device) for n in program.resident}
-                for number, program in enumerate(programs)
-            ]
-            return Loaded(description, device, programs, weights)
+            _load_binaries(archive, device, kernels_of(layouts))
+            weights = [Weights(own, _weights(archive, f"weights/{n}", own)) for n, own in enumerate(layouts)]
+            return Loaded(description, layouts, weights)
     except _DAMAGE as error:
         raise RunError(f"the exported model can't be imported: {error}") from None
 
 
-def _weight(data: bytes, program: Program, number: int, device: Device) -> cl.Buffer:
-    if len(data) < program.byte_size(number, SizeValues({})):
-        raise ValueError("a weight is too short")
-    return device.upload(np.frombuffer(data, np.uint8))
+def _weights(archive: zipfile.ZipFile, folder: str, layout: Layout) -> Iterator[tuple[int, Bytes]]:
+    for n, size in layout.weight_bytes.items():
+        if len(data := archive.read(f"{folder}/{n}")) < size:
+            raise ValueError("a weight is too short")
+        yield n, np.frombuffer(data, np.uint8)
 
 
 def _description(fields: dict[str, Any]) -> Description:

@@ -12,30 +12,36 @@ from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.resident import blob
-from ov_mlir_ext.resident.describe import Weights, bytes_of, describe
+from ov_mlir_ext.resident.arenas import Weights, kernels_of
+from ov_mlir_ext.resident.describe import Constants, bytes_of, describe
 from ov_mlir_ext.resident.description import Description
 from ov_mlir_ext.resident.gpu import Gpu
-from ov_mlir_ext.resident.loaded import Loaded, kernels_of
+from ov_mlir_ext.resident.loaded import Loaded, layouts_of
 from ov_mlir_ext.resident.model import ResidentModel
-from ov_mlir_ext.resident.programs import compile_programs
 from ov_mlir_ext.rewrite.route import Whole
-from ov_mlir_ext.runtime.executable import prepare_constants
+from ov_mlir_ext.runtime.executable import constants_in_turn
 
 
-def describe_as_configured(model: ov.Model, whole: Whole | MLIROp, config: Config) -> tuple[Description, list[Weights]]:
+def describe_as_configured(
+    model: ov.Model, whole: Whole | MLIROp, config: Config
+) -> tuple[Description, list[Constants]]:
     scale = properties.activation_scale(model, config)
     description, weights = describe(model, whole, properties.precision(config, on_gpu=True), scale)
     is_wide = properties.text(config.get("KV_CACHE_PRECISION", "")).lower() == "f32"
     return replace(description, keeps_wide_states=is_wide), weights
 
 
-def compile_resident(core: ov.Core, description: Description, weights: Sequence[Weights], gpu: Gpu) -> ResidentModel:
-    device, programs = gpu.device, compile_programs(description, gpu.device)
-    is_from_cache = bool(gpu.cache_folder) and blob.build_through_cache(gpu.cache_folder, device, kernels_of(programs))
-    device.build(kernels_of(programs), wide_index=False)
-    pairs = zip(programs, weights, strict=True)
-    buffers = [prepare_constants(program, device, bytes_of(given), program.resident) for program, given in pairs]
-    return ResidentModel(core, Loaded(description, device, programs, buffers), gpu, is_from_cache)
+def compile_resident(
+    core: ov.Core, description: Description, constants: Sequence[Constants], gpu: Gpu
+) -> ResidentModel:
+    device, layouts = gpu.device, layouts_of(description, gpu.device)
+    is_from_cache = bool(gpu.cache_folder) and blob.build_through_cache(gpu.cache_folder, device, kernels_of(layouts))
+    device.build(kernels_of(layouts), wide_index=False)
+    weights = [
+        Weights(layout, constants_in_turn(layout.program, device, bytes_of(given), layout.program.resident))
+        for layout, given in zip(layouts, constants, strict=True)
+    ]
+    return ResidentModel(core, Loaded(description, layouts, weights), gpu, is_from_cache)
 
 
 def import_resident(core: ov.Core, stream: io.BytesIO, gpu: Gpu) -> ResidentModel:

@@ -19,16 +19,16 @@ from ov_mlir_ext.resident.description import Description, Function, ModelPort, S
 from ov_mlir_ext.rewrite.route import Whole
 from ov_mlir_ext.runtime.device import Bytes
 
-Weights = dict[int, ov.op.Constant]  # by the argument's number
+Constants = dict[int, ov.op.Constant]  # by the argument's number
 
 
-def bytes_of(weights: Weights) -> dict[int, Bytes]:
+def bytes_of(weights: Constants) -> dict[int, Bytes]:
     return {n: raw_bytes(constant) for n, constant in weights.items()}
 
 
 def describe(
     model: ov.Model, whole: Whole | MLIROp, precision: str | None, scale: float | None
-) -> tuple[Description, list[Weights]]:
+) -> tuple[Description, list[Constants]]:
     """The weights are in the order of `Description.functions`."""
     numbers = {parameter.get_instance_id(): n for n, parameter in enumerate(model.get_parameters())}
     ports = model.get_friendly_name(), tuple(map(_port, model.inputs)), tuple(map(_port, model.outputs))
@@ -91,7 +91,7 @@ def _function(
     outputs: Sequence[PortKey],
     written: dict[int, PortKey],
     caches: Sequence[Cache],
-) -> tuple[Function, Weights]:
+) -> tuple[Function, Constants]:
     """`inputs` has each Parameter's number by its position, and `written` each new value by its state's number."""
     survey = whole.survey
     converted = convert_whole(survey, whole.name, [*outputs, *written.values()], caches)

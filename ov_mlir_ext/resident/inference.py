@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from ov_mlir_ext.base.errors import DeviceError, RunError
 from ov_mlir_ext.program.program import Launch
+from ov_mlir_ext.resident.arenas import Place
 from ov_mlir_ext.resident.description import Shape
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.loaded import Loaded
@@ -192,11 +193,11 @@ class Inference:
                 continue
             source = slot.on_host()
             if (copy := letter.put(argument, source, slot.dtype)) is not None:
-                buffer = runner.mailbox.inputs[argument]
+                place = runner.mailbox.inputs[argument]
             else:
-                buffer = device.scratch(-1 - n, source.size * slot.dtype.itemsize)
+                place = Place(buffer := device.scratch(-1 - n, source.size * slot.dtype.itemsize))
                 copy = slot.pinned.send(source, slot.dtype, buffer, self._events)
-            runner.keep_pointing(argument, buffer)
+            runner.keep_pointing(argument, place)
             slot.keep(copy)
         letter.send(plan.sizes, self._events)
 
@@ -210,7 +211,7 @@ class Inference:
                 runner.point(runner.program.outputs[n], slot.memory)
                 continue
             buffer = self._device.scratch(-1 - len(self.inputs) - n, plan.result_bytes[n])
-            runner.keep_pointing(runner.program.outputs[n], buffer)
+            runner.keep_pointing(runner.program.outputs[n], Place(buffer))
             received.append((slot, buffer, slot.pinned.array(plan.shapes[n], slot.dtype)))
         return received
 

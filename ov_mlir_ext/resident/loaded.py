@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import pyopencl as cl
-
-from ov_mlir_ext.program.program import Kernel, Program
+from ov_mlir_ext.resident.arenas import Layout, Weights
 from ov_mlir_ext.resident.description import Description
-from ov_mlir_ext.resident.programs import storage_of_states
+from ov_mlir_ext.resident.programs import compile_programs, storage_of_states
 from ov_mlir_ext.resident.runner import Runner
 from ov_mlir_ext.resident.states import States
 from ov_mlir_ext.runtime.device import Device
 
 
-def kernels_of(programs: Sequence[Program]) -> list[Kernel]:
-    launches = (launch for program in programs for launch in (*program.setup, *program.launches))
-    return list(dict.fromkeys(launch.kernel for launch in launches if launch.groups.constant != 0))
+def layouts_of(description: Description, device: Device) -> list[Layout]:
+    """Compiles the model's functions."""
+    pairs = zip(description.functions, compile_programs(description, device), strict=True)
+    return [Layout(function, program, device) for function, program in pairs]
 
 
 class Loaded:
-    """`programs` and `weights` are in the order of `Description.functions`."""
+    """`layouts` and `weights` are in the order of `Description.functions`."""
 
-    def __init__(
-        self,
-        description: Description,
-        device: Device,
-        programs: Sequence[Program],
-        weights: Sequence[Mapping[int, cl.Buffer]],
-    ) -> None:
-        self.description, self.device, self.programs = description, device, programs
-        parts = zip(description.functions, programs, weights, strict=True)
-        with device.lock:
-            self.runners = [Runner(function, program, device, buffers) for function, program, buffers in parts]
+    def __init__(self, description: Description, layouts: Sequence[Layout], weights: Sequence[Weights]) -> None:
+        self.description, self.device, self.layouts = description, layouts[0].device, layouts
+        self.programs = [layout.program for layout in layouts]
+        with self.device.lock:
+            self.runners = [Runner(*pair) for pair in zip(layouts, weights, strict=True)]
 
     def new_states(self) -> States:
         description, step = self.description, self.programs[0]

@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from ov_mlir_ext.resident.arenas import Place, starts_of
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.pinned import Pinned
 
-LARGEST_INPUT = 16 * 1024  # bytes
-MOST_INPUTS = 8
 _BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.int32)
 
 
 class Mailbox:
-    """A device buffer, with a sub-buffer for each list of sizes and then one for each input in `rooms`."""
+    """An arena that holds each list of sizes, and then each input in `rooms`."""
 
     def __init__(self, device: Device, lengths: Sequence[int], rooms: Mapping[int, int]) -> None:
-        alignment = device.queue.device.mem_base_addr_align // 8
-        needs = [*(length * _WORD.itemsize for length in lengths), *rooms.values()]
-        sizes = [max(-(-need // alignment), 1) * alignment for need in needs]
-        *starts, self.size = accumulate(sizes, initial=0)
+        starts = starts_of([*(length * _WORD.itemsize for length in lengths), *rooms.values()])
+        self.size, self.end_of_sizes = starts[-1], starts[len(lengths)]
         self.device, self.rooms, self.buffer = device, rooms, device.allocate(self.size)
-        parts = [self.buffer.get_sub_region(start, size) for start, size in zip(starts, sizes, strict=True)]
-        self.size_lists, self.inputs = parts[: len(lengths)], dict(zip(rooms, parts[len(lengths) :], strict=True))
-        self.starts = dict(zip(rooms, starts[len(lengths) :], strict=True))
-        self.end_of_sizes = sum(sizes[: len(lengths)])
+        places = [Place(self.buffer, start) for start in starts[:-1]]
+        self.size_lists, self.inputs = places[: len(lengths)], dict(zip(rooms, places[len(lengths) :], strict=True))
         words = (
             start // _WORD.itemsize + n for start, length in zip(starts, lengths, strict=False) for n in range(length)
         )
@@ -48,9 +42,10 @@ class Letter:
         size, mailbox = source.size * dtype.itemsize, self._mailbox
         if size > mailbox.rooms.get(number, -1):
             return None
-        copy: np.ndarray = np.ndarray(source.shape, dtype, self._bytes, mailbox.starts[number])
+        start = mailbox.inputs[number].offset
+        copy: np.ndarray = np.ndarray(source.shape, dtype, self._bytes, start)
         copy[...] = source
-        self._end = max(self._end, mailbox.starts[number] + size)
+        self._end = max(self._end, start + size)
         return copy
 
     def send(self, sizes: Sequence[int], events: list[cl.Event]) -> None:

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from ctypes import c_size_t
 from typing import NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import RunError
 from ov_mlir_ext.program.formulas import formulas_of_shapes
-from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Launch, Program
+from ov_mlir_ext.program.program import ARENA_UNIT, NARROW_INDEX_LIMIT, Launch
 from ov_mlir_ext.program.shapes import SizeValues
-from ov_mlir_ext.program.symbolic import LARGEST_SIZE, ZERO, Expr, ceil_divide, from_atom
-from ov_mlir_ext.resident.description import Function, Shape
-from ov_mlir_ext.resident.mailbox import LARGEST_INPUT, MOST_INPUTS, Mailbox
-from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, from_atom
+from ov_mlir_ext.resident.arenas import Layout, Place, Weights, padded, starts_of
+from ov_mlir_ext.resident.description import Shape
+from ov_mlir_ext.resident.mailbox import Mailbox
 from ov_mlir_ext.runtime.dispatch import Batch, Dispatch
 from ov_mlir_ext.runtime.executable import Data, set_argument
 from ov_mlir_ext.runtime.memory_plan import assign_slots
 
 _TYPICAL_SIZE = 64  # of a dynamic dimension, for choosing which buffers share memory
+_LEAST_HEADROOM = 1.125  # of the scratch arena, so that a growing KV cache seldom moves the tensors in it
 
 
 class Plan(NamedTuple):
@@ -37,30 +39,40 @@ class Plan(NamedTuple):
     index_ranges: tuple[int, ...]
 
 
+class _Argument(NamedTuple):
+    """A kernel's argument. If it is an offset, `arena` is the position of the buffer that it counts from."""
+
+    kernel: cl.Kernel
+    position: int
+    arena: int | None
+
+    def set(self, place: Place) -> None:
+        set_argument(self.kernel, self.position if self.arena is None else self.arena, place.memory)
+        if self.arena is not None:
+            self.kernel.set_arg(self.position, np.uint32(place.offset // ARENA_UNIT))
+
+
 class Runner:
     """All requests share it. Hold the device's lock from `prepare` until the call's last command is enqueued."""
 
-    def __init__(self, function: Function, program: Program, device: Device, weights: Mapping[int, cl.Buffer]) -> None:
-        self.function, self.program, self.device, self.weights = function, program, device, weights
-        self.launches = [launch for launch in program.launches if launch.groups is not ZERO]
-        read = {n for launch in self.launches for n in launch.inputs}
-        self.inputs = [(argument, n) for argument, n in function.inputs if argument in read]
+    def __init__(self, layout: Layout, weights: Weights) -> None:
+        function, program, device = layout.function, layout.program, layout.device
+        self.function, self.program, self.device = function, program, device
+        self._layout, self.launches, self.inputs, self.weights = layout, layout.launches, layout.inputs, weights
         self.owner: object = None  # stands for the states that the kernels point to
-        inner = {n for launch in self.launches for n in launch.outputs}.difference(program.outputs)
         typical = SizeValues(dict.fromkeys((source.symbol for source in program.interface.sizes), _TYPICAL_SIZE))
-        self._slots, _ = assign_slots(self.launches, {n: program.byte_size(n, typical) for n in inner}, ())
-        self._needs = list(dict.fromkeys((slot, self._bytes(n)) for n, slot in self._slots.items()))
+        self._slots, _ = assign_slots(self.launches, {n: program.byte_size(n, typical) for n in layout.inner}, ())
+        self._needs = list(dict.fromkeys((slot, layout.bytes_of(n)) for n, slot in self._slots.items()))
         self._size_lists = list(dict.fromkeys(launch.sizes for launch in self.launches if launch.sizes))
         self._items = {_items(launch): c_size_t() for launch in self.launches}
-        small = {n: min(int(self._bytes(n).bounds[1]), LARGEST_INPUT) for n, _ in self.inputs if self._may_be_small(n)}
-        self.mailbox = Mailbox(device, [*map(len, self._size_lists)], dict([*small.items()][:MOST_INPUTS]))
+        self.mailbox = Mailbox(device, [*map(len, self._size_lists)], layout.small_inputs)
         ports, sizes = program.interface, [from_atom(source.symbol) for source in program.interface.sizes]
         self._evaluate = formulas_of_shapes(
             [ports.inputs[argument].shape for argument, _ in (*function.inputs, *function.states)],
             [
                 [check.holds for check in ports.checks],
                 [port.shape for port in ports.outputs],
-                [*map(self._bytes, program.outputs)],
+                [*map(layout.bytes_of, program.outputs)],
                 [need for _, need in self._needs],
                 [size for sizes in self._size_lists for size in sizes],
                 [*self._items],
@@ -68,36 +80,38 @@ class Runner:
             ],
         )
         self._planned: tuple[list[Shape], Plan] | None = None
-        self._make_kernels(is_wide=any((extent.constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges))
+        self._is_wide = any((extent.constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges)
+        self._packs_scratch = True
+        self._make_kernels()
 
-    def _bytes(self, buffer: int) -> Expr:
-        described = self.program.buffers[buffer]
-        return ceil_divide(described.elements * max(described.dtype.bits, 8), 8)
-
-    def _may_be_small(self, buffer: int) -> bool:
-        return self._bytes(buffer).factor <= LARGEST_INPUT
-
-    def _make_kernels(self, is_wide: bool) -> None:
-        device, built = self.device, self.device.build((launch.kernel for launch in self.launches), is_wide)
-        size_lists = dict(zip(self._size_lists, self.mailbox.size_lists, strict=True))
-        self._uses: dict[int, list[tuple[cl.Kernel, int]]] = defaultdict(list)
+    def _make_kernels(self) -> None:
+        device, forms = self.device, [self._layout.kernel_of(launch, self._packs_scratch) for launch in self.launches]
+        built, size_lists = (
+            device.build(forms, self._is_wide),
+            dict(zip(self._size_lists, self.mailbox.size_lists, strict=True)),
+        )
+        self._uses: dict[int, list[_Argument]] = defaultdict(list)
         self._dispatches: list[Dispatch] = []
-        for launch in self.launches:
-            kernel, first_output = device.copy_of(built[launch.kernel]), len(launch.inputs) + bool(launch.sizes)
-            for position, n in (*enumerate(launch.inputs), *enumerate(launch.outputs, first_output)):
-                self._uses[n].append((kernel, position))
+        for launch, form in zip(self.launches, forms, strict=True):
+            kernel = device.copy_of(built[form])
+            arguments = [
+                _Argument(kernel, n, None if arena is None else len(form.arenas) + arena)
+                for n, arena in enumerate(form.arenas)
+            ]
             if launch.sizes:
-                kernel.set_arg(len(launch.inputs), size_lists[launch.sizes])
+                arguments.pop(len(launch.inputs)).set(size_lists[launch.sizes])
+            for n, argument in zip((*launch.inputs, *launch.outputs), arguments, strict=True):
+                self._uses[n].append(argument)
             self._dispatches.append(
                 Dispatch(device.queue, kernel, self._items[_items(launch)], launch.kernel.group_size)
             )
         self._batches: dict[tuple[bool, ...], tuple[list[Launch], Batch]] = {}
-        self._lasting: dict[int, cl.Buffer] = {}
+        self._lasting: dict[int, Place] = {}
         self._rooms, self._scratch_changes = [0] * len(self._needs), -1
         self._prepared: Plan | None = None
-        self._is_wide, self.owner = is_wide, None
-        for n, buffer in self.weights.items():
-            self.point(n, buffer)
+        self.owner = None
+        for n, place in self.weights.places.items():
+            self.point(n, *place)
 
     def plan(self, shapes: list[Shape]) -> Plan:
         """`shapes` are those of the function's inputs, and then of its states."""
@@ -119,7 +133,8 @@ class Runner:
         if plan is self._prepared and self._scratch_changes == self.device.scratch_changes:
             return
         if not self._is_wide and max(plan.index_ranges) > NARROW_INDEX_LIMIT:
-            self._make_kernels(is_wide=True)
+            self._is_wide = True
+            self._make_kernels()
         if self._scratch_changes != self.device.scratch_changes or any(
             map(operator.gt, plan.scratch_bytes, self._rooms)
         ):
@@ -132,28 +147,36 @@ class Runner:
         self._chosen, self._prepared = self._batches[runs], plan
 
     def _place_in_scratch(self, plan: Plan) -> None:
-        sizes: dict[int, int] = defaultdict(int)
+        device, needs = self.device, [0] * len({*self._slots.values()})
         for (slot, _), size in zip(self._needs, plan.scratch_bytes, strict=True):
-            sizes[slot] = max(sizes[slot], size)
-        scratch = {slot: self.device.scratch(slot, size) for slot, size in sizes.items()}
+            needs[slot] = max(needs[slot], padded(size))
+        if self._packs_scratch and sum(needs) > device.largest_buffer:
+            self._packs_scratch = False
+            self._make_kernels()
+        if self._packs_scratch:
+            wanted = sum(needs) * (_LEAST_HEADROOM if self.program.interface.sizes else 1)
+            arena = device.scratch(0, min(int(wanted), device.largest_buffer))
+            rooms = _shared_out(arena.size, needs)
+            places = [Place(arena, start) for start in starts_of(rooms)]
+        else:
+            places = [Place(device.scratch(slot, size)) for slot, size in enumerate(needs)]
+            rooms = [place.memory.size for place in places]
         for n, slot in self._slots.items():
-            self.keep_pointing(n, scratch[slot])
-        self._rooms, self._scratch_changes = (
-            [scratch[slot].size for slot, _ in self._needs],
-            self.device.scratch_changes,
-        )
+            self.keep_pointing(n, places[slot])
+        self._rooms, self._scratch_changes = [rooms[slot] for slot, _ in self._needs], device.scratch_changes
 
-    def point(self, number: int, memory: Data) -> None:
+    def point(self, number: int, memory: Data, offset: int = 0) -> None:
         """Sets a buffer as its kernels' argument. The runner doesn't keep it alive."""
         self._lasting.pop(number, None)
-        for kernel, position in self._uses[number]:
-            set_argument(kernel, position, memory)
+        for argument in self._uses[number]:
+            argument.set(Place(memory, offset))
 
-    def keep_pointing(self, number: int, buffer: cl.Buffer) -> None:
+    def keep_pointing(self, number: int, place: Place) -> None:
         """For memory of the runner's or the device's, which is mostly the same as in the last call."""
-        if self._lasting.get(number) is not buffer:
-            self.point(number, buffer)
-            self._lasting[number] = buffer
+        before = self._lasting.get(number)
+        if before is None or before.memory is not place.memory or before.offset != place.offset:
+            self.point(number, *place)
+            self._lasting[number] = place
 
     def launch(self) -> Sequence[tuple[Launch, cl.Event]]:
         """On a queue that profiles, it returns the launches with their events."""
@@ -171,3 +194,10 @@ class Runner:
 
 def _items(launch: Launch) -> Expr:
     return launch.groups * launch.kernel.group_size
+
+
+def _shared_out(room: int, needs: Sequence[int]) -> list[int]:
+    """Half of the spare room goes to all alike, since a small tensor may be the one that grows."""
+    total = sum(needs)
+    spare = (room - total) // ARENA_UNIT // 2
+    return [need + (spare * need // total + spare // len(needs)) * ARENA_UNIT for need in needs]

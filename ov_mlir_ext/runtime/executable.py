@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from ctypes import c_size_t
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -82,33 +82,37 @@ def enqueue_step(device: Device, step: Step, buffers: Mapping[int, Data]) -> cl.
     return cl.enqueue_nd_range_kernel(device.queue, step.kernel, step.global_size, step.local_size)
 
 
+def constants_in_turn(
+    program: Program, device: Device, constants: Mapping[int, Data], wanted: frozenset[int]
+) -> Iterator[tuple[int, Data]]:
+    """Runs `setup`, and yields each `wanted` buffer when it is ready. It keeps none longer than `setup` needs it."""
+    spelled = {n: np.frombuffer(b.data, np.uint8) for n, b in enumerate(program.buffers) if b.data is not None}
+    sources, values = {**constants, **spelled}, SizeValues({})
+    last_use = {buffer: n for n, launch in enumerate(program.setup) for buffer in (*launch.inputs, launch.output)}
+    buffers: dict[int, cl.Buffer] = {}
+    is_wide = any(values(program.buffers[n].elements) > NARROW_INDEX_LIMIT for n in {*last_use, *wanted})
+    device.build((launch.kernel for launch in program.setup), is_wide)
+    for position, launch in enumerate(program.setup):
+        buffers |= {n: _on_device(device, sources[n]) for n in launch.inputs if n not in buffers}
+        buffers[launch.output] = device.allocate(program.byte_size(launch.output, values))
+        with device.lock:
+            for step in steps_of(device, [launch], values, is_wide):
+                enqueue_step(device, step, buffers).wait()
+        for n in (n for n in {*launch.inputs, launch.output} if last_use[n] == position):
+            if n in wanted:
+                yield n, buffers[n]
+            del buffers[n]
+    yield from ((n, sources[n]) for n in sorted(wanted - last_use.keys()))
+
+
 def prepare_constants(
     program: Program, device: Device, constants: Mapping[int, Data], wanted: frozenset[int]
 ) -> dict[int, cl.Buffer]:
-    """Uploads constants and runs `setup`. A weight that is converted leaves the device as soon as that is done."""
-    spelled = {n: np.frombuffer(b.data, np.uint8) for n, b in enumerate(program.buffers) if b.data is not None}
-    sources, values = {**constants, **spelled}, SizeValues({})
-    last_use = {buffer: n for n, launch in enumerate(program.setup) for buffer in launch.inputs}
-    buffers: dict[int, cl.Buffer] = {}
+    return {n: _on_device(device, data) for n, data in constants_in_turn(program, device, constants, wanted)}
 
-    def fetch(numbers: Sequence[int]) -> None:
-        for n in set(numbers) - buffers.keys():
-            source = sources[n]
-            buffers[n] = device.upload(source) if isinstance(source, np.ndarray) else source
 
-    is_wide = any(values(program.buffers[n].elements) > NARROW_INDEX_LIMIT for n in {*last_use, *wanted})
-    with device.lock:
-        device.build((launch.kernel for launch in program.setup), is_wide)
-        for position, launch in enumerate(program.setup):
-            fetch(launch.inputs)
-            buffers[launch.output] = device.allocate(program.byte_size(launch.output, values))
-            for step in steps_of(device, [launch], values, is_wide):
-                enqueue_step(device, step, buffers).wait()
-            for n in launch.inputs:
-                if last_use[n] == position and n not in wanted:
-                    del buffers[n]
-        fetch(list(wanted))
-    return {n: buffers[n] for n in wanted}
+def _on_device(device: Device, data: Data) -> cl.Buffer:
+    return device.upload(data) if isinstance(data, np.ndarray) else data
 
 
 def _plan(program: Program, device: Device, shapes: Shapes) -> Plan:

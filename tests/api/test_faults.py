@@ -36,8 +36,8 @@ ON = {"GPU_ENABLE_MLIR": True, "INFERENCE_PRECISION_HINT": "f32"}
 @pytest.fixture
 def _matmul_fails_to_build(monkeypatch, tmp_path):
     def damaged(request, target):
-        kernel, groups = sound(request, target)
-        return dataclasses.replace(kernel, body="no_such_name;\n") if kernel.kind == "contraction" else kernel, groups
+        kernel, *others = sound(request, target)
+        return dataclasses.replace(kernel, body="no_such_name;\n") if kernel.kind == "contraction" else kernel, *others
 
     target_for(default_device())  # the self-check must come before the damage
     sound = pipeline._kernel

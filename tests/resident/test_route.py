@@ -136,6 +136,44 @@ def test_a_result_of_several_pieces_arrives_whole_wherever_it_goes(product):
 
 
 @gpu
+def test_weights_and_scratch_that_no_one_buffer_can_hold(monkeypatch):
+    weights = [normal(64, 64, seed=n) / 8 for n in range(3)]
+    x = y = ops.parameter([-1, 64], np.float32)
+    for weight in weights:
+        y = ops.tanh(ops.matmul(y, weight, False, False))
+    held = core().compile_model(model_of(ops.negative, X), "GPU", ON)._loaded.device.with_profiling()
+    monkeypatch.setattr(Device, "with_profiling", lambda _: held)
+    held.largest_buffer = 40_000
+    compiled = core().compile_model(ov.Model([y], [x]), "GPU", ON | {"PERF_COUNT": True})
+    (own,) = compiled._loaded.runners
+    for rows, packs_scratch in ((9, True), (30, True), (150, False), (1, False)):
+        given = expected = normal(rows, 64)
+        for weight in weights:
+            expected = np.tanh(expected.astype(np.float64) @ weight)
+        check(compiled(given)[0], expected)
+        assert own._packs_scratch == packs_scratch
+    assert len({place.memory for place in own.weights.places.values()}) == len(weights)
+
+
+@gpu
+def test_a_launch_gets_three_buffers_besides_the_ports():
+    layers = [normal(16, 16, seed=n) / 4 for n in range(6)]
+
+    def build(x):
+        for weight, bias in zip(layers[::2], layers[1::2], strict=True):
+            x = ops.matmul(x, weight, False, False) + bias + x
+        return x
+
+    x = expected = normal(16, 16)
+    compiled = core().compile_model(model_of(build, x), "GPU", ON)
+    for weight, bias in zip(layers[::2], layers[1::2], strict=True):
+        expected = expected.astype(np.float64) @ weight + bias + expected
+    check(compiled(x)[0], expected)
+    (layout,) = compiled._loaded.layouts
+    assert layout.kernel_of(layout.launches[1]).source.count("* restrict ") == 3
+
+
+@gpu
 def test_large_tensors_travel_after_the_main_thread_has_ended():
     code = """
 import threading

@@ -48,9 +48,9 @@ def later_is_faster(monkeypatch):
     made, timed, make = {}, {}, pipeline._kernel
 
     def numbered(request, target):
-        kernel, groups = make(request, target)
+        kernel, *others = make(request, target)
         made[kernel] = request.variant
-        return kernel, groups
+        return kernel, *others
 
     def milliseconds(_, launch):
         timed[made[launch.kernel]] = launch.kernel
@@ -121,8 +121,8 @@ def test_a_wrong_variant_is_rejected_however_fast(body, cause, tmp_path, monkeyp
     sound = pipeline._kernel
 
     def damaged(request, target):
-        kernel, groups = sound(request, target)
-        return dataclasses.replace(kernel, body=body) if request.variant == 2 else kernel, groups
+        kernel, *others = sound(request, target)
+        return dataclasses.replace(kernel, body=body) if request.variant == 2 else kernel, *others
 
     monkeypatch.setattr(pipeline, "_kernel", damaged)
     (found,) = tune(tmp_path, matmul(), "--patterns", "*", *device_flag("CPU"), "--json", "-")["kernels"]
@@ -227,8 +227,8 @@ def test_an_upgrade_keeps_the_tuning_of_kernels_that_it_leaves_alone(later_is_fa
     assert tuning_records.verdict_on(default_device(), "CPU", function) == tuning_records.Verdict(1, 2)
 
     def changed(request, target):
-        kernel, groups = unchanged(request, target)
-        return dataclasses.replace(kernel, body=f"// changed\n{kernel.body}"), groups
+        kernel, *others = unchanged(request, target)
+        return dataclasses.replace(kernel, body=f"// changed\n{kernel.body}"), *others
 
     unchanged = pipeline._kernel
     monkeypatch.setattr(pipeline, "_kernel", changed)
