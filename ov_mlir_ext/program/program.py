@@ -156,7 +156,8 @@ class Kernel:
                 pointers += f"  {type_} {name} = ({type_})(arena{arena} + (ulong){name}_at * {ARENA_UNIT});\n"
         parameters += [arenas[n] for n in range(len(arenas))]
         signature = f"__kernel {self.attributes}\nvoid {self.kind}(\n    " + ",\n    ".join(parameters)
-        return f"{self.prelude}\n{macros}\n{signature}) {{\n{pointers}{self.body}}}\n"
+        flag = "#define MLIR_HAS_ARENAS\n" if arenas else ""
+        return f"{flag}{self.prelude}\n{macros}\n{signature}) {{\n{pointers}{self.body}}}\n"
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,7 @@ class Inference:
         for argument, n in runner.inputs:
             slot = self.inputs[n]
             if slot.memory is not None:
-                runner.point(argument, slot.memory)
+                runner.point_at_tensor(argument, slot.memory, slot.version)
                 continue
             source = slot.on_host()
             if (copy := letter.put(argument, source, slot.dtype)) is not None:
@@ -208,7 +208,7 @@ class Inference:
         for n, slot in enumerate(self.outputs):
             if slot.memory is not None and slot.memory.int_ptr not in taken:
                 taken.add(slot.memory.int_ptr)
-                runner.point(runner.program.outputs[n], slot.memory)
+                runner.point_at_tensor(runner.program.outputs[n], slot.memory, slot.version)
                 continue
             buffer = self._device.scratch(-1 - len(self.inputs) - n, plan.result_bytes[n])
             runner.keep_pointing(runner.program.outputs[n], Place(buffer))

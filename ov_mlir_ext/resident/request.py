@@ -135,6 +135,8 @@ class Request(ov.InferRequest):  # type: ignore[misc]
     def _take(self, inputs: Any, is_shared: bool) -> None:
         """Arrays go straight to their slots. OpenVINO converts anything else, through the methods below."""
         slots, self._failure = self._settled.inputs, None
+        if inputs is None:
+            return
         given = {0: inputs} if isinstance(inputs, np.ndarray) and len(slots) == 1 else inputs
         if isinstance(given, list | tuple) and all(isinstance(value, np.ndarray) for value in given):
             given = dict(enumerate(given))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from ctypes import c_size_t
 from typing import NamedTuple
 
-import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import RunError
@@ -19,7 +18,7 @@ from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, from_atom
 from ov_mlir_ext.resident.arenas import Layout, Place, Weights, padded, starts_of
 from ov_mlir_ext.resident.description import Shape
 from ov_mlir_ext.resident.mailbox import Mailbox
-from ov_mlir_ext.runtime.dispatch import Batch, Dispatch
+from ov_mlir_ext.runtime.dispatch import Batch, Dispatch, set_number
 from ov_mlir_ext.runtime.executable import Data, set_argument
 from ov_mlir_ext.runtime.memory_plan import assign_slots
 
@@ -49,7 +48,7 @@ class _Argument(NamedTuple):
     def set(self, place: Place) -> None:
         set_argument(self.kernel, self.position if self.arena is None else self.arena, place.memory)
         if self.arena is not None:
-            self.kernel.set_arg(self.position, np.uint32(place.offset // ARENA_UNIT))
+            set_number(self.kernel, self.position, place.offset // ARENA_UNIT)
 
 
 class Runner:
@@ -106,7 +105,7 @@ class Runner:
                 Dispatch(device.queue, kernel, self._items[_items(launch)], launch.kernel.group_size)
             )
         self._batches: dict[tuple[bool, ...], tuple[list[Launch], Batch]] = {}
-        self._lasting: dict[int, Place] = {}
+        self._lasting: dict[int, object] = {}
         self._rooms, self._scratch_changes = [0] * len(self._needs), -1
         self._prepared: Plan | None = None
         self.owner = None
@@ -173,10 +172,15 @@ class Runner:
 
     def keep_pointing(self, number: int, place: Place) -> None:
         """For memory of the runner's or the device's, which is mostly the same as in the last call."""
-        before = self._lasting.get(number)
-        if before is None or before.memory is not place.memory or before.offset != place.offset:
+        if self._lasting.get(number) != place:
             self.point(number, *place)
             self._lasting[number] = place
+
+    def point_at_tensor(self, number: int, memory: Data, version: object) -> None:
+        """For a user's remote tensor. `version` stands for it, since the runner mustn't keep it alive."""
+        if self._lasting.get(number) is not version:
+            self.point(number, memory)
+            self._lasting[number] = version
 
     def launch(self) -> Sequence[tuple[Launch, cl.Event]]:
         """On a queue that profiles, it returns the launches with their events."""

@@ -31,6 +31,7 @@ class Slot:
         self.tensor: Tensor | None = None
         self.memory: cl.Buffer | UsmPointer | None = None
         self.array: np.ndarray = np.broadcast_to(np.zeros((), self.dtype), port.type.first_shape)
+        self.version = object()  # another one whenever `memory` is
         self._allowed: Shape | None = None
 
     def check(self, shape: Shape) -> Shape:
@@ -50,7 +51,7 @@ class Slot:
         self._check_type(tensor)
         if tensor.get_byte_size() or self.port.type.partial_shape.is_static:
             self.check(shape_of(tensor))
-        self.tensor, self.memory = tensor, None
+        self.tensor, self.memory, self.version = tensor, None, object()
         if isinstance(tensor, ov.RemoteTensor) and tensor.get_byte_size():
             with suppress(InputError):
                 self.memory = memory_of(tensor, self._gpu.device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from ctypes import PYFUNCTYPE, byref, c_int, c_size_t, c_void_p, cast
+from ctypes import PYFUNCTYPE, byref, c_int, c_size_t, c_uint, c_void_p, cast, sizeof
 from functools import cache
 from itertools import starmap
 from typing import Any
@@ -20,6 +20,17 @@ def _enqueue_function() -> Any:
     function = PYFUNCTYPE(c_int)(cast(loader_function("clEnqueueNDRangeKernel", c_int), c_void_p).value or 0)
     function.argtypes = None  # type: ignore[assignment]
     return function
+
+
+@cache
+def _set_argument_function() -> Any:
+    return loader_function("clSetKernelArg", c_int, c_void_p, c_uint, c_size_t, c_void_p)
+
+
+def set_number(kernel: cl.Kernel, position: int, number: int) -> None:
+    """Sets a `uint` argument. pyopencl finds out that it is no buffer by C++ exceptions, which are slow."""
+    if status := _set_argument_function()(kernel.int_ptr, position, sizeof(c_uint), byref(c_uint(number))):
+        raise DeviceError(f"the driver refuses an argument: {cl.status_code.to_string(status, 'error %d')}")
 
 
 class Dispatch:

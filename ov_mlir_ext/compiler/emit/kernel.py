@@ -165,8 +165,11 @@ def _is_input(memory: CValue) -> bool:
 
 @_prints("memref.load")
 def _load(p: _Printer, operation: Operation, memory: CValue, offset: CValue) -> str:
-    is_float_input = _is_input(memory) and memory.type.dtype is DType.F32
-    return f"MLIR_READ_FLOAT({memory}, {offset})" if is_float_input else f"{memory}[{offset}]"
+    if not _is_input(memory):
+        return f"{memory}[{offset}]"
+    if memory.type.dtype is DType.F32:
+        return f"MLIR_READ_FLOAT({memory}, {offset})"
+    return f"MLIR_LOAD({memory.type}, {memory} + {offset})"
 
 
 @_prints("memref.store")

@@ -19,16 +19,18 @@ typedef uint mlir_uindex;
 
 MLIR_INLINE mlir_index mlir_floor_divide(mlir_index a, mlir_index b) { return a / b - (a % b != 0 && (a ^ b) < 0); }
 
+#define MLIR_LOAD(type, pointer) (*(const __global type*)(pointer))
+
 /* The GPU plugin may hand over a float input as half, and any buffer at an odd offset. */
 #define MLIR_HALVES(in, at) ((const __global half*)in + at)
 #define MLIR_READ(type, access, n, in, at) \
-  (in##_ALIGNED ? as_##type(*(const __global access*)(in + at)) : vload##n(0, in + at))
+  (in##_ALIGNED ? as_##type(MLIR_LOAD(access, in + at)) : vload##n(0, in + at))
 #define MLIR_STREAM(pointer) (*(pointer))
 #define MLIR_READ_ONCE(type, n, in, at) \
   (in##_ALIGNED ? as_##type(MLIR_STREAM((const __global uint4*)(in + at))) : vload##n(0, in + at))
 #define MLIR_WRITE(access, n, at, value) \
   (out_ALIGNED ? (void)(*(__global access*)(out + at) = as_##access(value)) : vstore##n(value, 0, out + at))
-#define MLIR_READ_FLOAT(in, at) (in##_HALF ? vload_half(0, MLIR_HALVES(in, at)) : in[at])
+#define MLIR_READ_FLOAT(in, at) (in##_HALF ? vload_half(0, MLIR_HALVES(in, at)) : MLIR_LOAD(float, in + at))
 #define MLIR_READ_FLOATS(n, in, at) \
   (in##_HALF ? vload_half##n(0, MLIR_HALVES(in, at)) : MLIR_READ(float##n, float##n, n, in, at))
 

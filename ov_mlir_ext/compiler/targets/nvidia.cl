@@ -38,6 +38,34 @@ MLIR_INLINE void mlir_copy_async(__local ushort* tile, mlir_index to, const __gl
                    : "r"(MLIR_SHARED(tile) + 2 * (uint)to), "l"(in + from), "r"(inside ? 16 : 0)
                    : "memory");
 }
+/* Once an `asm` has seen a pointer, the compiler no longer knows that its buffer is only read, and keeps each load from
+ * it behind the stores before it. The other tensors of an arena would suffer that, so their loads say it themselves. */
+MLIR_INLINE void mlir_load(__private void* to, const __global char* from, int size) {
+  __private uint* words = to;
+  ushort bits;
+  if (size <= 2) {
+    if (size == 1) __asm__("ld.global.nc.u8 %0, [%1];" : "=h"(bits) : "l"(from));
+    if (size == 2) __asm__("ld.global.nc.u16 %0, [%1];" : "=h"(bits) : "l"(from));
+    __builtin_memcpy(to, &bits, size);
+  }
+  if (size == 4) __asm__("ld.global.nc.u32 %0, [%1];" : "=r"(words[0]) : "l"(from));
+  if (size == 8) __asm__("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+  MLIR_UNROLL for (int n = 0; n < size / 16 * 4; n += 4) {
+    __asm__("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+            : "=r"(words[n]), "=r"(words[n + 1]), "=r"(words[n + 2]), "=r"(words[n + 3])
+            : "l"(from + 4 * n));
+  }
+}
+#ifdef MLIR_HAS_ARENAS
+#undef MLIR_LOAD
+#define MLIR_LOAD(type, pointer) \
+  ({ \
+    union { type value; uint words[(sizeof(type) + 3) / 4]; } loaded; \
+    mlir_load(loaded.words, (const __global char*)(pointer), sizeof(type)); \
+    loaded.value; \
+  })
+#endif
+
 MLIR_INLINE uint4 mlir_stream(const __global uint4* from) {
   uint a, b, c, d;
   __asm__ volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
