@@ -169,7 +169,7 @@ def _load(p: _Printer, operation: Operation, memory: CValue, offset: CValue) -> 
         return f"{memory}[{offset}]"
     if memory.type.dtype is DType.F32:
         return f"MLIR_READ_FLOAT({memory}, {offset})"
-    return f"MLIR_LOAD({memory.type}, {memory} + {offset})"
+    return f"MLIR_LOAD_ONE({memory.type}, {memory} + {offset})"
 
 
 @_prints("memref.store")

@@ -20,6 +20,7 @@ typedef uint mlir_uindex;
 MLIR_INLINE mlir_index mlir_floor_divide(mlir_index a, mlir_index b) { return a / b - (a % b != 0 && (a ^ b) < 0); }
 
 #define MLIR_LOAD(type, pointer) (*(const __global type*)(pointer))
+#define MLIR_LOAD_ONE(type, pointer) (*(pointer)) /* inside the plugin, the sizes are a private array */
 
 /* The GPU plugin may hand over a float input as half, and any buffer at an odd offset. */
 #define MLIR_HALVES(in, at) ((const __global half*)in + at)
@@ -30,7 +31,7 @@ MLIR_INLINE mlir_index mlir_floor_divide(mlir_index a, mlir_index b) { return a 
   (in##_ALIGNED ? as_##type(MLIR_STREAM((const __global uint4*)(in + at))) : vload##n(0, in + at))
 #define MLIR_WRITE(access, n, at, value) \
   (out_ALIGNED ? (void)(*(__global access*)(out + at) = as_##access(value)) : vstore##n(value, 0, out + at))
-#define MLIR_READ_FLOAT(in, at) (in##_HALF ? vload_half(0, MLIR_HALVES(in, at)) : MLIR_LOAD(float, in + at))
+#define MLIR_READ_FLOAT(in, at) (in##_HALF ? vload_half(0, MLIR_HALVES(in, at)) : MLIR_LOAD_ONE(float, in + at))
 #define MLIR_READ_FLOATS(n, in, at) \
   (in##_HALF ? vload_half##n(0, MLIR_HALVES(in, at)) : MLIR_READ(float##n, float##n, n, in, at))
 

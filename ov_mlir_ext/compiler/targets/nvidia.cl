@@ -58,6 +58,8 @@ MLIR_INLINE void mlir_load(__private void* to, const __global char* from, int si
 }
 #ifdef MLIR_HAS_ARENAS
 #undef MLIR_LOAD
+#undef MLIR_LOAD_ONE
+#define MLIR_LOAD_ONE MLIR_LOAD
 #define MLIR_LOAD(type, pointer) \
   ({ \
     union { type value; uint words[(sizeof(type) + 3) / 4]; } loaded; \
