@@ -145,7 +145,7 @@ def test_the_rows_pick_one_kernel_for_all_projections_of_an_input(route):
     x = ops.parameter([-1, 136], np.float32)
     session = route.open(ov.Model([ops.matmul(x, weight, False, True) for weight in weights], [x]))
     (runner,), ran = session.request.get_compiled_model()._loaded.runners, set()
-    for given in (normal(rows, 136) for rows in (9, 130, 1001, 0)):
+    for given in (normal(rows, 136) for rows in (9, 130, 1001, 200 * runner.device.info.compute_units, 0)):
         for result, weight in zip(session(given), weights, strict=True):
             route.check(result, given.astype(np.float64) @ weight.T)
         assert session.kernels.count("contraction") == bool(len(given))
