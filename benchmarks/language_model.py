@@ -161,6 +161,7 @@ def prepare_start(case: tuple[str, str]) -> Callable[[], list[list[str]]]:
     core().get_default_context("GPU")
 
     def rows() -> Iterator[list[str]]:
+        time.sleep(3 * (state == "warm"))  # until the cold start's build helpers have given their memory back
         before, started = _used_memory(), time.perf_counter()
         ours = Decoder(network, OURS)
         ours.read(SHORT_PROMPT)
