@@ -1,3 +1,19 @@
 """From OpenVINO nodes to MLIR linalg text. Private. Importing the op modules fills the registry."""
 
-from ov_mlir_ext.converters import attention, elementwise, matrices, movement, reductions, windows  # noqa: F401
+from ov_mlir_ext.converters import (  # noqa: F401
+    activations,
+    attention,
+    convolutions,
+    elementwise,
+    gathering,
+    grid_sample,
+    interpolate,
+    matrices,
+    movement,
+    normalisations,
+    ordering,
+    pooling,
+    rearranging,
+    reductions,
+    scattering,
+)

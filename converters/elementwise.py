@@ -12,7 +12,7 @@ from ov_mlir_ext.converters.elements import F32, Element, element_of
 from ov_mlir_ext.converters.linalg import Body, elementwise, in_f32
 from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.refusal import Refusal
-from ov_mlir_ext.converters.registry import ANY, BOOLEAN, FLOAT, INTEGER, NUMERIC, attribute, converts
+from ov_mlir_ext.converters.registry import ANY, BOOLEAN, FLOAT, INTEGER, NUMERIC, attribute, converts, mode_of
 from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.program.dtypes import DType
 
@@ -36,17 +36,9 @@ def _comparison(relation: str) -> Body:
     return lambda a, b: a.compare(relation, b)
 
 
-def _absolute(x: Number) -> Number:
-    return x if x.element.unsigned else x.apply("math.absf" if x.element.is_float else "math.absi")
-
-
 def _floor_mod(a: Number, b: Number) -> Number:
     left = a.remainder(b)
     return (left + b).where(left.compare("ne", 0) & (left.compare("lt", 0) ^ b.compare("lt", 0)), left)
-
-
-def sigmoid(x: Number) -> Number:
-    return 1 / ((-x).apply("math.exp") + 1)
 
 
 for _name, _op in {
@@ -57,6 +49,7 @@ for _name, _op in {
     "Erf": "erf",
     "Sin": "sin",
     "Cos": "cos",
+    **{name: name.lower() for name in ("Tan", "Sinh", "Cosh", "Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
 }.items():
     _formula(_name, _math(f"math.{_op}"), FLOAT)
 for _name, _relation in {
@@ -83,11 +76,13 @@ _formula("Minimum", Number.minimum)
 _formula("Mod", Number.remainder)
 _formula("FloorMod", _floor_mod)
 _formula("Negative", operator.neg)
-_formula("Abs", _absolute)
+_formula("Abs", abs)
 _formula("Ceiling", lambda x: x.apply("math.ceil") if x.element.is_float else x)
 _formula("Floor", lambda x: x.apply("math.floor") if x.element.is_float else x)
-_formula("Relu", lambda x: x.like(0).where(x.compare("lt", 0), x))
-_formula("Sigmoid", sigmoid, FLOAT)
+_formula("Sign", lambda x: x.like(1).where(x.compare("gt", 0), x.like(-1).where(x.compare("lt", 0), x)))
+_formula("IsNaN", lambda x: x.compare("ne", x), FLOAT)
+_formula("IsFinite", lambda x: abs(x).compare("lt", math.inf), FLOAT)
+_formula("Identity", lambda x: x, ANY)
 _formula("Select", lambda condition, a, b: a.where(condition, b), ANY)
 
 
@@ -113,7 +108,7 @@ def _integer_power(base: Number, exponent: Number) -> Number:
     for bit in range(6):
         result, square = (result * square).where((exponent & (1 << bit)).compare("ne", 0), result), square * square
     is_small = (exponent >> 6).compare("eq", 0)
-    return result.where(is_small | _absolute(base).compare("eq", 1), 0)
+    return result.where(is_small | abs(base).compare("eq", 1), 0)
 
 
 @converts("Power", types=NUMERIC)
@@ -126,19 +121,18 @@ def power(node: Node, base: Value, exponent: Value) -> Value:
     return _broadcasting(node, lambda x, y: fixed(x) if fixed else x.apply("math.powf", y), base, exponent)
 
 
-@converts("Swish", types=FLOAT)
-def swish(node: Node, x: Value, beta: Value | None = None) -> Value:
-    if beta is None:
-        return elementwise(lambda v: v * sigmoid(v), x)
-    return elementwise(lambda v, b: v * sigmoid(v * b), x, beta)
+@converts("IsInf", types=FLOAT)
+def is_infinite(node: Node, x: Value) -> Value:
+    def detects(v: Number, side: str, infinity: float) -> Number:
+        return v.compare("eq", infinity if attribute(node, f"detect_{side}") else math.nan)
+
+    return _broadcasting(node, lambda v: detects(v, "negative", -math.inf) | detects(v, "positive", math.inf), x)
 
 
-@converts("Gelu", types=FLOAT)
-def gelu(node: Node, x: Value) -> Value:
-    if str(attribute(node, "approximation_mode", "erf")).lower() == "tanh":
-        # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and doesn't cancel for negative u.
-        return elementwise(in_f32(lambda v: v * sigmoid(v * (v * v * 0.044715 + 1) * math.sqrt(8 / math.pi))), x)
-    return elementwise(in_f32(lambda v: v * 0.5 * ((v * math.sqrt(0.5)).apply("math.erf") + 1)), x)
+@converts("Round", types=NUMERIC)
+def round_op(node: Node, x: Value) -> Value:
+    op = "math.roundeven" if mode_of(node, "mode") == "half_to_even" else "math.round"
+    return elementwise(lambda v: v.apply(op) if x.element.is_float else v, x)
 
 
 @converts("Clamp", types=NUMERIC)
@@ -155,11 +149,11 @@ def clamp(node: Node, x: Value) -> Value:
 def _refuse_wide_inputs(node: Node, x: Value, element: Element) -> None:
     """Plugins cut a model's i64 input to 32 bits for every reader but a native Convert."""
     is_input = node.input_value(0).get_node().get_type_name() == "Parameter"
-    if is_input and x.element.dtype is DType.I64 and element.is_float:
+    if is_input and not x.writer.has_wide_inputs and x.element.dtype is DType.I64 and element.is_float:
         raise Refusal("it turns a 64-bit input of the model into floats, and the plugin would give us only 32 bits")
 
 
-_WIDE_INPUTS = "From a 64-bit input of the model to floats it stays native."
+_WIDE_INPUTS = "From a 64-bit input of the model to floats it converts only in a resident model."
 
 
 @converts("Convert", types=(*ANY, "u4", "i4"), limits=f"4-bit types only from constants. {_WIDE_INPUTS}")

@@ -29,8 +29,6 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "Abs": lambda a: maximum(a, -a),
     "Maximum": maximum,
     "Minimum": minimum,
-    "Floor": expr,
-    "Ceiling": expr,
     "Equal": equal,
     "NotEqual": lambda a, b: 1 - equal(a, b),
     "Less": less,
@@ -96,6 +94,8 @@ def _fold_sizes(
         if result is BOOL:
             return [np.asarray(np.frompyfunc(lambda size: 1 - equal(size, 0), 1, 1)(known[0]))]
         return [known[0]] if result.dtype in (DType.I32, DType.I64, DType.F32) and not result.unsigned else None
+    if name in ("Floor", "Ceiling"):
+        return [known[0]]
     if any(value.element.is_float for value in inputs):
         return None
     if name in _REDUCTIONS and known[1].dtype != object:

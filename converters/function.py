@@ -60,7 +60,7 @@ def convert_whole(
     survey: Survey, name: str, results: Sequence[PortKey], caches: Sequence[Cache] = ()
 ) -> ConvertedFunction:
     """All that `results` need. The arguments are the model's inputs and states that it reaches, and the weights."""
-    conversion, needed = _Conversion(survey), sorted(survey.needed_for(results))
+    conversion, needed = _Conversion(survey, has_wide_inputs=True), sorted(survey.needed_for(results))
     conversion.declare([(n, 0) for n in needed if survey.roles[n] is Role.NATIVE])
     for position in needed:
         if survey.roles[position] is Role.COMPUTES:
@@ -105,8 +105,8 @@ class _Conversion:
     arguments.
     """
 
-    def __init__(self, survey: Survey) -> None:
-        self.survey, self.writer = survey, Writer()
+    def __init__(self, survey: Survey, has_wide_inputs: bool = False) -> None:
+        self.survey, self.writer = survey, Writer(has_wide_inputs)
         self.values: dict[PortKey, Value] = {}
         self.arguments: list[Argument] = []
         self.parameters: list[str] = []

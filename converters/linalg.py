@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 
 from ov_mlir_ext.converters.elements import F32, Element
@@ -9,10 +11,11 @@ from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.converters.writer import Writer, tensor_type
 from ov_mlir_ext.program.shapes import Indices, Shape, axes, broadcast_index, broadcasts_to
-from ov_mlir_ext.program.symbolic import ONE, Expr, broadcast, equal
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, broadcast, equal, expr
 
 Body = Callable[..., Number]
 Indexed = tuple[Value, Sequence[str]]
+Window = tuple[Expr, Expr, int]  # start, count, step
 
 
 def loop_names(count: int) -> list[str]:
@@ -118,6 +121,59 @@ def reduce(value: Value, reduced: Sequence[int], combine: Body, start: float) ->
     init = filled([value.shape[axis] for axis in kept], Number.constant(value.writer, start, element))
     result = (init, [loops[axis] for axis in kept])
     return generic([(value, loops)], result, value.rank, lambda v, total: combine(total, v.to(element)))
+
+
+def reduce_generated(
+    sources: Sequence[Value],
+    shape: Sequence[Expr],
+    taps: Sequence[Expr],
+    element: Element,
+    term: Callable[[Indices, Indices], Number],
+    combine: Body,
+    start: float,
+) -> Value:
+    """As `generate`, but each element combines a `term` for each index into the shape `taps`."""
+    for source in sources:
+        _ = source.name
+    writer, loops, at = sources[0].writer, loop_names(len(shape) + len(taps)), axes([*shape, *taps])
+    window = empty(writer, taps, element), loops[len(shape) :]  # it isn't read, but gives those loops their extents
+    init = filled(shape, Number.constant(writer, start, element)), loops[: len(shape)]
+    return generic(
+        [window], init, len(loops), lambda _, so_far: combine(so_far, term(at[: len(shape)], at[len(shape) :]))
+    )
+
+
+def contract(factors: Sequence[Indexed], shape: Sequence[Expr], loops: int) -> Value:
+    """The first loops are the result's axes."""
+    first = factors[0][0]
+    element = summed_as(first.element)
+
+    def add_product(*numbers: Number) -> Number:
+        return numbers[-1] + functools.reduce(operator.mul, [number.to(element) for number in numbers[:-1]])
+
+    zeros = filled(shape, Number.constant(first.writer, 0, element))
+    return retyped(generic(factors, (zeros, loop_names(len(shape))), loops, add_product), first.element)
+
+
+def permuted(x: Value, order: Sequence[int]) -> Value:
+    if list(order) == sorted(order):
+        return x
+    loops, result = loop_names(x.rank), empty(x.writer, [x.shape[axis] for axis in order], x.element)
+    return generic([(x, [loops[order.index(n)] for n in range(x.rank)])], (result, loops), x.rank, lambda v, _: v)
+
+
+def sliced(x: Value, windows: dict[int, Window]) -> Value:
+    every = [windows.get(n, (ZERO, extent, 1)) for n, extent in enumerate(x.shape)]
+    starts, shape, steps = zip(*every, strict=True)
+    if ZERO in shape:
+        return empty(x.writer, shape, x.element)
+    if any(step < 0 for _, _, step in every):
+        return generate(
+            [x], shape, x.element, lambda at: x.at(*(s + i * k for (s, _, k), i in zip(every, at, strict=True)))
+        )
+    lists = " ".join(mixed(x.writer, [expr(item) for item in items]) for items in (starts, shape, steps))
+    text = f"tensor.extract_slice {x.name}{lists} : {x.type} to {tensor_type(shape, x.element)}"
+    return Value.named(x.writer, x.writer.op(text), x.element, shape)
 
 
 def reshape(value: Value, shape: Sequence[Expr]) -> Value:

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 from openvino import Node
 
 from ov_mlir_ext.converters.elements import F32, I64, element_of
 from ov_mlir_ext.converters.linalg import (
+    Window,
     broadcast_shape,
     elementwise,
-    empty,
-    filled,
     generate,
-    generic,
-    loop_names,
     mixed,
+    permuted,
     require_shape,
     reshape,
+    sliced,
 )
 from ov_mlir_ext.converters.numbers import Number
+from ov_mlir_ext.converters.rearranging import flipped
 from ov_mlir_ext.converters.refusal import Refusal
-from ov_mlir_ext.converters.registry import ANY, NUMERIC, attribute, converts
+from ov_mlir_ext.converters.registry import ANY, FROM_SHAPES, NUMERIC, attribute, converts
 from ov_mlir_ext.converters.values import Value, known_value
 from ov_mlir_ext.converters.writer import tensor_type
 from ov_mlir_ext.program.shapes import Indices
@@ -44,8 +45,7 @@ from ov_mlir_ext.program.symbolic import (
     total,
 )
 
-_FROM_SHAPES = "follows from constants and tensor shapes, not from data."
-Window = tuple[Expr, Expr, int]  # start, count, step
+_FINEST_STEP = 64
 
 
 def _copied_if_zero(size: Expr, old: Expr, x: Value) -> Expr:
@@ -66,7 +66,7 @@ def _inferred_if_minus_one(size: Expr, inferred: Expr, x: Value) -> Expr:
     return size if size in x.shape else select(equal(size, -1), inferred, size)
 
 
-@converts("Reshape", limits=f"The target shape {_FROM_SHAPES}")
+@converts("Reshape", limits=f"The target shape {FROM_SHAPES}")
 def reshape_op(node: Node, x: Value, target: Value) -> Value:
     shape = target.sizes("target shape") if node.get_output_partial_shape(0).rank.get_length() else []
     if attribute(node, "special_zero"):
@@ -107,9 +107,7 @@ def unsqueeze(node: Node, x: Value, axes: Value) -> Value:
 
 @converts("Transpose", limits="The order is constant.")
 def transpose(node: Node, x: Value, order: Value) -> Value:
-    axes, loops = order.axes(x.rank) or list(reversed(range(x.rank))), loop_names(x.rank)
-    result = empty(x.writer, [x.shape[axis] for axis in axes], x.element)
-    return generic([(x, [loops[axes.index(n)] for n in range(x.rank)])], (result, loops), x.rank, lambda v, _: v)
+    return permuted(x, order.axes(x.rank) or list(reversed(range(x.rank))))
 
 
 @converts("Concat")
@@ -142,28 +140,18 @@ def _window(extent: Expr, start: Expr | None, stop: Expr | None, step: int) -> W
     return (first, minimum(span, 1), 1) if abs(step) == LARGEST_SIZE else (first, ceil_divide(span, abs(step)), step)
 
 
-def _sliced(x: Value, windows: dict[int, Window]) -> Value:
-    every = [windows.get(n, (ZERO, extent, 1)) for n, extent in enumerate(x.shape)]
-    starts, shape, steps = zip(*every, strict=True)
-    if ZERO in shape:
-        return empty(x.writer, shape, x.element)
-    if any(step < 0 for _, _, step in every):
-        return generate(
-            [x], shape, x.element, lambda at: x.at(*(s + i * k for (s, _, k), i in zip(every, at, strict=True)))
-        )
-    lists = " ".join(mixed(x.writer, [expr(item) for item in items]) for items in (starts, shape, steps))
-    text = f"tensor.extract_slice {x.name}{lists} : {x.type} to {tensor_type(shape, x.element)}"
-    return Value.named(x.writer, x.writer.op(text), x.element, shape)
-
-
-@converts("Slice", limits=f"Axes and steps are constant. Each start and stop {_FROM_SHAPES}")
-def slice_op(node: Node, x: Value, start: Value, stop: Value, step: Value, axes: Value | None = None) -> Value:
+def _windows(x: Value, start: Value, stop: Value, step: Value, axes: Value | None) -> dict[int, Window]:
     limits = list(zip(start.sizes("start"), stop.sizes("stop"), step.integers("step"), strict=True))
-    sliced = axes.axes(x.rank) if axes is not None else range(len(limits))
-    return _sliced(x, {axis: _window(x.shape[axis], *limit) for axis, limit in zip(sliced, limits, strict=True)})
+    along = axes.axes(x.rank) if axes is not None else range(len(limits))
+    return {axis: _window(x.shape[axis], *limit) for axis, limit in zip(along, limits, strict=True)}
 
 
-@converts("StridedSlice", limits=f"Strides are constant. Each begin and end {_FROM_SHAPES}")
+@converts("Slice", limits=f"Axes and steps are constant. Each start and stop {FROM_SHAPES}")
+def slice_op(node: Node, x: Value, start: Value, stop: Value, step: Value, axes: Value | None = None) -> Value:
+    return sliced(x, _windows(x, start, stop, step, axes))
+
+
+@converts("StridedSlice", limits=f"Strides are constant. Each begin and end {FROM_SHAPES}")
 def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value | None = None) -> Value:
     starts, stops = begin.sizes("begin"), end.sizes("end")
     steps = strides.integers("stride") if strides is not None else [1] * len(starts)
@@ -189,12 +177,28 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
                 x.shape[axis], None if n in open_start else start, None if n in open_stop else stop, step
             )
             shape, axis = [*shape, windows[axis][1]], axis + 1
-    return reshape(_sliced(x, windows), [*shape, *x.shape[axis:]])
+    return reshape(sliced(x, windows), [*shape, *x.shape[axis:]])
+
+
+@converts("SliceScatter", limits=f"Axes and steps are constant. Each start and stop {FROM_SHAPES}")
+def slice_scatter(
+    node: Node, x: Value, updates: Value, start: Value, stop: Value, step: Value, axes: Value | None = None
+) -> Value:
+    given = _windows(x, start, stop, step, axes)
+    windows = [given.get(n, (ZERO, extent, 1)) for n, extent in enumerate(x.shape)]
+    updates = require_shape(updates, [count for _, count, _ in windows], "a SliceScatter's updates don't fit its slice")
+    if ZERO in updates.shape:
+        return x
+    updates = flipped(updates, [n for n, (_, _, stride) in enumerate(windows) if stride < 0])
+    starts = [first + maximum(count - 1, 0) * min(stride, 0) for first, count, stride in windows]
+    lists = " ".join(mixed(x.writer, items) for items in (starts, updates.shape, [expr(abs(k)) for _, _, k in windows]))
+    text = f"tensor.insert_slice {updates.name} into {x.name}{lists} : {updates.type} into {x.type}"
+    return Value.named(x.writer, x.writer.op(text), x.element, x.shape)
 
 
 def _pieces(x: Value, axis: int, lengths: Sequence[Expr]) -> list[Value]:
     x.writer.require(equal(total(lengths), x.shape[axis]), "the parts of a split don't add up to its input")
-    return [_sliced(x, {axis: (total(lengths[:n]), length, 1)}) for n, length in enumerate(lengths)]
+    return [sliced(x, {axis: (total(lengths[:n]), length, 1)}) for n, length in enumerate(lengths)]
 
 
 @converts("Split", limits="The axis is constant.")
@@ -203,7 +207,7 @@ def split(node: Node, x: Value, axis: Value) -> list[Value]:
     return _pieces(x, along, [x.shape[along] // count] * count)
 
 
-@converts("VariadicSplit", limits=f"The axis is constant. Each length {_FROM_SHAPES}")
+@converts("VariadicSplit", limits=f"The axis is constant. Each length {FROM_SHAPES}")
 def variadic_split(node: Node, x: Value, axis: Value, lengths: Value) -> list[Value]:
     (along,), sizes = axis.axes(x.rank), lengths.sizes("list of lengths")
     rest = x.shape[along] - total(sizes) - 1
@@ -212,7 +216,7 @@ def variadic_split(node: Node, x: Value, axis: Value, lengths: Value) -> list[Va
     return _pieces(x, along, [_inferred_if_minus_one(size, rest, x) for size in sizes])
 
 
-@converts("Broadcast", limits=f"The target shape {_FROM_SHAPES}")
+@converts("Broadcast", limits=f"The target shape {FROM_SHAPES}")
 def broadcast_op(node: Node, x: Value, target: Value, mapping: Value | None = None) -> Value:
     shape, mode = target.sizes("target shape"), str(attribute(node, "mode")).lower()
     if mode == "bidirectional":
@@ -225,7 +229,7 @@ def broadcast_op(node: Node, x: Value, target: Value, mapping: Value | None = No
     return elementwise(lambda v: v, x, shape=shape)
 
 
-@converts("Tile", limits=f"Each number of repeats {_FROM_SHAPES}")
+@converts("Tile", limits=f"Each number of repeats {FROM_SHAPES}")
 def tile(node: Node, x: Value, repeats: Value) -> Value:
     counts = [maximum(count, 0) for count in repeats.sizes("number of repeats")]
     rank = max(x.rank, len(counts))
@@ -235,71 +239,33 @@ def tile(node: Node, x: Value, repeats: Value) -> Value:
     return reshape(repeated, [count * extent for count, extent in pairs])
 
 
-def _pick(x: Value, before: Indices, index: Number, after: Indices) -> Number:
-    """A negative index counts from the end, and one out of range gives 0."""
-    index, length = index.to(I64), Number.of_size(x.writer, x.shape[len(before)], I64)
-    index = (index + length).where(index.compare("lt", 0), index)
-    return x.at(*before, index, *after).where(index.compare("ge", 0) & index.compare("lt", length), 0)
-
-
-@converts("Gather", limits="The axis is constant. An index out of range gives 0.")
-def gather(node: Node, x: Value, indices: Value, axis: Value) -> Value:
-    (along,), batch = axis.axes(x.rank), attribute(node, "batch_dims", 0)
-    batch += indices.rank if batch < 0 else 0
-    extent, picked = x.shape[along], indices.shape[batch:]
-    shape = [*x.shape[:along], *picked, *x.shape[along + 1 :]]
-    if extent is ZERO:
-        return filled(shape, Number.constant(x.writer, 0, x.element))
-    if indices.known is not None and indices.known.size == 1 and not batch:
-        (position,) = indices.sizes("index")
-        first = select(less(position, 0), position + extent, position)
-        if less(-1, first) * less(first, extent) is ONE:
-            return reshape(_sliced(x, {along: (first, ONE, 1)}), shape)
-    indices = require_shape(indices, [*x.shape[:batch], *picked], "a Gather's inputs differ in a batch dimension")
-
-    def element(at: Indices) -> Number:
-        index = indices.at(*at[:batch], *at[along : along + len(picked)])
-        return _pick(x, at[:along], index, at[along + len(picked) :])
-
-    return generate([x, indices], shape, x.element, element)
-
-
-@converts("GatherElements", limits="An index out of range gives 0.")
-def gather_elements(node: Node, x: Value, indices: Value) -> Value:
-    along = attribute(node, "axis") % x.rank
-    for axis in set(range(x.rank)) - {along}:
-        x.writer.require(less(indices.shape[axis], x.shape[axis] + 1), "a GatherElements has more indices than data")
-    return generate(
-        [x, indices], indices.shape, x.element, lambda at: _pick(x, at[:along], indices.at(*at), at[along + 1 :])
-    )
-
-
-@converts("Range", types=NUMERIC, limits=f"The step is constant. Each of start and stop {_FROM_SHAPES}")
+@converts("Range", types=NUMERIC, limits=f"Each of start, stop and step {FROM_SHAPES}")
 def range_op(node: Node, start: Value, stop: Value, step: Value) -> Value:
     element, known = element_of(node.get_output_element_type(0)), [v.known for v in (start, stop, step)]
     if any(array is None for array in known):
         raise Refusal("its length depends on the data in a tensor")
-    first, last, stride = (np.asarray(array).item() for array in known)
-    if isinstance(stride, Expr) or not stride or not (element.is_float or int(stride)):
-        raise Refusal("its step is 0 or isn't constant")
-    if element.is_float and not any(isinstance(v, Expr) for v in (first, last)):
+    numbers = first, last, stride = [np.asarray(array).item() for array in known]
+    if not isinstance(stride, Expr) and not (stride if element.is_float else int(stride)):
+        raise Refusal("its step is 0")
+    fractions = [v for v in numbers if element.is_float and not isinstance(v, Expr) and v != int(v)]
+    unit = max((Fraction(v).denominator for v in fractions), default=1)  # a power of two
+    if element.is_float and not any(isinstance(v, Expr) for v in numbers):
         length = node.get_output_partial_shape(0)[0]
         count = expr(length.get_length() if length.is_static else max(math.ceil((last - first) / stride), 0))
-        return generate(
-            [start],
-            [count],
-            element,
-            lambda at: (Number.of_size(start.writer, at[0], F32) * stride + first).to(element),
-        )
-    if element.is_float and any(not isinstance(v, Expr) and v != int(v) for v in (first, last, stride)):
-        raise Refusal("it has a dynamic length and fractional values")
-    first, last, stride = expr(first), expr(last), int(stride)
-    count = ceil_divide(maximum(last - first if stride > 0 else first - last, 0), abs(stride))
+    elif unit > _FINEST_STEP:
+        raise Refusal(f"it has a dynamic length, and a value that is no multiple of 1/{_FINEST_STEP}")
+    else:
+        begin, end, pace = (expr(v * unit) for v in numbers)
+        start.writer.require(1 - equal(pace, 0), "a Range's step is 0")
+        count = ceil_divide(maximum(select(less(0, pace), end - begin, begin - end), 0), maximum(pace, -pace))
 
     def value(at: Indices) -> Number:
-        return (Number.of_size(start.writer, at[0], I64) * stride + Number.of_size(start.writer, first, I64)).to(
-            element
+        kind = F32 if fractions else I64
+        index, offset, scale = (
+            Number.of_size(start.writer, v, kind) if isinstance(v, Expr) else Number.constant(start.writer, v, kind)
+            for v in (at[0], first, stride)
         )
+        return (index * scale + offset).to(element)
 
     return generate([step], [count], element, value)
 

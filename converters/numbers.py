@@ -43,6 +43,14 @@ class Number:
             return Number.constant(writer, size.constant, element)
         return Number(writer, writer(size), INDEX).to(element)
 
+    @staticmethod
+    def truth(writer: Writer, condition: Expr) -> Number:
+        return Number(writer, writer.truth(condition), BOOL)
+
+    def bits(self, element: Element) -> Number:
+        """The same bits, as another type."""
+        return Number(self.writer, self.writer.op(f"arith.bitcast {self.name} : {self.element} to {element}"), element)
+
     def like(self, other: Number | float) -> Number:
         return other if isinstance(other, Number) else Number.constant(self.writer, other, self.element)
 
@@ -75,6 +83,9 @@ class Number:
 
     def __neg__(self) -> Number:
         return self.apply("arith.negf") if self.element.is_float else self.like(0) - self
+
+    def __abs__(self) -> Number:
+        return self if self.element.unsigned else self.apply("math.absf" if self.element.is_float else "math.absi")
 
     def __and__(self, other: Number | float) -> Number:
         return self.apply("arith.andi", other)

@@ -13,6 +13,8 @@ INTEGER = ("i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64")
 NUMERIC = FLOAT + INTEGER
 BOOLEAN = ("boolean",)
 ANY = NUMERIC + BOOLEAN
+CONSTANT_AXES = "The axes are constant."
+FROM_SHAPES = "follows from constants and tensor shapes, not from data."
 
 Converter = Callable[..., Value | list[Value]]
 
@@ -42,3 +44,8 @@ def converts(*names: str, types: tuple[str, ...] = ANY, limits: str = "") -> Cal
 
 def attribute(node: Any, name: str, default: Any = None) -> Any:
     return node.get_attributes().get(name, default)
+
+
+def mode_of(node: Any, name: str) -> str:
+    """An attribute that is one of several words, in lower case. It is empty if this version of the op lacks it."""
+    return str(attribute(node, name, "")).lower()

@@ -18,6 +18,7 @@ from openvino import Node, Output
 from ov_mlir_ext.converters.convert import convert_node, entry_for
 from ov_mlir_ext.converters.elements import element_of, numbers_in
 from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
+from ov_mlir_ext.converters.ratios import ratios_of, rounded
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.states import Cache, Variable, find_caches, find_variables
 from ov_mlir_ext.converters.values import Value, known_value
@@ -48,6 +49,7 @@ class Survey:
     sources: list[list[PortKey]] = field(default_factory=list)
     refusals: dict[int, str] = field(default_factory=dict)
     values: dict[PortKey, Value] = field(default_factory=dict)
+    ratios: dict[PortKey, np.ndarray] = field(default_factory=dict)  # of floats that follow from sizes
     size_origins: dict[Symbol, PortKey] = field(default_factory=dict)
     caches: dict[int, Cache] = field(default_factory=dict)  # by each of its nodes
     variables: list[Variable] = field(default_factory=list)
@@ -104,7 +106,7 @@ def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None, owns_states
 
     If the caller `owns_states`, the result has `variables`. Otherwise it has `caches`, which a plugin keeps.
     """
-    result, writer = Survey(list(model.get_ordered_ops())), Writer()
+    result, writer = Survey(list(model.get_ordered_ops())), Writer(has_wide_inputs=owns_states)
     positions = {node.get_instance_id(): n for n, node in enumerate(result.nodes)}
     result.sources = [
         [(positions[source.get_node().get_instance_id()], source.get_index()) for source in node.input_values()]
@@ -173,10 +175,13 @@ def _visit(result: Survey, writer: Writer, node: Node, sources: list[PortKey]) -
     if any(key.startswith("memory_type") for value in node.input_values() for key in value.get_rt_info()):
         raise Refusal("it reads an image or a video surface, which the plugin converts in its own way")
     inputs = [result.values[port] for port in sources]
-    if (folded := fold(node, inputs)) is not None:
+    ratios = [result.ratios.get(port) for port in sources]
+    if (folded := fold(node, inputs) or rounded(node, ratios[0])) is not None:
         elements = [element_of(output.get_element_type()) for output in node.outputs()]
         return Role.HOST, [known_value(writer, *pair) for pair in zip(folded, elements, strict=True)]
     outputs = convert_node(node, inputs)
+    if (found := ratios_of(node, inputs, ratios)) is not None:
+        result.ratios[len(result.roles), 0] = found
     if node.get_type_name() == "ShapeOf":
         return Role.HOST, outputs
     ports = [(len(result.roles), n) for n in range(len(outputs))]

@@ -19,10 +19,14 @@ def tensor_type(shape: Sequence[Expr], element: Element) -> str:
 
 
 class Writer(Translator[str]):
-    """Calling it gives the name of an index value for an expression."""
+    """Calling it gives the name of an index value for an expression.
 
-    def __init__(self) -> None:
+    The function `has_wide_inputs` if no plugin cuts the model's 64-bit inputs on their way to it.
+    """
+
+    def __init__(self, has_wide_inputs: bool = False) -> None:
         super().__init__()
+        self.has_wide_inputs = has_wide_inputs
         self.lines: list[str] = []
         self.location = ""
         self.dimensions: dict[Symbol, tuple[str, str, int]] = {}

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.op.devices import default_device
 from support.routes import ROUTES, has_cpu_plugin, has_gpu
 
@@ -35,6 +36,13 @@ def _no_settings_from_outside(request, monkeypatch, tmp_path_factory, worker_id)
         monkeypatch.setenv("OV_MLIR_ROUTE", "plugin")
     own = tmp_path_factory.getbasetemp()
     monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(own if worker_id == "master" else own.parent))
+
+
+@pytest.fixture
+def few_converters(monkeypatch):
+    """Leaves some ops native, for the tests of what happens around a native node."""
+    for op in ("CumSum", "Elu", "GroupConvolution", "Sign"):
+        monkeypatch.delitem(REGISTRY, op)
 
 
 @pytest.fixture(params=["resident", "plugin"])

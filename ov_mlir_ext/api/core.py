@@ -31,6 +31,7 @@ from ov_mlir_ext.op.properties import Config, is_gpu
 from ov_mlir_ext.resident.blob import stream_of
 from ov_mlir_ext.resident.compile import import_resident
 from ov_mlir_ext.resident.gpu import Gpu
+from ov_mlir_ext.rewrite.doubles import without_inner_doubles
 from ov_mlir_ext.rewrite.matching import as_model
 from ov_mlir_ext.rewrite.route import patterns_for
 from ov_mlir_ext.rewrite.transform import rewrite
@@ -155,7 +156,10 @@ class Core(ov.Core):  # type: ignore[misc]
             return verdict is not None and verdict.is_native
 
         with editing_graphs():
-            source, precision = self._load(model, weights), properties.precision(config, on_gpu)
+            source, precision = (
+                without_inner_doubles(self._load(model, weights), patterns),
+                properties.precision(config, on_gpu),
+            )
             if is_on and (seconds := settings.tuning_seconds(config, DEFAULT_SECONDS)) is not None:
                 with suppress(UnusableDeviceError):  # the attempt below meets it again, and falls back
                     self._tune(source, device, config, seconds)

@@ -3,42 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 import openvino as ov
 import openvino.opset15 as ops
-from numpy.lib.stride_tricks import sliding_window_view
+import openvino.opset16
 
-Array = np.ndarray
-Shapes = Sequence[tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class Case:
-    """References get float64 or int64 arrays. In the dynamic variant, all but the `static` last axes are dynamic.
-
-    `values` is "any", "positive", or "nonzero". `extra` are inputs of fixed type and value, which come last.
-    """
-
-    op: str
-    build: Callable[..., Any]
-    reference: Callable[..., Any]
-    shapes: Shapes = ((3, 20),)
-    values: str = "any"
-    static: int = 0
-    extra: Sequence[Array] = ()
-
-
-def _i(*values: int) -> Array:
-    return np.array(values, np.int64)
-
-
-def _like(x: ov.Node, value: float) -> ov.Node:
-    return ops.constant(value, x.get_element_type())
+from ov_mlir_ext.conformance import image_cases, index_cases
+from ov_mlir_ext.conformance.case import Array, Case, integers, like
 
 
 def _computed(x: ov.Node) -> ov.Node:
@@ -47,7 +21,7 @@ def _computed(x: ov.Node) -> ov.Node:
 
 
 def _size(x: ov.Node, axis: int) -> ov.Node:
-    return ops.gather(ops.shape_of(x), _i(axis), 0)
+    return ops.gather(ops.shape_of(x), integers(axis), 0)
 
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -66,26 +40,13 @@ def _mean(x: Array, axis: int) -> Array:
     return np.asarray(x.mean(axis) if x.dtype.kind == "f" else np.trunc(x.mean(axis)))
 
 
+def _length(x: Array, axis: int) -> Array:
+    length = np.sqrt((x * x).sum(axis, keepdims=True))
+    return np.asarray(length if x.dtype.kind == "f" else length.round())
+
+
 def _centred(x: Array, axis: int | tuple[int, ...]) -> Array:
     return np.asarray(x - x.mean(axis, keepdims=True))
-
-
-def _windows(x: Array, sizes: Sequence[int], strides: Sequence[int], dilation: int) -> Array:
-    windows = sliding_window_view(x, [(size - 1) * dilation + 1 for size in sizes], tuple(range(2, x.ndim)))
-    return windows[tuple(slice(None, None, step) for step in [1, 1, *strides, *[dilation] * len(strides)])]
-
-
-def _convolve(x: Array, w: Array, strides: Sequence[int], pads: Sequence[tuple[int, int]], dilation: int = 1) -> Array:
-    windows = _windows(np.pad(x, [(0, 0), (0, 0), *pads]), w.shape[2:], strides, dilation)
-    summed = np.tensordot(windows, w, ([1, *range(x.ndim, windows.ndim)], [1, *range(2, x.ndim)]))
-    return np.moveaxis(summed, -1, 1)
-
-
-def _pool(x: Array, size: int, stride: int, pads: tuple[int, int], dilation: int = 1) -> Array:
-    """The same along each axis of the image."""
-    rank = x.ndim - 2
-    x = np.pad(x, [(0, 0), (0, 0), *[pads] * rank], constant_values=x.min(initial=0))
-    return np.asarray(_windows(x, [size] * rank, [stride] * rank, dilation).max(tuple(range(-rank, 0))))
 
 
 def _take(x: Array, indices: Array, axis: int) -> Array:
@@ -134,6 +95,32 @@ _UNARY: dict[str, tuple[Any, Any]] = {
     "Sin": (ops.sin, np.sin),
     "Cos": (ops.cos, np.cos),
     "Sigmoid": (ops.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    "Sign": (ops.sign, np.sign),
+    "Round": (ops.round, np.round),
+    "Tan": (lambda x: ops.tan(ops.tanh(x)), lambda x: np.tan(np.tanh(x))),
+    "Sinh": (ops.sinh, np.sinh),
+    "Cosh": (ops.cosh, np.cosh),
+    "Asin": (lambda x: ops.asin(ops.softsign(x)), lambda x: np.arcsin(x / (1 + abs(x)))),
+    "Acos": (lambda x: ops.acos(ops.softsign(x)), lambda x: np.arccos(x / (1 + abs(x)))),
+    "Atan": (ops.atan, np.arctan),
+    "Asinh": (ops.asinh, np.arcsinh),
+    "Acosh": (lambda x: ops.acosh(ops.add(ops.abs(x), like(x, 2))), lambda x: np.arccosh(abs(x) + 2)),
+    "Atanh": (lambda x: ops.atanh(ops.softsign(x)), lambda x: np.arctanh(x / (1 + abs(x)))),
+    "IsNaN": (lambda x: ops.is_nan(ops.sqrt(x)), lambda x: x < 0),
+    "IsInf": (lambda x: ops.is_inf(ops.log(ops.relu(x))), lambda x: x <= 0),
+    "IsFinite": (lambda x: ops.is_finite(ops.log(x)), lambda x: x > 0),
+    "Identity": (ov.opset16.identity, lambda x: x),
+    "SoftSign": (ops.softsign, lambda x: x / (1 + abs(x))),
+    "SoftPlus": (ops.softplus, lambda x: np.logaddexp(x, 0)),
+    "Mish": (ops.mish, lambda x: x * np.tanh(np.logaddexp(x, 0))),
+    "HSigmoid": (ops.hsigmoid, lambda x: (x + 3).clip(0, 6) / 6),
+    "HSwish": (ops.hswish, lambda x: x * (x + 3).clip(0, 6) / 6),
+    "HardSigmoid": (lambda x: ops.hard_sigmoid(x, like(x, 0.75), like(x, 0.5)), lambda x: (x * 0.75 + 0.5).clip(0, 1)),
+    "Elu": (lambda x: ops.elu(x, 0.5), lambda x: np.maximum(x, 0) + 0.5 * np.expm1(np.minimum(x, 0))),
+    "Selu": (
+        lambda x: ops.selu(x, like(x, [1.5]), like(x, [2])),
+        lambda x: 2 * (np.maximum(x, 0) + 1.5 * np.expm1(np.minimum(x, 0))),
+    ),
     "LogicalNot": (ops.logical_not, np.logical_not),
     "BitwiseNot": (ops.bitwise_not, np.invert),
 }
@@ -170,10 +157,10 @@ CASES = [
     Case("Mod", ops.mod, np.fmod, _PAIR, "nonzero"),
     Case("FloorMod", ops.floor_mod, np.mod, _PAIR, "nonzero"),
     Case("Power", ops.power, np.power, _PAIR, "positive"),
-    Case("Power", lambda x: ops.power(x, _like(x, 3)), lambda x: x**3),
+    Case("Power", lambda x: ops.power(x, like(x, 3)), lambda x: x**3),
     Case("BitwiseLeftShift", ops.bitwise_left_shift, np.left_shift, _PAIR, "positive"),
-    Case("BitwiseRightShift", lambda x: ops.bitwise_right_shift(x, _like(x, 1)), lambda x: x >> 1),
-    Case("Swish", lambda x: ops.swish(x, _like(x, 1.5)), lambda x: x / (1 + np.exp(-1.5 * x))),
+    Case("BitwiseRightShift", lambda x: ops.bitwise_right_shift(x, like(x, 1)), lambda x: x >> 1),
+    Case("Swish", lambda x: ops.swish(x, like(x, 1.5)), lambda x: x / (1 + np.exp(-1.5 * x))),
     Case("Gelu", lambda x: ops.gelu(x, "erf"), lambda x: x / 2 * (1 + _erf(x / 2**0.5))),
     Case(
         "Gelu",
@@ -188,24 +175,41 @@ CASES = [
         lambda x: [x.astype(np.float16), np.trunc(x * 1), x != 0],
     ),
     Case("ConvertLike", ops.convert_like, lambda x, _: np.trunc(x * 1), extra=[np.zeros(1, np.int32)]),
-    Case("ReduceSum", lambda x: ops.reduce_sum(x, _i(0, -1), True), lambda x: x.sum((0, 2), keepdims=True), _CUBE),
-    Case("ReduceProd", lambda x: ops.reduce_prod(x, _i(0)), lambda x: x.prod(0), _CUBE),
-    Case("ReduceMax", lambda x: ops.reduce_max(x, _i(1)), lambda x: x.max(1), _CUBE),
-    Case("ReduceMin", lambda x: ops.reduce_min(x, _i(0, 1, 2)), np.min, _CUBE),
-    Case("ReduceMean", lambda x: ops.reduce_mean(x, _i(-1)), lambda x: _mean(x, -1), ((3, 300),)),
-    Case("ReduceLogicalAnd", lambda x: ops.reduce_logical_and(x, _i(0)), lambda x: x.all(0)),
-    Case("ReduceLogicalOr", lambda x: ops.reduce_logical_or(x, _i(1)), lambda x: x.any(1), ((20, 3),)),
+    Case(
+        "ReduceSum", lambda x: ops.reduce_sum(x, integers(0, -1), True), lambda x: x.sum((0, 2), keepdims=True), _CUBE
+    ),
+    Case("ReduceProd", lambda x: ops.reduce_prod(x, integers(0)), lambda x: x.prod(0), _CUBE),
+    Case("ReduceMax", lambda x: ops.reduce_max(x, integers(1)), lambda x: x.max(1), _CUBE),
+    Case("ReduceMin", lambda x: ops.reduce_min(x, integers(0, 1, 2)), np.min, _CUBE),
+    Case("ReduceMean", lambda x: ops.reduce_mean(x, integers(-1)), lambda x: _mean(x, -1), ((3, 300),)),
+    Case("ReduceL1", lambda x: ops.reduce_l1(x, integers(1)), lambda x: abs(x).sum(1), _CUBE),
+    Case("ReduceL2", lambda x: ops.reduce_l2(x, integers(-1), True), lambda x: _length(x, -1), _CUBE),
+    Case("LogSoftmax", lambda x: ops.log_softmax(x, 1), lambda x: np.log(_softmax(x, 1)), _CUBE),
+    Case(
+        "NormalizeL2",
+        lambda x: ops.normalize_l2(x, integers(1), 0.25, "add"),
+        lambda x: x / np.sqrt((x * x).sum(1, keepdims=True) + 0.25),
+        _CUBE,
+    ),
+    Case(
+        "Einsum",
+        lambda a, b, c: ops.einsum([a, b, c], "...ij,jk,k"),
+        lambda a, b, c: np.einsum("...ij,jk,k", a, b, c),
+        ((2, 3, 4), (4, 5), (5,)),
+    ),
+    Case("ReduceLogicalAnd", lambda x: ops.reduce_logical_and(x, integers(0)), lambda x: x.all(0)),
+    Case("ReduceLogicalOr", lambda x: ops.reduce_logical_or(x, integers(1)), lambda x: x.any(1), ((20, 3),)),
     Case("Softmax", lambda x: ops.softmax(x, -1), lambda x: _softmax(x, -1), ((5, 333),)),
     Case("Softmax", lambda x: ops.softmax(x, 1), lambda x: _softmax(x, 1), _CUBE),
     Case(
         "MVN",
-        lambda x: ops.mvn(x, _i(-1), True, 0.01, "inside_sqrt"),
+        lambda x: ops.mvn(x, integers(-1), True, 0.01, "inside_sqrt"),
         lambda x: _centred(x, -1) / np.sqrt(x.var(-1, keepdims=True) + 0.01),
         ((7, 384),),
     ),
     Case(
         "MVN",
-        lambda x: ops.mvn(x, _i(0, 2), True, 0.5, "outside_sqrt"),
+        lambda x: ops.mvn(x, integers(0, 2), True, 0.5, "outside_sqrt"),
         lambda x: _centred(x, (0, 2)) / (x.std((0, 2), keepdims=True) + 0.5),
         _CUBE,
     ),
@@ -216,45 +220,20 @@ CASES = [
     Case("MatMul", lambda a, b: ops.matmul(a, b, True, False), lambda a, b: a.mT @ b, ((2, 1, 9, 17), (3, 9, 24))),
     Case("MatMul", lambda a, b: ops.matmul(a, b, True, False), np.matmul, ((9,), (3, 9, 5))),
     Case(
-        "Convolution",
-        lambda x, w: ops.convolution(x, ops.reshape(w, _i(8, 3, 4, 4), False), [4, 4], [0, 0], [0, 0], [1, 1]),
-        lambda x, w: _convolve(x, w, [4, 4], [(0, 0)] * 2),
-        ((2, 3, 16, 12), (8, 3, 4, 4)),
-    ),
-    Case(
-        "Convolution",
-        lambda x, w: ops.convolution(x, w, [2], [1], [2], [2]),
-        lambda x, w: _convolve(x, w, [2], [(1, 2)], dilation=2),
-        ((2, 5, 30), (6, 5, 3)),
-        static=1,
-    ),
-    Case(
-        "MaxPool",
-        lambda x: ops.max_pool(x, [2, 2], [1, 1], [1, 1], [1, 1], [3, 3]).output(0),
-        lambda x: _pool(x, 3, 2, (1, 1)),
-        ((2, 3, 9, 12),),
-    ),
-    Case(
-        "MaxPool",
-        lambda x: ops.max_pool(x, [2], [2], [0], [0], [3], "ceil").output(0),
-        lambda x: _pool(x, 3, 2, (0, 1), dilation=2),
-        ((2, 3, 20),),
-    ),
-    Case(
         "ScaledDotProductAttention",
         ops.scaled_dot_product_attention,
         lambda q, k, v: _softmax(q @ k.mT / 8, -1) @ v,
         ((2, 70, 64), (2, 90, 64), (1, 90, 24)),
         static=1,
     ),
-    Case("Reshape", lambda x: ops.reshape(x, _i(0, -1, 5), True), lambda x: x.reshape(4, -1, 5), _CUBE),
-    Case("Transpose", lambda x: ops.transpose(x, _i(2, 0, 1)), lambda x: x.transpose(2, 0, 1), ((2, 70, 24),)),
-    Case("Squeeze", lambda x: ops.squeeze(x, _i(-2)), lambda x: x[:, 0], ((3, 1, 4),)),
-    Case("Unsqueeze", lambda x: ops.unsqueeze(x, _i(-1, 0)), lambda x: x[None, ..., None]),
+    Case("Reshape", lambda x: ops.reshape(x, integers(0, -1, 5), True), lambda x: x.reshape(4, -1, 5), _CUBE),
+    Case("Transpose", lambda x: ops.transpose(x, integers(2, 0, 1)), lambda x: x.transpose(2, 0, 1), ((2, 70, 24),)),
+    Case("Squeeze", lambda x: ops.squeeze(x, integers(-2)), lambda x: x[:, 0], ((3, 1, 4),)),
+    Case("Unsqueeze", lambda x: ops.unsqueeze(x, integers(-1, 0)), lambda x: x[None, ..., None]),
     Case("Concat", lambda *xs: ops.concat(list(xs), -1), lambda *xs: np.concatenate(xs, -1), ((3, 8), (3, 0), (3, 5))),
     Case(
         "Slice",
-        lambda x: ops.slice(x, _i(-1, 1), _i(-(2**63), 2**63 - 1), _i(-3, 2), _i(-1, 0)),
+        lambda x: ops.slice(x, integers(-1, 1), integers(-(2**63), 2**63 - 1), integers(-3, 2), integers(-1, 0)),
         lambda x: x[1::2, :, ::-3],
         _CUBE,
     ),
@@ -262,9 +241,9 @@ CASES = [
         "StridedSlice",
         lambda x: ops.strided_slice(
             x,
-            _i(-1, 0, 0, 0),
-            _i(0, 0, 0, -2),
-            _i(1, 1, 1, 3),
+            integers(-1, 0, 0, 0),
+            integers(0, 0, 0, -2),
+            integers(1, 1, 1, 3),
             [0, 0, 0, 1],
             [0] * 4,
             [0, 1, 0, 0],
@@ -277,20 +256,22 @@ CASES = [
     Case("Split", lambda x: ops.split(x, 1, 3).outputs(), lambda x: np.split(x, 3, 1), _CUBE),
     Case(
         "VariadicSplit",
-        lambda x: ops.variadic_split(x, -1, _i(3, -1, 2)).outputs(),
+        lambda x: ops.variadic_split(x, -1, integers(3, -1, 2)).outputs(),
         lambda x: np.split(x, [3, 8], -1),
         _CUBE,
     ),
     Case(
         "Broadcast",
-        lambda x: ops.broadcast(x, _i(2, 1, 4), broadcast_spec="BIDIRECTIONAL"),
+        lambda x: ops.broadcast(x, integers(2, 1, 4), broadcast_spec="BIDIRECTIONAL"),
         lambda x: np.broadcast_to(x, (2, 3, 4)),
         ((3, 1),),
     ),
     Case(
-        "Broadcast", lambda x: ops.broadcast(x, _i(3, 2, 20), _i(0, 2), "EXPLICIT"), lambda x: x[:, None].repeat(2, 1)
+        "Broadcast",
+        lambda x: ops.broadcast(x, integers(3, 2, 20), integers(0, 2), "EXPLICIT"),
+        lambda x: x[:, None].repeat(2, 1),
     ),
-    Case("Tile", lambda x: ops.tile(x, _i(2, 1, 3)), lambda x: np.tile(x, (2, 1, 3))),
+    Case("Tile", lambda x: ops.tile(x, integers(2, 1, 3)), lambda x: np.tile(x, (2, 1, 3))),
     Case("Gather", lambda x, i: ops.gather(x, i, 1), lambda x, i: _take(x, i, 1), _CUBE, extra=[_INDICES]),
     Case(
         "Gather",
@@ -323,4 +304,6 @@ CASES = [
         lambda x: ops.reshape(x, ops.concat([_size(x, 1), _size(x, 0)], 0), False),
         lambda x: x.reshape(20, 3),
     ),
+    *image_cases.CASES,
+    *index_cases.CASES,
 ]

@@ -11,7 +11,8 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ov_mlir_ext.base.errors import MLIRError
-from ov_mlir_ext.conformance.cases import CASES, Array, Case
+from ov_mlir_ext.conformance.case import Array, Case
+from ov_mlir_ext.conformance.cases import CASES
 from ov_mlir_ext.converters.elements import ELEMENTS, numbers_in, type_name
 from ov_mlir_ext.converters.registry import ANY, REGISTRY
 from ov_mlir_ext.rewrite.explain import explain

@@ -9,7 +9,7 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Atom, Call, Expr, Symbol, eq
 
 Shape = tuple[Expr, ...]
 Indices = tuple[Expr, ...]
-LARGEST_HEAD = 256  # of attention
+LARGEST_HEAD = 512  # of attention
 
 
 def axes(shape: Sequence[Expr], prefix: str = "i") -> Indices:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import openvino as ov
 
 from ov_mlir_ext.base import settings
+from ov_mlir_ext.rewrite.doubles import without_inner_doubles
 from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, as_model, match
 from ov_mlir_ext.rewrite.route import Whole, choose_route, patterns_for
 
@@ -76,8 +77,9 @@ def explain(model: ov.Model, patterns: str | None = None, route: str | None = No
 
     `route` defaults to OV_MLIR_ROUTE. States convert only on the resident route, so for `transform`, ask for "plugin".
     """
-    source, wanted = as_model(model), settings.route(route)
+    wanted = settings.route(route)
     chosen = patterns_for(wanted, patterns)
+    source = without_inner_doubles(as_model(model), chosen)
     taken = choose_route(source, chosen, wanted)
     if isinstance(taken.whole, Whole) and source.get_sinks():
         nodes = (node for node in taken.whole.survey.nodes if node.get_type_name() not in PLUMBING)

@@ -218,6 +218,7 @@ def test_a_dynamic_tensor_of_more_than_2_to_the_31_bytes(route):
 @pytest.mark.gpu
 @pytest.mark.plugin_route
 @pytest.mark.parametrize("place", ["input", "layer", "output"])
+@pytest.mark.usefixtures("few_converters")
 def test_a_buffer_that_the_driver_cannot_clear_is_refused(place, monkeypatch):
     device, _ = plugins_device(core(), "GPU", {})
     monkeypatch.setattr(device, "largest_fill", 9_999)

@@ -114,7 +114,7 @@ def test_weights_that_are_also_an_output_are_kept():
     EVALUATE.check(result, attention(*arrays, scale=1))
 
 
-@pytest.mark.parametrize(("head", "reason"), [(-1, "head size is dynamic"), (264, "above 256")])
+@pytest.mark.parametrize(("head", "reason"), [(-1, "head size is dynamic"), (520, "above 512")])
 def test_what_remains_stays_native_with_a_reason(head, reason):
     parameters = [ops.parameter([1, 4, head], np.float32) for _ in range(3)]
     model = ov.Model([sdpa(*parameters)], parameters)

@@ -74,6 +74,10 @@ def normalised(x):
     return x / ops.sqrt(ops.reduce_mean(x * x, integers(1), True))
 
 
+def convolved(x):
+    return ops.convolution(x, normal(8, 8, 3, 3), [1, 1], [1, 1], [1, 1], [1, 1])
+
+
 F16, RESIDENT = {"precision": "f16"}, {"is_resident": True}
 CACHE = Case(appended, [[2, -1, 64], [2, 1, 64]], options={"states": (StatePorts(input=1, output=0, axis=1),)})
 CASES = {
@@ -95,6 +99,14 @@ CASES = {
     "join_kv_copies": Case(lambda *qkv: [sdpa(*qkv)], [[2, -1, 64], [2, 1024, 64], [2, 1024, 64]], options=F16),
     "narrow_projections": Case(normalised_projection, [[32, 64]], options=F16),
     "pack_weights": Case(lambda x: [linear(x)], [[32, 64]], target="cpu"),
+    "channels_last": Case(lambda x: [convolved(x)], [[1, 8, 16, 16]]),
+    "narrow_images": Case(
+        lambda x: [ops.avg_pool(ops.relu(convolved(x)), [2, 2], [0, 0], [0, 0], [2, 2], True)],
+        [[1, 8, 16, 16]],
+        options=F16,
+    ),
+    "split_reductions": Case(lambda x: [ops.mvn(x, integers(1), True, 1e-5, "inside_sqrt")], [[2, 65536]]),
+    "split_heads": Case(lambda *qkv: [sdpa(*qkv)], [[1, 64, 512]] * 3),
     "launch_together": Case(two_projections, [[1, 64]], options=RESIDENT),
 }
 RETURNED_TWICE = """

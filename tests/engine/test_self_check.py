@@ -18,6 +18,7 @@ def test_the_probes_call_every_primitive(name):
     target = offline_target(name)
     programs = [compile_cached(probe.text, probe.options) for probe in probes_for(target)]
     bodies = "".join(launch.kernel.body for program in programs for launch in program.launches)
+    bodies = bodies.replace("MLIR_READ_ONCE", "mlir_stream")  # the macro that calls it
     files = [file for file in target.primitives if "twin" not in file] + ["hopper.cl"] * (name == "hopper")
     defined = set(re.findall(r"(?m)^(?:#define|MLIR_INLINE \w+) (mlir_\w+)", "".join(map(read_source, files))))
     defined |= {f"mlir_{way}_{type_}" for way in ("from", "to") for type_ in ("f16", "bf16")}

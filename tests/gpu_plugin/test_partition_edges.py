@@ -33,6 +33,7 @@ def test_a_padded_convolution_after_a_partition(shape, before):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("few_converters")
 def test_depthwise_convolutions_between_partitions():
     def build(x):
         for seed in range(2):
@@ -209,6 +210,7 @@ def residual_stream():
 @pytest.mark.gpu
 @pytest.mark.parametrize("source", ["key", "rt_info", "key for a saved model"])
 @pytest.mark.parametrize("route", [Route("plugin", "nvidia", "f16")], ids=str, indirect=True)
+@pytest.mark.usefixtures("few_converters")
 def test_activations_past_the_range_of_f16(route, source):
     model, x, expected = residual_stream()
     if source == "rt_info":
@@ -231,6 +233,7 @@ def test_attention_alone_leaves_a_scaled_model_in_f16():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", [Route("plugin", "nvidia", "bf16")], ids=str, indirect=True)
+@pytest.mark.usefixtures("few_converters")
 def test_a_bf16_hint_gets_the_matrix_unit_and_its_range(route, tmp_path, monkeypatch):
     model, x, expected = residual_stream()
     route.check(route.run(model, x)[0], expected, tolerance=1.6e-2)
@@ -242,6 +245,7 @@ def test_a_bf16_hint_gets_the_matrix_unit_and_its_range(route, tmp_path, monkeyp
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("streams", "last"), [("2", lambda y: y), ("1", lambda y: ops.elu(y, 1.0))])
+@pytest.mark.usefixtures("few_converters")
 def test_requests_that_share_a_stream_keep_their_results_apart(streams, last):
     weights, rng = abs(normal(32, 24)), np.random.default_rng(7)
     model = model_of(

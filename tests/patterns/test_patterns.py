@@ -84,6 +84,7 @@ def test_the_first_entry_wins_and_branches_are_allowed():
 
 
 @both_launchers
+@pytest.mark.usefixtures("few_converters")
 def test_a_native_node_in_the_middle_splits_a_group_with_several_outputs(route):
     def build(p, mask):
         inner = ops.exp(p)
@@ -99,6 +100,7 @@ def test_a_native_node_in_the_middle_splits_a_group_with_several_outputs(route):
 
 
 @both_launchers
+@pytest.mark.usefixtures("few_converters")
 def test_shape_arithmetic_costs_no_kernel(route):
     def build(x, like):
         rows = ops.reduce_prod(ops.shape_of(ops.cum_sum(like, 0)), integers(0), True)
@@ -111,6 +113,7 @@ def test_shape_arithmetic_costs_no_kernel(route):
 
 
 @needs_cpu_plugin
+@pytest.mark.usefixtures("few_converters")
 def test_sizes_stay_short_past_many_native_nodes():
     def build(p):
         x = p
@@ -143,6 +146,7 @@ def test_a_named_pattern_runs_between_native_nodes():
     EVALUATE.check(EVALUATE.run(model, x, patterns=patterns)[0], reference(x))
 
 
+@pytest.mark.usefixtures("few_converters")
 def test_an_explanation_prints_and_converts_to_json():
     explanation = ov_mlir_ext.explain(model_of(lambda p: ops.cum_sum(ops.relu(p), 0), normal(3)), "*")
     assert json.loads(explanation.to_json())["totals"] == {

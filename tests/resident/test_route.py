@@ -49,6 +49,7 @@ def route_of(compiled):
         (lambda: model_of(ops.negative, X.astype(np.float64)), "*", None, "plugin", "of f64[3,8]"),
     ],
 )
+@pytest.mark.usefixtures("few_converters")
 def test_explain_tells_the_route_and_why(model, patterns, wanted, route, reason):
     explanation = ov_mlir_ext.explain(model(), patterns, wanted)
     assert (explanation.route, reason in explanation.route_reason) == (route, True)
@@ -56,6 +57,7 @@ def test_explain_tells_the_route_and_why(model, patterns, wanted, route, reason)
     assert route == "plugin" or not any(node.reason for node in explanation.nodes)
 
 
+@pytest.mark.usefixtures("few_converters")
 def test_a_route_that_is_unknown_or_impossible():
     with pytest.raises(ov_mlir_ext.ConfigError, match="'sideways', but must be one of auto, resident, plugin"):
         ov_mlir_ext.explain(with_a_native_node(), route="sideways")
@@ -64,6 +66,7 @@ def test_a_route_that_is_unknown_or_impossible():
 
 
 @gpu
+@pytest.mark.usefixtures("few_converters")
 def test_the_key_beats_the_variable(monkeypatch):
     model = model_of(ops.negative, X)
     assert route_of(core().compile_model(model, "GPU", ON)) == ("resident", "the whole model converts")

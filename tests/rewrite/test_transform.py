@@ -54,9 +54,9 @@ def test_pattern_variables(monkeypatch, variables, converted):
 def test_debug_logs_matches_and_refusals(monkeypatch, caplog):
     monkeypatch.setenv("OV_MLIR_DEBUG", "1")
     caplog.set_level(logging.NOTSET, "ov_mlir_ext")  # so that the level is restored afterwards
-    ov_mlir_ext.transform(model_of(lambda a, b: [sdpa(a, a, a), sdpa(b, b, b)], normal(1, 2, 8), normal(1, 2, 300)))
+    ov_mlir_ext.transform(model_of(lambda a, b: [sdpa(a, a, a), sdpa(b, b, b)], normal(1, 2, 8), normal(1, 2, 600)))
     assert "matched 'sdpa'" in caplog.text
-    assert "stays native: its head size, 300" in caplog.text
+    assert "stays native: its head size, 600" in caplog.text
 
 
 def test_a_wrong_precision_is_named():

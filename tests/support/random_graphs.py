@@ -47,7 +47,7 @@ def _constant_like(x, values):
 
 _TAPS = np.array([[1, -2, 0], [3, 1, -1], [0, 2, 1]]) / 4
 _IMAGE = ((1, 4, 6, 8),)
-# The plugins pad buffers, change layouts and make views for these.
+# The plugins pad buffers, change layouts and make views for these, so the patterns mostly leave them native.
 NATIVE_CASES = [
     Case("GroupConvolution", _depthwise, lambda x: (_windows(x, (1, 1), 0) * _TAPS).sum((4, 5)), _IMAGE),
     Case(
@@ -152,7 +152,7 @@ class _Builder:
         self.rng, self.precision, self.is_whole = np.random.default_rng(seed), precision, is_whole
         self.is_dynamic = self.rng.random() < 0.5
         self.feeds = 3 if self.is_dynamic else 1
-        self.values, self.given = [], {}
+        self.values, self.given, self.left_native = [], {}, set()
 
     def pick(self, items):
         return items[self.rng.integers(len(items))]
@@ -287,6 +287,7 @@ class _Builder:
 
     def step(self, case):
         is_native = any(case is native for native in NATIVE_CASES)
+        self.left_native |= {case.op} if is_native else set()
         types = _NATIVE_TYPES.get(case.op, ["f32"]) if is_native else [t for t in REGISTRY[case.op].types if t in ANY]
         for strictness in (0, 0, 1, 1, 2, 2):
             current = type_of(self.values[-1].port)
@@ -300,8 +301,8 @@ class _Builder:
     def patterns(self, model):
         """All ops, or some types each by itself or in pairs, which leaves the others native."""
         present = sorted({node.get_type_name() for node in model.get_ops()} & REGISTRY.keys())
-        chosen = [name for name in present if self.rng.random() < 0.6]
-        if self.rng.random() < 0.6 or not chosen or self.is_whole:
+        chosen = [name for name in present if self.rng.random() < 0.6 and name not in self.left_native]
+        if self.rng.random() < (0.2 if self.left_native else 0.6) or not chosen or self.is_whole:
             return "*"
         pairs = [f"pair={name},{self.pick(present)}" for name in chosen]
         return ";".join(pairs + [f"single={name}" for name in chosen])

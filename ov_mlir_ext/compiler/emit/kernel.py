@@ -130,7 +130,25 @@ def _work_item(p: _Printer, operation: Operation) -> str:
 
 @_prints("gpu.barrier")
 def _barrier(p: _Printer, operation: Operation) -> None:
-    p.line("barrier(CLK_LOCAL_MEM_FENCE);")
+    p.line(f"barrier(CLK_{'GLOBAL' if 'global' in operation.attributes else 'LOCAL'}_MEM_FENCE);")
+
+
+@_prints("memref.generic_atomic_rmw")
+def _atomic_update(p: _Printer, operation: Operation, memory: CValue, offset: CValue) -> None:
+    """A loop of compare-and-swap, which serves every combiner."""
+    block = mlir.body(operation)
+    old = p.name(block.arguments[0])
+    p.name(operation.results[0], f"{memory} + {offset}")
+    p.nested(f"for ({old.type} {old} = {memory}[{offset}];;)", block)
+
+
+@_prints("memref.atomic_yield")
+def _swap(p: _Printer, operation: Operation, new: CValue) -> None:
+    place, old = p.values[operation.parent.results[0]], p.values[mlir.body(operation.parent).arguments[0]]
+    swap, word = ("atom_cmpxchg", "long") if new.type.dtype.bits == 64 else ("atomic_cmpxchg", "int")
+    p.line(f"{word} seen = {swap}((volatile __global {word}*)({place}), as_{word}({old}), as_{word}({new}));")
+    p.line(f"if (seen == as_{word}({old})) break;")
+    p.line(f"{old} = as_{new.type}(seen);")
 
 
 @_prints("gpu.dynamic_shared_memory")

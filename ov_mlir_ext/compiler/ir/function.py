@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Job, Map, RowReduction
+from ov_mlir_ext.compiler.ir.kernels import Job, Map, RowReduction, Window
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import Interface
 
@@ -42,7 +42,9 @@ class Function:
         """Weights with readers other than GEMMs, such as a tied embedding. Repacking those would double them."""
         fixed = self.fixed_tensors()
         others = (
-            job for job in self.jobs if isinstance(job.computation, Map | RowReduction) and job.result not in fixed
+            job
+            for job in self.jobs
+            if isinstance(job.computation, Map | RowReduction | Window) and job.result not in fixed
         )
         read_by_others = {source for job in others for source in job.sources if source in fixed}
         return read_by_others | {self.inputs[n] for n in shared_inputs}

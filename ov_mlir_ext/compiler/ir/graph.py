@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,10 +11,17 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Indices, Shape, axes, binding
 from ov_mlir_ext.program.symbolic import ZERO, Expr, product
 
+LINE_OPS = ("scan", "sort", "scatter")
+OPAQUE = ("attention", *LINE_OPS)  # bodies that are a whole kernel, so no other formula can take them in
+ANCHORS = ("reduce", *OPAQUE)
+
 
 @dataclass(eq=False)
 class Tensor:
-    """`body` computes the element at `axes`. A tensor with none is an input, or a constant that holds `data`."""
+    """`body` computes the element at `axes`. A tensor with none is an input, or a constant that holds `data`.
+
+    One that `is_kept` must reach memory. One that `is_image` is a feature map whose channels lie innermost.
+    """
 
     shape: Shape
     dtype: DType
@@ -24,6 +31,8 @@ class Tensor:
     softmax_of: tuple[Tensor, int] | None = field(default=None, repr=False)
     concat_of: tuple[tuple[Tensor, ...], int] | None = field(default=None, repr=False)
     used: Shape | None = None  # the part that holds data, if the rest is padding
+    is_kept: bool = False
+    is_image: bool = False
 
     @property
     def axes(self) -> Indices:
@@ -93,6 +102,13 @@ def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
             stack.append((tensor, True))
             stack.extend((source, False) for source in reversed(tensor.sources))
     return list(order)
+
+
+def nearby_sources(tensor: Tensor, steps: int, is_wanted: Callable[[Tensor], bool]) -> Iterator[Tensor]:
+    """Those that a path of at most this many wanted tensors leads to."""
+    for source in filter(is_wanted, tensor.sources if steps else ()):
+        yield source
+        yield from nearby_sources(source, steps - 1, is_wanted)
 
 
 def users_of(order: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:

@@ -1,4 +1,4 @@
-"""The four kinds of kernel: map, row reduction, GEMM and attention. They say what is computed, and a schedule says how.
+"""The kinds of kernel. They say what is computed, and a schedule says how.
 
 They are hashable. Once their loads name buffers instead of tensors, equal layers give equal objects.
 """
@@ -44,6 +44,37 @@ class RowReduction:
     row: Expr
     column: Expr
     store: Store
+
+
+@dataclass(frozen=True)
+class Window:
+    """A map whose reductions read vectors along `channel`, as pooling does on an image whose channels lie innermost.
+
+    The reductions are equally long, and none holds another. They depend on `row`, `pixel` and `channel`, but not on
+    `column`, which counts a few results.
+    """
+
+    row: Expr
+    pixel: Expr
+    channel: Expr
+    column: Expr
+    store: Store
+
+
+@dataclass(frozen=True)
+class Lines:
+    """An `op` that makes each `line` of the result, of this `length`, from the operands' elements at every `position`.
+
+    A scan gives the running sums, and a sort the elements in falling order. A scatter's operands are targets and
+    values. At each place it combines the values whose target that is.
+    """
+
+    op: str
+    line: Expr
+    position: Expr
+    length: Expr
+    operands: tuple[Scalar, ...]
+    combiner: str
 
 
 @dataclass(frozen=True)
@@ -150,7 +181,7 @@ class Together:
     parts: tuple[Contraction, ...]
 
 
-Computation = Map | RowReduction | Contraction | Attention | Choice | Together
+Computation = Map | RowReduction | Window | Lines | Contraction | Attention | Choice | Together
 C = TypeVar("C")
 
 

@@ -9,7 +9,18 @@ from collections.abc import Iterable, Iterator
 from ov_mlir_ext.compiler.ir import graph
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Attention, Choice, Computation, Contraction, Job, Map, Store, Together
+from ov_mlir_ext.compiler.ir.kernels import (
+    Attention,
+    Choice,
+    Computation,
+    Contraction,
+    Job,
+    Lines,
+    Map,
+    Store,
+    Together,
+    Window,
+)
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.program.shapes import axes
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Atom, Expr, Symbol, polynomial
@@ -67,6 +78,7 @@ class Printer:
         def declared(tensor: Tensor) -> str:
             stored = function.storage.get(tensor, tensor.dtype)
             marks = f" stored as {stored.value}" * (stored is not tensor.dtype)
+            marks += " kept" * (tensor.is_kept and not function.jobs)
             marks += " constant" * (tensor in function.constants)
             return f"{self._name(tensor)}: {tensor.dtype.value}[{_listed(tensor.shape)}]{marks}"
 
@@ -124,6 +136,13 @@ class Printer:
             if kernel.visible:
                 for name in ("first", "end", "clear_first", "clear_end", "clear_score"):
                     yield from self._formula(f"{name} =", getattr(kernel.visible, name))
+            yield from self._store(kernel.store)
+        elif isinstance(kernel, Lines):
+            yield f"{kernel.op}({_ranges(kernel.line, kernel.position)}) by {kernel.combiner.partition('.')[2]}"
+            for n, operand in enumerate(kernel.operands):
+                yield from self._formula(f"operand{n or ''} =", operand)
+        elif isinstance(kernel, Window):
+            yield f"window({_ranges(kernel.row, kernel.pixel, kernel.channel, kernel.column)})"
             yield from self._store(kernel.store)
         else:
             is_map = isinstance(kernel, Map)

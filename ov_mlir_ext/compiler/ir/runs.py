@@ -45,6 +45,14 @@ def shared_by(along: Expr, values: Sequence[Scalar]) -> int:
     return next(count for count in range(_MOST_SHARERS, 0, -1) if along.extent.factor % count == 0 and share(count))
 
 
+def is_aligned_along(offset: Expr, along: Expr, width: int) -> bool:
+    """Whether every `width` neighbours along the variable are one aligned vector in memory."""
+    if along is ZERO or along.extent.factor % width:
+        return False
+    start = offset.substitute({along.symbol: in_runs(along, width)}) - lane_of(width)
+    return not start.depends_on(lane_of(width)) and start.factor % width == 0
+
+
 def advances_along(offset: Expr, along: Expr) -> bool:
     """Whether neighbours along the variable are neighbours in memory, in pairs at least."""
     if along is ZERO or not offset.depends_on(along):

@@ -13,6 +13,7 @@ Besides the `arith` and `math` ops, under their MLIR names, a node is one of:
     field         the 4 bits number `indices[0]` of the word `operands[0]`
     nibble        the 4-bit `operands[0]` as an i32 from 0 to 15
     attention     see `graph.attention`
+    scan, sort, scatter   see `kernels.Lines`; `indices[0]` is the position, and `detail` the combiner
     product       the matrix product's element, inside an epilogue or a score
     value         something that a schedule already holds in a register
 """
@@ -26,6 +27,7 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, intern
 
 _BOUND_VARIABLES = {"let": slice(0, 1), "reduce": slice(0, 1), "attention": slice(2, 4)}
+_BOUND_VARIABLES |= dict.fromkeys(("scan", "sort", "scatter"), slice(0, 1))
 
 
 class Scalar:
@@ -137,14 +139,21 @@ def choose(condition: Expr, then: Scalar, otherwise: Scalar) -> Scalar:
     return node("choose", then.dtype, [then, otherwise], [condition])
 
 
+def only_where(condition: Expr, then: Scalar, otherwise: Scalar) -> Scalar:
+    """As `choose`, but both sides are computed, so it needs no branch."""
+    if condition.constant is not None:
+        return choose(condition, then, otherwise)
+    return arithmetic("arith.select", resize(index_value(condition, DType.I32), DType.BOOL), then, otherwise)
+
+
 def resize(value: Scalar, dtype: DType, unsigned: bool = False) -> Scalar:
     """An integer or boolean in another width."""
     if value.dtype is dtype:
         return value
-    if DType.INDEX in (value.dtype, dtype):
-        return node("arith.index_cast", dtype, [value])
     if dtype is DType.BOOL:
         return node("arith.cmpi", dtype, [value, constant(0, value.dtype)], detail=NOT_EQUAL)
+    if DType.INDEX in (value.dtype, dtype):
+        return node("arith.index_cast", dtype, [value])
     if value.dtype is DType.BOOL or value.dtype.bits < dtype.bits:
         return node("arith.extui" if unsigned or value.dtype is DType.BOOL else "arith.extsi", dtype, [value])
     return node("arith.trunci", dtype, [value])

@@ -4,8 +4,10 @@ _MATH = """absf absi acos acosh asin asinh atan atan2 atanh cbrt ceil copysign c
 fma isfinite isinf isnan log log10 log1p log2 powf round roundeven rsqrt sin sinh sqrt tan tanh trunc"""
 _ARITH = """addf subf mulf divf remf negf maxnumf minnumf maximumf minimumf cmpf extf truncf
 addi subi muli divsi remsi divui remui shli shrui shrsi andi ori xori maxsi minsi maxui minui cmpi extsi extui trunci
-select sitofp uitofp fptosi fptoui index_cast index_castui"""
-_OURS = "constant index load choose let reduce retype multiply_add field nibble attention product value"
+select sitofp uitofp fptosi fptoui index_cast index_castui bitcast"""
+_OURS = (
+    "constant index load choose let reduce retype multiply_add field nibble attention scan sort scatter product value"
+)
 
 MLIR_OPS = frozenset([*(f"math.{name}" for name in _MATH.split()), *(f"arith.{name}" for name in _ARITH.split())])
 SCALAR_OPS = MLIR_OPS | frozenset(_OURS.split())

@@ -6,8 +6,18 @@ from collections.abc import Collection, Iterable, Iterator
 
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.compiler.ir.function import Function
-from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Attention, Choice, Computation, Contraction, Map, Store, Together
+from ov_mlir_ext.compiler.ir.graph import ANCHORS, Tensor
+from ov_mlir_ext.compiler.ir.kernels import (
+    Attention,
+    Choice,
+    Computation,
+    Contraction,
+    Lines,
+    Map,
+    Store,
+    Together,
+    Window,
+)
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar
 from ov_mlir_ext.compiler.ir.scalar_ops import SCALAR_OPS
 from ov_mlir_ext.program.shapes import axes
@@ -69,6 +79,8 @@ def _in_kernel(kernel: Computation) -> Iterator[str]:
         yield from (*_in_kernel(kernel.then), *_in_kernel(kernel.otherwise))
     elif isinstance(kernel, Together):
         yield from (problem for part in kernel.parts for problem in _in_kernel(part))
+    elif isinstance(kernel, Lines):
+        yield from (problem for x in kernel.operands for problem in _in_scalar(x, [kernel.line, kernel.position]))
     elif isinstance(kernel, Map):
         yield from _in_store(kernel.store, axes(kernel.shape))
     elif isinstance(kernel, Contraction):
@@ -91,7 +103,8 @@ def _in_kernel(kernel: Computation) -> Iterator[str]:
         part_of_keys = kernel.split.part if kernel.split else ZERO
         yield from _in_store(kernel.store, [batch, row, kernel.column, part_of_keys], PRODUCTS[:1])
     else:
-        yield from _in_store(kernel.store, [kernel.row, kernel.column], reduces=True)
+        more = [kernel.pixel, kernel.channel] if isinstance(kernel, Window) else []
+        yield from _in_store(kernel.store, [kernel.row, kernel.column, *more], reduces=True)
         if any(reduction.depends_on(kernel.column) for reduction in kernel.store.value.find("reduce")):
             yield "has a row reduction that depends on the column"
 
@@ -124,7 +137,5 @@ def _in_scalar(
             yield f"loads a tensor of rank {len(scalar.detail.shape)} with {len(scalar.indices)} indices"
         elif scalar.op == "product" and scalar not in products:
             yield "uses a matrix product where there is none"
-        elif scalar.op in ("reduce", "attention") and not (
-            scalar is value if is_graph else reduces and scalar.op == "reduce"
-        ):
+        elif scalar.op in ANCHORS and not (scalar is value if is_graph else reduces and scalar.op == "reduce"):
             yield f"has a {scalar.op} where none can run"

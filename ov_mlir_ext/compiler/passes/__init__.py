@@ -10,6 +10,7 @@ from ov_mlir_ext.compiler.passes import (
     add_pitches,
     append_in_place,
     assign_storage,
+    channels_last,
     find_visible_keys,
     fuse,
     fuse_column_pairs,
@@ -17,6 +18,7 @@ from ov_mlir_ext.compiler.passes import (
     join_kv_copies,
     launch_together,
     merge_projections,
+    narrow_images,
     narrow_operands,
     narrow_projections,
     pack_weights,
@@ -26,7 +28,9 @@ from ov_mlir_ext.compiler.passes import (
     scale_activations,
     separate_outputs,
     specialise,
+    split_heads,
     split_kv,
+    split_reductions,
 )
 
 Pass = Callable[[Function, Options], None]
@@ -39,12 +43,15 @@ PASSES: tuple[Pass, ...] = (
     saturate_outputs.saturate_outputs,
     recognise_attention.recognise_attention,
     scale_activations.scale_activations,
+    channels_last.channels_last,
+    split_reductions.split_reductions,
     # From the graph to kernels
     fuse.fuse,
     # On what the kernels compute
     fuse_column_pairs.fuse_column_pairs,
     place_appends.place_appends,
     merge_projections.merge_projections,
+    split_heads.split_heads,
     split_kv.split_kv,
     specialise.specialise,
     fuse_norms.fuse_norms,
@@ -54,6 +61,7 @@ PASSES: tuple[Pass, ...] = (
     narrow_operands.narrow_operands,
     join_kv_copies.join_kv_copies,
     narrow_projections.narrow_projections,
+    narrow_images.narrow_images,
     pack_weights.pack_weights,
     # On how they are launched
     launch_together.launch_together,

@@ -8,7 +8,7 @@ A state that matrix products read, such as a KV cache, is stored in the precisio
 from __future__ import annotations
 
 from ov_mlir_ext.compiler.ir.function import Function
-from ov_mlir_ext.compiler.ir.kernels import Attention, Contraction, RowReduction
+from ov_mlir_ext.compiler.ir.kernels import Attention, Contraction, RowReduction, Window
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.dtypes import DType
@@ -20,7 +20,9 @@ def assign_storage(function: Function, options: Options) -> None:
     for job in function.jobs:
         tensor = job.result
         is_reduction = tensor.body is not None and tensor.body.op == "reduce"
-        keeps_f32 = (is_reduction and isinstance(job.computation, RowReduction)) or (needs_f32 and tensor not in fixed)
+        keeps_f32 = (is_reduction and isinstance(job.computation, RowReduction | Window)) or (
+            needs_f32 and tensor not in fixed
+        )
         storage[tensor] = DType.F32 if tensor.dtype.is_float and keeps_f32 else tensor.dtype
     storage = {tensor: DType.I64 if dtype is DType.INDEX else dtype for tensor, dtype in storage.items()}
     storage |= {job.result: DType.I32 for job in function.jobs if job.result.dtype is DType.I4}

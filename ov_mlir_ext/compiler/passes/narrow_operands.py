@@ -26,6 +26,7 @@ from ov_mlir_ext.compiler.ir.kernels import (
     plain_map,
 )
 from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.views import guarded_load
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.targets import Tiling
 from ov_mlir_ext.program.dtypes import DType
@@ -78,8 +79,8 @@ class _Narrowing:
 
     def _narrowed(self, operand: Scalar, dtype: DType, reuse: float, job: Job, only_if: Expr) -> Scalar:
         """`reuse` is how many products an element of the operand may take part in."""
-        load, storage = operand.unwidened, self._storage
-        if load.op != "load" or storage[load.detail] is dtype:
+        (_, load), storage = guarded_load(operand) or (ONE, None), self._storage
+        if load is None or storage[load.detail] is dtype:
             return operand
         source: Tensor = load.detail
         if source not in self._ports and storage[source] is DType.F32:
@@ -93,7 +94,8 @@ class _Narrowing:
             copy = self._copies[key] = source.copy()
             storage[copy] = dtype
             self.jobs.append(Job(plain_map(copy), copy, job.origins[:1], only_if=condition))
-        return self._copies[key].load(load.indices)
+        copied = self._copies[key].load(load.indices)
+        return copied if operand.unwidened is load else operand.replace(load, copied)
 
     def _operand_type(self, operands: list[Scalar], tilings: tuple[Tiling, ...]) -> DType:
         """f32 means that the kernel doesn't use a matrix unit."""

@@ -9,7 +9,7 @@ import dataclasses
 
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Choice, Computation, Contraction, Store, Together, with_scalars
+from ov_mlir_ext.compiler.ir.kernels import Choice, Computation, Contraction, Lines, Store, Together, with_scalars
 from ov_mlir_ext.compiler.ir.scalar import Scalar, choose
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.symbolic import Expr, less
@@ -46,5 +46,5 @@ def _stored_further(kernel: Computation, distance: Expr) -> Computation:
     if isinstance(kernel, Contraction):
         ranges = (dataclasses.replace(part, stores=tuple(map(shifted, part.stores))) for part in kernel.ranges)
         return dataclasses.replace(kernel, ranges=tuple(ranges))
-    assert not isinstance(kernel, Choice | Together)
+    assert not isinstance(kernel, Choice | Together | Lines)
     return dataclasses.replace(kernel, store=shifted(kernel.store))

@@ -88,7 +88,7 @@ def _paths_to_products(tensor: Tensor, limit: int) -> list[list[Tensor]]:
             body = path[-1].body
             if as_product(body, ()):
                 paths.append(path)
-            elif body is not None and body.op not in ("reduce", "attention"):
+            elif body is not None and body.op not in graph.ANCHORS:
                 deeper += [[*path, source] for source in path[-1].sources if source not in seen]
                 seen.update(path[-1].sources)
         level = deeper

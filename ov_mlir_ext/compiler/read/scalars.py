@@ -191,6 +191,8 @@ class ScalarReader:
                 return function(*sizes)
         if name == "arith.truncf" and "contract" in str(operation.attributes.get("fastmath", "")):
             name = "retype"
+        if name == "arith.bitcast" and dtype.bits != 32:
+            raise refuse(operation, "only 32-bit values can be reinterpreted")
         if dtype is DType.I4 or (name not in WIDENINGS and any(str(value.type) == "i4" for value in operands)):
             raise refuse(operation, "4-bit values can only be moved and widened")
         return expand(name, dtype, [self.scalar(value) for value in operands], predicate)

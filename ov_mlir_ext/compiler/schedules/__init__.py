@@ -10,7 +10,7 @@ from typing import Any
 from ov_mlir_ext.compiler import mlir
 from ov_mlir_ext.compiler.ir import kernels
 from ov_mlir_ext.compiler.mlir import ir
-from ov_mlir_ext.compiler.schedules import attention, elementwise, gemm, rows
+from ov_mlir_ext.compiler.schedules import attention, elementwise, gemm, lines, rows, window
 from ov_mlir_ext.compiler.schedules.builder import Scheduled
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder
 from ov_mlir_ext.compiler.schedules.spec import KernelSpec
@@ -20,6 +20,8 @@ from ov_mlir_ext.program.symbolic import ONE
 _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
     kernels.Map: ("map", elementwise.build),
     kernels.RowReduction: ("rows", rows.build),
+    kernels.Window: ("window", window.build),
+    kernels.Lines: ("lines", lines.build),
     kernels.Contraction: ("contraction", gemm.build),
     kernels.Attention: ("attention", attention.build),
     kernels.Together: ("contraction", gemm.build_together),

@@ -257,9 +257,21 @@ class Builder(OpBuilder):
                 self.statement("scf.yield", [self.widen(side(), width)])
         return Val(self, branch.results[0], dtype, width)
 
-    def barrier(self) -> None:
+    def barrier(self, is_global: bool = False) -> None:
+        """One that `is_global` also orders the work-group's accesses to global memory."""
         if not self.target.is_serial:
-            self.statement("gpu.barrier", [])
+            self.statement("gpu.barrier", [], **({"global": ir.UnitAttr.get()} if is_global else {}))
+
+    def combine_atomically(self, offset: Expr, value: Val, combiner: str) -> None:
+        """With the output's element there."""
+        if self.target.is_serial:
+            self.output.store(offset, self.arithmetic(combiner, self.output.load(offset), value))
+            return
+        type_ = self._type(value.dtype)
+        update = self.statement("memref.generic_atomic_rmw", [self.output, offset], [type_], regions=1)
+        with self._inside(block := update.regions[0].blocks.append(type_)):
+            combined = self.arithmetic(combiner, Val(self, block.arguments[0], value.dtype), value)
+            self.statement("memref.atomic_yield", [combined])
 
     def alternative(self, condition: Expr) -> Iterator[None]:
         """One of several schedules in the same kernel, such as a GEMV beside a tiled GEMM.

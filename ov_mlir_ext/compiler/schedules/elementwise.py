@@ -46,7 +46,8 @@ def _in_order(b: KernelBuilder, kernel: Map) -> None:
         for n in range(each):
             wanted = (group * each + n) * size + b.thread
             store = _run_store(kernel, b.pin(minimum(wanted, runs - 1), runs), width)
-            b.evaluate(store.value, width)
+            with b.relaxed_sigmoids(store.value):
+                b.evaluate(store.value, width)
             pending.append((store, less(wanted, runs)))
         for store, is_inside in pending:
             b.write(store, width, is_inside)

@@ -8,13 +8,10 @@ from collections.abc import Sequence
 
 from ov_mlir_ext.compiler.ir.kernels import Contraction
 from ov_mlir_ext.compiler.ir.runs import lane_of
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, store_at
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, is_continuous, store_at
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ONE, Expr, less
-
-_DISCONTINUOUS = {f"math.{name}" for name in ("floor", "ceil", "round", "roundeven", "trunc")}
-_DISCONTINUOUS |= {"arith.remf", "arith.fptosi", "arith.fptoui"}
 
 
 def store_epilogue(
@@ -26,10 +23,10 @@ def store_epilogue(
     epilogue for each range of columns.
     """
     rows, width = kernel.row.extent, products[0].width
-    ops = {scalar.op for part in kernel.ranges for store in part.stores for scalar in store.value.walk()}
     # The tensor cores idle during the epilogue, so approximate exp and division pay off. Storing in 16 bits hides
-    # their error, unless a discontinuous op such as floor amplifies it.
-    b.is_relaxed = b.output.dtype is kernel.operand_type is not DType.F32 and ops.isdisjoint(_DISCONTINUOUS)
+    # their error.
+    values = (store.value for part in kernel.ranges for store in part.stores)
+    b.is_relaxed = b.output.dtype is kernel.operand_type is not DType.F32 and is_continuous(values)
     for part in kernel.ranges:
         run, runs = (column - part.first) // width, part.column.extent // width
         for _ in b.when(less(row, rows) * less(-1, run) * less(run, runs)):

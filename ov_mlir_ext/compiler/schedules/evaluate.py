@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from ov_mlir_ext.compiler.ir.kernels import Store
 from ov_mlir_ext.compiler.ir.runs import is_run, lane_of
@@ -18,6 +19,8 @@ from ov_mlir_ext.program.shapes import binding
 from ov_mlir_ext.program.symbolic import Expr, Symbol, expr
 
 LOG2_E = math.log2(math.e)
+_DISCONTINUOUS = {f"math.{name}" for name in ("floor", "ceil", "round", "roundeven", "trunc")}
+_DISCONTINUOUS |= {"arith.remf", "arith.fptosi", "arith.fptoui"}
 _NIBBLES = 8  # in a word
 _INTEGER_CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arith.extui", "arith.trunci")
 
@@ -25,6 +28,11 @@ _INTEGER_CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arit
 def computed_as(dtype: DType) -> DType:
     """Narrow floats are computed in f32, and rounded only by an explicit `truncf` or a store."""
     return DType.F32 if dtype.is_float else {DType.INDEX: DType.I64, DType.I4: DType.I32}.get(dtype, dtype)
+
+
+def is_continuous(values: Iterable[Scalar]) -> bool:
+    """Otherwise an op such as floor could amplify a small error."""
+    return _DISCONTINUOUS.isdisjoint(scalar.op for value in values for scalar in value.walk())
 
 
 def held(value: Val) -> Scalar:
@@ -90,6 +98,14 @@ class KernelBuilder(Builder):
             else:
                 for n, lane in enumerate(_lanes(width)):
                     self.output.store(store.offset.substitute(lane), result[n])
+
+    @contextmanager
+    def relaxed_sigmoids(self, value: Scalar) -> Iterator[None]:
+        """Allows approximate exponentials and reciprocals, where storing the value in 16 bits hides their error."""
+        is_hidden = self.output.dtype in self.target.matrix_types and is_continuous([value])
+        self.is_relaxed = is_hidden and all(x.operands[0].unwidened.number == 1 for x in value.find("arith.divf"))
+        yield
+        self.is_relaxed = False
 
     def each_lane(self, primitive: str, run: Val) -> Val:
         return self.vector([self.primitive(primitive, [part], DType.F32) for part in run.split(1)])

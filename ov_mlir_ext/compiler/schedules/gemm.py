@@ -41,6 +41,8 @@ def _candidates(b: KernelBuilder, kernel: Contraction) -> list[Tiling]:
         operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, unit, tiling))
         needed = max(operands, len(kernel.rights) * unit.result_bytes(tiling.rows, columns))
         is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
+        if tiling.for_narrow and kernel.column.extent.bounds[1] > columns:
+            return False
         return is_whole and needed <= b.target.local_memory and unit.group_size <= b.target.max_group_size
 
     return fitting(b, filter(fits, tilings_for(b.target, kernel.operand_type).contraction))

@@ -22,6 +22,7 @@ _TYPICAL_BATCH = 4
 _SAMPLE_ROWS = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _SAMPLE_SIZES = np.geomspace(24, 12000, 64)  # few are round, so they meet full and nearly empty last waves
 _MOST_CASES = 6
+_MOST_SHALLOW_DEPTH = 256
 _LEAST_GAIN = 0.01  # of one more kernel, in the mean over the samples. Each costs a build.
 
 
@@ -50,7 +51,14 @@ def _log_times(b: Builder, parts: Sequence[Contraction], tiling: Tiling, samples
 
 
 def single(b: Builder, kernel: Contraction, candidates: Sequence[Tiling]) -> Tiling:
-    return b.choose(sorted(candidates, key=lambda tiling: _time(b, [kernel], tiling, {})))
+    """A shallow GEMM mostly waits for its first load and its stores, unless a second work-group works meanwhile."""
+    is_shallow = b.target.has_async_copy and kernel.depth.extent.bounds[1] <= _MOST_SHALLOW_DEPTH
+
+    def rank(tiling: Tiling) -> tuple[bool, float]:
+        staged = tiling.stages * tiling.step * (tiling.rows + tiling.columns) * kernel.operand_type.bits // 8
+        return is_shallow and 2 * staged > b.target.local_memory, _time(b, [kernel], tiling, {})
+
+    return b.choose(sorted(candidates, key=rank))
 
 
 def small_and_large(b: Builder, kernel: Contraction, candidates: Sequence[Tiling]) -> tuple[Tiling, Tiling, int]:

@@ -142,7 +142,7 @@ def _sums(
             for n, right in enumerate(kernel.rights):
                 element = at(right, [kernel.batch, kernel.column, kernel.depth], [batch, column, depth])
                 weights, scale = (element, None) if in_vectors else _without_scale(element, width)
-                b.reads_once = shape.along_depth
+                b.reads_once = shape.along_depth and not right.find("choose")  # windows overlap
                 values = b.evaluate(weights, width)
                 b.reads_once = False
                 for r, left in enumerate(lefts):

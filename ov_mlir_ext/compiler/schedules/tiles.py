@@ -9,7 +9,8 @@ from functools import partial
 from typing import ClassVar
 
 from ov_mlir_ext.compiler.ir.runs import advances_along, in_runs, lane_of, run_width
-from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.scalar import Scalar, node
+from ov_mlir_ext.compiler.ir.views import guarded_load
 from ov_mlir_ext.compiler.schedules.builder import Builder
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start, at
 from ov_mlir_ext.compiler.schedules.ops import Memory, Val
@@ -129,20 +130,22 @@ class TileCopy:
         self._width = run_width(self._along.extent, math.gcd(layout.piece, layout.length))
         self._stack = layout.lines_at_once
         self._rounds = tiles_over(layout.lines // self._stack * layout.length // self._width, b.group_size)
-        self._is_plain = self._is_plain_copy()
+        self._plain_load = self._as_plain_load()
+        self._is_plain = self._plain_load is not None
         self.is_async = self._is_plain and self._width == 8 and b.target.has_async_copy
         self._dtype = layout.dtype if self._is_plain else DType.F32
         words = self._dtype.bytes_for(self._rounds * self._stack * self._width) // 4
         fits = advance != (0, 0) and max(words, self._rounds) <= _MOST_PREFETCHED and not self.is_async
         self._held = b.registers(self._rounds, self._stack, dtype=self._dtype, width=self._width) if fits else None
 
-    def _is_plain_copy(self) -> bool:
-        """Whether the operand is a contiguous 16-bit load that needs no conversion."""
-        load, layout = self.operand.value.unwidened, self.tile.layout
-        if load.op != "load" or load.dtype is not layout.dtype or layout.dtype.bits != 16:
-            return False
-        run = in_runs(self._along, self._width)
-        return aligned_start(at(load, [self._along], [run]).indices[0], self._width) is not None
+    def _as_plain_load(self) -> Scalar | None:
+        """The operand, if it is a contiguous 16-bit load that needs no conversion. Whole runs may be zero padding."""
+        layout, lane = self.tile.layout, lane_of(self._width)
+        found = guarded_load(at(self.operand.value, [self._along], [in_runs(self._along, self._width)]))
+        if found is None or found[1].dtype is not layout.dtype or layout.dtype.bits != 16:
+            return None
+        is_whole = not found[0].depends_on(lane) and aligned_start(found[1].indices[0], self._width) is not None
+        return found[1] if is_whole else None
 
     def _pieces(self) -> Iterator[tuple[Expr, Expr, Expr]]:
         """This thread's vectors of the tile: a number for each, and its place as (outer, depth)."""
@@ -163,7 +166,11 @@ class TileCopy:
         place = [a + step * k + within for a, k, within in zip(self.origin, self.advance, (outer, depth), strict=True)]
         inside = less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
         place[0 if self.tile.layout.transposed else 1] += lane_of(self._width)
-        return at(operand.value, [operand.outer, operand.depth], place), inside
+        value = at(operand.value, [operand.outer, operand.depth], place)
+        if self._plain_load is not None and value.unwidened.number == 0:  # all padding, but a copy needs an address
+            return node("load", self._dtype, [], [lane_of(self._width)], self._plain_load.detail), ZERO
+        guard, load = (self._is_plain and guarded_load(value)) or (ONE, value)
+        return load, inside * guard
 
     def _address(self, value: Scalar) -> tuple[Memory, Expr]:
         load = value.unwidened

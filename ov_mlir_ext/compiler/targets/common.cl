@@ -6,6 +6,10 @@ typedef int mlir_index;
 typedef uint mlir_uindex;
 #endif
 
+#ifdef cl_khr_int64_base_atomics
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+#endif
+
 #ifndef MLIR_UNROLL
 #define MLIR_UNROLL _Pragma("unroll")
 #endif

@@ -21,6 +21,7 @@ class Tiling:
     grids split each step's depth between them (split-K). A tiling that `overlaps` leaves a product running while the
     next step begins. `speed` is its throughput on a full device, relative to the other tilings'.
     `speed_alone` is given where that drops when each compute unit has only one work-group.
+    A tiling `for_narrow` results is offered only if one tile spans all the columns, as in many convolutions.
     """
 
     rows: int
@@ -30,10 +31,11 @@ class Tiling:
     stages: int = 2
     speed: float = 1.0
     speed_alone: float | None = None
-    largest_head: int = 256
+    largest_head: int = 512
     holds_query: bool = False
     slices: int = 1
     overlaps: bool = False
+    for_narrow: bool = False
     resident: int = 1  # work-groups at a time on a compute unit
     unit: str | None = None  # in place of the target's matrix unit
 

@@ -12,6 +12,7 @@ _SCALAR_TILINGS = Tilings(
         Tiling(32, 16, (16, 4), stages=1, speed=0.5, largest_head=128),
         Tiling(16, 16, (8, 8), stages=1, speed=0.4),
         Tiling(8, 8, (8, 8), stages=1, speed=0.1),
+        Tiling(4, 4, (4, 4), stages=1, speed=0.02),
     ),
     contraction=(
         Tiling(128, 128, (16, 16), step=8),

@@ -19,6 +19,7 @@ _ATTENTION = (
     _wide(128, 64, (2, 1), largest_head=96, resident=2, overlaps=True, speed=1.27),
     _wide(128, 64, (2, 1), speed=1.25),
     _wide(64, 64, (1, 1), overlaps=True, speed=1.1),
+    _wide(128, 32, (2, 1), speed=0.7),
 )
 _CONTRACTION = (
     _wide(128, 256, (2, 1), step=64, stages=4, overlaps=True, speed=1.62),
@@ -29,6 +30,10 @@ _CONTRACTION = (
     _wide(128, 96, (2, 1), step=64, stages=4, resident=2, overlaps=True, speed=1.28, speed_alone=1.05),
     _wide(64, 128, (1, 1), step=64, stages=4, resident=2, overlaps=True, speed=1.0),
     _wide(64, 64, (1, 1), step=64, stages=6, resident=2, overlaps=True, speed=0.78),
+    # These speeds are estimates, from the tiles of the same area.
+    _wide(256, 128, (2, 1), step=64, stages=4, overlaps=True, for_narrow=True, speed=1.54),
+    _wide(256, 64, (2, 1), step=64, stages=5, overlaps=True, for_narrow=True, speed=1.1),
+    _wide(128, 64, (2, 1), step=64, stages=4, resident=2, overlaps=True, for_narrow=True, speed=0.98),
 )
 
 

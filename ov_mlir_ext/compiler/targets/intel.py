@@ -18,6 +18,7 @@ _XE2_TILINGS = Tilings(
         Tiling(128, 32, (8, 1), largest_head=80, speed=0.95),
         Tiling(128, 16, (8, 1), largest_head=128, speed=0.8),
         Tiling(32, 16, (2, 1), speed=0.4),
+        Tiling(16, 16, (1, 1), stages=1, speed=0.1),
     ),
     contraction=(
         Tiling(256, 256, (8, 4), step=32),
@@ -31,6 +32,7 @@ _XE_HPG_TILINGS = Tilings(
         Tiling(128, 32, (16, 1), largest_head=64),
         Tiling(128, 16, (16, 1), largest_head=128, speed=0.8),
         Tiling(32, 16, (4, 1), speed=0.4),
+        Tiling(32, 16, (4, 1), stages=1, speed=0.2),
     ),
     contraction=(
         Tiling(256, 128, (8, 4), step=32),

@@ -18,6 +18,7 @@ _NVIDIA_TILINGS = Tilings(
         Tiling(64, 64, (4, 1), speed=0.85),
         Tiling(64, 32, (4, 1), speed=0.72),
         Tiling(32, 64, (2, 1), largest_head=128, holds_query=True, speed=0.65),
+        Tiling(32, 16, (2, 1), speed=0.3),
     ),
     contraction=(
         Tiling(128, 128, (2, 2), step=64, stages=3),

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.graph import ANCHORS, Tensor
 from ov_mlir_ext.compiler.ir.runs import advances_along
 from ov_mlir_ext.compiler.ir.scalar import PRODUCT, Scalar
 from ov_mlir_ext.program.shapes import Indices, flatten, reshape_indices
@@ -69,7 +69,7 @@ def _place_of(tensor: Tensor, places: Mapping[Tensor, Indices]) -> Indices | Non
     """The element of `tensor` that one thread could compute from the elements that it holds. None unless there is just
     one.
     """
-    if tensor.body is None or tensor.body.op in ("reduce", "attention"):
+    if tensor.body is None or tensor.body.op in ANCHORS:
         return None
     loads = [load for load in tensor.body.find("load") if load.detail in places]
     found = {_inverse(tensor, load, places[load.detail]) for load in loads}

@@ -11,6 +11,7 @@ from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.products import as_matrix_product
 from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.views import guarded_load, moved_load
 from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue, grow_epilogue
 from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import ZERO, product
@@ -56,6 +57,7 @@ class _Fusion:
 
     def __init__(self, function: Function) -> None:
         self.order, self.outputs = graph.in_order(function.outputs), set(function.outputs)
+        self.outputs.update(tensor for tensor in self.order if tensor.is_kept)
         self.needs: dict[Tensor, dict[_Need, None]] = defaultdict(dict)
         self.costs: dict[Tensor, float] = {}
         self.dequantised: set[Tensor] = set()
@@ -85,7 +87,7 @@ class _Fusion:
             else:
                 groups.append(Group(tensor, members=[tensor]))
                 groups[-1].row_axes = tensor.axes if tensor.body.op == "reduce" else None
-                self._require(groups[-1], tensor.body, Use.ROW)
+                self._require(groups[-1], tensor.body, Use.POINT if tensor.body.op in graph.LINE_OPS else Use.ROW)
         return groups[::-1]
 
     def _epilogues(self) -> dict[Tensor, Epilogue]:
@@ -130,11 +132,13 @@ class _Fusion:
     def _may_inline(self, tensor: Tensor, needs: list[_Need]) -> bool:
         assert tensor.body is not None
         groups = {need.group for need in needs}
+        if tensor.body.op in graph.LINE_OPS:
+            return False
         if tensor in self.dequantised or (tensor.is_view and self.costs[tensor] <= _CHEAP):
             return True
         if any(group.nodes > _MOST_NODES for group in groups):
             return False
-        if tensor.is_view or tensor.body.op == "constant":
+        if tensor.is_view or tensor.body.op == "constant" or _is_padding(tensor, needs):
             return True
         if any(need.use is Use.MATRIX for need in needs):
             return False
@@ -156,7 +160,7 @@ class _Fusion:
         if group.row_axes is not None:
             return rows == [axis for axis in group.row_axes if axis is not ZERO]
         width = product(axis.extent for axis in varying if axis not in rows)
-        in_step = rows == varying[: len(rows)] or width is reduction.body.indices[0].extent
+        in_step = group.result.is_kept or rows == varying[: len(rows)] or width is reduction.body.indices[0].extent
         if not in_step or product(axis.extent for axis in rows) is not reduction.elements:
             return False
         if (width.constant or 0) > _LONGEST_SERIAL_ROW and (reduction.elements.constant or 1) < 64:
@@ -165,10 +169,18 @@ class _Fusion:
         return True
 
 
+def _is_padding(tensor: Tensor, needs: list[_Need]) -> bool:
+    """Whether it only pads another tensor, in a way that its readers' loads can do by themselves."""
+    assert tensor.body is not None
+    if any(need.use is Use.MATRIX for need in needs):
+        return guarded_load(tensor.body) is not None
+    return moved_load(tensor.body) is not None and len(needs) <= _MOST_COPIES
+
+
 def _cost_of_body(tensor: Tensor) -> float:
     if tensor.body is None:
         return 0
-    if tensor.body.op in ("reduce", "attention"):
+    if tensor.body.op in graph.ANCHORS:
         return float("inf")
     if tensor.is_view:
         return 0.25  # not 0, so that a chain of views ends somewhere

@@ -1,9 +1,10 @@
-"""Turns each fused group into one of the four kinds of kernel."""
+"""Turns each fused group into a kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ov_mlir_ext.compiler.ir.graph import LINE_OPS
 from ov_mlir_ext.compiler.ir.inline import Inliner
 from ov_mlir_ext.compiler.ir.kernels import (
     Attention,
@@ -11,18 +12,23 @@ from ov_mlir_ext.compiler.ir.kernels import (
     Computation,
     Contraction,
     Job,
+    Lines,
     RowReduction,
     Store,
+    Window,
     plain_map,
     with_scalars,
 )
 from ov_mlir_ext.compiler.ir.products import as_product
-from ov_mlir_ext.compiler.ir.runs import advances_along
+from ov_mlir_ext.compiler.ir.runs import advances_along, is_aligned_along
 from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.views import offset_of
 from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue
 from ov_mlir_ext.compiler.passes.fuse.groups import Group
 from ov_mlir_ext.program.shapes import Indices, binding, unflatten
 from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, product, variable
+
+_MOST_RESULTS = 4  # of one window
 
 
 class _Merger:
@@ -57,11 +63,37 @@ def _computation(group: Group, inline: Inliner) -> Computation:
     merger, plain = _Merger(inline), plain_map(group.result)
     if group.epilogue is not None:
         return _contraction(group.epilogue, merger) or _attention(group.epilogue, merger)
+    if (body := plain.store.value).op in LINE_OPS:
+        line, position = merger.merge("line", group.result.axes[:1]), merger.merge("position", body.indices)
+        return Lines(body.op, line, position, group.result.shape[1], tuple(map(merger, body.operands)), body.detail)
     if group.row_axes is None:
         return with_scalars(plain, inline)
-    row = merger.merge("row", group.row_axes)
-    column = merger.merge("column", _without(group.result.axes, group.row_axes))
+    rows, columns = _without(group.row_axes, ()), _without(group.result.axes, group.row_axes)
+    column = merger.merge("column", columns)
+    if (
+        rows
+        and (column.extent.constant or _MOST_RESULTS + 1) <= _MOST_RESULTS
+        and _is_window(inline(plain.store.value), rows[-1])
+    ):
+        row, pixel = merger.merge("row", rows[:-2]), merger.merge("pixel", rows[-2:-1])
+        channel = merger.merge("channel", rows[-1:])
+        return Window(row, pixel, channel, column, merger.store(plain.store.value, plain.store.offset))
+    row = merger.merge("row", rows)
     return RowReduction(row, column, merger.store(plain.store.value, plain.store.offset))
+
+
+def _is_window(value: Scalar, channel: Expr) -> bool:
+    """Whether its reductions are alike, and read an image in vectors along `channel`."""
+    reductions = value.find("reduce")
+    if len({r.indices[0].extent for r in reductions}) != 1 or any(r.operands[0].find("reduce") for r in reductions):
+        return False
+    return all(
+        any(
+            load.detail.is_image and load.depends_on(r.indices[0]) and is_aligned_along(offset_of(load), channel, 2)
+            for load in r.find("load")
+        )
+        for r in reductions
+    )
 
 
 def _without(axes: Indices, dropped: Sequence[Expr]) -> list[Expr]:

@@ -1,0 +1,97 @@
+"""The convolutional and diffusion models of the benchmarks, with random weights, and example inputs for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import diffusers
+import torch
+import torchvision
+import transformers
+from diffusers.models.autoencoders.vae import Decoder
+from networks import FirstOutput
+from torch import Tensor, nn
+
+Network = tuple[nn.Module, list[Tensor]]
+
+
+class Called(nn.Module):
+    def __init__(self, model: nn.Module, call: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.model, self._call = model, call
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self._call(self.model, *inputs)
+
+
+def resnet_50(batch: int) -> Network:
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    return FirstOutput(model), [torch.randn(batch, 3, 224, 224)]
+
+
+def convnext_tiny() -> Network:
+    config = transformers.ConvNextConfig(num_labels=1000, layer_scale_init_value=0.5)
+    return FirstOutput(transformers.ConvNextForImageClassification(config)), [torch.randn(16, 3, 224, 224)]
+
+
+@torch.no_grad()
+def mobilenet_v3_large() -> Network:
+    """Untrained, it would shrink its activations to nothing, so its norms first get the statistics of one batch."""
+    model, images = torchvision.models.mobilenet_v3_large(), torch.randn(32, 3, 224, 224)
+    torch.optim.swa_utils.update_bn([images[:8]], model)
+    return model, [images]
+
+
+def vae_decoder(side: int) -> Network:
+    """Stable Diffusion 3.5's."""
+    blocks = ("UpDecoderBlock2D",) * 4
+    model = Decoder(16, 3, blocks, (128, 256, 512, 512), layers_per_block=2)
+    return model, [torch.randn(1, 16, side // 8, side // 8)]
+
+
+def sdxl_unet(depths: tuple[int, ...] = (1, 2, 10)) -> Network:
+    """A step with guidance has a batch of 2."""
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(320, 640, 1280),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=depths,
+        attention_head_dim=(5, 10, 20),
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+
+    def step(unet: nn.Module, latents: Tensor, time: Tensor, text: Tensor, pooled: Tensor, sizes: Tensor) -> Tensor:
+        return unet(latents, time, text, added_cond_kwargs={"text_embeds": pooled, "time_ids": sizes})[0]
+
+    shapes = [(2, 4, 128, 128), (2,), (2, 77, 2048), (2, 1280), (2, 6)]
+    return Called(model, step), [*map(torch.randn, shapes)]
+
+
+def stable_diffusion_medium(layers: int = 24) -> Network:
+    model = diffusers.SD3Transformer2DModel(
+        num_layers=layers,
+        num_attention_heads=24,
+        caption_projection_dim=1536,
+        pos_embed_max_size=384,
+        dual_attention_layers=tuple(range(13)),
+        qk_norm="rms_norm",
+    )
+    shapes = [(2, 16, 128, 128), (2, 333, 4096), (2, 2048), (2,)]
+    return Called(model, lambda transformer, *inputs: transformer(*inputs)[0]), [*map(torch.randn, shapes)]
+
+
+NETWORKS: dict[str, Callable[[], Network]] = {
+    "ResNet-50, batch 32": partial(resnet_50, 32),
+    "ResNet-50, batch 1": partial(resnet_50, 1),
+    "ConvNeXt-T, batch 16": convnext_tiny,
+    "MobileNetV3-large, batch 32": mobilenet_v3_large,
+    "VAE decoder, 512×512": partial(vae_decoder, 512),
+    "VAE decoder, 1024×1024": partial(vae_decoder, 1024),
+    "SDXL's UNet, a step at 1024×1024": sdxl_unet,
+    "SD 3.5 medium, a step at 1024×1024": stable_diffusion_medium,
+}

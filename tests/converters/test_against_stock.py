@@ -1,0 +1,310 @@
+"""Each way to set an op's attributes, against OpenVINO's CPU plugin. The conformance cases have one or two an op."""
+
+import itertools
+
+import numpy as np
+import openvino as ov
+import openvino.opset16 as ops
+import pytest
+from openvino.utils.node_factory import NodeFactory
+
+from support.models import integers, model_of, normal
+from support.routes import EVALUATE, Route, core, needs_cpu_plugin
+
+pytestmark = needs_cpu_plugin
+SWEEPS = {}
+IMAGES = [normal(2, 4, 7, 9), normal(1, 4, 12, 5, seed=1)]
+
+
+def sweep(name, build, *choices, feeds=None, dynamic=(0, 2, 3)):
+    """Each feed is a call of the dynamic model, and the first also of the static one."""
+    for chosen in itertools.product(*choices):
+        label = "-".join([name, *(str(value).replace(" ", "") for value in chosen)])
+        SWEEPS[label] = (lambda *x, c=chosen: build(*x, *c), feeds or [[x] for x in IMAGES], dynamic)
+
+
+def node(version, name, *inputs, **attributes):
+    given = [x if isinstance(x, ov.Node | ov.Output) else ops.constant(np.asarray(x)) for x in inputs]
+    return NodeFactory(version).create(name, given, attributes)
+
+
+def size(x, axis):
+    return ops.gather(ops.shape_of(x), integers(axis), 0)
+
+
+# Pooling
+
+ROUNDINGS, PADS = ["floor", "ceil", "ceil_torch"], ["explicit", "same_upper", "same_lower", "valid"]
+sweep(
+    "MaxPool",
+    lambda x, rounding, pad, axis: ops.max_pool(x, [3, 2], [1, 2], [1, 1], [1, 0], [3, 2], rounding, pad, "i32", axis),
+    ROUNDINGS, PADS, [0, 2],
+)  # fmt: skip
+sweep("MaxPool-1", lambda x: ov.opset1.max_pool(x, [2, 2], [1, 0], [0, 0], [3, 3]))
+sweep(
+    "AvgPool",
+    lambda x, rounding, pad, excludes: ov.opset14.avg_pool(x, [3, 2], [1, 1], [1, 0], [3, 4], excludes, rounding, pad),
+    ROUNDINGS, PADS, [True, False],
+)  # fmt: skip
+sweep(
+    "AvgPool-16",
+    lambda x, excludes: ops.avg_pool(x, [2, 1], [1, 1], [1, 1], [2, 3], excludes, dilations=[3, 2]),
+    [True, False],
+)
+SIZES = [[1, 1], [3, 4], [14, 2]]
+sweep("AdaptiveAvgPool", lambda x, shape: ops.adaptive_avg_pool(x, np.int32(shape)), SIZES)
+sweep("AdaptiveMaxPool", lambda x, shape: ops.adaptive_max_pool(x, np.int32(shape), "i32"), SIZES)
+del SWEEPS["AvgPool-ceil-explicit-False"], SWEEPS["AvgPool-ceil_torch-explicit-False"]  # the plugins differ on these
+
+
+def test_an_average_leaves_out_what_sticks_out_of_the_padding():
+    x = np.ones((1, 1, 9), np.float32)
+    model = model_of(lambda p: ov.opset14.avg_pool(p, [2], [1], [1], [4], False, "ceil"), x)
+    EVALUATE.check(EVALUATE.run(model, x)[0], [[[3 / 4, 1, 1, 1, 2 / 3]]])
+
+
+# Convolution
+
+VOLUMES, LINES = [[normal(1, 4, 5, 6, 4)], [normal(2, 4, 3, 5, 7)]], [[normal(2, 4, 9)], [normal(1, 4, 20)]]
+for rank, feeds in ((1, LINES), (2, None), (3, VOLUMES)):
+    common = {"feeds": feeds, "dynamic": (0, *range(2, 2 + rank))}
+    sweep(
+        f"GroupConvolution-{rank}",
+        lambda x, shape, pad, n=rank: ops.group_convolution(
+            x, normal(*shape, *[2, 3, 1][:n]), [2, 1, 3][:n], [1, 2, 0][:n], [0, 1, 1][:n], [2, 1, 1][:n], pad
+        ),
+        [(4, 1, 1), (4, 2, 1), (2, 3, 2), (1, 8, 4)], PADS[:3:2], **common,
+    )  # fmt: skip
+    sweep(
+        f"GroupConvolutionBackpropData-{rank}",
+        lambda x, shape, n=rank: ops.group_convolution_backprop_data(
+            x, normal(*shape, *[4, 3, 1][:n]), [2, 3, 2][:n], None, [1, 2, 0][:n], [2, 0, 0][:n], [1, 2, 1][:n],
+            output_padding=[1, 0, 1][:n],
+        ),
+        [(4, 1, 1), (2, 2, 3), (2, 2, 8)], **common,
+    )  # fmt: skip
+sweep(
+    "ConvolutionBackpropData",
+    lambda x, pad, more: ops.convolution_backprop_data(
+        x, normal(4, 3, 5, 4), [2, 3],
+        None if more is None else ops.concat([size(x, 2) * 2 + more, size(x, 3) * 3 + more], 0),
+        [1, 0], [1, 1], None, pad,
+    ),
+    PADS, [None, 0, 1],
+)  # fmt: skip
+
+# Resampling
+
+COORDINATES = ["half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners"]
+FOURTH = {"mode": "cubic", "coordinate_transformation_mode": "half_pixel", "nearest_mode": "floor"}
+TARGETS = [[2.0, 3.0], [0.5, 1.5], [5, 1], [16, 13]]
+
+
+def halved(extent):
+    return ops.divide(ops.multiply(ops.convert(extent, "f32"), np.float32(1.5)), np.float32(3))
+
+
+def resized(x, mode, target, **attributes):
+    by = "scales" if isinstance(target[0], float) else "sizes"
+    return ops.interpolate(
+        x, np.float32(target) if by == "scales" else integers(*target), mode, by, axes=[2, 3], **attributes
+    )
+
+
+sweep(
+    "nearest",
+    lambda x, c, r, target: resized(x, "nearest", target, coordinate_transformation_mode=c, nearest_mode=r),
+    COORDINATES, ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"], TARGETS[:3],
+)  # fmt: skip
+sweep(
+    "Interpolate",
+    lambda x, mode, c, target: resized(x, mode, target, coordinate_transformation_mode=c),
+    ["linear", "linear_onnx", "cubic"], COORDINATES, TARGETS,
+)  # fmt: skip
+sweep("antialias", lambda x, target: resized(x, "linear", target, antialias=True), [*TARGETS, [3, 2]])
+sweep(
+    "pillow",
+    lambda x, mode, t: resized(x, mode, t, cube_coeff=-0.5),
+    ["bilinear_pillow", "bicubic_pillow"],
+    TARGETS[2:],
+)
+sweep("padded", lambda x: resized(x, "linear_onnx", TARGETS[0], pads_begin=[0, 0, 1, 2], pads_end=[0, 0, 0, 1]))
+sweep(
+    "Interpolate-4",
+    lambda x, by: node(
+        "opset4", "Interpolate", x, [9, 4], np.float32([2, 0.5]), [2, 3], shape_calculation_mode=by, **FOURTH
+    ),
+    ["sizes", "scales"],
+)
+sweep(
+    "Interpolate-1",
+    lambda x, mode, aligns: node("opset1", "Interpolate", x, [9, 4], axes=[2, 3], mode=mode, align_corners=aligns),
+    ["nearest", "linear", "cubic"], [True, False],
+)  # fmt: skip
+sweep(
+    "sizes from floats",
+    lambda x, f: ops.interpolate(
+        x, ops.convert(getattr(ops, f)(halved(size(x, 2))), "i64"), "nearest", "sizes", axes=[2]
+    ),
+    ["floor", "ceiling"],
+)  # fmt: skip
+sweep(
+    "GridSample",
+    lambda x, grid, *given: ops.grid_sample(
+        x, grid, dict(zip(("mode", "padding_mode", "align_corners"), given, strict=True))
+    ),
+    ["bilinear", "bicubic", "nearest"], ["zeros", "border", "reflection"], [True, False],
+    feeds=[[x, normal(len(x), 5, 6, 2) * 1.5] for x in (IMAGES[0], normal(1, 4, 3, 9))], dynamic=(0, 2),
+)  # fmt: skip
+
+# Movement
+
+sweep(
+    "Pad",
+    lambda x, mode, pads: ops.pad(x, *pads, mode),
+    ["constant", "edge", "reflect", "symmetric"], [([0, 1, 4, 0], [0, 0, 2, 3]), ([0, -1, 2, -2], [0, 2, -3, 1])],
+)  # fmt: skip
+sweep(
+    "Pad to a multiple",
+    lambda x: ops.pad(
+        x,
+        integers(0, 0, 0, 0),
+        ops.concat([ops.constant(integers(0, 0, 0)), ops.floor_mod(ops.negative(size(x, 3)), 4)], 0),
+        "constant",
+    ),
+)
+sweep("Roll", lambda x: ops.roll(x, ops.concat([size(x, 2), ops.constant(integers(-20, 3))], 0), integers(3, 2, -1)))
+BLOCKS = {"feeds": [[normal(2, 8, 4, 6, 2)], [normal(1, 8, 2, 4, 2)]]}
+for kind in ("depth_to_space", "space_to_depth"):
+    sweep(kind, lambda x, mode, k=kind: getattr(ops, k)(x, mode, 2), ["blocks_first", "depth_first"], **BLOCKS)
+EDGES = ([1, 2, 3, 1, 2], [0, 1, 1, 0, 2], [0, 1, 1, 0, 0])
+sweep("SpaceToBatch", lambda x: ops.space_to_batch(x, *EDGES), feeds=BLOCKS["feeds"][:1])
+sweep("BatchToSpace", lambda x: ops.batch_to_space(x, *EDGES), feeds=[[normal(24, 2, 3, 2, 3)]])
+sweep(
+    "Range",
+    lambda x, step: (
+        ops.range(np.float32(0.5), ops.convert(ops.squeeze(size(x, 3)), "f32"), np.float32(step), "f32")
+        + ops.reduce_max(x, [0, 1, 2, 3])
+    ),
+    [0.25, 2],
+)
+sweep(
+    "Range by a size",
+    lambda x: (
+        ops.range(np.int64(40), np.int64(-3), ops.squeeze(ops.negative(size(x, 3))), "f32")
+        + ops.reduce_max(x, [0, 1, 2, 3])
+    ),
+)
+sweep(
+    "Einsum",
+    lambda x, equation: ops.einsum([x] * (equation.count(",") + 1), equation),
+    ["...ij,...kj", "aZ...", "a...b,a...b,a...c->...cb", "abcd->"],
+)
+sweep("PRelu", lambda x, shape: ops.prelu(x, normal(*shape)), [(1,), (4,), (4, 1, 1)])
+sweep(
+    "NormalizeL2", lambda x, axes, mode: ops.normalize_l2(x, integers(*axes), 4.0, mode), [[1], [2, 3]], ["add", "max"]
+)
+sweep(
+    "Round",
+    lambda x, mode: ops.round(ops.divide(ops.floor(ops.multiply(x, np.float32(4))), np.float32(2)), mode),
+    ["half_to_even", "half_away_from_zero"],
+)
+
+# Indices
+
+RNG = np.random.default_rng(0)
+TIES = [[RNG.integers(-4, 5, shape).astype(np.float32)] for shape in ((3, 40, 2), (1, 7, 5))]
+sweep("CumSum", ops.cum_sum, [0, -1], [False, True], [False, True])
+sweep(
+    "long CumSum",
+    lambda x: ops.cum_sum(x, 1),
+    feeds=[[RNG.integers(-9, 9, (3, n), np.int32)] for n in (5000, 1, 2049)],
+    dynamic=[1],
+)
+sweep(
+    "TopK",
+    lambda x, k, mode, order: ops.topk(x, k, 1, mode, order, stable=True),
+    [1, 5], ["max", "min"], ["value", "index"], feeds=TIES, dynamic=(0, 1, 2),
+)  # fmt: skip
+sweep(
+    "long TopK",
+    lambda x, k: ops.topk(x, k, 1, "max", "value", stable=True),
+    [1, 30, 700],
+    feeds=[[normal(2, n)] for n in (9001, 700)],
+    dynamic=[1],
+)
+sweep(
+    "sort",
+    lambda x: ops.topk(x, ops.squeeze(size(x, 1)), 1, "min", "value", stable=True),
+    feeds=TIES,
+    dynamic=[0, 1, 2],
+)
+sweep(
+    "OneHot",
+    lambda x, axis, mode: ops.one_hot(ops.convert(x, "i32"), 3, np.int32(5), np.int32(1), axis, mode),
+    [0, -1],
+    ["ignore_negative", "normalize"],
+    feeds=TIES,
+    dynamic=[0, 1, 2],
+)
+sweep(
+    "GatherND",
+    lambda x, version, batch: node(version, "GatherND", x, RNG_PLACES, batch_dims=batch),
+    ["opset5", "opset8"],
+    [0, 1, 2],
+    feeds=[IMAGES[:1]],
+    dynamic=[3],
+)
+RNG_PLACES = RNG.integers(0, 2, (2, 4, 3, 1))
+ELEMENTS = [
+    [normal(4, n, 3), RNG.integers(-n, n, (3, m, 3)), normal(3, m, 3, seed=1)] for n, m in ((6, 9), (3000, 2500))
+]
+sweep(
+    "ScatterElementsUpdate",
+    lambda x, i, y, reduction, uses_data: ops.scatter_elements_update(x, i, y, 1, reduction, uses_data),
+    ["none", "sum", "prod", "min", "max", "mean"], [True, False], feeds=ELEMENTS, dynamic=[1],
+)  # fmt: skip
+SLICES = [[normal(n, 5, 3), RNG.integers(-5, 5, (m, 2, 2)), normal(m, 2, 3)] for n, m in ((6, 30), (5, 1))]
+sweep("ScatterNDUpdate", ops.scatter_nd_update, ["none", "sum", "sub", "prod", "min", "max"], feeds=SLICES, dynamic=[0])
+
+
+def stock(name, model, feed):
+    if not name.startswith("antialias"):
+        return core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(feed).values()
+    results = ov.TensorVector([ov.Tensor(ov.Type.f32, [0])])  # the CPU plugin ignores that attribute
+    model.evaluate(results, [*map(ov.Tensor, feed)])
+    return [results[0].data.copy()]
+
+
+def check(route, name):
+    build, feeds, dynamic = SWEEPS[name]
+
+    def outputs(*inputs):
+        return build(*inputs).outputs()
+
+    sessions = [route.open(model_of(outputs, *feeds[0], dynamic=axes)) for axes in ((), dynamic)]
+    for session, feed in [(sessions[0], feeds[0]), *((sessions[1], feed) for feed in feeds)]:
+        for actual, expected in zip(session(*feed), stock(name, model_of(outputs, *feed), feed), strict=True):
+            route.check(actual, expected)
+    assert {node.get_type_name() for node in sessions[1].model.get_ops()} <= {
+        "MLIROp",
+        "Parameter",
+        "Result",
+        "Constant",
+        "Convert",
+    }
+
+
+QUICK = {name.partition("-")[0]: name for name in SWEEPS}.values()
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in SWEEPS])
+def test_attributes(name):
+    check(EVALUATE, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", [Route("evaluate", "portable", "f32")], indirect=True, ids=str)
+@pytest.mark.parametrize("name", QUICK)
+def test_work_groups_of_many_threads(route, name):
+    check(route, name)
