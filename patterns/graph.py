@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
@@ -24,10 +24,17 @@ class Graph:
     """Nodes are numbered in topological order. `feeds` are each node's inputs.
 
     Inside a partition a node waits for less, `needs`, since arithmetic on shapes moves to the host.
+    `row_softmaxes` go along the last axis of a batch of matrices, as attention's does.
     """
 
     def __init__(
-        self, types: Sequence[str], feeds: Sequence[Sequence[int]], needs: Sequence[Sequence[int]], supported: set[int]
+        self,
+        types: Sequence[str],
+        feeds: Sequence[Sequence[int]],
+        needs: Sequence[Sequence[int]],
+        supported: set[int],
+        row_softmaxes: Collection[int] = (),
     ) -> None:
         self.types, self.feeds, self.needs, self.supported = types, feeds, needs, supported
+        self.row_softmaxes = row_softmaxes
         self.users, self.needed_by = _reversed(feeds), _reversed(needs)

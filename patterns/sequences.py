@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ov_mlir_ext.patterns.attention import written_out_attention
 from ov_mlir_ext.patterns.graph import Graph, Partition
 from ov_mlir_ext.patterns.spec import Pattern
 
@@ -28,6 +29,9 @@ class SequenceMatcher:
                 if places := next((group for group in groups if not self._closes_a_cycle(group)), None):
                     members = {*places, *(view for member in places for view in self._repeated_heads(member))}
                     found.append(self._take(Partition(pattern.name, tuple(sorted(members)))))
+        for chain in written_out_attention(self.graph) if pattern.takes_written_out_attention else ():
+            if all(map(self._is_free, chain)) and not self._closes_a_cycle({n: k for k, n in enumerate(chain)}):
+                found.append(self._take(Partition(pattern.name, tuple(chain))))
         return found
 
     def _repeated_heads(self, node: int) -> Iterator[int]:

@@ -18,6 +18,7 @@ class Pattern:
 
     name: str
     ops: tuple[str, ...] = ()
+    takes_written_out_attention: bool = False
 
 
 EVERYTHING = Pattern("all")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import openvino as ov
 
@@ -58,7 +58,9 @@ def read_patterns(text: str | None) -> list[Pattern]:
     text = settings.patterns_variable() if text is None else text
     if not isinstance(text, str | None):
         raise ConfigError(f'patterns must be a string such as "*" or "name=Op,Op", not {text!r}')
-    return parse_patterns(DEFAULT_PATTERNS if text is None else text, REGISTRY)
+    if text is None:
+        return [replace(one, takes_written_out_attention=True) for one in parse_patterns(DEFAULT_PATTERNS, REGISTRY)]
+    return parse_patterns(text, REGISTRY)
 
 
 def as_model(model: object) -> ov.Model:
@@ -74,7 +76,13 @@ def partitions_of(found: Survey, patterns: list[Pattern]) -> list[Partition]:
     feeds = [list(dict.fromkeys(port[0] for port in sources)) for sources in found.sources]
     supported = {n for n, role in enumerate(found.roles) if role is Role.COMPUTES}
     needs = [found.dependencies(n) if n in supported else item for n, item in enumerate(feeds)]
-    return find_partitions(Graph(types, feeds, needs, supported), patterns)
+    softmaxes = [n for n in supported if types[n] == "Softmax" and _goes_along_rows(found.nodes[n])]
+    return find_partitions(Graph(types, feeds, needs, supported, softmaxes), patterns)
+
+
+def _goes_along_rows(softmax: ov.Node) -> bool:
+    rank = softmax.get_output_partial_shape(0).rank.get_length()
+    return bool(rank >= 3 and softmax.get_attributes()["axis"] % rank == rank - 1)
 
 
 def match(model: ov.Model, patterns: list[Pattern], native: Collection[Partition] = ()) -> Matching:
