@@ -35,6 +35,7 @@ def entries(folder):
 
 @pytest.mark.parametrize("count", [2, pytest.param(8, marks=pytest.mark.slow)])
 @on_both_hosts
+@pytest.mark.slow
 def test_several_processes_fill_one_cache_and_the_next_compiles_nothing(tmp_path, host, count):
     for process in [processes.start(ATTENTION, host, OV_MLIR_CACHE_DIR=tmp_path) for _ in range(count)]:
         processes.output_of(process)
@@ -58,6 +59,7 @@ cl.Program.build = checked
 
 
 @on_both_hosts
+@pytest.mark.slow
 def test_a_kill_in_mid_write_and_truncated_entries(tmp_path, host):
     killed = "os.replace = lambda *_: os.kill(os.getpid(), 9)\n"
     processes.output_of(processes.start(killed + ATTENTION, host, OV_MLIR_CACHE_DIR=tmp_path), -signal.SIGKILL)

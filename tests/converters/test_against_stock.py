@@ -295,7 +295,8 @@ def check(route, name):
     }
 
 
-QUICK = {name.partition("-")[0]: name for name in SWEEPS}.values()
+ONE_OF_EACH = [*{name.partition("-")[0]: name for name in SWEEPS}.values()]
+QUICK = ONE_OF_EACH[::4]
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in SWEEPS])
@@ -305,6 +306,6 @@ def test_attributes(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("route", [Route("evaluate", "portable", "f32")], indirect=True, ids=str)
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_work_groups_of_many_threads(route, name):
     check(route, name)

@@ -49,6 +49,7 @@ def test_a_random_graph(route, number, child):
 
 
 @needs_cpu_plugin
+@pytest.mark.slow
 def test_the_graphs_reach_every_op_and_type_and_empty_shapes():
     graphs = [random_graph((number, 0), "f32") for number in range(300)]
     nodes = [node for graph in graphs for node in graph.model.get_ops()]
