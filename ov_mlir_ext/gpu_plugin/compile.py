@@ -20,6 +20,7 @@ from ov_mlir_ext.op.devices import device_of_context
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.signals import keeping_signal_handlers
 
 _STOCK_COMPILE = ov.Core.compile_model
 
@@ -27,7 +28,8 @@ _STOCK_COMPILE = ov.Core.compile_model
 def plugins_device(core: ov.Core, device: Any, config: Config) -> tuple[Device, bool]:
     """The OpenCL device of the plugin's context, and whether the plugin computes in f16 there."""
     name = properties.chosen_name(device, config)
-    context = device if isinstance(device, ov.RemoteContext) else core.get_default_context(name)
+    with keeping_signal_handlers():  # this may be the first call to load a driver
+        context = device if isinstance(device, ov.RemoteContext) else core.get_default_context(name)
     has_f16 = "FP16" in core.get_property(name, "OPTIMIZATION_CAPABILITIES")
     return device_of_context(context), has_f16 and properties.precision(config, True) == "f16"
 

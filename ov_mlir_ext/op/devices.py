@@ -114,6 +114,7 @@ def _candidates(name: str | None) -> Iterator[Device]:
 
 
 @cache
+@keeping_signal_handlers()
 def _lasting_context(name: str) -> tuple[ov.Core, ov.RemoteContext]:
     """Keeps a Core alive. Once none is left, the next Core would get a different default context from ours."""
     core = ov.Core()
