@@ -8,7 +8,7 @@ from openvino import Node
 
 from ov_mlir_ext.converters.linalg import Body, elementwise, in_f32, reshape
 from ov_mlir_ext.converters.numbers import Number
-from ov_mlir_ext.converters.registry import FLOAT, NUMERIC, attribute, converts
+from ov_mlir_ext.converters.registry import FLOAT, NUMERIC, attribute, converts, mode_of
 from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.program.symbolic import ONE, equal, select
 
@@ -23,7 +23,7 @@ def _hard_sigmoid(x: Number) -> Number:
 
 def _soft_plus(x: Number) -> Number:
     """In a form that doesn't overflow."""
-    return x.maximum(0) + (-x.apply("math.absf")).apply("math.exp").apply("math.log1p")
+    return x.maximum(0) + (-abs(x)).apply("math.exp").apply("math.log1p")
 
 
 def _elu(x: Number, alpha: Number | float) -> Number:
@@ -40,7 +40,7 @@ _activation("HSigmoid", in_f32(_hard_sigmoid))
 _activation("HSwish", in_f32(lambda x: x * _hard_sigmoid(x)))
 _activation("HardSigmoid", in_f32(lambda x, alpha, beta: (x * alpha + beta).maximum(0).minimum(1)))
 _activation("SoftPlus", in_f32(_soft_plus))
-_activation("SoftSign", in_f32(lambda x: x / (x.apply("math.absf") + 1)))
+_activation("SoftSign", in_f32(lambda x: x / (abs(x) + 1)))
 _activation("Mish", in_f32(lambda x: x * _soft_plus(x).apply("math.tanh")))
 _activation("Swish", lambda x, *beta: x * _sigmoid(x * beta[0] if beta else x))
 
@@ -68,7 +68,7 @@ def parametric_relu(node: Node, x: Value, slope: Value) -> Value:
 
 @converts("Gelu", types=FLOAT)
 def gelu(node: Node, x: Value) -> Value:
-    if str(attribute(node, "approximation_mode", "erf")).lower() == "tanh":
+    if mode_of(node, "approximation_mode") == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and doesn't cancel for negative u.
         return elementwise(in_f32(lambda v: v * _sigmoid(v * (v * v * 0.044715 + 1) * math.sqrt(8 / math.pi))), x)
     return elementwise(in_f32(lambda v: v * 0.5 * ((v * math.sqrt(0.5)).apply("math.erf") + 1)), x)

@@ -13,11 +13,11 @@ def floor_of(x: Number) -> tuple[Number, Number]:
 
 
 def triangle(distance: Number) -> Number:
-    return (-distance.apply("math.absf") + 1).maximum(0)
+    return (-abs(distance) + 1).maximum(0)
 
 
 def cubic(distance: Number, a: float) -> Number:
     """Keys's cubic convolution."""
-    x = distance.apply("math.absf")
+    x = abs(distance)
     near, far = (x * (a + 2) - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
     return near.where(x.compare("lt", 1), far.where(x.compare("lt", 2), 0))

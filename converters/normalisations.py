@@ -109,7 +109,7 @@ def mean_variance_normalisation(node: Node, x: Value, axes: Value | None = None)
     centred = elementwise(lambda v, centre: v.to(F32) - centre, x, _mean_keeping_dims(x, reduced))
     if not attribute(node, "normalize_variance"):
         return retyped(centred, x.element)
-    epsilon, is_outside = float(attribute(node, "eps")), str(attribute(node, "eps_mode", "")).lower() == "outside_sqrt"
+    epsilon, is_outside = float(attribute(node, "eps")), mode_of(node, "eps_mode") == "outside_sqrt"
     variance = _mean_keeping_dims(elementwise(lambda v: v * v, centred), reduced)
     inverse = elementwise(
         lambda v: 1 / (v.apply("math.sqrt") + epsilon if is_outside else (v + epsilon).apply("math.sqrt")), variance

@@ -14,7 +14,7 @@ from ov_mlir_ext.converters.elements import BOOL, ELEMENTS, I32, I64
 from ov_mlir_ext.converters.linalg import elementwise, filled, generate, require_shape, reshape, retyped, sliced
 from ov_mlir_ext.converters.lines import as_lines, from_lines, scatter, widened
 from ov_mlir_ext.converters.numbers import Number
-from ov_mlir_ext.converters.padding import padded
+from ov_mlir_ext.converters.padding import NONE, padded
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import attribute, converts, mode_of
 from ov_mlir_ext.converters.values import Value
@@ -49,7 +49,7 @@ def _last_updates(targets: Value, length: Expr) -> Value:
 def _overwritten(x: Value, targets: Value, updates: Value) -> Value:
     """`x` and `updates` are [before, places, after], and `targets` has one line."""
     last = _last_updates(targets, x.shape[1])
-    updates = padded(updates, [(ZERO, ZERO), (ZERO, 1 - less(0, updates.shape[1])), (ZERO, ZERO)])
+    updates = padded(updates, [NONE, (ZERO, 1 - less(0, updates.shape[1])), NONE])
 
     def element(at: Indices) -> Number:
         number = last.at(ZERO, at[1])
@@ -136,7 +136,7 @@ def scatter_elements_update(node: Node, x: Value, indices: Value, updates: Value
         return from_lines(_combined(lines, targets, values, reduction, attribute(node, "use_init_val")), x.shape, along)
     last, values = (
         _last_updates(targets, lines.shape[1]),
-        padded(values, [(ZERO, ZERO), (ZERO, 1 - less(0, values.shape[1]))]),
+        padded(values, [NONE, (ZERO, 1 - less(0, values.shape[1]))]),
     )
 
     def element(at: Indices) -> Number:

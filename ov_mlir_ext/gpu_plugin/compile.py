@@ -16,11 +16,10 @@ from ov_mlir_ext.gpu_plugin.dynamic_model import DynamicModel
 from ov_mlir_ext.gpu_plugin.lower import Lowering
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.builds import Built
-from ov_mlir_ext.op.devices import device_of_context
+from ov_mlir_ext.op.devices import default_context, device_of_context
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.runtime.signals import keeping_signal_handlers
 
 _STOCK_COMPILE = ov.Core.compile_model
 
@@ -28,8 +27,7 @@ _STOCK_COMPILE = ov.Core.compile_model
 def plugins_device(core: ov.Core, device: Any, config: Config) -> tuple[Device, bool]:
     """The OpenCL device of the plugin's context, and whether the plugin computes in f16 there."""
     name = properties.chosen_name(device, config)
-    with keeping_signal_handlers():  # this may be the first call to load a driver
-        context = device if isinstance(device, ov.RemoteContext) else core.get_default_context(name)
+    context = device if isinstance(device, ov.RemoteContext) else default_context(core, name)
     has_f16 = "FP16" in core.get_property(name, "OPTIMIZATION_CAPABILITIES")
     return device_of_context(context), has_f16 and properties.precision(config, True) == "f16"
 

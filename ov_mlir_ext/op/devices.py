@@ -113,12 +113,17 @@ def _candidates(name: str | None) -> Iterator[Device]:
         yield Device.of(cl.CommandQueue(context))
 
 
-@cache
 @keeping_signal_handlers()
+def default_context(core: ov.Core, name: str) -> ov.RemoteContext:
+    """This may be the first call to load a driver."""
+    return core.get_default_context(name)
+
+
+@cache
 def _lasting_context(name: str) -> tuple[ov.Core, ov.RemoteContext]:
     """Keeps a Core alive. Once none is left, the next Core would get a different default context from ours."""
     core = ov.Core()
-    return core, core.get_default_context(name)
+    return core, default_context(core, name)
 
 
 def _plugin_device(name: str) -> Device | None:

@@ -9,11 +9,10 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ov_mlir_ext.op import properties
-from ov_mlir_ext.op.devices import device_of_context, handle_in
+from ov_mlir_ext.op.devices import default_context, device_of_context, handle_in
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.op.remote_tensors import type_of
 from ov_mlir_ext.resident.description import Shape
-from ov_mlir_ext.runtime.signals import keeping_signal_handlers
 
 _STOCK_COMPILE = ov.Core.compile_model
 
@@ -29,8 +28,7 @@ class Gpu:
 
     def __init__(self, core: ov.Core, device: Any, stock: Config, config: Config) -> None:
         is_context = isinstance(device, ov.RemoteContext)
-        with keeping_signal_handlers():  # this may be the first call to load a driver
-            self.context = device if is_context else core.get_default_context(properties.chosen_name(device, config))
+        self.context = device if is_context else default_context(core, properties.chosen_name(device, config))
         self.device = device_of_context(self.context)
         if properties.is_profiling(config) and not handle_in(self.context.get_params(), "OCL_QUEUE"):
             self.device = self.device.with_profiling()
