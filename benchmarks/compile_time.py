@@ -18,22 +18,24 @@ import openvino as ov
 import ov_mlir_ext
 
 DEPTHS = (4, 40)
+TOLERANCE = 1e-2
 
 
 def compile_once(path: str, side: str) -> None:
     """Prints the seconds until a model can run, and the megabytes by which that raised the peak of memory."""
     core = ov_mlir_ext.Core()
     model, data = core.read_model(path), np.load(Path(path).with_suffix(".npz"))
+    inputs = [data[f"arr_{n}"] for n in range(len(model.inputs))]
     core.get_default_context("GPU")
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     if side == "evaluate":
         converted, results = ov_mlir_ext.transform(model, "*", "f16"), ov.TensorVector([ov.Tensor(ov.Type.f32, [0])])
-        converted.evaluate(results, [ov.Tensor(data["input"])])
+        converted.evaluate(results, [*map(ov.Tensor, inputs)])
     else:
         compiled = core.compile_model(model, "GPU", {"GPU_ENABLE_MLIR": side == "ours", "MLIR_PATTERNS": "*"})
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    result = results[0].data if side == "evaluate" else compiled(data["input"])[0]
-    if not np.linalg.norm(result - data["output"]) <= 1e-2 * np.linalg.norm(data["output"]):
+    result = results[0].data if side == "evaluate" else compiled(inputs)[0]
+    if not np.linalg.norm(result - data["output"]) <= TOLERANCE * np.linalg.norm(data["output"]):
         raise SystemExit(f"{side}: wrong result")
     print(json.dumps([seconds, (peak - before) / 1024]))
 
@@ -45,7 +47,7 @@ def save_bert(path: Path, layers: int) -> Path:
     network, inputs = bert_base(layers)
     model, expected = converted(network.eval(), inputs)
     ov.save_model(model, path, compress_to_fp16=False)
-    np.savez(path.with_suffix(".npz"), input=inputs[0].numpy(), output=expected.to(torch.float).cpu().numpy())
+    np.savez(path.with_suffix(".npz"), inputs[0].numpy(), output=expected.to(torch.float).cpu().numpy())
     return path
 
 

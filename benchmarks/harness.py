@@ -59,6 +59,12 @@ def check_route(compiled: ov.CompiledModel, route: str | None = None) -> None:
         raise RuntimeError(f"the model took another route: {execution}")
 
 
+def used_memory() -> int:
+    """The bytes that the driver has given out, to all processes."""
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
 def torch_time(function: Callable[[], Any]) -> float:
     """Device time of one call. Calls are queued back to back, so launch latency is hidden where it can be."""
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]

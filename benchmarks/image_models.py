@@ -3,35 +3,74 @@
 from __future__ import annotations
 
 import argparse
+import os
+import tempfile
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
+import numpy as np
+import openvino as ov
 import torch
-from harness import OURS, GpuRun, check, print_table
+from compile_time import in_a_child
+from harness import OURS, GpuRun, check, core, print_table, used_memory
 from image_networks import NETWORKS
 from networks import converted
 from peers import Replay, for_peer, over
 from together import measure_in_turn
 
 TOLERANCE = 2e-2
-TRACED_SIDE = 32
+TRACED_SIDE = 16
 
 
-def prepare(name: str) -> Callable[[], list[str]]:
+def exported(name: str, folder: Path) -> tuple[torch.nn.Module, list[torch.Tensor], torch.Tensor]:
+    """Saves the model with f16 weights. Gives the network, its inputs, and its result in f32."""
     torch.manual_seed(0)
-    torch.set_num_threads(4)
+    torch.backends.cudnn.allow_tf32 = False
+    with torch.device("cuda"):  # the CPU takes a minute to draw the largest one's weights
+        network, inputs = NETWORKS[name]()
+    inputs = [x.cpu() for x in inputs]
+    model, expected = converted(network.eval(), inputs, TRACED_SIDE)
+    torch.cuda.empty_cache()
+    ov.save_model(model, folder / "model.xml")
+    np.savez(folder / "model.npz", *(x.numpy() for x in inputs), output=expected.cpu().numpy())
+    return network, inputs, expected
+
+
+def peers_of(network: torch.nn.Module, inputs: list[torch.Tensor]) -> tuple[list[Replay], int]:
+    """Eager and compiled, and the least memory that either needs."""
     torch.backends.cudnn.benchmark = True
-    network, inputs = NETWORKS[name]()
-    (model, expected), arrays = converted(network.eval(), inputs, TRACED_SIDE), [x.numpy() for x in inputs]
-    ours = GpuRun(model, arrays, OURS)
-    network = for_peer(network).to(memory_format=torch.channels_last)
+    network = for_peer(network.half()).to(memory_format=torch.channels_last)
     images = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
     peers = [Replay(function, [x.numpy() for x in images]) for function in (network, torch.compile(network))]
+    torch.cuda.empty_cache()
+    return peers, sum(weight.nbytes for weight in network.parameters()) + min(peer.peak_bytes for peer in peers)
 
-    def measure() -> list[str]:
+
+def prepare(root: str, name: str) -> Callable[[], tuple[list[str], list[str]]]:
+    folder = Path(tempfile.mkdtemp(dir=root))
+    os.environ["OV_MLIR_CACHE_DIR"] = str(folder / "caches")
+    torch.set_num_threads(2)
+    network, inputs, expected = exported(name, folder)
+    peers, peers_bytes = peers_of(network, inputs)
+    core().get_default_context("GPU")
+
+    def measure() -> tuple[list[str], list[str]]:
+        cold, warm = (in_a_child(folder / "model.xml", "ours", folder / "caches", True)[0] for _ in range(2))
+        before = used_memory()
+        ours = GpuRun(core().read_model(folder / "model.xml"), [x.numpy() for x in inputs], OURS)
+        own, own_bytes = ours.wall_time(), used_memory() - before
         peer_errors = [check(peer.with_numpy()[0], expected, TOLERANCE) for peer in peers]
-        times, own = [peer.device_time() for peer in peers], ours.wall_time()
+        times = [peer.device_time() for peer in peers]
         errors = [f"{error:.0e}" for error in (check(ours.result(), expected, TOLERANCE), max(peer_errors))]
-        return [name, *(f"{time:.2f}" for time in times), over(own, min(times)), *errors]
+        speed = [name, *(f"{time:.2f}" for time in times), over(own, min(times)), *errors]
+        return speed, [
+            name,
+            f"{peers_bytes / 1e9:.2f}",
+            over(own_bytes / 1e9, peers_bytes / 1e9),
+            f"{cold:.1f}",
+            f"{warm:.1f}",
+        ]
 
     return measure
 
@@ -40,8 +79,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the models' names")
     parts = parser.parse_args().only
-    rows = measure_in_turn(prepare, [name for name in NETWORKS if any(part in name for part in parts)])
-    print_table(["model", "PyTorch eager", "torch.compile", "ours", "our error", "PyTorch's error"], rows)
+    with tempfile.TemporaryDirectory() as root:
+        rows = measure_in_turn(
+            partial(prepare, root), [name for name in NETWORKS if any(part in name for part in parts)]
+        )
+    speeds, costs = zip(*rows, strict=True)
+    print_table(["model", "PyTorch eager", "torch.compile", "ours", "our error", "PyTorch's error"], speeds)
+    print_table(["model", "PyTorch's memory, GB", "ours", "compiling cold, s", "warm"], costs)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import openvino as ov
 import torch
 import transformers
 from ceilings import copy_bandwidth
-from harness import OURS, GpuRun, check, core, print_table
+from harness import OURS, GpuRun, check, core, print_table, used_memory
 from llama_peer import FixedCacheLlama
 from peers import PEER_COLUMNS, Peer, PeerTimes, compared, over
 from together import measure_in_turn
@@ -148,11 +148,6 @@ def prepare_stock(shape: llama.Shape) -> Callable[[], float]:
     return lambda: statistics.median(stock.read(SHORT_PROMPT, 8)[0][1:])
 
 
-def _used_memory() -> int:
-    free, total = torch.cuda.mem_get_info()
-    return total - free
-
-
 def prepare_start(case: tuple[str, str]) -> Callable[[], list[list[str]]]:
     """The warm start finds the caches, ours and the driver's, that the cold one left in the folder."""
     state, folder = case
@@ -162,13 +157,13 @@ def prepare_start(case: tuple[str, str]) -> Callable[[], list[list[str]]]:
 
     def rows() -> Iterator[list[str]]:
         time.sleep(3 * (state == "warm"))  # until the cold start's build helpers have given their memory back
-        before, started = _used_memory(), time.perf_counter()
+        before, started = used_memory(), time.perf_counter()
         ours = Decoder(network, OURS)
         ours.read(SHORT_PROMPT)
         yield [f"from `compile_model` to the first token, {state}", f"{time.perf_counter() - started:.1f} s"]
-        loaded = _used_memory()
+        loaded = used_memory()
         times, logits = ours.read(SHORT_PROMPT, LONG_TALK if state == "warm" else 0)
-        grown = _used_memory() - loaded
+        grown = used_memory() - loaded
         network.check(logits, SHORT_PROMPT + len(times) - 1)
         if state == "warm":
             held = 2 * 2 * SHAPE.layers * SHAPE.key_heads * SHAPE.head * TEXT.size  # keys and values, in f16

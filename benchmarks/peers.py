@@ -30,7 +30,7 @@ def for_peer(network: torch.nn.Module) -> torch.nn.Module:
 
 
 class Replay:
-    """A CUDA graph of one call, with fixed buffers for its inputs and results."""
+    """A CUDA graph of one call, with fixed buffers for its inputs and results. `peak_bytes` omits the weights."""
 
     @torch.inference_mode()
     def __init__(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
@@ -38,7 +38,10 @@ class Replay:
         given = (torch.from_numpy(array).cuda() for array in arrays)
         self._arrays, self._inputs = arrays, [x.half() if x.is_floating_point() else x for x in given]
         for _ in range(3):  # these compile, and choose their kernels
+            torch.cuda.reset_peak_memory_stats()
+            held = torch.cuda.memory_allocated()
             function(*self._inputs)
+        self.peak_bytes = torch.cuda.max_memory_allocated() - held + sum(x.nbytes for x in self._inputs)
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             results = function(*self._inputs)

@@ -35,7 +35,8 @@ def entry_for(node: Node) -> Entry:
 
 
 def convert_node(node: Node, inputs: Sequence[Value]) -> list[Value]:
-    results = entry_for(node).convert(node, *inputs)
+    """For a node that `entry_for` accepts."""
+    results = REGISTRY[node.get_type_name()].convert(node, *inputs)
     results = results if isinstance(results, list) else [results]
     return [
         with_static_sizes(result, [expr(d.get_length()) if d.is_static else None for d in output.get_partial_shape()])

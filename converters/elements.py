@@ -55,9 +55,9 @@ def type_name(ov_type: ov.Type) -> str:
 
 
 def element_of(ov_type: ov.Type) -> Element:
-    if type_name(ov_type) not in ELEMENTS:
-        raise Refusal(f"the type {type_name(ov_type)} isn't supported")
-    return ELEMENTS[type_name(ov_type)]
+    if (name := type_name(ov_type)) not in ELEMENTS:
+        raise Refusal(f"the type {name} isn't supported")
+    return ELEMENTS[name]
 
 
 def raw_bytes(constant: ov.op.Constant) -> np.ndarray:

@@ -37,7 +37,7 @@ class Value:
     def name(self) -> str:
         return self.define()
 
-    @property
+    @cached_property
     def type(self) -> str:
         return tensor_type(self.shape, self.element)
 

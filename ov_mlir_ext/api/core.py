@@ -18,6 +18,7 @@ from ov_mlir_ext.api.execution import Execution, RunningPartition, record, runni
 from ov_mlir_ext.api.fallback import with_native_fallback
 from ov_mlir_ext.api.routes import on_either_route, resident_execution
 from ov_mlir_ext.base import settings
+from ov_mlir_ext.base.collector import collector_paused
 from ov_mlir_ext.base.errors import ConfigError, RunError, UnusableDeviceError
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, plugins_device
@@ -81,7 +82,8 @@ class Core(ov.Core):  # type: ignore[misc]
             device_name, config = None, device_name
         device, given = self._past_auto(model, device_name, properties.plain(config))
         try:
-            compiled, execution = self._compile(model, device, given, weights)
+            with collector_paused():
+                compiled, execution = self._compile(model, device, given, weights)
         except Exception as error:  # torch.compile would hide it
             report.note(model, properties.name_of(device), f"compiling failed: {error}")
             raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from iree.compiler import ir as _ir
@@ -14,8 +14,9 @@ Operation = Any
 Value = Any
 
 
-def new_context() -> Any:
-    context = ir.Context()
+def new_context(dialects: Sequence[str] | None = None) -> Any:
+    """With these dialects, or with all, which takes ten times as long."""
+    context = ir.Context(load_on_create_dialects=dialects)
     context.enable_multithreading(False)  # a thread pool for each small module costs more than it saves
     context.allow_unregistered_dialects = True  # for our attention op; the reader refuses any other
     return context

@@ -62,11 +62,10 @@ def _with_broadcasts(value: Expr, checks: list[Expr]) -> Expr:
 def _output_shapes(node: ov.Node, shapes: list[Shape]) -> list[Shape] | None:
     if not isinstance(node, MLIROp):
         return None
-    interface, done = node._stored.interface, dict[Expr, Expr]()
+    interface = node._stored.interface
     values = _binding(interface, shapes)
     return [
-        tuple(_with_broadcasts(extent, []).substitute(values, done) for extent in port.shape)
-        for port in interface.outputs
+        tuple(_with_broadcasts(extent, []).substitute(values) for extent in port.shape) for port in interface.outputs
     ]
 
 
@@ -149,7 +148,7 @@ class OpSizes:
     """The sizes of one op. Calling it rewrites an expression from the op's symbols to the model's."""
 
     def __init__(self, model: ModelSizes, position: int, interface: Interface) -> None:
-        self._model, self._done = model, dict[Expr, Expr]()
+        self._model = model
         sources = model.survey.sources[position]
         if any(port not in model.survey.values for port in sources):
             raise CompileError(f"{interface.name}: inside the GPU plugin, each input must have a static rank")
@@ -167,7 +166,7 @@ class OpSizes:
                 self.size_layer.queries.checks[holds] = message
 
     def __call__(self, value: Expr) -> Expr:
-        return value.substitute(self._values, self._done)
+        return value.substitute(self._values)
 
     def define(self, symbol: Symbol, value: Expr) -> None:
         self._values[symbol] = value

@@ -77,11 +77,10 @@ def infer_shapes(interface: Interface, shapes: Sequence[ov.PartialShape]) -> lis
             low, high = dimension.get_min_length(), dimension.get_max_length()
             if high >= 0:
                 values[source.symbol] = variable(source.symbol.name, high - low + 1) + low
-    done: dict[Expr, Expr] = {}
     for check in interface.checks:
-        if check.holds.substitute(values, done) is ZERO:
+        if check.holds.substitute(values) is ZERO:
             raise InputError(f"{interface.name}: {check.message} (input shapes: {', '.join(map(str, shapes))})")
-    return [ov.PartialShape([_dimension(e.substitute(values, done)) for e in port.shape]) for port in interface.outputs]
+    return [ov.PartialShape([_dimension(e.substitute(values)) for e in port.shape]) for port in interface.outputs]
 
 
 def _dimension(extent: Expr) -> ov.Dimension:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Atom, Call, Expr, Symbol, equal, maximum, minimum, product, variable
 
@@ -14,6 +15,11 @@ LARGEST_HEAD = 512  # of attention
 
 def axes(shape: Sequence[Expr], prefix: str = "i") -> Indices:
     """An index variable for each dimension."""
+    return _axes(tuple(shape), prefix)
+
+
+@lru_cache(maxsize=4096)
+def _axes(shape: Shape, prefix: str) -> Indices:
     return tuple(variable(f"{prefix}{n}", extent) for n, extent in enumerate(shape))
 
 

@@ -21,7 +21,7 @@ LARGEST_SIZE = 2**31 - 1
 
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _intern_lock = threading.RLock()
-_remembered = lru_cache(maxsize=8192)  # the layers of a model, and the lines of a tile, repeat the same arithmetic
+_remembered = lru_cache(maxsize=32768)  # the layers of a model, and the lines of a tile, repeat the same arithmetic
 
 
 def intern(kind: Callable[..., T], *fields: Hashable) -> T:
@@ -115,19 +115,10 @@ class Expr:
     def depends_on(self, variable: Expr) -> bool:
         return not self.symbols.isdisjoint(variable.symbols)
 
-    def substitute(self, values: Mapping[Symbol, Expr], done: dict[Expr, Expr] | None = None) -> Expr:
+    def substitute(self, values: Mapping[Symbol, Expr]) -> Expr:
         if self.symbols.isdisjoint(values):
             return self
-        done = {} if done is None else done
-
-        def replaced(atom: Atom) -> Expr:
-            if isinstance(atom, Symbol):
-                return values.get(atom) or from_atom(atom)
-            return call(atom.function, *(a.substitute(values, done) for a in atom.arguments))
-
-        if self not in done:
-            done[self] = total(product(map(replaced, atoms)) * k for atoms, k in self.terms)
-        return done[self]
+        return _substituted(self, tuple(map(values.get, self.symbols)))
 
     def __add__(self, other: Expr | int) -> Expr:
         return _sum(self, other)
@@ -193,6 +184,19 @@ def _product(left: Expr, right: Expr | int) -> Expr:
     return polynomial((_monomial(a + b), j * k) for a, j in left.terms for b, k in expr(right).terms)
 
 
+@_remembered
+def _substituted(value: Expr, replacements: tuple[Expr | None, ...]) -> Expr:
+    """`replacements` are in the order of the value's symbols."""
+    values = {symbol: new for symbol, new in zip(value.symbols, replacements, strict=True) if new is not None}
+
+    def replaced(atom: Atom) -> Expr:
+        if isinstance(atom, Symbol):
+            return values.get(atom) or from_atom(atom)
+        return call(atom.function, *(a.substitute(values) for a in atom.arguments))
+
+    return total(product(map(replaced, atoms)) * k for atoms, k in value.terms)
+
+
 def from_atom(atom: Atom) -> Expr:
     return intern(Expr, (((atom,), 1),))
 
@@ -204,6 +208,7 @@ def size(name: str) -> Expr:
     return from_atom(intern(Symbol, name, None))
 
 
+@_remembered
 def variable(name: str, extent: Expr | int) -> Expr:
     return ZERO if expr(extent) is ONE else from_atom(intern(Symbol, name, expr(extent)))
 

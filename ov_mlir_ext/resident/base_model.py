@@ -53,7 +53,7 @@ class _WholeModelOp(ReleasableOp):
 def compile_base(core: ov.Core, description: Description, evaluate: Evaluate) -> ov.CompiledModel:
     parameters = [ops.parameter(port.type.partial_shape, port.type.element.ov_type) for port in description.inputs]
     op = _WholeModelOp([parameter.output(0) for parameter in parameters], description, evaluate)
-    op.set_friendly_name(description.step.stored.interface.name)
+    op.set_friendly_name(description.step.signature.name)
     results = []
     for value, port in zip(op.outputs(), description.outputs, strict=True):
         is_boolean, type_ = port.type.type_name == "boolean", port.type.element.ov_type

@@ -24,7 +24,7 @@ from ov_mlir_ext.base.folders import write_atomically
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.program.program import Kernel, Program
 from ov_mlir_ext.resident.arenas import Layout, Weights, kernels_of
-from ov_mlir_ext.resident.description import Description, Function, ModelPort, State, TensorType
+from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, TensorType
 from ov_mlir_ext.resident.loaded import Loaded, layouts_of
 from ov_mlir_ext.runtime.device import Bytes, Device
 
@@ -112,7 +112,9 @@ def _description(fields: dict[str, Any]) -> Description:
 
     def function(each: Any) -> Function:
         stored = StoredFunction.from_attributes(each["stored"])
-        return Function(stored, pairs(each["inputs"]), pairs(each["states"]), tuple(each["writes"]))
+        return Function(
+            stored, Signature.of(stored), pairs(each["inputs"]), pairs(each["states"]), tuple(each["writes"])
+        )
 
     return Description(
         fields["name"],

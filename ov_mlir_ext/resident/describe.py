@@ -15,7 +15,7 @@ from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import MLIROp
-from ov_mlir_ext.resident.description import Description, Function, ModelPort, State, TensorType
+from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, TensorType
 from ov_mlir_ext.rewrite.route import Whole
 from ov_mlir_ext.runtime.device import Bytes
 
@@ -35,7 +35,9 @@ def describe(
     if isinstance(whole, MLIROp):
         sources = enumerate(value.get_node().get_instance_id() for value in whole.input_values())
         stored = replace(whole._stored, activation_scale=scale) if scale else whole._stored
-        step = Function(stored, tuple((n, numbers[source]) for n, source in sources if source in numbers))
+        step = Function(
+            stored, Signature.of(stored), tuple((n, numbers[source]) for n, source in sources if source in numbers)
+        )
         return Description(*ports, (), step), [constant_inputs(whole)]
 
     survey = whole.survey
@@ -100,6 +102,7 @@ def _function(
     sources = {n: argument.port[0] for n, argument in enumerate(converted.arguments) if not argument.is_constant}
     function = Function(
         StoredFunction(converted.text, precision, names, scale),
+        Signature(whole.name, len(converted.arguments), len(outputs) + len(written)),
         inputs=tuple((n, inputs[source]) for n, source in sources.items() if source in inputs),
         states=tuple((n, states[source]) for n, source in sources.items() if source not in inputs),
         writes=tuple(written),

@@ -70,6 +70,19 @@ class State:
 
 
 @dataclass(frozen=True)
+class Signature:
+    """A function's name and its counts of ports. Reading them back from a large model's text would take seconds."""
+
+    name: str
+    arguments: int
+    results: int
+
+    @staticmethod
+    def of(stored: StoredFunction) -> Signature:
+        return Signature(stored.interface.name, len(stored.interface.inputs), len(stored.interface.outputs))
+
+
+@dataclass(frozen=True)
 class Function:
     """`inputs` and `states` pair the numbers of arguments with those of the model's inputs and states.
 
@@ -77,18 +90,19 @@ class Function:
     """
 
     stored: StoredFunction
+    signature: Signature
     inputs: tuple[tuple[int, int], ...]
     states: tuple[tuple[int, int], ...] = ()
     writes: tuple[int, ...] = ()
 
     @property
     def weights(self) -> frozenset[int]:
-        return frozenset(range(len(self.stored.interface.inputs))).difference(dict(self.inputs + self.states))
+        return frozenset(range(self.signature.arguments)).difference(dict(self.inputs + self.states))
 
     @property
     def written(self) -> dict[int, int]:
         """For each state that it writes, the number of that result."""
-        first = len(self.stored.interface.outputs) - len(self.writes)
+        first = self.signature.results - len(self.writes)
         return {state: first + n for n, state in enumerate(self.writes)}
 
 

@@ -19,7 +19,8 @@ from ov_mlir_ext.runtime.build_helper import build_binary
 T = TypeVar("T")
 R = TypeVar("R")
 _FEWEST_WORTH_HELPERS = 3  # starting one takes about as long as a build
-_MOST_HELPERS = 5  # more are no quicker, since their contexts are made in turns
+_MOST_HELPERS = 12
+_USUAL_HELPERS, _BUILDS_A_HELPER = 5, 6  # their contexts are made in turns, so more pay only for many builds
 _BYTES_A_HELPER = 4 * 2**30  # of the card's memory, which leaves most of it: a context takes up to 0.5 GB
 _SECONDS_OF_REST = 5
 _thread = threading.local()
@@ -80,7 +81,8 @@ _resting = _Resting()
 
 def in_parallel(device: cl.Device, build: Callable[[T], R], items: Sequence[T]) -> list[R]:
     threads, helpers = os.cpu_count() or 1, list[_Helper]()
-    most = min(threads, len(items), _MOST_HELPERS, device.global_mem_size // _BYTES_A_HELPER)
+    wanted = max(_USUAL_HELPERS, len(items) // _BUILDS_A_HELPER)
+    most = min(threads, len(items), wanted, _MOST_HELPERS, device.global_mem_size // _BYTES_A_HELPER)
     is_worth_it = most >= _FEWEST_WORTH_HELPERS or 1 < most <= _resting.count(device)
     has_helpers = is_worth_it and "cl_nv_device_attribute_query" in device.extensions
 

@@ -98,3 +98,16 @@ def test_a_transpose_takes_its_arithmetic_along(route, shape):
     session = route.open(model_of(lambda p, b: ops.transpose(p, integers(1, 0)) + b, x, bias))
     route.check(session(x, bias)[0], x.T + bias.astype(np.float64))
     assert session.kernels == ["map"]
+
+
+@pytest.mark.parametrize("dynamic", [(), pytest.param((1,), marks=pytest.mark.slow)])
+def test_a_gate_on_half_of_a_projection_is_its_epilogue(route, dynamic):
+    x, weights, bias = normal(2, 21, 32), normal(32, 144, seed=1) / 6, normal(144, seed=2)
+
+    def build(p):
+        values, gates = ops.split(ops.matmul(p, weights, False, False) + bias, -1, 2).outputs()
+        return ops.multiply(values, ops.tanh(gates))
+
+    model, (values, gates) = model_of(build, x, dynamic=dynamic), np.split(x @ weights.astype(float) + bias, 2, -1)
+    route.check(route.run(model, x)[0], values * np.tanh(gates))
+    assert [launch.kernel.kind for launch in program_of(model, "f32").launches] == ["contraction"]

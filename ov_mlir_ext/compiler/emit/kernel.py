@@ -68,11 +68,14 @@ class _Printer:
         name = operation.name
         if name in _RULES:
             return _RULES[name](self, operation, *operands)
-        types = {_c_type(value.type).dtype for value in (*operation.operands, *operation.results)}
-        if name not in (ARITHMETIC if types.isdisjoint((DType.F16, DType.BF16)) else HANDLES_16_BIT_FLOATS):
+        result = _c_type(operation.results[0].type) if name in ARITHMETIC else None
+        types = {type_.dtype for type_ in (result, *(operand.type for operand in operands)) if type_}
+        if not result or name not in (
+            ARITHMETIC if types.isdisjoint((DType.F16, DType.BF16)) else HANDLES_16_BIT_FLOATS
+        ):
             raise CompileError(f"there is no OpenCL for {name}:\n  {operation}")
         predicate = [int(operation.attributes["predicate"].value)] if name.startswith("arith.cmp") else []
-        return ARITHMETIC[name](_c_type(operation.results[0].type), *operands, *predicate)
+        return ARITHMETIC[name](result, *operands, *predicate)
 
 
 @_prints("arith.constant")

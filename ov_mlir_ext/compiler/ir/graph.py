@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ov_mlir_ext.compiler.ir.scalar import Scalar, constant, node
+from ov_mlir_ext.compiler.ir.scalar import LINE_OPS, Scalar, constant, node
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Indices, Shape, axes, binding
 from ov_mlir_ext.program.symbolic import ZERO, Expr, product
 
-LINE_OPS = ("scan", "sort", "scatter")
 OPAQUE = ("attention", *LINE_OPS)  # bodies that are a whole kernel, so no other formula can take them in
 ANCHORS = ("reduce", *OPAQUE)
 
@@ -102,6 +101,15 @@ def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
             stack.append((tensor, True))
             stack.extend((source, False) for source in reversed(tensor.sources))
     return list(order)
+
+
+def fixed_among(order: Sequence[Tensor], constants: Iterable[Tensor]) -> set[Tensor]:
+    """The constants, and what is computed from them alone."""
+    fixed = set(constants)
+    for tensor in order:
+        if tensor.body is not None and fixed.issuperset(tensor.sources):
+            fixed.add(tensor)
+    return fixed
 
 
 def nearby_sources(tensor: Tensor, steps: int, is_wanted: Callable[[Tensor], bool]) -> Iterator[Tensor]:

@@ -26,8 +26,9 @@ from typing import Any
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, intern
 
+LINE_OPS = ("scan", "sort", "scatter")
 _BOUND_VARIABLES = {"let": slice(0, 1), "reduce": slice(0, 1), "attention": slice(2, 4)}
-_BOUND_VARIABLES |= dict.fromkeys(("scan", "sort", "scatter"), slice(0, 1))
+_BOUND_VARIABLES |= dict.fromkeys(LINE_OPS, slice(0, 1))
 
 
 class Scalar:
@@ -53,13 +54,12 @@ class Scalar:
     def substitute(self, values: Mapping[Symbol, Expr]) -> Scalar:
         """Replaces free variables. A bound variable's name is used by no other binder, so none is captured."""
         done: dict[Scalar, Scalar] = {}
-        done_indices: dict[Expr, Expr] = {}
 
         def visit(scalar: Scalar) -> Scalar:
             if scalar.symbols.isdisjoint(values):
                 return scalar
             if scalar not in done:
-                indices = [index.substitute(values, done_indices) for index in scalar.indices]
+                indices = [index.substitute(values) for index in scalar.indices]
                 done[scalar] = scalar.with_parts([visit(operand) for operand in scalar.operands], indices)
             return done[scalar]
 

@@ -28,8 +28,9 @@ _FEWEST_CHANNELS_TO_PAD = 3
 
 
 def channels_last(function: Function, options: Options) -> None:
-    layouts = _Layouts(set(function.constants), pads_channels=bool(options.target.matrix_types))
-    for tensor in graph.in_order(function.outputs):
+    order = graph.in_order(function.outputs)
+    layouts = _Layouts(graph.fixed_among(order, function.constants), pads_channels=bool(options.target.matrix_types))
+    for tensor in order:
         layouts.visit(tensor)
 
 
@@ -87,10 +88,7 @@ class _Layouts:
         self._copies: dict[tuple[Tensor, int], Tensor] = {}
 
     def visit(self, tensor: Tensor) -> None:
-        if tensor.body is None:
-            return
-        if self._fixed.issuperset(tensor.sources):
-            self._fixed.add(tensor)
+        if tensor.body is None or tensor in self._fixed:
             return
         convolution = _as_convolution(tensor, self._fixed)
         if convolution is not None:
@@ -221,6 +219,7 @@ class _Layouts:
         root.detail.is_kept |= root.detail.body is not None
         channel = tensor.axes[1]
         if over.extent.constant and channel.extent.constant and advances_along(offset_of(root), channel):
+            root.detail.is_image = True
             for weights in (
                 x for x in loads if x.detail in self._fixed and x.symbols == over.symbols | channel.symbols
             ):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
@@ -27,7 +28,7 @@ def fuse_column_pairs(function: Function, options: Options) -> None:
     for job in jobs:
         result[job.result] = job
         for producer in (private[source] for source in job.sources if source in private):
-            if fused := _gated(producer, job) or _rotated(producer, job):
+            if fused := _gated(producer, job) or _halved(producer, job) or _rotated(producer, job):
                 result[job.result] = Job(fused, job.result, tuple(dict.fromkeys(producer.origins + job.origins)))
                 del result[producer.result]
                 break
@@ -69,6 +70,33 @@ def _gated(producer: Job, consumer: Job) -> Contraction | None:
     return dataclasses.replace(second, rights=first.rights + second.rights, ranges=(whole,))
 
 
+def _halved(producer: Job, consumer: Job) -> Contraction | None:
+    """A gated MLP with one projection, as GEGLU has: a map that combines the two halves of its columns."""
+    projection, gating = producer.computation, consumer.computation
+    if not isinstance(projection, Contraction) or not isinstance(gating, Map):
+        return None
+    if 2 * consumer.result.elements is not producer.result.elements or projection.column.extent.factor % 4:
+        return None
+    pair = variable("column", projection.column.extent // 2)
+    sides, outer = [pair, pair + pair.extent], [projection.batch, projection.row]
+    offset = flatten([*outer, pair], [index.extent for index in (*outer, pair)])
+    store = substituted(gating.store, binding(axes(gating.shape), unflatten(offset, gating.shape)))
+    if (value := _with_values(store.value, producer.result, _values_at(projection, sides))) is None:
+        return None
+    return _with_pairs(projection, pair, sides, [Store(value, store.offset)])
+
+
+def _values_at(projection: Contraction, sides: Sequence[Expr]) -> dict[Expr, Scalar]:
+    """What it stores for two columns, by the offset."""
+    stores = (substituted(_only_store(projection), binding([projection.column], [side])) for side in sides)
+    return {x.offset: x.value.replace(PRODUCTS[0], product) for x, product in zip(stores, PRODUCTS, strict=True)}
+
+
+def _with_pairs(projection: Contraction, pair: Expr, sides: Sequence[Expr], stores: Sequence[Store]) -> Contraction:
+    rights = tuple(projection.rights[0].substitute(binding([projection.column], [side])) for side in sides)
+    return dataclasses.replace(projection, column=pair, rights=rights, ranges=(ColumnRange(0, pair, tuple(stores)),))
+
+
 def _rotated(producer: Job, consumer: Job) -> Contraction | None:
     """A rotary embedding: a map that mixes each element of a projection with its neighbour, or the one half a head
     away.
@@ -84,21 +112,16 @@ def _rotated(producer: Job, consumer: Job) -> Contraction | None:
 
 
 def _in_pairs(projection: Contraction, result: Tensor, mixing: Map, distance: int) -> Contraction | None:
-    pair, store = variable("column", projection.column.extent // 2), _only_store(projection)
+    pair = variable("column", projection.column.extent // 2)
     head, place_in_half = variable("head", pair.extent // distance), variable("place", distance)
-    sides = [binding([projection.column], [(2 * head + n) * distance + place_in_half]) for n in range(2)]
-    values = {
-        store.offset.substitute(side): store.value.substitute(side).replace(PRODUCTS[0], product)
-        for side, product in zip(sides, PRODUCTS, strict=True)
-    }
-    stores = []
+    sides = [(2 * head + n) * distance + place_in_half for n in range(2)]
+    values, stores = _values_at(projection, sides), []
     for offset in values:
         place = binding(axes(mixing.shape), _place_in(mixing, result, offset))
         if (value := _with_values(mixing.store.value.substitute(place), result, values)) is None:
             return None
         stores.append(Store(value, mixing.store.offset.substitute(place)))
-    rights = tuple(projection.rights[0].substitute(side) for side in sides)
-    fused = dataclasses.replace(projection, column=pair, rights=rights, ranges=(ColumnRange(0, pair, tuple(stores)),))
+    fused = _with_pairs(projection, pair, sides, stores)
     return substituted(fused, binding([head, place_in_half], [pair // distance, pair % distance]))
 
 

@@ -31,6 +31,8 @@ def merge_projections(function: Function, options: Options) -> None:
     for job in jobs:
         if job.result in outputs or (key := _family_key(job, fixed)) is None:
             continue
+        if options.is_resident and isinstance(job.computation, Contraction) and job.computation.is_gemv:
+            continue  # `launch_together` joins these, and spares each reader a kernel of its own for its offset
         # The merged kernel runs where the first projection did, so all that the others read must be ready by then.
         ready_at = max(made_at.get(source, -1) for source in job.sources)
         open_family = families[key][-1] if families[key] else []

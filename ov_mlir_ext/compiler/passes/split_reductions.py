@@ -36,10 +36,8 @@ _MOST_INLINED = 3
 
 
 def split_reductions(function: Function, options: Options) -> None:
-    order, fixed = graph.in_order(function.outputs), set(function.constants)
-    for tensor in order:
-        if tensor.body is not None and fixed.issuperset(tensor.sources):
-            fixed.add(tensor)
+    order = graph.in_order(function.outputs)
+    fixed = graph.fixed_among(order, function.constants)
     users, wanted = graph.users_of(order), _PARTS_A_UNIT * options.target.compute_units
     done = set(fixed)
     for tensor in reversed(order):  # a variance comes before its mean

@@ -17,6 +17,7 @@ from ov_mlir_ext.compiler.schedules.spec import KernelSpec
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.symbolic import ONE
 
+_DIALECTS = ("arith", "func", "gpu", "math", "memref", "scf", "vector")
 _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
     kernels.Map: ("map", elementwise.build),
     kernels.RowReduction: ("rows", rows.build),
@@ -36,7 +37,7 @@ def schedule(spec: KernelSpec, target: Target, origins: Sequence[str] = ()) -> S
         if isinstance(whole, kernels.Choice)
         else None
     )
-    with mlir.new_context(), ir.Location.fused([ir.Location.name(name) for name in origins or [kind]]):
+    with mlir.new_context(_DIALECTS), ir.Location.fused([ir.Location.name(name) for name in origins or [kind]]):
         builder = KernelBuilder(kind, spec, target)
         for condition, way in ways or [(ONE, whole)]:
             for _ in builder.alternative(spec.only_if * condition):

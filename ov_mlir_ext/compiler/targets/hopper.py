@@ -25,6 +25,8 @@ _CONTRACTION = (
     _wide(128, 256, (2, 1), step=64, stages=4, overlaps=True, speed=1.62),
     _wide(192, 192, (3, 1), step=64, stages=4, overlaps=True, speed=1.55),
     _wide(128, 192, (2, 1), step=64, stages=5, overlaps=True, speed=1.45),
+    _wide(256, 160, (2, 1), step=64, stages=4, overlaps=True, speed=1.55),
+    _wide(128, 160, (2, 1), step=64, stages=5, overlaps=True, speed=1.36),
     _wide(128, 128, (2, 1), step=64, stages=3, resident=2, speed=1.42, speed_alone=1.07),
     _wide(128, 128, (2, 1), step=64, stages=6, overlaps=True, speed=1.25),
     _wide(128, 96, (2, 1), step=64, stages=4, resident=2, overlaps=True, speed=1.28, speed_alone=1.05),

@@ -10,7 +10,7 @@ from ov_mlir_ext.compiler.ir import graph
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.products import as_matrix_product
-from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.scalar import LINE_OPS, Scalar
 from ov_mlir_ext.compiler.ir.views import guarded_load, moved_load
 from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue, grow_epilogue
 from ov_mlir_ext.program.shapes import Indices
@@ -61,11 +61,9 @@ class _Fusion:
         self.needs: dict[Tensor, dict[_Need, None]] = defaultdict(dict)
         self.costs: dict[Tensor, float] = {}
         self.dequantised: set[Tensor] = set()
-        self.fixed = fixed = set(function.constants)
+        self.fixed = fixed = graph.fixed_among(self.order, function.constants)
         for tensor in self.order:
             self.costs[tensor] = _cost_of_body(tensor) + sum(self.costs[source] for source in tensor.sources)
-            if tensor.body is not None and fixed.issuperset(tensor.sources):
-                fixed.add(tensor)
             is_quantised = tensor.body is None and not tensor.dtype.is_float and tensor.dtype.bits <= 8
             has_quantised_part = is_quantised or not self.dequantised.isdisjoint(tensor.sources)
             if has_quantised_part and tensor in fixed and self.costs[tensor] <= 2 * _CHEAP:
@@ -87,7 +85,7 @@ class _Fusion:
             else:
                 groups.append(Group(tensor, members=[tensor]))
                 groups[-1].row_axes = tensor.axes if tensor.body.op == "reduce" else None
-                self._require(groups[-1], tensor.body, Use.POINT if tensor.body.op in graph.LINE_OPS else Use.ROW)
+                self._require(groups[-1], tensor.body, Use.POINT if tensor.body.op in LINE_OPS else Use.ROW)
         return groups[::-1]
 
     def _epilogues(self) -> dict[Tensor, Epilogue]:
@@ -132,7 +130,7 @@ class _Fusion:
     def _may_inline(self, tensor: Tensor, needs: list[_Need]) -> bool:
         assert tensor.body is not None
         groups = {need.group for need in needs}
-        if tensor.body.op in graph.LINE_OPS:
+        if tensor.body.op in LINE_OPS:
             return False
         if tensor in self.dequantised or (tensor.is_view and self.costs[tensor] <= _CHEAP):
             return True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ov_mlir_ext.compiler.ir.graph import LINE_OPS
 from ov_mlir_ext.compiler.ir.inline import Inliner
 from ov_mlir_ext.compiler.ir.kernels import (
     Attention,
@@ -21,7 +20,7 @@ from ov_mlir_ext.compiler.ir.kernels import (
 )
 from ov_mlir_ext.compiler.ir.products import as_product
 from ov_mlir_ext.compiler.ir.runs import advances_along, is_aligned_along
-from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.scalar import LINE_OPS, Scalar
 from ov_mlir_ext.compiler.ir.views import offset_of
 from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue
 from ov_mlir_ext.compiler.passes.fuse.groups import Group

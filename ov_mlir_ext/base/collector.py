@@ -1,0 +1,21 @@
+"""Pauses Python's cycle collector while a model compiles.
+
+The compiler makes millions of objects that stay alive, and scanning them again and again takes an eighth of its time.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
