@@ -39,7 +39,7 @@ def on_either_route(
             verdict = tuning_records.verdict_on(gpu.device, "GPU", description.step.stored)
             if wanted == "auto" and isinstance(route.whole, Whole) and verdict is not None and verdict.is_native:
                 return gpu.compile_natively(model), Execution(reason="tuning found what matches faster native")
-            compiled = compile_resident(core, description, weights, gpu)
+            compiled = compile_resident(core, description, weights, gpu, route.split)
             return compiled, resident_execution(compiled, reason)
         except (RuntimeError, CompileError) as error:  # OpenVINO reports everything as a RuntimeError
             plugin_fails_too = isinstance(error, DeviceError) and not isinstance(error, BuildError)

@@ -17,7 +17,7 @@ from ov_mlir_ext.resident.description import Description
 
 Evaluate = Callable[[Sequence[ov.Tensor], Sequence[ov.Tensor]], None]
 
-_STOCK_COMPILE = ov.Core.compile_model
+_STOCK_COMPILE, _STOCK_IMPORT = ov.Core.compile_model, ov.Core.import_model
 _CONFIG = {"INFERENCE_PRECISION_HINT": "f32", "CACHE_DIR": "", "NUM_STREAMS": "1", "PERF_COUNT": False}
 
 
@@ -65,4 +65,12 @@ def compile_base(core: ov.Core, description: Description, evaluate: Evaluate) ->
         node.set_friendly_name(port.name)
         node.output(0).get_tensor().set_names(set(port.names))
         node.set_layout(ov.Layout(port.layout))
-    return _STOCK_COMPILE(core, ov.Model(results, parameters, description.name), "CPU", _CONFIG)
+    return compile_for_host(core, ov.Model(results, parameters, description.name))
+
+
+def compile_for_host(core: ov.Core, model: ov.Model) -> ov.CompiledModel:
+    return _STOCK_COMPILE(core, model, "CPU", _CONFIG)
+
+
+def import_for_host(core: ov.Core, exported: bytes) -> ov.CompiledModel:
+    return _STOCK_IMPORT(core, exported, "CPU", _CONFIG)

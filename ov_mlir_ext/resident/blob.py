@@ -24,7 +24,8 @@ from ov_mlir_ext.base.folders import write_atomically
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.program.program import Kernel, Program
 from ov_mlir_ext.resident.arenas import Layout, Weights, kernels_of
-from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, TensorType
+from ov_mlir_ext.resident.base_model import import_for_host
+from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, Tail, TensorType
 from ov_mlir_ext.resident.loaded import Loaded, layouts_of
 from ov_mlir_ext.runtime.device import Bytes, Device
 
@@ -73,12 +74,14 @@ def write(loaded: Loaded, stream: IO[bytes]) -> None:
         written["stored"] = function.stored.to_attributes()
     with _archive(stream, device, kernels_of(loaded.layouts)) as archive:
         archive.writestr("model.json", json.dumps({"description": fields, "layout": _weights_layout(loaded.programs)}))
+        if loaded.tail is not None:
+            archive.writestr("tail", loaded.tail.export_model().getvalue())
         for number, runner in enumerate(loaded.runners):
             for n in runner.weights.sizes:
                 archive.writestr(f"weights/{number}/{n}", runner.weights.read(n).data)
 
 
-def read(stream: io.BytesIO, device: Device) -> Loaded:
+def read(core: ov.Core, stream: io.BytesIO, device: Device) -> Loaded:
     try:
         with zipfile.ZipFile(stream) as archive:
             fields = json.loads(archive.read("model.json"))
@@ -88,7 +91,8 @@ def read(stream: io.BytesIO, device: Device) -> Loaded:
                 raise ValueError("it was exported for another kind of device, or by another release of ov-mlir-ext")
             _load_binaries(archive, device, kernels_of(layouts))
             weights = [Weights(own, _weights(archive, f"weights/{n}", own)) for n, own in enumerate(layouts)]
-            return Loaded(description, layouts, weights)
+            tail = import_for_host(core, archive.read("tail")) if description.tail else None
+            return Loaded(description, layouts, weights, tail)
     except _DAMAGE as error:
         raise RunError(f"the exported model can't be imported: {error}") from None
 
@@ -119,11 +123,12 @@ def _description(fields: dict[str, Any]) -> Description:
     return Description(
         fields["name"],
         tuple(map(port, fields["inputs"])),
-        tuple(map(port, fields["outputs"])),
+        tuple(map(port, fields["results"])),
         tuple(State(each["name"], type_of(each), each["axis"], each["beams"]) for each in fields["states"]),
         function(fields["step"]),
         tuple(map(function, fields["starts"])),
         fields["keeps_wide_states"],
+        (tail := fields["tail"]) and Tail(tuple(map(port, tail["outputs"])), tuple(tail["places"])),
     )
 
 

@@ -13,12 +13,14 @@ from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.resident import blob
 from ov_mlir_ext.resident.arenas import Weights, kernels_of
+from ov_mlir_ext.resident.base_model import compile_for_host
 from ov_mlir_ext.resident.describe import Constants, bytes_of, describe
 from ov_mlir_ext.resident.description import Description
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.loaded import Loaded, layouts_of
 from ov_mlir_ext.resident.model import ResidentModel
 from ov_mlir_ext.rewrite.route import Whole
+from ov_mlir_ext.rewrite.tail import Split
 from ov_mlir_ext.runtime.executable import constants_in_turn
 
 
@@ -32,7 +34,7 @@ def describe_as_configured(
 
 
 def compile_resident(
-    core: ov.Core, description: Description, constants: Sequence[Constants], gpu: Gpu
+    core: ov.Core, description: Description, constants: Sequence[Constants], gpu: Gpu, split: Split | None
 ) -> ResidentModel:
     device, layouts = gpu.device, layouts_of(description, gpu.device)
     is_from_cache = bool(gpu.cache_folder) and blob.build_through_cache(gpu.cache_folder, device, kernels_of(layouts))
@@ -41,8 +43,9 @@ def compile_resident(
         Weights(layout, constants_in_turn(layout.program, device, bytes_of(given), layout.program.resident))
         for layout, given in zip(layouts, constants, strict=True)
     ]
-    return ResidentModel(core, Loaded(description, layouts, weights), gpu, is_from_cache)
+    tail = compile_for_host(core, split.tail) if split else None
+    return ResidentModel(core, Loaded(description, layouts, weights, tail), gpu, is_from_cache)
 
 
 def import_resident(core: ov.Core, stream: io.BytesIO, gpu: Gpu) -> ResidentModel:
-    return ResidentModel(core, blob.read(stream, gpu.device), gpu)
+    return ResidentModel(core, blob.read(core, stream, gpu.device), gpu)

@@ -15,7 +15,7 @@ from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import MLIROp
-from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, TensorType
+from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, Tail, TensorType
 from ov_mlir_ext.rewrite.route import Whole
 from ov_mlir_ext.runtime.device import Bytes
 
@@ -30,6 +30,10 @@ def describe(
     model: ov.Model, whole: Whole | MLIROp, precision: str | None, scale: float | None
 ) -> tuple[Description, list[Constants]]:
     """The weights are in the order of `Description.functions`."""
+    if isinstance(whole, Whole) and whole.split:
+        head, weights = describe(whole.split.head, replace(whole, split=None), precision, scale)
+        tail = Tail(tuple(map(_port, model.outputs)), whole.split.places)
+        return replace(head, inputs=tuple(map(_port, model.inputs)), tail=tail), weights
     numbers = {parameter.get_instance_id(): n for n, parameter in enumerate(model.get_parameters())}
     ports = model.get_friendly_name(), tuple(map(_port, model.inputs)), tuple(map(_port, model.outputs))
     if isinstance(whole, MLIROp):

@@ -107,19 +107,32 @@ class Function:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """The outputs of a model that ends natively. `places` numbers each among the step's results and then the tail's."""
+
+    outputs: tuple[ModelPort, ...]
+    places: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Description:
-    """`step` runs in every call, and its first results are the model's outputs.
+    """`step` runs in every call. Its first `results` are the model's outputs, unless there is a `tail`.
 
     `starts` compute the states' initial values. They run before it, in this order, and only after a reset.
     """
 
     name: str
     inputs: tuple[ModelPort, ...]
-    outputs: tuple[ModelPort, ...]
+    results: tuple[ModelPort, ...]
     states: tuple[State, ...]
     step: Function
     starts: tuple[Function, ...] = ()
     keeps_wide_states: bool = False  # whether KV caches keep the model's type at any precision
+    tail: Tail | None = None
+
+    @property
+    def outputs(self) -> tuple[ModelPort, ...]:
+        return self.tail.outputs if self.tail else self.results
 
     @property
     def functions(self) -> tuple[Function, ...]:

@@ -30,7 +30,7 @@ class Inference:
     def __init__(self, loaded: Loaded, gpu: Gpu) -> None:
         description, self._device = loaded.description, loaded.device
         self.inputs = [Input(port, gpu) for port in description.inputs]
-        self.outputs = [Output(port, gpu) for port in description.outputs]
+        self.outputs = self._of_kernels = [Output(port, gpu) for port in description.results]
         self.states = loaded.new_states()
         self.timed: list[tuple[Runner, Sequence[tuple[Launch, cl.Event]]]] = []
         self.seconds = self._started = 0.0
@@ -133,7 +133,7 @@ class Inference:
         rows = {value: len(order) for values, order in reorders for value in values}
         kept = [(rows[v], *v.shape[1:]) if v in rows else v.shape for v in self._read]
         plan = self._plan(runner, shapes, kept)
-        for slot, shape in zip(self.outputs, plan.shapes, strict=False):
+        for slot, shape in zip(self._of_kernels, plan.shapes, strict=False):
             slot.fit(shape)
         runner.prepare(plan)
         received = self._place_outputs(plan)
@@ -205,7 +205,7 @@ class Inference:
         """Returns the results that come to the host. So does one whose remote tensor is also another port's."""
         runner, received = self._step, []
         taken = {slot.memory.int_ptr for slot in self.inputs if slot.memory is not None}
-        for n, slot in enumerate(self.outputs):
+        for n, slot in enumerate(self._of_kernels):
             if slot.memory is not None and slot.memory.int_ptr not in taken:
                 taken.add(slot.memory.int_ptr)
                 runner.point_at_tensor(runner.program.outputs[n], slot.memory, slot.version)

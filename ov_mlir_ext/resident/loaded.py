@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import openvino as ov
+
 from ov_mlir_ext.resident.arenas import Layout, Weights
 from ov_mlir_ext.resident.description import Description
 from ov_mlir_ext.resident.programs import compile_programs, storage_of_states
@@ -19,9 +21,16 @@ def layouts_of(description: Description, device: Device) -> list[Layout]:
 
 
 class Loaded:
-    """`layouts` and `weights` are in the order of `Description.functions`."""
+    """`layouts` and `weights` are in the order of `Description.functions`. `tail` is the CPU plugin's."""
 
-    def __init__(self, description: Description, layouts: Sequence[Layout], weights: Sequence[Weights]) -> None:
+    def __init__(
+        self,
+        description: Description,
+        layouts: Sequence[Layout],
+        weights: Sequence[Weights],
+        tail: ov.CompiledModel | None,
+    ) -> None:
+        self.tail = tail
         self.description, self.device, self.layouts = description, layouts[0].device, layouts
         self.programs = [layout.program for layout in layouts]
         with self.device.lock:

@@ -25,6 +25,7 @@ from ov_mlir_ext.resident.inference import Inference
 from ov_mlir_ext.resident.loaded import Loaded
 from ov_mlir_ext.resident.ports import Ports
 from ov_mlir_ext.resident.request import Request
+from ov_mlir_ext.resident.tail import InferenceWithTail
 
 
 class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
@@ -44,7 +45,7 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
         return self._request_of(self)
 
     def _request_of(self, model: ov.CompiledModel) -> Request:
-        inference = Inference(self._loaded, self._gpu)
+        inference = (InferenceWithTail if self._loaded.description.tail else Inference)(self._loaded, self._gpu)
         return Request(self._refusing.create_infer_request(), model, self._ports, inference)
 
     @property

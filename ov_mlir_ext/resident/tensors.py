@@ -134,7 +134,18 @@ class Output(Slot):
         """Copies a result that is on its way to `array` into the user's tensor."""
         if isinstance(self.tensor, ov.RemoteTensor):
             download.wait()
-            result = ov.Tensor(self.array, ov.Shape(self.array.shape), self.port.type.element.ov_type)
-            self.tensor.copy_from(result)
+            self._upload(self.tensor)
         elif self.tensor is not None:
             download.copy_to(self.tensor.data)
+
+    def fill(self, result: np.ndarray) -> None:
+        """With a result that was computed on the host."""
+        self.array = result
+        self.fit(result.shape)
+        if isinstance(self.tensor, ov.RemoteTensor) and result.size:
+            self._upload(self.tensor)
+        elif self.tensor is not None and result.size:
+            self.tensor.data[...] = result
+
+    def _upload(self, tensor: ov.RemoteTensor) -> None:
+        tensor.copy_from(ov.Tensor(self.array, ov.Shape(self.array.shape), self.port.type.element.ov_type))

@@ -81,11 +81,18 @@ def explain(model: ov.Model, patterns: str | None = None, route: str | None = No
     chosen = patterns_for(wanted, patterns)
     source = without_inner_doubles(as_model(model), chosen)
     taken = choose_route(source, chosen, wanted)
-    if isinstance(taken.whole, Whole) and source.get_sinks():
-        nodes = (node for node in taken.whole.survey.nodes if node.get_type_name() not in PLUMBING)
-        reports = (NodeReport(node.get_friendly_name(), node.get_type_name(), 0, None) for node in nodes)
-        return Explanation(tuple(reports), (taken.whole.name,), taken.name, taken.reason)
+    if isinstance(taken.whole, Whole) and (source.get_sinks() or taken.split):
+        reports = _alike(taken.whole.survey.nodes, 0, None)
+        if taken.split:
+            reason = f"it is in the model's tail, which starts at a {taken.split.cause}"
+            reports += _alike(taken.split.tail.get_ordered_ops(), None, reason)
+        return Explanation(reports, (taken.whole.name,), taken.name, taken.reason)
     return dataclasses.replace(report(match(source, chosen)), route=taken.name, route_reason=taken.reason)
+
+
+def _alike(nodes: Sequence[ov.Node], partition: int | None, reason: str | None) -> tuple[NodeReport, ...]:
+    shown = (node for node in nodes if node.get_type_name() not in PLUMBING)
+    return tuple(NodeReport(node.get_friendly_name(), node.get_type_name(), partition, reason) for node in shown)
 
 
 def report(matching: Matching) -> Explanation:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import openvino as ov
 
@@ -16,6 +16,7 @@ from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.ports import declared_type
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.rewrite.matching import PLUMBING, partitions_of, read_patterns
+from ov_mlir_ext.rewrite.tail import Split, split_off_tail
 
 _STATE_OPS = ("ReadValue", "Assign")
 
@@ -26,6 +27,7 @@ class Whole:
 
     survey: Survey
     name: str
+    split: Split | None = None  # if the survey is of the model's head alone
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Route:
 
     reason: str
     whole: Whole | MLIROp | None = None
+
+    @property
+    def split(self) -> Split | None:
+        return self.whole.split if isinstance(self.whole, Whole) else None
 
     @property
     def name(self) -> str:
@@ -52,6 +58,10 @@ def choose_route(model: ov.Model, patterns: list[Pattern], wanted: str) -> Route
         return Route("MLIR_ROUTE asks for it")
     try:
         _check_ports(model)
+        if not mlir_ops(model) and (split := split_off_tail(model)):
+            _check_ports(split.head)
+            head = replace(_whole(split.head, patterns), split=split)
+            return Route(f"the model converts up to its {split.cause}, from which on the CPU plugin runs it", head)
         whole = _only_op(model) if mlir_ops(model) else _whole(model, patterns)
     except Refusal as refusal:
         if wanted == "resident":

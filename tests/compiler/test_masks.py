@@ -62,3 +62,13 @@ def test_hidden_tiles_are_not_read(route):
     session = opened(route, np.bool_, 1)
     route.check(session(query, key, value, mask)[0], attention(*INPUTS, mask))
     route.check(session(*INPUTS, mask & False)[0], np.zeros(query.shape))
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=str, indirect=True)
+def test_tiles_behind_a_sliding_window_are_not_read(route):
+    """The last queries skip keys that the first ones need."""
+    mask = np.where(CAUSAL & (_KEY > _QUERY - 40), 0, LEAST).astype(np.float32) * np.ones((2, 1, 1, 1), np.float32)
+    value = INPUTS[2].copy()
+    value[:, :, :256] = np.nan
+    (actual,) = opened(route, np.float32, QUERIES)(*INPUTS[:2], value, mask)
+    route.check(actual[:, :, 128:], attention(*INPUTS, mask)[:, :, 128:])

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -152,3 +153,48 @@ def test_whisper_is_resident_and_gives_stocks_tokens(request):
 def test_sentence_transformers_is_resident_and_gives_stocks_embeddings():
     pytest.importorskip("optimum.intel"), pytest.importorskip("sentence_transformers")
     RESIDENT.check(*resident_and_stock(embed, "sentence-transformers/all-MiniLM-L6-v2"))
+
+
+def small_stable_diffusion(folder):
+    """With random weights."""
+    diffusers = pytest.importorskip("diffusers")
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    letters = [*"abcdefghijklmnopqrstuvwxyz,"]
+    words = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
+    tokenizer = transformers.CLIPTokenizer({word: n for n, word in enumerate(words)}, [], model_max_length=77)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = transformers.CLIPTextModel(
+        transformers.CLIPTextConfig(vocab_size=len(words), bos_token_id=0, eos_token_id=1, **sizes)
+    )
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=16,
+        block_out_channels=(32, 64),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        layers_per_block=1,
+        cross_attention_dim=32,
+        attention_head_dim=2,
+    )
+    vae = diffusers.AutoencoderKL(3, 3, ("DownEncoderBlock2D",) * 2, ("UpDecoderBlock2D",) * 2, (32, 32))
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    pipeline = diffusers.StableDiffusionPipeline(vae, text, tokenizer, unet, scheduler, None, None, None, False)
+    pipeline.save_pretrained(folder)
+
+
+@pytest.mark.gpu
+def test_the_picture_example(tmp_path):
+    pytest.importorskip("optimum.intel")
+    from PIL import Image
+
+    small_stable_diffusion(tmp_path / "model")
+    example, pictures = Path(__file__).parents[2] / "examples" / "draw_picture.py", []
+    for device, resident in (("GPU", 3), ("CPU", 0)):
+        flags = ["--model", tmp_path / "model", "--device", device, "--steps", "3", "--output", tmp_path / "out.png"]
+        result = subprocess.run([sys.executable, example, *flags], capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stderr
+        assert result.stderr.count("resident, since") >= resident
+        pictures.append(np.asarray(Image.open(tmp_path / "out.png"), float))
+    assert abs(pictures[0] - pictures[1]).mean() < 1 < pictures[0].std()
