@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ov_mlir_ext.patterns.graph import Graph
 
-_VIEWS = {"Convert", "Reshape"}
+_VIEWS = {"Broadcast", "Convert", "Reshape"}
 _ON_SCORES = {"Add", "Divide", "Maximum", "Multiply", "Select", "Subtract", "Tanh", *_VIEWS}
 _LONGEST_CHAIN = 8
 

@@ -32,7 +32,7 @@ from ov_mlir_ext.op.properties import Config, is_gpu
 from ov_mlir_ext.resident.blob import stream_of
 from ov_mlir_ext.resident.compile import import_resident
 from ov_mlir_ext.resident.gpu import Gpu
-from ov_mlir_ext.rewrite.doubles import without_inner_doubles
+from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import as_model
 from ov_mlir_ext.rewrite.route import patterns_for
 from ov_mlir_ext.rewrite.transform import rewrite
@@ -159,7 +159,7 @@ class Core(ov.Core):  # type: ignore[misc]
 
         with editing_graphs():
             source, precision = (
-                without_inner_doubles(self._load(model, weights), patterns),
+                canonical(self._load(model, weights), patterns),
                 properties.precision(config, on_gpu),
             )
             if is_on and (seconds := settings.tuning_seconds(config, DEFAULT_SECONDS)) is not None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import openvino as ov
 
 from ov_mlir_ext.base import settings
-from ov_mlir_ext.rewrite.doubles import without_inner_doubles
+from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, as_model, match
 from ov_mlir_ext.rewrite.route import Whole, choose_route, patterns_for
 
@@ -79,7 +79,7 @@ def explain(model: ov.Model, patterns: str | None = None, route: str | None = No
     """
     wanted = settings.route(route)
     chosen = patterns_for(wanted, patterns)
-    source = without_inner_doubles(as_model(model), chosen)
+    source = canonical(as_model(model), chosen)
     taken = choose_route(source, chosen, wanted)
     if isinstance(taken.whole, Whole) and (source.get_sinks() or taken.split):
         reports = _alike(taken.whole.survey.nodes, 0, None)

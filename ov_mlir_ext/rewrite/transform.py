@@ -21,7 +21,7 @@ from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.properties import activation_scale
 from ov_mlir_ext.patterns.graph import Partition
 from ov_mlir_ext.patterns.spec import Pattern
-from ov_mlir_ext.rewrite.doubles import without_inner_doubles
+from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import as_model, match, read_patterns
 from ov_mlir_ext.runtime.device import Bytes, Device
 
@@ -42,7 +42,7 @@ def transform(
     settings.check_precision(precision)
     device = None if context is None else device_of_context(context)
     with editing_graphs():
-        source = without_inner_doubles(as_model(model), chosen := read_patterns(patterns))
+        source = canonical(as_model(model), chosen := read_patterns(patterns))
         return rewrite(source, chosen, precision, device, activation_scale(source)).model
 
 

@@ -28,8 +28,19 @@ def with_batched_matmuls(q, k, v):
     return ops.reshape(ops.matmul(weights, v, False, False), integers(2, 3, 20, 16), False)
 
 
+def spelled_out(q, k, v, axis_of_sum=-1):
+    """As torch.compile's back end writes it."""
+    scores = ops.matmul(q, k, False, True) * ops.constant(0.25, np.float32)
+    powers = ops.exp(scores - ops.reduce_max(scores, integers(3), True))
+    weights = powers / ops.reduce_sum(powers, integers(axis_of_sum), True)
+    weights = ops.broadcast(weights, ops.abs(integers(2, 3, 20, 20)), broadcast_spec="BIDIRECTIONAL")
+    return ops.matmul(weights, v, False, False)
+
+
 @needs_cpu_plugin
-@pytest.mark.parametrize(("build", "dynamic"), [(plain, ()), (plain, (0, 2)), (with_batched_matmuls, ())])
+@pytest.mark.parametrize(
+    ("build", "dynamic"), [(plain, ()), (plain, (0, 2)), (with_batched_matmuls, ()), (spelled_out, ())]
+)
 def test_it_gets_the_attention_kernel(build, dynamic):
     model = ov_mlir_ext.transform(model_of(build, *ARRAYS, dynamic=dynamic))
     assert not {"MatMul", "Softmax"} & {node.get_type_name() for node in model.get_ops()}
@@ -47,8 +58,9 @@ def test_it_gets_the_attention_kernel(build, dynamic):
         lambda q, k, v: [ops.matmul(weights := weights_of(q, k), v, False, False), weights],
         lambda q, k, v: ops.matmul(weights_of(q, k, axis=1), v, False, False),
         lambda q, k, v: ops.matmul(v, weights_of(q, k), True, False),
+        lambda q, k, v: spelled_out(q, k, v, axis_of_sum=2),
     ],
-    ids=["its weights are a result", "another axis", "the right operand"],
+    ids=["its weights are a result", "another axis", "the right operand", "a sum along another axis"],
 )
 def test_what_only_looks_like_it_stays_native(build):
     assert not mlir_ops(ov_mlir_ext.transform(model_of(build, *ARRAYS)))

@@ -1,0 +1,13 @@
+"""Brings a model into the form that the patterns expect. The user's model is left as it is."""
+
+from __future__ import annotations
+
+import openvino as ov
+
+from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.rewrite.doubles import without_inner_doubles
+from ov_mlir_ext.rewrite.softmaxes import with_whole_softmaxes
+
+
+def canonical(model: ov.Model, patterns: list[Pattern]) -> ov.Model:
+    return with_whole_softmaxes(without_inner_doubles(model, patterns), patterns)
