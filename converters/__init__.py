@@ -13,6 +13,7 @@ from ov_mlir_ext.converters import (  # noqa: F401
     normalisations,
     ordering,
     pooling,
+    quantising,
     rearranging,
     reductions,
     scattering,

@@ -11,7 +11,6 @@ from ov_mlir_ext.converters.linalg import require_shape
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import REGISTRY, Entry
 from ov_mlir_ext.converters.values import Value
-from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import Expr, expr
 
 
@@ -28,9 +27,11 @@ def entry_for(node: Node) -> Entry:
     if data_type not in entry.types:
         raise Refusal(f"{entry.name} isn't supported for {data_type}")
     for source in node.input_values():
-        is_packed = element_of(source.get_element_type()).dtype is DType.I4
-        if is_packed and source.get_node().get_type_name() != "Constant":
-            raise Refusal("it reads a 4-bit tensor that isn't a constant")
+        element = element_of(source.get_element_type())
+        if element.is_only_for_weights and source.get_node().get_type_name() != "Constant":
+            raise Refusal(f"it reads a tensor of {element.name} that isn't a constant")
+        if element.is_only_for_weights and entry.name != "Convert":
+            raise Refusal(f"{entry.name} isn't supported for {element.name}")
     return entry
 
 

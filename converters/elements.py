@@ -27,6 +27,11 @@ class Element:
         return self.dtype.is_float
 
     @property
+    def is_only_for_weights(self) -> bool:
+        """Only a Convert may read it, and only from a constant."""
+        return self.dtype is DType.I4 or self.name in CODES
+
+    @property
     def ov_type(self) -> ov.Type:
         found: ov.Type = getattr(ov.Type, self.name)
         return found
@@ -46,6 +51,10 @@ ELEMENTS = {
         Element("boolean", DType.BOOL, unsigned=True),
     ]
 }
+CODES = {
+    name: Element(name, DType.I8 if name.startswith("f8") else DType.I4, unsigned=True)
+    for name in ("nf4", "f4e2m1", "f8e4m3", "f8e5m2", "f8e8m0")
+}
 F32, I32, I64, BOOL = (ELEMENTS[name] for name in ("f32", "i32", "i64", "boolean"))
 INDEX = Element("index", DType.INDEX)
 
@@ -55,9 +64,9 @@ def type_name(ov_type: ov.Type) -> str:
 
 
 def element_of(ov_type: ov.Type) -> Element:
-    if (name := type_name(ov_type)) not in ELEMENTS:
+    if (element := ELEMENTS.get(name := type_name(ov_type)) or CODES.get(name)) is None:
         raise Refusal(f"the type {name} isn't supported")
-    return ELEMENTS[name]
+    return element
 
 
 def raw_bytes(constant: ov.op.Constant) -> np.ndarray:

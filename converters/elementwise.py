@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from openvino import Node
 
-from ov_mlir_ext.converters.elements import F32, Element, element_of
+from ov_mlir_ext.converters.codes import decoded
+from ov_mlir_ext.converters.elements import CODES, F32, Element, element_of
 from ov_mlir_ext.converters.linalg import Body, elementwise, in_f32
 from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.refusal import Refusal
@@ -17,14 +18,14 @@ from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.program.dtypes import DType
 
 
-def _broadcasting(node: Node, body: Body, *operands: Value) -> Value:
+def broadcasting(node: Node, body: Body, *operands: Value) -> Value:
     if str(attribute(node, "auto_broadcast", "numpy")).lower() not in ("numpy", "none", "explicit"):
         raise Refusal("it broadcasts by PaddlePaddle's rules")
     return elementwise(body, *operands, element=element_of(node.get_output_element_type(0)))
 
 
 def _formula(name: str, body: Body, types: tuple[str, ...] = NUMERIC) -> None:
-    converts(name, types=types)(lambda node, *operands: _broadcasting(node, body, *operands))
+    converts(name, types=types)(lambda node, *operands: broadcasting(node, body, *operands))
 
 
 def _math(op: str) -> Callable[[Number], Number]:
@@ -65,7 +66,7 @@ _LOGIC: dict[str, Body] = {"And": operator.and_, "Or": operator.or_, "Xor": oper
 for _name, _operator in _LOGIC.items():
     _formula(f"Logical{_name}", _operator, BOOLEAN)
     _formula(f"Bitwise{_name}", _operator, INTEGER + BOOLEAN)
-_formula("BitwiseLeftShift", lambda a, b: a.apply("arith.shli", b), INTEGER)
+_formula("BitwiseLeftShift", operator.lshift, INTEGER)
 _formula("BitwiseRightShift", operator.rshift, INTEGER)
 _formula("Add", operator.add)
 _formula("Subtract", operator.sub)
@@ -89,7 +90,7 @@ _formula("Select", lambda condition, a, b: a.where(condition, b), ANY)
 @converts("Divide", types=NUMERIC, limits="An integer divided by 0 is left as it is.")
 def divide(node: Node, a: Value, b: Value) -> Value:
     floors = not a.element.is_float and attribute(node, "m_pythondiv")
-    return _broadcasting(node, operator.floordiv if floors else operator.truediv, a, b)
+    return broadcasting(node, operator.floordiv if floors else operator.truediv, a, b)
 
 
 _FIXED_POWERS: dict[float, Callable[[Number], Number]] = {
@@ -114,11 +115,11 @@ def _integer_power(base: Number, exponent: Number) -> Number:
 @converts("Power", types=NUMERIC)
 def power(node: Node, base: Value, exponent: Value) -> Value:
     if not base.element.is_float:
-        return _broadcasting(node, _integer_power, base, exponent)
+        return broadcasting(node, _integer_power, base, exponent)
     fixed = (
         _FIXED_POWERS.get(exponent.known.item()) if exponent.known is not None and exponent.known.size == 1 else None
     )
-    return _broadcasting(node, lambda x, y: fixed(x) if fixed else x.apply("math.powf", y), base, exponent)
+    return broadcasting(node, lambda x, y: fixed(x) if fixed else x.apply("math.powf", y), base, exponent)
 
 
 @converts("IsInf", types=FLOAT)
@@ -126,7 +127,7 @@ def is_infinite(node: Node, x: Value) -> Value:
     def detects(v: Number, side: str, infinity: float) -> Number:
         return v.compare("eq", infinity if attribute(node, f"detect_{side}") else math.nan)
 
-    return _broadcasting(node, lambda v: detects(v, "negative", -math.inf) | detects(v, "positive", math.inf), x)
+    return broadcasting(node, lambda v: detects(v, "negative", -math.inf) | detects(v, "positive", math.inf), x)
 
 
 @converts("Round", types=NUMERIC)
@@ -153,14 +154,17 @@ def _refuse_wide_inputs(node: Node, x: Value, element: Element) -> None:
         raise Refusal("it turns a 64-bit input of the model into floats, and the plugin would give us only 32 bits")
 
 
+_NARROW_INPUTS = f"From constants also u4, i4, {', '.join(CODES)}."
 _WIDE_INPUTS = "From a 64-bit input of the model to floats it converts only in a resident model."
 
 
-@converts("Convert", types=(*ANY, "u4", "i4"), limits=f"4-bit types only from constants. {_WIDE_INPUTS}")
+@converts("Convert", types=(*ANY, "u4", "i4", *CODES), limits=f"{_NARROW_INPUTS} {_WIDE_INPUTS}")
 def convert(node: Node, x: Value) -> Value:
     element = element_of(node.get_output_element_type(0))
-    if element.dtype is DType.I4:
-        raise Refusal("it converts to a 4-bit type")
+    if element.is_only_for_weights:
+        raise Refusal(f"it converts to {element.name}")
+    if x.element.name in CODES:
+        return decoded(x, element)
     _refuse_wide_inputs(node, x, element)
     return elementwise(lambda v: v.to(element), x, element=element)
 

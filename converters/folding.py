@@ -58,7 +58,7 @@ def fold(node: Node, inputs: Sequence[Value]) -> list[np.ndarray] | None:
     is_numeric = all(array.dtype != object for array in known)
     if is_numeric and elements[0].is_float and np.prod(list(shapes[0].to_shape())) > 1:
         return None  # small weights stay as narrow as they are stored
-    if any(e.dtype in (DType.I4, DType.BF16) for e in (*elements, *(value.element for value in inputs))):
+    if any(e.is_only_for_weights or e.dtype is DType.BF16 for e in (*elements, *(value.element for value in inputs))):
         return (
             known
             if node.get_type_name() == "Convert" and elements[0].dtype is DType.F32 and inputs[0].element.is_float

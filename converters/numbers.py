@@ -99,6 +99,9 @@ class Number:
     def __invert__(self) -> Number:
         return self ^ -1
 
+    def __lshift__(self, other: Number | float) -> Number:
+        return self.apply("arith.shli", other)
+
     def __rshift__(self, other: Number | float) -> Number:
         return self.apply("arith.shrui" if self.element.unsigned else "arith.shrsi", other)
 

@@ -23,7 +23,6 @@ from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.states import Cache, Variable, find_caches, find_variables
 from ov_mlir_ext.converters.values import Value, known_value
 from ov_mlir_ext.converters.writer import Writer
-from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Shape
 from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, expr, size
 
@@ -198,7 +197,7 @@ def _visit(result: Survey, writer: Writer, node: Node, sources: list[PortKey]) -
 
 def _constant(writer: Writer, node: ov.op.Constant) -> Value:
     element, shape = element_of(node.get_element_type()), tuple(node.get_output_shape(0))
-    is_small = np.prod(shape) <= MOST_KNOWN_ELEMENTS and element.dtype is not DType.I4
+    is_small = np.prod(shape) <= MOST_KNOWN_ELEMENTS and not element.is_only_for_weights
     known = numbers_in(np.array(node.get_data()), element).reshape(shape) if is_small else None
     return Value(writer, element, tuple(map(expr, shape)), lambda: "%constant", known)
 

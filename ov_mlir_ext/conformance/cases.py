@@ -6,6 +6,7 @@ import math
 from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import openvino as ov
 import openvino.opset15 as ops
@@ -173,6 +174,16 @@ CASES = [
         "Convert",
         lambda x: [ops.convert(_computed(x), t) for t in ("f16", "i32", "boolean")],
         lambda x: [x.astype(np.float16), np.trunc(x * 1), x != 0],
+    ),
+    Case(
+        "FakeQuantize",
+        lambda x: ops.fake_quantize(x, *(like(x, limit) for limit in (-1, 1, 3, 11)), 17),
+        lambda x: np.rint(np.clip(x, -1, 1) * 8 + 8) / 2 + 3,
+    ),
+    Case(
+        "FakeConvert",
+        lambda x: ops.fake_convert(x, like(x, 4), like(x, 0), "f8e4m3"),
+        lambda x: (4 * x).astype(np.float16).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) / 4,
     ),
     Case("ConvertLike", ops.convert_like, lambda x, _: np.trunc(x * 1), extra=[np.zeros(1, np.int32)]),
     Case(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ov_mlir_ext.converters.registry import BOOLEAN, FLOAT, INTEGER, REGISTRY
 
-_KINDS = {"float": FLOAT, "integer": INTEGER, "boolean": BOOLEAN, "4-bit": ("u4", "i4")}
+_KINDS = {"float": FLOAT, "integer": INTEGER, "boolean": BOOLEAN}
 _INTRODUCTION = f"""\
 # Coverage
 

@@ -3,18 +3,11 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
-import ov_mlir_ext
-from ov_mlir_ext.compiler.targets import offline_target
-from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.memory_plan import assign_slots
 from support.models import encoder, integers, model_of, normal
-from support.routes import EVALUATE, mlir_ops
-
-
-def program_of(model, precision="f16"):
-    (op,) = mlir_ops(ov_mlir_ext.transform(model, "*", precision))
-    return op._stored.compile(offline_target("nvidia"), frozenset(constant_inputs(op)))
+from support.programs import program_of, resident_bytes
+from support.routes import EVALUATE
 
 
 @pytest.mark.parametrize("sizes", [(2, 24), pytest.param((-1, -1), marks=pytest.mark.slow)])
@@ -51,7 +44,7 @@ def test_narrow_weights_are_never_widened_on_the_device(precision):
         for node in model.get_ops()
         if isinstance(node, ov.op.Constant) and node.get_element_type() == ov.Type.f16
     )
-    assert sum(program.byte_size(n, SizeValues({})) for n in program.resident) == stored
+    assert resident_bytes(program) == stored
 
 
 def quantised(values, type_):

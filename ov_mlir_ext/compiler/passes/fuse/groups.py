@@ -17,6 +17,8 @@ from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import ZERO, product
 
 _CHEAP = 10  # a formula of up to this many operations may be recomputed in every kernel that needs it
+_MOST_TO_DEQUANTISE = 48  # operations for each weight; NVFP4, with its scales in fp8, takes 35
+_LARGEST_CODEBOOK = 256  # it is decoded once, and not at each lookup
 _TRANSCENDENTAL_COST = 8
 _MOST_COPIES = 4  # of a more costly formula, within one kernel
 _MOST_NODES = 200  # in one kernel; this also keeps its buffers within what OpenCL lets a kernel take
@@ -66,7 +68,10 @@ class _Fusion:
             self.costs[tensor] = _cost_of_body(tensor) + sum(self.costs[source] for source in tensor.sources)
             is_quantised = tensor.body is None and not tensor.dtype.is_float and tensor.dtype.bits <= 8
             has_quantised_part = is_quantised or not self.dequantised.isdisjoint(tensor.sources)
-            if has_quantised_part and tensor in fixed and self.costs[tensor] <= 2 * _CHEAP:
+            is_codebook = (
+                len(tensor.shape) == 1 and tensor.body is not None and tensor.elements.bounds[1] <= _LARGEST_CODEBOOK
+            )
+            if has_quantised_part and tensor in fixed and self.costs[tensor] <= _MOST_TO_DEQUANTISE and not is_codebook:
                 self.dequantised.add(tensor)
 
     def run(self) -> list[Group]:

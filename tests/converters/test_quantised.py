@@ -1,0 +1,116 @@
+"""Weights in the forms that NNCF writes, and quantised activations."""
+
+import ml_dtypes
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+
+import ov_mlir_ext
+from support.models import integers, model_of, normal
+from support.programs import program_of, resident_bytes
+from support.routes import EVALUATE
+
+FLOATS = {
+    "f4e2m1": ml_dtypes.float4_e2m1fn,
+    "f8e4m3": ml_dtypes.float8_e4m3fn,
+    "f8e5m2": ml_dtypes.float8_e5m2,
+    "f8e8m0": ml_dtypes.float8_e8m0fnu,
+}
+
+
+def constant(codes, name):
+    tensor, flat = ov.Tensor(getattr(ov.Type, name), ov.Shape(codes.shape)), codes.ravel().astype(np.uint8)
+    tensor.data.reshape(-1).view(np.uint8)[:] = (
+        flat[::2] | flat[1::2] << 4 if tensor.element_type.bitwidth == 4 else flat
+    )
+    return ov.op.Constant(tensor)
+
+
+def meaning(codes, name):
+    if name in FLOATS:
+        return codes.astype(np.uint8).view(FLOATS[name]).astype(np.float64)
+    given, table = constant(np.arange(16), name), ov.Tensor(ov.Type.f32, [16])
+    assert ops.convert(given, np.float32).evaluate([table], [given.get_tensor_view()])  # OpenVINO's own table
+    return table.data.astype(np.float64)[codes]
+
+
+def coded(codes, name):
+    return ops.convert(constant(codes, name), np.float32), meaning(codes, name)
+
+
+@pytest.mark.parametrize("name", ["nf4", *FLOATS])
+def test_every_code(name):
+    (values, expected), one = coded(np.arange(2 ** getattr(ov.Type, name).bitwidth), name), np.ones(1, np.float32)
+    (actual,) = EVALUATE.run(model_of(lambda p: p * values, one), one)
+    np.testing.assert_array_equal(actual, expected)
+
+
+def codebook(rng, shape):
+    (table, entries), places = coded(rng.integers(0, 100, 16), "f8e4m3"), rng.integers(0, 16, shape)
+    return ops.gather(table, ops.convert(constant(places, "u4"), np.uint8), 0), entries[places]
+
+
+FORMS = {
+    "nf4": (lambda rng, shape: coded(rng.integers(0, 16, shape), "nf4"), "f8e4m3", 4),
+    "codebook": (codebook, "f8e4m3", 4),
+    "mxfp4": (lambda rng, shape: coded(rng.integers(0, 16, shape), "f4e2m1"), "f8e8m0", 4),
+    "nvfp4": (lambda rng, shape: coded(rng.integers(0, 16, shape), "f4e2m1"), "f8e4m3", 4),
+    "mxfp8": (lambda rng, shape: coded(rng.integers(0, 256, shape) & 0xBF, "f8e4m3"), "f8e8m0", 8),
+}
+
+
+def compressed(form, rows):
+    (make, scale_type, bits), rng, x = FORMS[form], np.random.default_rng(0), normal(rows, 96)
+    (weights, values), least = make(rng, (40, 3, 32)), 122 if scale_type == "f8e8m0" else 40
+    scales, factors = coded(rng.integers(least, least + 4, (40, 3, 1)), scale_type)
+    model = model_of(lambda p: ops.matmul(p, ops.reshape(weights * scales, integers(40, 96), False), False, True), x)
+    return model, x, x @ (values * factors).reshape(40, 96).T, values.size * bits // 8 + factors.size
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_weights_stay_compressed(form):
+    model, x, expected, stored = compressed(form, 2)
+    EVALUATE.check(EVALUATE.run(model, x)[0], expected)
+    assert 0 <= resident_bytes(program_of(model)) - stored <= 64  # a table of 16 values
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 21])
+@pytest.mark.parametrize("form", FORMS)
+def test_compressed_weights_on_every_route(route, form, rows):
+    model, x, expected, _ = compressed(form, rows)
+    route.check(route.run(model, x)[0], expected)
+
+
+def test_narrow_floats_that_are_computed_stay_native():
+    model = model_of(lambda p: ops.convert(ops.convert(p, ov.Type.f8e4m3), np.float32), normal(4))
+    reasons = [node.reason for node in ov_mlir_ext.explain(model, "*").nodes]
+    assert reasons == ["it converts to f8e4m3", "it reads a tensor of f8e4m3 that isn't a constant"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "levels", "expected"),
+    [
+        ((0, 4, 10, 18), 5, [10, 10, 10, 14, 14, 18, 18, 18]),
+        ((4, 0, 10, 18), 5, [10, 10, 18, 14, 14, 10, 10, 18]),
+        ((1.5, 1.5, -1, 1), 2, [-1, -1, -1, -1, 1, 1, 1, 1]),
+    ],
+    ids=["ties", "reversed", "binary"],
+)
+def test_the_edges_of_fake_quantize(limits, levels, expected):
+    x = np.array([-np.inf, 0, 0.5, 1.5, 2.5, 3.5, 4, 4.5], np.float32)
+    model = model_of(lambda p: ops.fake_quantize(p, *(ops.constant(np.float32(v)) for v in limits), levels), x)
+    assert EVALUATE.run(model, x)[0].tolist() == expected
+
+
+@pytest.mark.parametrize("name", ["f8e4m3", "f8e5m2"])
+def test_fake_convert_rounds_every_f16(name):
+    x, largest = (
+        np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32),
+        ml_dtypes.finfo(FLOATS[name]).max,
+    )
+    model = model_of(lambda p: ops.fake_convert(p, ops.constant(np.float32(1)), destination_type=name), x)
+    with np.errstate(invalid="ignore"):
+        expected = np.clip(x, -float(largest), float(largest)).astype(FLOATS[name]).astype(np.float32)
+    np.testing.assert_array_equal(EVALUATE.run(model, x)[0], expected)
