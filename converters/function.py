@@ -9,6 +9,9 @@ import numpy as np
 
 from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
 from ov_mlir_ext.converters.elements import BOOL, I32, Element
+from ov_mlir_ext.converters.experts import summed_experts
+from ov_mlir_ext.converters.linalg import reshape
+from ov_mlir_ext.converters.mixtures import mixture_summed_by
 from ov_mlir_ext.converters.states import Cache
 from ov_mlir_ext.converters.survey import PortKey, Role, Survey
 from ov_mlir_ext.converters.values import Value, known_value
@@ -184,7 +187,10 @@ class _Conversion:
         inputs = [self.value(port) for port in self.survey.sources[position]]
         self.writer.location = f" loc({quoted(location_label(len(self.converted)))})"
         self.converted.append(position)
-        for n, result in enumerate(convert_node(self.survey.nodes[position], inputs)):
+        results, mixture = convert_node(self.survey.nodes[position], inputs), mixture_summed_by(self.survey, position)
+        if mixture and self.values.keys() >= {mixture.tokens, mixture.choices, mixture.weights}:
+            results = [reshape(summed_experts(self.survey, mixture, self.value), results[0].shape)]
+        for n, result in enumerate(results):
             surveyed = self.survey.values[position, n].shape
             self.values[position, n] = with_static_sizes(result, surveyed)
             for extent, local in zip(surveyed, self.values[position, n].shape, strict=True):

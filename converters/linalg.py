@@ -11,7 +11,7 @@ from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.converters.writer import Writer, tensor_type
 from ov_mlir_ext.program.shapes import Indices, Shape, axes, broadcast_index, broadcasts_to
-from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, broadcast, equal, expr
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, broadcast, equal, expr, total
 
 Body = Callable[..., Number]
 Indexed = tuple[Value, Sequence[str]]
@@ -185,6 +185,16 @@ def reshape(value: Value, shape: Sequence[Expr]) -> Value:
     sizes = writer.op(f"tensor.from_elements {', '.join(map(writer, shape))} : {list_type}")
     text = f"tensor.reshape {source}({sizes}) : ({value.type}, {list_type}) -> {tensor_type(shape, value.element)}"
     return Value.named(writer, writer.op(text), value.element, shape)
+
+
+def joined(parts: Sequence[Value], axis: int) -> Value:
+    shape = [min(extents, key=lambda e: e.constant is None) for extents in zip(*(p.shape for p in parts), strict=True)]
+    message, writer = "the inputs of a Concat differ in another dimension than its axis", parts[0].writer
+    parts = [require_shape(p, [*shape[:axis], p.shape[axis], *shape[axis + 1 :]], message) for p in parts]
+    shape[axis] = total(part.shape[axis] for part in parts)
+    names, types = ", ".join(part.name for part in parts), ", ".join(part.type for part in parts)
+    text = f"tensor.concat dim({axis}) {names} : ({types}) -> {tensor_type(shape, parts[0].element)}"
+    return Value.named(writer, writer.op(text), parts[0].element, shape)
 
 
 def require_shape(value: Value, shape: Sequence[Expr], message: str) -> Value:

@@ -15,6 +15,7 @@ from ov_mlir_ext.converters.linalg import (
     broadcast_shape,
     elementwise,
     generate,
+    joined,
     mixed,
     permuted,
     require_shape,
@@ -26,7 +27,6 @@ from ov_mlir_ext.converters.rearranging import flipped
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import ANY, FROM_SHAPES, NUMERIC, attribute, converts
 from ov_mlir_ext.converters.values import Value, known_value
-from ov_mlir_ext.converters.writer import tensor_type
 from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import (
     LARGEST_SIZE,
@@ -112,14 +112,7 @@ def transpose(node: Node, x: Value, order: Value) -> Value:
 
 @converts("Concat")
 def concat(node: Node, *parts: Value) -> Value:
-    writer, axis = parts[0].writer, attribute(node, "axis") % parts[0].rank
-    shape = [min(extents, key=lambda e: e.constant is None) for extents in zip(*(p.shape for p in parts), strict=True)]
-    message = "the inputs of a Concat differ in another dimension than its axis"
-    parts = tuple(require_shape(p, [*shape[:axis], p.shape[axis], *shape[axis + 1 :]], message) for p in parts)
-    shape[axis] = total(part.shape[axis] for part in parts)
-    names, types = ", ".join(part.name for part in parts), ", ".join(part.type for part in parts)
-    text = f"tensor.concat dim({axis}) {names} : ({types}) -> {tensor_type(shape, parts[0].element)}"
-    return Value.named(writer, writer.op(text), parts[0].element, shape)
+    return joined(parts, attribute(node, "axis") % parts[0].rank)
 
 
 def _bound(position: Expr, extent: Expr, low: int, high: Expr) -> Expr:

@@ -49,5 +49,14 @@ def as_matrix_product(tensor: Tensor, fixed: Container[Tensor]) -> Product | Non
         return product
     product = product if product.columns else product.transposed()
     sources = [load.detail for load in product.right.find("load")]
-    is_weights = product.columns and product.right.depends_on(product.depth) and all(s in fixed for s in sources)
-    return product if is_weights and sources and product.left.depends_on(product.depth) else None
+    are_weights = sources and all(source in fixed or is_chosen_matrix(source, fixed) for source in sources)
+    is_summed = all(side.depends_on(product.depth) for side in (product.left, product.right))
+    return product if product.columns and are_weights and is_summed else None
+
+
+def is_chosen_matrix(tensor: Tensor, fixed: Container[Tensor]) -> bool:
+    """Whether it is a batch of weight matrices that data picks from a stack, as in a mixture of experts."""
+    if tensor.body is None or tensor.body.op != "let" or len(tensor.shape) != 3:
+        return False
+    position, element = tensor.body.operands
+    return element.op == "load" and element.detail in fixed and not any(map(position.depends_on, tensor.axes[1:]))

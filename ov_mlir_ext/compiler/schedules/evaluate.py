@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
-from ov_mlir_ext.compiler.ir.kernels import Store
+from ov_mlir_ext.compiler.ir.kernels import Contraction, Store
 from ov_mlir_ext.compiler.ir.runs import is_run, lane_of
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar, arithmetic, constant, index_value, node, resize
 from ov_mlir_ext.compiler.schedules.builder import Builder
@@ -139,7 +140,7 @@ class KernelBuilder(Builder):
                 sides = lambda: self._value(then, width), lambda: self._value(otherwise, width)
                 return self.branch(value.indices[0], *sides, dtype, width)
             case "let" if not value.operands[0].depends_on(lane):
-                return self._look_up(value, width)
+                return self._value(self.looked_up(value), width)
             case "index" | "load" | "choose" | "let":
                 return self._lane_by_lane(value, width)
             case "field":
@@ -176,10 +177,22 @@ class KernelBuilder(Builder):
         floats, bias = biased(self, fields, width, self.evaluate)
         return floats - (bias + self._value(value.operands[1], width) if has_zero else bias)
 
-    def _look_up(self, let: Scalar, width: int) -> Val:
+    def looked_up(self, let: Scalar) -> Scalar:
+        """Computes the position here, and gives the element at it."""
         (position, element), (index,) = let.operands, let.indices
         last = self.op("arith.index_cast", [index.extent - 1], DType.I64)
         clamped = self.arithmetic("arith.minsi", self._value(position, 1), last)
         clamped = self.arithmetic("arith.maxsi", clamped, self.number(0, DType.I64))
         pinned = self.pin(self.op("arith.index_cast", [clamped], DType.INDEX), index.extent)
-        return self._value(at(element, [index], [pinned]), width)
+        return at(element, [index], [pinned])
+
+    def for_batch(self, kernel: Contraction, batch: Expr) -> Contraction:
+        """Looks up, once, the matrices that this batch has chosen. The main loop then has plain addresses."""
+
+        def chosen(right: Scalar) -> Scalar:
+            let = right.unwidened
+            if let.op != "let" or any(map(let.operands[0].depends_on, (kernel.column, kernel.depth))):
+                return right
+            return right.replace(let, self.looked_up(at(let, [kernel.batch], [batch])))
+
+        return replace(kernel, rights=tuple(map(chosen, kernel.rights)))

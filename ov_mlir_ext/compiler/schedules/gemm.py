@@ -94,7 +94,9 @@ def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
         unit.begin()
         copies = [
             TileCopy(b, operand, Tile.allocate(b, layout, tiling.stages), (first if n else top, ZERO), (0, tiling.step))
-            for n, (operand, layout) in enumerate(zip(_operands(kernel, batch), layouts, strict=True))
+            for n, (operand, layout) in enumerate(
+                zip(_operands(b.for_batch(kernel, batch), batch), layouts, strict=True)
+            )
         ]
         pipeline = Pipeline(b, copies, steps, steps, tiling.stages, lag=int(tiling.overlaps))
         pipeline.prime()

@@ -109,7 +109,7 @@ def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
         member, team = b.thread // stride % shape.lanes, b.thread // (shape.lanes if shape.along_depth else 1)
         corner = row_block * rows, (block * shape.teams + team % shape.teams) * shape.columns
         threads = Team(shape.lanes, stride, member, widest_run(b, kernel.left))
-        totals = _totals(b, shape, _sums(b, kernel, shape, batch, corner, threads), stride)
+        totals = _totals(b, shape, _sums(b, b.for_batch(kernel, batch), shape, batch, corner, threads), stride)
         for item in b.loop(rows * shape.columns, member, expr(shape.lanes), unroll=1):
             products = [totals[n, item] for n in range(len(kernel.rights))]
             row, column = corner[0] + item // shape.columns, corner[1] + item % shape.columns

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from ov_mlir_ext.compiler.ir import graph
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.products import as_matrix_product
+from ov_mlir_ext.compiler.ir.products import as_matrix_product, is_chosen_matrix
 from ov_mlir_ext.compiler.ir.scalar import LINE_OPS, Scalar
 from ov_mlir_ext.compiler.ir.views import guarded_load, moved_load
 from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue, grow_epilogue
@@ -138,6 +138,8 @@ class _Fusion:
         if tensor.body.op in LINE_OPS:
             return False
         if tensor in self.dequantised or (tensor.is_view and self.costs[tensor] <= _CHEAP):
+            return True
+        if is_chosen_matrix(tensor, self.fixed):
             return True
         if any(group.nodes > _MOST_NODES for group in groups):
             return False

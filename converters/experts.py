@@ -1,0 +1,137 @@
+"""Converts a mixture of experts so that a token reads only the experts that it chose.
+
+A pair is a token with one of its choices. The experts run on blocks of pairs, and each block looks its weights up.
+With few tokens, as in decoding, each pair is a block. With many, the pairs are sorted by expert into blocks of rows,
+which makes a grouped GEMM. If the number of tokens is dynamic, both ways are there, and one of them is empty.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from ov_mlir_ext.converters.elements import F32, I32, I64
+from ov_mlir_ext.converters.linalg import (
+    filled,
+    generate,
+    joined,
+    reduce,
+    reduce_generated,
+    require_shape,
+    reshape,
+    retyped,
+)
+from ov_mlir_ext.converters.lines import scan, scatter
+from ov_mlir_ext.converters.mixtures import Mixture
+from ov_mlir_ext.converters.numbers import Number
+from ov_mlir_ext.converters.registry import REGISTRY
+from ov_mlir_ext.converters.survey import PortKey, Survey
+from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.program.shapes import Indices
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, less, minimum
+
+_BLOCK_ROWS = 64
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """`inputs` is [block, row, channel]. `rows` tells where each pair lies among all rows, by token and choice."""
+
+    inputs: Value
+    experts: Value
+    rows: Value
+
+
+def summed_experts(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey], Value]) -> Value:
+    """[token, channel]."""
+    tokens, experts = value_of(mixture.tokens), survey.values[mixture.copies].shape[0]
+    count, each = tokens.shape[0], survey.values[mixture.choices].shape[1]
+    choices, weights = (
+        require_shape(value_of(port), [count, each], "a mixture of experts has another number of gates than tokens")
+        for port in (mixture.choices, mixture.weights)
+    )
+    are_many = less(experts, count * each)
+    ways = [] if are_many is ONE else [_in_pairs(tokens, choices, (1 - are_many) * count)]
+    ways += [] if are_many is ZERO else [_by_expert(tokens, choices, are_many, experts)]
+    outputs = joined([_run(survey, mixture, value_of, blocks) for blocks in ways], 0)
+    rows = joined([blocks.rows for blocks in ways], 0)
+
+    def term(at: Indices, choice: Indices) -> Number:
+        return weights.at(at[0], *choice).to(F32) * outputs.at(rows.at(at[0], *choice), at[1]).to(F32)
+
+    total = reduce_generated([outputs, rows, weights], [count, outputs.shape[1]], [each], F32, term, operator.add, 0)
+    return retyped(total, outputs.element)
+
+
+def _in_pairs(tokens: Value, choices: Value, count: Expr) -> _Blocks:
+    each, number = choices.shape[1], partial(Number.of_size, tokens.writer, element=I32)
+    shape = [count * each, ONE, tokens.shape[1]]
+    return _Blocks(
+        generate([tokens], shape, tokens.element, lambda at: tokens.at(at[0] // each, at[2])),
+        generate([choices], shape[:1], choices.element, lambda at: choices.at(at[0] // each, at[0] % each)),
+        generate([choices], [count, each], I32, lambda at: number(at[0] * each + at[1])),
+    )
+
+
+def _by_expert(tokens: Value, choices: Value, is_used: Expr, expert_count: Expr) -> _Blocks:
+    """A counting sort. Every size is 0 unless this way `is_used`, so that none of its kernels is launched then."""
+    (count, each), number = choices.shape, partial(Number.of_size, tokens.writer, element=I32)
+    pairs, experts = is_used * count * each, is_used * expert_count
+    blocks = minimum(pairs, pairs // _BLOCK_ROWS + expert_count)
+
+    def expert_of(pair: Expr) -> Number:
+        return choices.at(pair // each, pair % each).to(I32)
+
+    hits = generate([choices], [experts, pairs], I32, lambda at: expert_of(at[1]).compare("eq", number(at[0])).to(I32))
+    ranks, totals = scan(hits), reduce(hits, [1], operator.add, 0)
+
+    def blocks_before(at: Indices, other: Indices) -> Number:
+        needed = (totals.at(*other) + (_BLOCK_ROWS - 1)) // _BLOCK_ROWS
+        return needed.where(number(other[0]).compare("lt", number(at[0])), 0)
+
+    starts = reduce_generated([totals], [experts + is_used], [experts], I32, blocks_before, operator.add, 0)
+
+    def row_of(at: Indices) -> Number:
+        expert = expert_of(pair := at[0] * each + at[1])
+        return starts.at(expert) * _BLOCK_ROWS + ranks.at(expert, pair) - 1
+
+    def has_ended(at: Indices, expert: Indices) -> Number:
+        """Blocks that are left over take the first pair's expert, so no unchosen one is read."""
+        block, own = number(at[0]), number(expert[0])
+        is_spare = starts.at(experts).compare("le", block)
+        return own.compare("lt", expert_of(ZERO)).where(is_spare, starts.at(expert[0] + 1).compare("le", block)).to(I32)
+
+    rows = generate([choices, starts, ranks], [is_used * count, each], I32, row_of)
+    targets = generate([rows], [is_used, pairs], I64, lambda at: rows.at(at[1] // each, at[1] % each).to(I64))
+    owners = generate([rows], [is_used, pairs], I32, lambda at: number(at[1] // each))
+    sources = scatter(targets, owners, filled([is_used, blocks * _BLOCK_ROWS], number(ZERO)), "maxsi")
+
+    def element(at: Indices) -> Number:
+        return tokens.at(sources.at(ZERO, at[0] * _BLOCK_ROWS + at[1]), at[2])
+
+    inputs = generate([tokens, sources], [blocks, expr(_BLOCK_ROWS), tokens.shape[1]], tokens.element, element)
+    return _Blocks(
+        inputs, reduce_generated([starts, choices], [blocks], [experts], I32, has_ended, operator.add, 0), rows
+    )
+
+
+def _run(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey], Value], blocks: _Blocks) -> Value:
+    """Converts the experts' nodes again, on the blocks. The result is [row, channel]."""
+    values = {mixture.copies: blocks.inputs}
+    for position in mixture.body:
+        node = survey.nodes[position]
+        inputs = [values.get(port) or _chosen(value_of(port), blocks.experts) for port in survey.sources[position]]
+        results = REGISTRY[node.get_type_name()].convert(node, *inputs)
+        values |= {(position, n): x for n, x in enumerate(results if isinstance(results, list) else [results])}
+    result = values[mixture.result]
+    return reshape(result, [result.shape[0] * result.shape[1], result.shape[2]])
+
+
+def _chosen(weights: Value, experts: Value) -> Value:
+    """Each block's own, unless all experts share them."""
+    if weights.rank < 3 or weights.shape[0] is ONE:
+        return weights
+    shape = [experts.shape[0], *weights.shape[1:]]
+    return generate([weights, experts], shape, weights.element, lambda at: weights.at(experts.at(at[0]), *at[1:]))

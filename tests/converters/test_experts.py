@@ -1,0 +1,71 @@
+"""Mixtures of experts, in the graph that optimum-intel exports."""
+
+import numpy as np
+import openvino.opset13 as ops
+import pytest
+
+from support import models
+from support.models import integers, model_of, softmax
+from support.routes import EVALUATE
+
+
+def normal(*shape, seed=0):
+    """Exact in f16."""
+    return models.normal(*shape, seed=seed).astype(np.float16).astype(np.float32)
+
+
+EXPERTS, CHOSEN, WIDTH, HIDDEN = 6, 2, 32, 48
+ROUTER = normal(EXPERTS, WIDTH, seed=1)
+ROUTER[3] = 0  # between the others, so that no token chooses it
+ROUTER[4:] = -ROUTER[:2]
+GATE, UP = (normal(EXPERTS, HIDDEN, WIDTH, seed=n) / 8 for n in (2, 3))
+DOWN, BIAS = normal(EXPERTS, WIDTH, HIDDEN, seed=4) / 8, normal(EXPERTS, 1, WIDTH, seed=5)
+
+
+def mixture(x, down=DOWN, unchosen=0):
+    copies = ops.reshape(ops.tile(x, integers(EXPERTS, 1)), integers(EXPERTS, -1, WIDTH), False)
+    hidden = ops.swish(ops.matmul(copies, GATE, False, True)) * ops.matmul(copies, UP, False, True)
+    results = ops.matmul(hidden, down, False, True) + BIAS
+    scores = ops.softmax(ops.matmul(x, ROUTER, False, True), 1)
+    weights, choices = ops.topk(scores, CHOSEN, -1, "max", "value", "i64").outputs()
+    blank = ops.broadcast(np.float32(unchosen), ops.shape_of(scores))
+    gates = ops.scatter_elements_update(blank, ops.convert(choices, np.int32), weights, 1)
+    return ops.reduce_sum(results * ops.unsqueeze(ops.transpose(gates, integers(1, 0)), 2), integers(0))
+
+
+def expected(x, unchosen=0):
+    x = x.astype(np.float64)
+    scores, gate = softmax(x @ ROUTER.T), x @ GATE.mT
+    gates = np.where(scores >= np.sort(scores)[:, [-CHOSEN]], scores, unchosen)
+    return np.einsum("te,etc->tc", gates, (gate / (1 + np.exp(-gate)) * (x @ UP.mT)) @ DOWN.mT + BIAS)
+
+
+def tokens(count):
+    """Their choices are clear enough for f16."""
+    x = normal(2 * count + 9, WIDTH)
+    ordered = np.sort(x @ ROUTER.T)
+    return x[ordered[:, -CHOSEN] - ordered[:, -CHOSEN - 1] > 0.1][:count]
+
+
+def check_that_only_the_chosen_run(route, counts, dynamic):
+    down = DOWN.copy()
+    down[3] = np.nan
+    session = route.open(model_of(lambda p: mixture(p, down), tokens(counts[0]), dynamic=dynamic))
+    for count in counts:
+        route.check(session(tokens(count))[0], expected(tokens(count)))
+
+
+def test_a_token_reads_only_its_experts():
+    check_that_only_the_chosen_run(EVALUATE, [1, 3, 4, 300], (0,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("counts", "dynamic"), [([1], ()), ([130], ()), ([1, 3, 4, 300, 2], (0,))])
+def test_on_every_route(route, counts, dynamic):
+    check_that_only_the_chosen_run(route, counts, dynamic)
+
+
+@pytest.mark.slow
+def test_experts_whose_gates_are_not_zero_all_run():
+    x = tokens(2)
+    EVALUATE.check(EVALUATE.run(model_of(lambda p: mixture(p, unchosen=0.5), x), x)[0], expected(x, 0.5))
