@@ -81,14 +81,14 @@ def _tie_lengths(conversion: _Conversion, caches: Sequence[Cache]) -> None:
     families: list[tuple[Expr, Expr]] = []
     for cache in caches:
         past, added = (conversion.values[port].shape[cache.axis] for port in conversion.survey.sources[cache.concat])
-        family = next((pair for pair in families if _are_related(added, pair[1])), None)
+        family = next((pair for pair in families if are_related(added, pair[1])), None)
         if family is None:
             families.append((past, added))
         for length, shared in zip((past, added), family or (), strict=False):
             conversion.writer.require(equal(length, shared), "states that grow together have incompatible lengths")
 
 
-def _are_related(a: Expr, b: Expr) -> bool:
+def are_related(a: Expr, b: Expr) -> bool:
     return a is b or (a.constant is None and b.constant is None and broadcast(a, b) in (a, b))
 
 

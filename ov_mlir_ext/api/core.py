@@ -16,7 +16,7 @@ from ov_mlir_ext.api import report
 from ov_mlir_ext.api.comparison import time_both_ways
 from ov_mlir_ext.api.execution import Execution, RunningPartition, record, running, summary
 from ov_mlir_ext.api.fallback import with_native_fallback
-from ov_mlir_ext.api.routes import on_either_route, resident_execution
+from ov_mlir_ext.api.routes import keeping_caches, on_either_route, resident_execution
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.collector import collector_paused
 from ov_mlir_ext.base.errors import ConfigError, RunError, UnusableDeviceError
@@ -148,7 +148,9 @@ class Core(ov.Core):  # type: ignore[misc]
                 _check_host(name)
             for op in ops if config.get("MLIR_DEVICE") else ():
                 op._device = op._device or our_device()
-            partitions = [running(op._stored, [program], on, "evaluate") for op, program, on in check_builds(ops)]
+            plain = [op for op in ops if not op._stored.kept]
+            partitions = [running(op._stored, [program], on, "evaluate") for op, program, on in check_builds(plain)]
+            partitions += [keeping_caches(op) for op in ops if op._stored.kept]
             # A model from the cache would have lost its device.
             uncached = {"CACHE_DIR": ""} if config.get("CACHE_DIR") and any(op._device for op in ops) else {}
             return super(Core, self).compile_model(rewritten, device, stock | uncached), partitions

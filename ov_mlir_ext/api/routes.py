@@ -7,16 +7,20 @@ from dataclasses import replace
 
 import openvino as ov
 
-from ov_mlir_ext.api.execution import Execution, running
+from ov_mlir_ext.api.execution import Execution, RunningPartition, running
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import BuildError, CompileError, DeviceError, gist
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.op import properties
+from ov_mlir_ext.op.devices import default_device
+from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.resident.compile import compile_resident, describe_as_configured
+from ov_mlir_ext.resident.describe import describe_kept
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.model import ResidentModel
+from ov_mlir_ext.resident.programs import compile_programs
 from ov_mlir_ext.rewrite.route import Whole, choose_route
 
 Compiled = tuple[ov.CompiledModel, Execution]
@@ -60,3 +64,9 @@ def resident_execution(compiled: ResidentModel, reason: str) -> Execution:
         replace(loaded.description.step.stored, node_names=(*names,)), loaded.programs, loaded.device, "resident"
     )
     return Execution((whole,), route_reason=reason)
+
+
+def keeping_caches(op: MLIROp) -> RunningPartition:
+    """What an op that keeps its KV caches will run, when the CPU plugin calls it."""
+    device = op._device or default_device()
+    return running(op._stored, compile_programs(describe_kept(op)[0], device), device, "evaluate")

@@ -9,7 +9,11 @@ from pathlib import Path
 import click
 import openvino as ov
 
+from ov_mlir_ext.base import settings
 from ov_mlir_ext.cli import options
+from ov_mlir_ext.rewrite.keep_caches import with_kept_caches
+from ov_mlir_ext.rewrite.last_token import with_last_token_only
+from ov_mlir_ext.rewrite.matching import read_patterns
 from ov_mlir_ext.rewrite.transform import transform
 
 
@@ -18,17 +22,31 @@ from ov_mlir_ext.rewrite.transform import transform
 @options.shape_option
 @options.patterns_option
 @options.precision_option
+@options.route_option
+@click.option("--last-token", is_flag=True, help="Compute a language model's logits for the last position alone.")
 @click.option("-o", "--out", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The .xml to write.")
-def convert(model: str, shape: str | None, patterns: str | None, precision: str | None, out: Path) -> None:
+def convert(
+    model: str,
+    shape: str | None,
+    patterns: str | None,
+    precision: str | None,
+    route: str | None,
+    last_token: bool,
+    out: Path,
+) -> None:
     """Save a model with its matches replaced by MLIROp nodes. Needs no device.
 
     MODEL is an IR or ONNX file. Our Core reads the result, and so does any that was given the extension MLIROp.
+    A language model that converts whole keeps its KV caches on the device, unless the route is plugin.
     """
     if out.suffix != ".xml":
         raise click.UsageError(f"--out must end in .xml, but is {str(out)!r}")
     if out.with_suffix(".bin").resolve() == Path(model).with_suffix(".bin").resolve() and model.endswith(".xml"):
         raise click.UsageError("--out would overwrite the model, whose nodes couldn't be recovered")
-    converted = transform(options.read_model(model, shape), patterns, precision)
+    source, wanted = options.read_model(model, shape), settings.route(route)
+    source = with_last_token_only(source) if last_token else source
+    kept = None if wanted == "plugin" else with_kept_caches(source, read_patterns(patterns), precision)
+    converted = kept or transform(source, patterns, precision)
     count = len(options.matched_ops(converted))
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent) as folder:  # so that a failure leaves an earlier result whole
@@ -38,4 +56,4 @@ def convert(model: str, shape: str | None, patterns: str | None, precision: str 
             raise click.ClickException(f"{out} can't be written:\n{error}") from None
         for path in (out.with_suffix(".bin"), out):
             os.replace(Path(folder, path.name), path)
-    click.echo(f"wrote {out}, with {count} MLIROp nodes")
+    click.echo(f"wrote {out}, with {count} MLIROp nodes{' and its KV caches on the device' if kept else ''}")

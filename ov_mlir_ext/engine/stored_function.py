@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ov_mlir_ext.base import settings
@@ -16,10 +16,11 @@ from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.read.screening import screen
 from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.engine.kept_caches import KeptCaches
 from ov_mlir_ext.program.mlir_text import quoted
 from ov_mlir_ext.program.program import Interface, Launch, Program
 
-FORMAT_VERSION = "1"
+_FORMATS = _PLAIN, _KEEPS_CACHES = "1", "2"
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,20 @@ class StoredFunction:
     precision: str | None = None
     node_names: tuple[str, ...] = ()
     activation_scale: float | None = None
+    kept: KeptCaches | None = None
 
     def to_attributes(self) -> dict[str, str]:
         scale = {"activation_scale": self.activation_scale} if self.activation_scale else {}
-        options = json.dumps({"precision": self.precision, "nodes": self.node_names, **scale})
-        return {"format_version": FORMAT_VERSION, "mlir": self.text, "options": options}
+        kept = asdict(self.kept) if self.kept else {}
+        options = json.dumps({"precision": self.precision, "nodes": self.node_names, **scale, **kept})
+        return {"format_version": _KEEPS_CACHES if kept else _PLAIN, "mlir": self.text, "options": options}
 
     @staticmethod
     def from_attributes(attributes: Mapping[str, str]) -> StoredFunction:
-        if attributes["format_version"] != FORMAT_VERSION:
+        if attributes["format_version"] not in _FORMATS:
             raise CompileError(
                 f"this MLIROp has format_version {attributes['format_version']!r}, but this release of ov-mlir-ext "
-                f"reads only {FORMAT_VERSION!r}. A newer release may read it."
+                f"reads only {' and '.join(map(repr, _FORMATS))}. A newer release may read it."
             )
         try:
             options = json.loads(attributes["options"])
@@ -49,10 +52,11 @@ class StoredFunction:
             settings.check_precision(precision)
             if (scale := options.get("activation_scale")) is not None and not 0 < scale < math.inf:
                 raise ValueError(f"activation_scale is {scale}")
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            kept = KeptCaches.from_json(options) if attributes["format_version"] == _KEEPS_CACHES else None
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise CompileError(f"this MLIROp's options are damaged: {error!r}") from None
         screen(attributes["mlir"])
-        return StoredFunction(attributes["mlir"], precision, names, scale)
+        return StoredFunction(attributes["mlir"], precision, names, scale, kept)
 
     @property
     def interface(self) -> Interface:

@@ -12,7 +12,7 @@ import numpy as np
 import openvino as ov
 import pyopencl as cl
 
-from ov_mlir_ext.base.errors import InputError
+from ov_mlir_ext.base.errors import ConfigError, InputError
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.converters.elements import raw_bytes
@@ -51,6 +51,11 @@ def hosted_options(
     pitched: tuple[tuple[int, int], ...] = (),
 ) -> Options:
     """The compiler's options for an op that runs inside a plugin, which changes its ports' types."""
+    if function.kept:
+        raise ConfigError(
+            "this model keeps its KV caches on the device. On a GPU it must be resident, and unchanged since it was "
+            "converted. Otherwise convert it with `--route plugin`"
+        )
     constants, interface = constant_inputs(node), function.interface
     types = [
         node.get_input_element_type(n) if n in constants or port.packed else plugin_type(port)

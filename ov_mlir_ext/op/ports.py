@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 import openvino as ov
 
 from ov_mlir_ext.base.errors import InputError
 from ov_mlir_ext.converters.elements import ELEMENTS, type_name
+from ov_mlir_ext.engine.kept_caches import KeptCaches
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import Interface, Port
 from ov_mlir_ext.program.shapes import describe
-from ov_mlir_ext.program.symbolic import LARGEST_SIZE, ZERO, Expr, Symbol, expr, variable
+from ov_mlir_ext.program.symbolic import LARGEST_SIZE, ONE, ZERO, Expr, Symbol, expr, size, variable
 
 _KEPT_BY_PLUGINS = (ov.Type.f32, ov.Type.i32, ov.Type.i8, ov.Type.u8)
 
@@ -58,6 +61,24 @@ def packed_words(port: Port) -> int:
 
 def static_shape(port: Port) -> tuple[int, ...]:
     return tuple(extent.constant or 0 for extent in port.shape)
+
+
+def ports_around_caches(function: Interface, kept: KeptCaches, shapes: Sequence[ov.PartialShape]) -> Interface:
+    """Those of an op that keeps caches, whose inputs have these shapes. The sizes are checked when it runs."""
+    chunks = shapes[len(kept.inputs) + 1 :]
+    return _around_caches(
+        function, kept, tuple(s[0].get_length() if s.is_static and len(s) == 1 else 0 for s in chunks)
+    )
+
+
+@lru_cache(maxsize=16)  # the CPU plugin asks again for each token
+def _around_caches(function: Interface, kept: KeptCaches, chunk_words: tuple[int, ...]) -> Interface:
+    kept.check(function, [4 * words for words in chunk_words])
+    table, slots = (Port(DType.I32, (size("rows"), ONE, size(length), ONE)) for length in ("past", "added"))
+    inputs = (*(function.inputs[n] for n in kept.inputs), table, *(Port(DType.I32, (expr(n),)) for n in chunk_words))
+    return replace(
+        function, inputs=inputs, outputs=(*function.outputs[: -len(kept.caches)], slots), sizes=(), checks=()
+    )
 
 
 def infer_shapes(interface: Interface, shapes: Sequence[ov.PartialShape]) -> list[ov.PartialShape]:

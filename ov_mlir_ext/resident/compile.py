@@ -12,16 +12,15 @@ from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.resident import blob
-from ov_mlir_ext.resident.arenas import Weights, kernels_of
+from ov_mlir_ext.resident.arenas import kernels_of
 from ov_mlir_ext.resident.base_model import compile_for_host
-from ov_mlir_ext.resident.describe import Constants, bytes_of, describe
+from ov_mlir_ext.resident.describe import Constants, describe
 from ov_mlir_ext.resident.description import Description
 from ov_mlir_ext.resident.gpu import Gpu
-from ov_mlir_ext.resident.loaded import Loaded, layouts_of
+from ov_mlir_ext.resident.loaded import layouts_of, load
 from ov_mlir_ext.resident.model import ResidentModel
 from ov_mlir_ext.rewrite.route import Whole
 from ov_mlir_ext.rewrite.tail import Split
-from ov_mlir_ext.runtime.executable import constants_in_turn
 
 
 def describe_as_configured(
@@ -38,13 +37,8 @@ def compile_resident(
 ) -> ResidentModel:
     device, layouts = gpu.device, layouts_of(description, gpu.device)
     is_from_cache = bool(gpu.cache_folder) and blob.build_through_cache(gpu.cache_folder, device, kernels_of(layouts))
-    device.build(kernels_of(layouts), wide_index=False)
-    weights = [
-        Weights(layout, constants_in_turn(layout.program, device, bytes_of(given), layout.program.resident))
-        for layout, given in zip(layouts, constants, strict=True)
-    ]
     tail = compile_for_host(core, split.tail) if split else None
-    return ResidentModel(core, Loaded(description, layouts, weights, tail), gpu, is_from_cache)
+    return ResidentModel(core, load(description, layouts, constants, tail), gpu, is_from_cache)
 
 
 def import_resident(core: ov.Core, stream: io.BytesIO, gpu: Gpu) -> ResidentModel:

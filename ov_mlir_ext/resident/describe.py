@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import openvino as ov
 
+from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.converters.elements import raw_bytes, type_name
 from ov_mlir_ext.converters.function import convert_whole
 from ov_mlir_ext.converters.states import Cache
@@ -15,15 +17,15 @@ from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import MLIROp
+from ov_mlir_ext.op.ports import declared_type, static_shape
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import Port
+from ov_mlir_ext.program.symbolic import size
 from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, Tail, TensorType
 from ov_mlir_ext.rewrite.route import Whole
 from ov_mlir_ext.runtime.device import Bytes
 
-Constants = dict[int, ov.op.Constant]  # by the argument's number
-
-
-def bytes_of(weights: Constants) -> dict[int, Bytes]:
-    return {n: raw_bytes(constant) for n, constant in weights.items()}
+Constants = dict[int, Bytes]  # by the argument's number
 
 
 def describe(
@@ -36,13 +38,20 @@ def describe(
         return replace(head, inputs=tuple(map(_port, model.inputs)), tail=tail), weights
     numbers = {parameter.get_instance_id(): n for n, parameter in enumerate(model.get_parameters())}
     ports = model.get_friendly_name(), tuple(map(_port, model.inputs)), tuple(map(_port, model.outputs))
+    if isinstance(whole, MLIROp) and (kept := whole._stored.kept):
+        own, constants = describe_kept(whole)
+        *read, table = (value.get_node() for value in whole.input_values()[: len(kept.inputs) + 1])
+        *places, beams = (numbers[node.get_instance_id()] for node in (*read, table.input_value(1).get_node()))
+        stored = replace(own.step.stored, activation_scale=scale) if scale else own.step.stored
+        step = replace(own.step, stored=stored, inputs=tuple(zip(kept.inputs, places, strict=True)))
+        return Description(*ports, tuple(replace(state, beams=beams) for state in own.states), step), [constants]
     if isinstance(whole, MLIROp):
         sources = enumerate(value.get_node().get_instance_id() for value in whole.input_values())
         stored = replace(whole._stored, activation_scale=scale) if scale else whole._stored
         step = Function(
             stored, Signature.of(stored), tuple((n, numbers[source]) for n, source in sources if source in numbers)
         )
-        return Description(*ports, (), step), [constant_inputs(whole)]
+        return Description(*ports, (), step), [{n: raw_bytes(c) for n, c in constant_inputs(whole).items()}]
 
     survey = whole.survey
     positions = {node.get_instance_id(): n for n, node in enumerate(survey.nodes)}
@@ -64,6 +73,38 @@ def describe(
     )
     step, *starts = (function for function, _ in made)
     return Description(*ports, states, step, tuple(starts)), [weights for _, weights in made]
+
+
+def describe_kept(op: MLIROp) -> tuple[Description, Constants]:
+    """For an op that keeps caches. The inputs are the op's, with the order of the rows in the place of the table."""
+    stored, kept = replace(op._stored, kept=None), op._stored.kept
+    assert kept is not None
+    arguments, results, count = stored.interface.inputs, stored.interface.outputs, len(kept.inputs)
+    chunks = {n - count - 1: raw_bytes(constant) for n, constant in constant_inputs(op).items() if n > count}
+    if len(chunks) != op.get_input_size() - count - 1:
+        raise CompileError("the weights of an MLIROp that keeps caches must be constants")
+
+    def type_of(port: Port) -> TensorType:
+        limits = ((0, -1) if n.constant is None else (n.constant, n.constant) for n in port.shape)
+        return TensorType(type_name(declared_type(port)), tuple(limits))
+
+    def numbered(kind: str, ports: Sequence[Port]) -> tuple[ModelPort, ...]:
+        return tuple(ModelPort(f"{kind} {n}", (), type_of(port), "") for n, port in enumerate(ports))
+
+    step = Function(
+        stored,
+        Signature.of(stored),
+        inputs=tuple((argument, n) for n, argument in enumerate(kept.inputs)),
+        states=tuple((argument, n) for n, (_, argument, _) in enumerate(kept.caches)),
+        writes=tuple(range(len(kept.caches))),
+    )
+    inputs = numbered("input", [*(arguments[n] for n in kept.inputs), Port(DType.I64, (size("rows"),))])
+    states = tuple(State(name, type_of(arguments[argument]), axis, count) for name, argument, axis in kept.caches)
+    weights = {
+        n: chunks[chunk][offset:][: arguments[n].dtype.bytes_for(math.prod(static_shape(arguments[n])))]
+        for n, chunk, offset in kept.weights
+    }
+    return Description(step.signature.name, inputs, numbered("output", results[: -len(states)]), states, step), weights
 
 
 def _type(port: ov.Output) -> TensorType:
@@ -111,4 +152,4 @@ def _function(
         states=tuple((n, states[source]) for n, source in sources.items() if source not in inputs),
         writes=tuple(written),
     )
-    return function, {n: survey.constant(a.port) for n, a in enumerate(converted.arguments) if a.is_constant}
+    return function, {n: raw_bytes(survey.constant(a.port)) for n, a in enumerate(converted.arguments) if a.is_constant}

@@ -17,7 +17,7 @@ from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.loaded import Loaded
 from ov_mlir_ext.resident.mailbox import Letter
 from ov_mlir_ext.resident.runner import Plan, Runner
-from ov_mlir_ext.resident.states import Value
+from ov_mlir_ext.resident.states import States, Value
 from ov_mlir_ext.resident.tensors import Input, Output
 from ov_mlir_ext.runtime.pinned import PIECE, Download
 
@@ -27,18 +27,27 @@ Reorder = tuple[list[Value], list[int]]
 class Inference:
     """For one thread at a time. Host tensors pass through the device's scratch slots below 0, one for each port."""
 
-    def __init__(self, loaded: Loaded, gpu: Gpu) -> None:
+    def __init__(self, loaded: Loaded, gpu: Gpu | None) -> None:
         description, self._device = loaded.description, loaded.device
-        self.inputs = [Input(port, gpu) for port in description.inputs]
-        self.outputs = self._of_kernels = [Output(port, gpu) for port in description.results]
-        self.states = loaded.new_states()
+        self.inputs = [Input(port, loaded.device, gpu) for port in description.inputs]
+        self.outputs = self._of_kernels = [Output(port, loaded.device, gpu) for port in description.results]
         self.timed: list[tuple[Runner, Sequence[tuple[Launch, cl.Event]]]] = []
         self.seconds = self._started = 0.0
         self._step, *self._starts = loaded.runners
         self._letters = {runner: Letter(runner.mailbox) for runner in loaded.runners}
         self._events: list[cl.Event] = []
         self._arriving: dict[Output, Download] = {}
-        values, step = self.states.values, description.step
+        self._description, self.states = description, loaded.new_states()
+        self._sort_states()
+
+    def use(self, states: States) -> None:
+        """Later calls continue from these."""
+        if states is not self.states:
+            self.states = states
+            self._sort_states()
+
+    def _sort_states(self) -> None:
+        description, values, step = self._description, self.states.values, self._description.step
         self._read = [values[n] for _, n in step.states]
         self._written = [(values[n], result) for n, result in step.written.items()]
         self._caches = [(value, result) for value, result in self._written if value.is_in_place]

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 import openvino as ov
 
-from ov_mlir_ext.resident.arenas import Layout, Weights
+from ov_mlir_ext.resident.arenas import Layout, Weights, kernels_of
+from ov_mlir_ext.resident.describe import Constants
 from ov_mlir_ext.resident.description import Description
 from ov_mlir_ext.resident.programs import compile_programs, storage_of_states
 from ov_mlir_ext.resident.runner import Runner
 from ov_mlir_ext.resident.states import States
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.executable import constants_in_turn
 
 
 def layouts_of(description: Description, device: Device) -> list[Layout]:
@@ -40,3 +42,16 @@ class Loaded:
         description, step = self.description, self.programs[0]
         in_place = {n for argument, n in description.step.states if argument in step.appends}
         return States(self.device, description.states, storage_of_states(description, step), in_place)
+
+
+def load(
+    description: Description, layouts: Sequence[Layout], constants: Sequence[Constants], tail: ov.CompiledModel | None
+) -> Loaded:
+    """Builds the kernels, and brings the weights to the device."""
+    device = layouts[0].device
+    device.build(kernels_of(layouts), wide_index=False)
+    weights = [
+        Weights(layout, constants_in_turn(layout.program, device, given, layout.program.resident))
+        for layout, given in zip(layouts, constants, strict=True)
+    ]
+    return Loaded(description, layouts, weights, tail)

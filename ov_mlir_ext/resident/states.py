@@ -62,6 +62,13 @@ class States:
     def reset(self, value: Value) -> None:
         value.is_fresh = self.has_fresh = True
 
+    def trim(self, length: int) -> None:
+        """Forgets the caches' positions from `length` on."""
+        for value in self.values:
+            axis = value.state.axis or 0
+            value.shape = (*value.shape[:axis], length, *value.shape[axis + 1 :])
+            value.common = None if value.common is None else np.minimum(value.common, length)
+
     def renew(self, value: Value, shape: Shape) -> cl.Buffer:
         """The buffer for a whole new value. An empty cache keeps its old one until `make_room` knows what it needs."""
         value.shape, value.common = shape, None

@@ -21,7 +21,7 @@ class InferenceWithTail(Inference):
         self._request, self._is_due = loaded.tail.create_infer_request(), False
         self._handed = [slot.get() for slot in heads[: len(loaded.tail.inputs)]]
         pairs = zip(tail.outputs, tail.places, strict=True)
-        self._of_tail = {n - len(heads): Output(port, gpu) for port, n in pairs if n >= len(heads)}
+        self._of_tail = {n - len(heads): Output(port, loaded.device, gpu) for port, n in pairs if n >= len(heads)}
         self.outputs = [heads[n] if n < len(heads) else self._of_tail[n - len(heads)] for n in tail.places]
 
     def start(self) -> None:

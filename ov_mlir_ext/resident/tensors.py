@@ -14,6 +14,7 @@ from ov_mlir_ext.base.errors import InputError, RunError
 from ov_mlir_ext.op.remote_tensors import copy_on_host, memory_of, shape_of, type_of
 from ov_mlir_ext.resident.description import ModelPort, Shape
 from ov_mlir_ext.resident.gpu import Gpu
+from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.pinned import Download, Pinned
 from ov_mlir_ext.runtime.usm import UsmPointer
 
@@ -26,8 +27,9 @@ class Slot:
     `memory` is that of a remote tensor which kernels can use in place. Others are copied through the host.
     """
 
-    def __init__(self, port: ModelPort, gpu: Gpu) -> None:
-        self.port, self.dtype, self.pinned, self._gpu = port, port.type.dtype, Pinned(gpu.device), gpu
+    def __init__(self, port: ModelPort, device: Device, gpu: Gpu | None) -> None:
+        self.port, self.dtype, self.pinned = port, port.type.dtype, Pinned(device)
+        self._device, self._gpu = device, gpu  # only a remote tensor that must change its shape needs the plugin
         self.tensor: Tensor | None = None
         self.memory: cl.Buffer | UsmPointer | None = None
         self.array: np.ndarray = np.broadcast_to(np.zeros((), self.dtype), port.type.first_shape)
@@ -54,7 +56,7 @@ class Slot:
         self.tensor, self.memory, self.version = tensor, None, object()
         if isinstance(tensor, ov.RemoteTensor) and tensor.get_byte_size():
             with suppress(InputError):
-                self.memory = memory_of(tensor, self._gpu.device)
+                self.memory = memory_of(tensor, self._device)
 
     def get(self) -> Tensor:
         if self.tensor is None:
@@ -125,6 +127,7 @@ class Output(Slot):
         if self.tensor is None or shape_of(self.tensor) == shape:
             return
         if isinstance(self.tensor, ov.RemoteTensor):
+            assert self._gpu is not None
             self._gpu.resize(self.tensor, shape)
             self.set(self.tensor)
         else:

@@ -130,17 +130,40 @@ def _check_initial_values(found: Survey) -> None:
 def _only_op(model: ov.Model) -> MLIROp:
     """The op of a model that was converted whole before. Only the Converts that restore its results' types follow."""
     op, *others = mlir_ops(model)
+    if op._stored.kept and not others and _only_keeps_its_table(model, op):
+        return op
+    if op._stored.kept:
+        raise Refusal("the model has more in it than the MLIROp that keeps its caches")
     ports, sources = op._stored.interface, [value.get_node() for value in op.input_values()]
     reads_inputs = all(
         source.get_type_name() == "Constant"
         or (source.get_type_name() == "Parameter" and source.get_element_type() == declared_type(port))
         for source, port in zip(sources, ports.inputs, strict=True)
     )
-    results = [(_before_convert(result.input_value(0)), result.get_element_type()) for result in model.get_results()]
     written = [(output, declared_type(port)) for output, port in zip(op.outputs(), ports.outputs, strict=True)]
-    if others or model.get_sinks() or not reads_inputs or results != written:
+    if others or model.get_sinks() or not reads_inputs or _results_of(model) != written:
         raise Refusal("the model already holds an MLIROp, and that isn't all of it")
     return op
+
+
+def _only_keeps_its_table(model: ov.Model, op: MLIROp) -> bool:
+    """Whether the model is as `keep_caches.py` wrote it. The table isn't needed where we own the requests."""
+    assert op._stored.kept is not None
+    arguments = [op._stored.interface.inputs[n] for n in op._stored.kept.inputs]
+    *read, table = (value.get_node() for value in op.input_values()[: len(arguments) + 1])
+    written = op._stored.interface.outputs[: op.get_output_size() - 1]
+    return (
+        [(node.get_type_name(), node.get_element_type()) for node in read]
+        == [("Parameter", declared_type(port)) for port in arguments]
+        and table.get_type_name() == "Gather"
+        and [value.get_node().get_type_name() for value in table.input_values()[:2]] == ["ReadValue", "Parameter"]
+        and len(model.get_sinks()) == 1
+        and _results_of(model) == list(zip(op.outputs()[:-1], map(declared_type, written), strict=True))
+    )
+
+
+def _results_of(model: ov.Model) -> list[tuple[ov.Output, ov.Type]]:
+    return [(_before_convert(result.input_value(0)), result.get_element_type()) for result in model.get_results()]
 
 
 def _before_convert(value: ov.Output) -> ov.Output:

@@ -65,7 +65,8 @@ class _Fusion:
         self.dequantised: set[Tensor] = set()
         self.fixed = fixed = graph.fixed_among(self.order, function.constants)
         for tensor in self.order:
-            self.costs[tensor] = _cost_of_body(tensor) + sum(self.costs[source] for source in tensor.sources)
+            inlinable = (source for source in tensor.sources if source.body is None or source.body.op not in LINE_OPS)
+            self.costs[tensor] = _cost_of_body(tensor) + sum(self.costs[source] for source in inlinable)
             is_quantised = tensor.body is None and not tensor.dtype.is_float and tensor.dtype.bits <= 8
             has_quantised_part = is_quantised or not self.dequantised.isdisjoint(tensor.sources)
             is_codebook = (
