@@ -33,7 +33,8 @@ def dump(model: str, shape: str | None, patterns: str | None, precision: str | N
     kernels: dict[Kernel, None] = {}
     with click.progressbar(ops, label="Compiling", file=sys.stderr) as bar:
         for op in bar:
-            program = op._stored.compile(offline_target(target), frozenset(constant_inputs(op)), dump_folder=out)
+            weights = [n for n, _, _ in op._stored.kept.weights] if op._stored.kept else constant_inputs(op)
+            program = op._stored.compile(offline_target(target), frozenset(weights), dump_folder=out)
             kernels |= dict.fromkeys(launch.kernel for launch in (*program.setup, *program.launches))
     for number, kernel in enumerate(kernels):
         (out / f"{kernel.kind}_{number}.cl").write_text(kernel.source, encoding="utf-8")

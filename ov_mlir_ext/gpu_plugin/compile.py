@@ -17,6 +17,7 @@ from ov_mlir_ext.gpu_plugin.lower import Lowering
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.builds import Built
 from ov_mlir_ext.op.devices import default_context, device_of_context
+from ov_mlir_ext.op.evaluate import refuse_kept_caches
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.runtime.device import Device
@@ -64,6 +65,8 @@ def compile_for_gpu(
     core: ov.Core, model: ov.Model, device: Any, stock: Config, config: Config
 ) -> tuple[ov.CompiledModel, list[Built]]:
     """Changes `model`. `stock` goes to the plugin, and `config` also has what `set_property` was given."""
+    for op in mlir_ops(model):
+        refuse_kept_caches(op._stored)
     if needs_f32_edges(mlir_ops(model), config):
         log.info("native nodes compute in f32, so that large activations reach our kernels unharmed")
         stock, config = ({**given, "INFERENCE_PRECISION_HINT": "f32"} for given in (stock, config))

@@ -43,6 +43,14 @@ def shared_constants(node: ov.Node) -> frozenset[int]:
     return frozenset(n for n, constant in constant_inputs(node).items() if is_shared(constant))
 
 
+def refuse_kept_caches(function: StoredFunction) -> None:
+    if function.kept:
+        raise ConfigError(
+            "this model keeps its KV caches on the device, so it can only be run, and on a GPU only as a resident "
+            "model. For anything else, convert it with `--route plugin`"
+        )
+
+
 def hosted_options(
     node: ov.Node,
     function: StoredFunction,
@@ -51,11 +59,7 @@ def hosted_options(
     pitched: tuple[tuple[int, int], ...] = (),
 ) -> Options:
     """The compiler's options for an op that runs inside a plugin, which changes its ports' types."""
-    if function.kept:
-        raise ConfigError(
-            "this model keeps its KV caches on the device. On a GPU it must be resident, and unchanged since it was "
-            "converted. Otherwise convert it with `--route plugin`"
-        )
+    refuse_kept_caches(function)
     constants, interface = constant_inputs(node), function.interface
     types = [
         node.get_input_element_type(n) if n in constants or port.packed else plugin_type(port)

@@ -1,5 +1,7 @@
 """A converted language model keeps its KV caches on the device, also under a Core that knows only the op."""
 
+from pathlib import Path
+
 import numpy as np
 import openvino as ov
 import pytest
@@ -115,3 +117,13 @@ def test_damaged_options_are_refused(path, old, new):
     assert old in text
     with pytest.raises((ov_mlir_ext.CompileError, RuntimeError), match="don't fit its function"):
         core().read_model(text.replace(old, new, 1).encode(), np.fromfile(path.with_suffix(".bin"), np.uint8).tobytes())
+
+
+def test_a_file_of_format_2_still_gives_its_results():
+    """It stands for what users have stored. Never regenerate it."""
+    stored = Path(__file__).parents[1] / "stored" / "format-2.xml"
+    session = Session(core().compile_model(stored, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}))
+    tokens, logits = np.load(stored.with_suffix(".npz")).values()
+    for start, end in ((0, 4), (4, 5)):
+        inputs = tokens[:, start:end], np.ones((1, end), np.int64), np.arange(start, end)[None], np.zeros(1, np.int32)
+        EVALUATE.check(session(*inputs)[0], logits[:, start:end])

@@ -1,6 +1,8 @@
 """Public models, as optimum-intel exports and runs them. This needs the dependency group `optimum`."""
 
 import multiprocessing
+import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -8,13 +10,17 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import openvino as ov
 import pytest
+from click.testing import CliRunner
 
 import ov_mlir_ext
+from ov_mlir_ext.cli import main
 from support.routes import RESIDENT, launches, layers_in
 
 pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FORMATS = {
     "default": [],
     "fp16": ["--weight-format", "fp16"],
@@ -190,7 +196,7 @@ def test_the_picture_example(tmp_path):
     from PIL import Image
 
     small_stable_diffusion(tmp_path / "model")
-    example, pictures = Path(__file__).parents[2] / "examples" / "draw_picture.py", []
+    example, pictures = EXAMPLES / "draw_picture.py", []
     for device, resident in (("GPU", 3), ("CPU", 0)):
         flags = ["--model", tmp_path / "model", "--device", device, "--steps", "3", "--output", tmp_path / "out.png"]
         result = subprocess.run([sys.executable, example, *flags], capture_output=True, text=True, check=False)
@@ -198,3 +204,37 @@ def test_the_picture_example(tmp_path):
         assert result.stderr.count("resident, since") >= resident
         pictures.append(np.asarray(Image.open(tmp_path / "out.png"), float))
     assert abs(pictures[0] - pictures[1]).mean() < 1 < pictures[0].std()
+
+
+def with_genai(folder):
+    """Greedy, a batch, beams, and a chat that follows them."""
+    import openvino_genai
+
+    extensions = [ov.OpExtension(ov_mlir_ext.MLIROp)]
+    pipeline = openvino_genai.LLMPipeline(folder, "CPU", extensions=extensions, ATTENTION_BACKEND="SDPA", **EXACT)
+    with launches() as seen:
+        found = [pipeline.generate(prompts, max_new_tokens=8).texts for prompts in (PROMPTS[:1], PROMPTS)]
+        found.append(pipeline.generate(PROMPTS[:1], max_new_tokens=8, num_beams=3).texts)
+        pipeline.start_chat()
+        for question, beams in (("My name is Ada.", 1), ("Name a fruit.", 2), ("What is my name?", 1)):
+            found.append(pipeline.generate([question], max_new_tokens=8, num_beams=beams).texts)
+    return found, bool(seen)
+
+
+@pytest.mark.parametrize("flags", [[], ["--last-token"]], ids=["all logits", "the last"])
+def test_genai_gives_stocks_tokens_with_the_caches_on_the_device(request, tmp_path, flags):
+    pytest.importorskip("openvino_genai")
+    stock = exported(request, "int4", MODEL, "text-generation-with-past", *FORMATS["int4"])
+    ours = shutil.copytree(stock, tmp_path / "ours")
+    convert = ["convert", stock / "openvino_model.xml", "--patterns", "*", "-o", ours / "openvino_model.xml", *flags]
+    assert "KV caches on the device" in CliRunner().invoke(main, [*map(str, convert)]).output
+    assert in_a_child(with_genai, ours) == (in_a_child(with_genai, stock)[0], True)
+
+
+def test_the_chat_example(tmp_path):
+    pytest.importorskip("optimum.intel"), pytest.importorskip("openvino_genai")
+    command = [sys.executable, EXAMPLES / "chat.py", "--folder", tmp_path, "--most-tokens", "12"]
+    result = subprocess.run(
+        command, input="What is the capital of France?\n", capture_output=True, text=True, check=False
+    )
+    assert re.search(r"Paris.*\n\[[0-9.]+ tokens a second\]", result.stdout, re.DOTALL), result.stdout + result.stderr
