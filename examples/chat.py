@@ -25,7 +25,7 @@ def prepare(model, folder):
             (folder / f"openvino_model{suffix}").replace(stock.with_suffix(suffix))
     if not (ours := folder / "openvino_model.xml").exists():
         flags = ["--patterns", "*", "--precision", "f16", "--last-token", "-o", ours]
-        run([sys.executable, "-m", "ov_mlir_ext.cli", "convert", stock, *flags])
+        run([Path(sys.executable).with_name("ov-mlir"), "convert", stock, *flags])
 
 
 def main():

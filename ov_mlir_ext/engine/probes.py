@@ -28,7 +28,7 @@ class Probe:
 
 
 def probes_for(target: Target) -> list[Probe]:
-    probes = [_conversions(target), _products(target, DType.F32)]
+    probes = [_conversions(target), _products(target, DType.F32), *[_scaled_gemv(target)] * bool(target.matrix_types)]
     return probes + [_products(one, dtype) for one in _one_for_each_unit(target) for dtype in target.matrix_types]
 
 
@@ -125,7 +125,7 @@ def _conversions(target: Target) -> Probe:
     inputs: list[np.ndarray] = [halves, rows]
     expected = {"softmax from f16 to bf16": (_softmax(halves.astype(np.float64)), _TOLERANCES[DType.BF16])}
     packers: dict[int, Callable[[np.ndarray], np.ndarray]] = {
-        4: lambda values: values[:, ::2] & 15 | (values[:, 1::2] & 15) << 4,
+        4: _in_nibbles,
         8: lambda values: values,
     }
     for bits, pack in packers.items():
@@ -135,3 +135,47 @@ def _conversions(target: Target) -> Probe:
     text = _CONVERSIONS.replace("GEMVS", "".join(_GEMV.replace("N", str(bits)) for bits in packers))
     shapes = (halves.shape, rows.shape, *[(24, 256)] * 4)
     return Probe(text, Options(target, constants=frozenset(range(2, 6))), shapes, inputs, expected)
+
+
+# Three rows of f16 times 4-bit weights with a scale for each column, clamped.
+_SCALED_GEMV = """
+!sums = tensor<3x24xf32>
+#maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]
+#same = affine_map<(n, k) -> (n, k)>
+func.func @self_check(%x: tensor<3x256xf16>, %codes: tensor<24x256xi4> {ov_mlir_ext.packed}, %scales: tensor<24xf16>)
+    -> !sums {
+  %blank = tensor.empty() : tensor<24x256xf16>
+  %weights = linalg.generic {indexing_maps = [#same, affine_map<(n, k) -> (n)>, #same],
+                             iterator_types = ["parallel", "parallel"]}
+      ins(%codes, %scales : tensor<24x256xi4>, tensor<24xf16>) outs(%blank : tensor<24x256xf16>) {
+  ^bb0(%code: i4, %scale: f16, %unused: f16):
+    %value = arith.sitofp %code : i4 to f16
+    %scaled = arith.mulf %value, %scale : f16
+    linalg.yield %scaled : f16
+  } -> tensor<24x256xf16>
+  %zeros = arith.constant dense<0.0> : !sums
+  %limit = arith.constant dense<40.0> : !sums
+  %sums = linalg.contract indexing_maps = #maps ins(%x, %weights : tensor<3x256xf16>, tensor<24x256xf16>)
+      outs(%zeros : !sums) -> !sums
+  %raised = arith.maximumf %sums, %zeros : !sums
+  %clamped = arith.minimumf %raised, %limit : !sums
+  return %clamped : !sums
+}"""
+
+
+def _scaled_gemv(target: Target) -> Probe:
+    rng = np.random.default_rng(0)
+    rows, scales = (rng.standard_normal(shape).astype(np.float16) for shape in ((3, 256), (24,)))
+    codes = rng.integers(-8, 8, (24, 256))
+    expected = np.clip(rows.astype(np.float64) @ codes.T * scales, 0, 40)
+    return Probe(
+        _SCALED_GEMV,
+        Options(target, constants=frozenset([1, 2])),
+        (rows.shape, codes.shape, scales.shape),
+        [rows, _in_nibbles(codes).astype(np.uint8), scales],
+        {"4-bit MatMul of f16 rows": (expected, _TOLERANCES[DType.F16])},
+    )
+
+
+def _in_nibbles(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values[:, ::2] & 15 | (values[:, 1::2] & 15) << 4)

@@ -55,6 +55,35 @@ def test_compressed_weights(route, kind, group, depth, rows):
     assert "contraction" in session.kernels
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", [Route("resident", "nvidia", "f16")], ids=str, indirect=True)
+@pytest.mark.parametrize(
+    ("kind", "group", "depth", "rows"),
+    [
+        ("u4", 128, 1152, 1),
+        ("i8", None, 192, 5),
+        slow("u4", 64, 576, 8),
+        slow("i4", None, 128, 2),
+        slow("u8", 32, 4128, 1),
+        slow("f16", None, 160, 7),
+    ],
+)
+def test_a_gated_gemv_on_tensor_cores(route, kind, group, depth, rows):
+    x, weights = normal(rows, depth), [normal(37, depth, seed=n) / depth**0.5 for n in (1, 2)]
+    stored = [llama.in_f16(w) if kind == "f16" else llama.compressed(w, kind, group) for w in weights]
+    exact = [w.astype(np.float16) if kind == "f16" else llama.dequantised(w, kind, group) for w in weights]
+
+    def build(p):
+        normed = ops.mvn(p, integers(1), True, 1e-5, "inside_sqrt")
+        return ops.tanh(ops.matmul(normed, stored[0], False, True)) * ops.matmul(normed, stored[1], False, True)
+
+    session = route.open(model_of(build, x))
+    normed = (x - x.mean(1, keepdims=True, dtype=float)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    route.check(session(x)[0], np.tanh(normed @ exact[0].T) * (normed @ exact[1].T))
+    *others, last = session.request.get_compiled_model()._loaded.runners[0].launches
+    assert (len(others), last.kernel.variants[0].partition(":")[0]) == (int(rows > 1), "tensor cores")
+
+
 @every_unit
 @pytest.mark.parametrize(("is_transposed", "columns"), [(False, 72), slow(False, 33), slow(True, 70)])
 def test_every_number_of_rows_in_one_kernel(route, is_transposed, columns):

@@ -211,7 +211,7 @@ def _load_vector(p: _Printer, operation: Operation, memory: CValue, offset: CVal
     if type_.dtype is DType.F32:
         return f"MLIR_READ_FLOATS({type_.width}, {memory}, {offset})"
     is_once = "nontemporal" in operation.attributes and operation.attributes["nontemporal"].value
-    if is_once and _access_type(type_) == "uint4":
+    if is_once and type_.width * type_.dtype.bits == 128:
         return f"MLIR_READ_ONCE({type_}, {type_.width}, {memory}, {offset})"
     return f"MLIR_READ({type_}, {_access_type(type_)}, {type_.width}, {memory}, {offset})"
 

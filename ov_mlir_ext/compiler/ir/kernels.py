@@ -109,6 +109,11 @@ class Contraction:
     def is_gemv(self) -> bool:
         return self.row.extent.bounds[1] <= MOST_GEMV_ROWS
 
+    def lookup_in(self, right: Scalar) -> Scalar | None:
+        """The `let` by which data chooses this operand's whole matrix for a batch, as in a mixture of experts."""
+        let = right.unwidened
+        return let if let.op == "let" and not let.operands[0].depends_on(self.column + self.depth) else None
+
 
 @dataclass(frozen=True)
 class Split:

@@ -14,7 +14,7 @@ from functools import reduce
 
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Contraction, Job, RowReduction
+from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, Job, RowReduction
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.shapes import binding, flatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, maximum
@@ -26,6 +26,8 @@ def fuse_norms(function: Function, options: Options) -> None:
     if not options.is_resident:
         return
     jobs, fixed = dict(enumerate(function.jobs)), function.fixed_tensors()
+    # Tensor cores take several rows at once, but only ready-made ones.
+    most_rows = 1 if options.target.matrix_unit == "mma.sync" and options.precision == "f16" else MOST_GEMV_ROWS
     readers: dict[Tensor, list[int]] = defaultdict(list)
     for n, job in jobs.items():
         for source in job.sources:
@@ -33,7 +35,7 @@ def fuse_norms(function: Function, options: Options) -> None:
     for position, norm in reversed(list(enumerate(function.jobs))):
         if norm.only_if is not ONE or norm.result in function.outputs or norm.result in fixed:
             continue
-        fused = {n: new for n in readers[norm.result] if n in jobs and (new := _with_norm(jobs[n], norm))}
+        fused = {n: new for n in readers[norm.result] if n in jobs and (new := _with_norm(jobs[n], norm, most_rows))}
         others = [jobs[n].only_if for n in readers[norm.result] if n in jobs and n not in fused]
         if not fused or ONE in others:
             continue
@@ -46,9 +48,11 @@ def fuse_norms(function: Function, options: Options) -> None:
     function.jobs = list(jobs.values())
 
 
-def _with_norm(job: Job, norm: Job) -> Job | None:
+def _with_norm(job: Job, norm: Job, most_rows: int) -> Job | None:
     gemv, rows = job.computation, norm.computation
-    if not (isinstance(gemv, Contraction) and gemv.is_gemv and isinstance(rows, RowReduction) and _is_cheap(rows)):
+    if not (isinstance(gemv, Contraction) and isinstance(rows, RowReduction)):
+        return None
+    if gemv.row.extent.bounds[1] > most_rows or not _is_cheap(rows):
         return None
     load, width = gemv.left.unwidened, rows.column.extent
     if load.op != "load" or load.detail is not norm.result or width is not gemv.depth.extent or width is ONE:

@@ -108,8 +108,17 @@ class KernelBuilder(Builder):
         yield
         self.is_relaxed = False
 
-    def each_lane(self, primitive: str, run: Val) -> Val:
-        return self.vector([self.primitive(primitive, [part], DType.F32) for part in run.split(1)])
+    def arithmetic(
+        self, name: str, *operands: Val | float, dtype: DType | None = None, predicate: int | None = None
+    ) -> Val:
+        if name not in ("arith.maximumf", "arith.minimumf") or not self.target.has_nan_extremes:
+            return super().arithmetic(name, *operands, dtype=dtype, predicate=predicate)
+        width = max(operand.width if isinstance(operand, Val) else 1 for operand in operands)
+        return self.each_lane(name.removeprefix("arith."), *(self.widen(operand, width) for operand in operands))
+
+    def each_lane(self, primitive: str, *runs: Val) -> Val:
+        lanes = zip(*(run.split(1) for run in runs), strict=True)
+        return self.vector([self.primitive(primitive, parts, DType.F32) for parts in lanes])
 
     def _value(self, value: Scalar, width: int) -> Val:
         if value not in self._computed:
@@ -190,9 +199,7 @@ class KernelBuilder(Builder):
         """Looks up, once, the matrices that this batch has chosen. The main loop then has plain addresses."""
 
         def chosen(right: Scalar) -> Scalar:
-            let = right.unwidened
-            if let.op != "let" or any(map(let.operands[0].depends_on, (kernel.column, kernel.depth))):
-                return right
-            return right.replace(let, self.looked_up(at(let, [kernel.batch], [batch])))
+            let = kernel.lookup_in(right)
+            return right.replace(let, self.looked_up(at(let, [kernel.batch], [batch]))) if let else right
 
         return replace(kernel, rights=tuple(map(chosen, kernel.rights)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, Together
 from ov_mlir_ext.compiler.ir.runs import run_width
-from ov_mlir_ext.compiler.schedules import gemm_tilings, gemv
+from ov_mlir_ext.compiler.schedules import gemm_tilings, gemv, mma_gemv
 from ov_mlir_ext.compiler.schedules.epilogue import prefetch_epilogue, store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.gemm_tilings import columns_of, grid_of
@@ -51,7 +51,10 @@ def _candidates(b: KernelBuilder, kernel: Contraction) -> list[Tiling]:
 def build(b: KernelBuilder, kernel: Contraction) -> None:
     rows = kernel.row.extent
     if kernel.is_gemv:
-        gemv.build(b, kernel, min(int(rows.bounds[1]), _ROWS_AT_ONCE))
+        if shape := mma_gemv.choose_shape(b, kernel):
+            mma_gemv.build(b, kernel, shape)
+        else:
+            gemv.build(b, kernel, min(int(rows.bounds[1]), _ROWS_AT_ONCE))
         return
     candidates, most_small = _candidates(b, kernel), 0
     most_gemv = MOST_GEMV_ROWS if rows.factor <= MOST_GEMV_ROWS and not kernel.is_tiled else 0

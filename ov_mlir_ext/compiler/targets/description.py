@@ -84,6 +84,7 @@ class Target:
     spells_out_loops: bool = False  # for a driver that gives up on unrolling nested loops
     has_async_copy: bool = False
     has_three_way_logic: bool = False
+    has_nan_extremes: bool = False  # a maximum and a minimum that keep NaN, each in one instruction
     fixed_sub_group: int | None = None  # the size that kernels must ask for, where a device has several
     weight_panels: tuple[str, int] | None = None  # weights are stored in panels this wide, along "depth" or "outer"
     local_alignment: int = 128

@@ -98,6 +98,21 @@ MLIR_INLINE int mlir_and_xor(int x, int mask, int flips) {
   return result;
 }
 
+MLIR_INLINE int mlir_subtract_pairs(int a, int b) {
+  int difference;
+  __asm__("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  return difference;
+}
+
+#define MLIR_KEEPING_NAN(name, instruction) \
+  MLIR_INLINE float name(float a, float b) { \
+    float result; \
+    __asm__(instruction ".NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b)); \
+    return result; \
+  }
+MLIR_KEEPING_NAN(mlir_maximumf, "max")
+MLIR_KEEPING_NAN(mlir_minimumf, "min")
+
 MLIR_INLINE float mlir_fast_exp2(float x) {
   float power;
   __asm__("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));

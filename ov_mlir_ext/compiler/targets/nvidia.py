@@ -51,6 +51,7 @@ def nvidia(device: DeviceInfo) -> Target:
         matrix_unit="mma.sync",
         has_async_copy=True,
         has_three_way_logic=True,
+        has_nan_extremes=True,
         fallback="portable",
         exchange_width=32,
         matrix_types=(DType.F16, DType.BF16),

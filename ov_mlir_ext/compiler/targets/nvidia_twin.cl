@@ -80,6 +80,15 @@ MLIR_INLINE float mlir_twin_exchange(__local int* board, float x, int distance) 
 /* One instruction, which the GPU's compiler doesn't find for two constants. */
 #define mlir_and_xor(x, mask, flips) ((x) & (mask) ^ (flips))
 
+/* On two f16 in each word. */
+MLIR_INLINE int mlir_subtract_pairs(int a, int b) {
+  return as_int(mlir_to_f16_2(mlir_from_f16_2(as_ushort2(a)) - mlir_from_f16_2(as_ushort2(b))));
+}
+
+/* NaN if either operand is. */
+MLIR_INLINE float mlir_maximumf(float a, float b) { return isunordered(a, b) ? NAN : fmax(a, b); }
+MLIR_INLINE float mlir_minimumf(float a, float b) { return isunordered(a, b) ? NAN : fmin(a, b); }
+
 /* These two may be a few units in the last place off. */
 #define mlir_fast_exp2 exp2
 #define mlir_fast_reciprocal(x) (1 / (x))

@@ -1,0 +1,113 @@
+"""Reads a GEMM's weights as words of packed values, and unpacks those straight into pairs of f16.
+
+Writing an integer n into the mantissa of the f16 1024 gives 1024 + n. One logic op does that for both halves of a
+word, and one subtraction then removes the 1024 and the zero point, exactly. A pair has one value from each half.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ov_mlir_ext.compiler.ir.runs import lane_of
+from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
+from ov_mlir_ext.compiler.schedules.ops import Val
+from ov_mlir_ext.compiler.schedules.unpack import fields_of, is_small_integer
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import Expr, variable
+
+_MANTISSA_BITS, _EXPONENT_BIAS = 10, 15
+_BOTH_HALVES = 0x10001
+_MOST_BITS = 128  # in one load
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """Weights that are (value - zero) * scale, with the depth cut into steps, and those into parts of `run` values.
+
+    `first` loads the start of a part. The zero point and the scale are the same for a whole step.
+    """
+
+    step: Expr
+    part: Expr
+    run: int
+    bits: int
+    is_signed: bool
+    first: Scalar
+    zero: Scalar | None
+    scale: Scalar | None
+
+    @property
+    def words(self) -> int:
+        return self.run * self.bits // 32
+
+    @property
+    def other_loads(self) -> list[Scalar]:
+        return list(dict.fromkeys(load for x in (self.zero, self.scale) if x for load in x.find("load")))
+
+    def of(self, variables: Sequence[Expr], values: Sequence[Expr]) -> PackedWeights:
+        zero, scale = (x and at(x, variables, values) for x in (self.zero, self.scale))
+        return replace(self, first=at(self.first, variables, values), zero=zero, scale=scale)
+
+    def at(self, step: Expr, part: Expr) -> PackedWeights:
+        return self.of([self.step, self.part], [step, part])
+
+    def load_words(self, b: KernelBuilder) -> Val:
+        count = self.words * 32 // self.first.dtype.bits
+        loaded = b.inputs[self.first.detail.position].load(self.first.indices[0], count, is_read_once=True)
+        return loaded if loaded.dtype is DType.I32 else b.op("vector.bitcast", [loaded], DType.I32, self.words)
+
+    def unpacked(self, b: KernelBuilder, words: Val, zero: Val | None) -> list[Val]:
+        if self.bits == 16:
+            return words.split(1)
+        sign, places = self.is_signed << self.bits - 1, range(0, 8, self.bits)
+
+        def both(half: int) -> Val:
+            return b.number(half * _BOTH_HALVES, DType.I32)
+
+        masks = [both(2**self.bits - 1 << place) for place in places]
+        powers = [both(_EXPONENT_BIAS + _MANTISSA_BITS - place << _MANTISSA_BITS | sign << place) for place in places]
+        sums = [b.widen(zero or 0, 1) + (2 ** (_MANTISSA_BITS - place) + sign) for place in places]
+        offsets = [b.primitive("pack_f16", [x, x], DType.I32) for x in sums]
+        return [
+            b.primitive("subtract_pairs", [b.primitive("and_xor", [bytes_, mask, power], DType.I32), offset], DType.I32)
+            for word in words.split(1)
+            for bytes_ in (word, b.arithmetic("arith.shrui", word, b.number(8, DType.I32)))
+            for mask, power, offset in zip(masks, powers, offsets, strict=True)
+        ]
+
+
+def in_pairs(b: KernelBuilder, run: Val, bits: int) -> Val:
+    """Eight floats as four words of f16, paired as weights of this many bits are."""
+    halves, each = b.convert_float(run, DType.F16), 16 // bits
+    order = [start + n + side * each for start in range(0, 8, 2 * each) for n in range(each) for side in range(2)]
+    return b.op("vector.bitcast", [b.vector([halves[n] for n in order])], DType.I32, 4)
+
+
+def as_packed(weights: Scalar, depth: Expr, parts: int) -> PackedWeights | None:
+    """With the longest run that the groups of scales allow. None unless the values lie along the depth."""
+    runs = (run for run in (32, 16, 8) if depth.extent.factor % (parts * run) == 0)
+    return next(filter(None, (_in_runs(weights, depth, parts, run) for run in runs)), None)
+
+
+def _in_runs(weights: Scalar, depth: Expr, parts: int, run: int) -> PackedWeights | None:
+    step, part, lane = variable("step", depth.extent // (parts * run)), variable("quarter", parts), lane_of(run)
+    values, scale, zero = at(weights.unwidened, [depth], [(step * parts + part) * run + lane]), None, None
+    if values.op == "arith.mulf":
+        values, scale = sorted((x.unwidened for x in values.operands), key=lambda x: not x.depends_on(lane))
+    if values.op == "arith.subf" and is_small_integer(values.operands[1].unwidened):
+        values, zero = (x.unwidened for x in values.operands)
+    fields = fields_of(values, run)
+    load, bits = (fields.source, fields.bits) if fields else (values, 16)
+    is_plain = load.op == "load" and (fields or (load.dtype is DType.F16 and zero is None)) and run * bits <= _MOST_BITS
+    is_shared = all(not x.depends_on(lane + part) and not x.find("let") + x.find("choose") for x in (zero, scale) if x)
+    if not is_plain or not is_shared:
+        return None
+    each = load.dtype.bits // bits
+    start = load.indices[0] - lane // each
+    if start.depends_on(lane) or start.factor % (run // each):
+        return None
+    return PackedWeights(
+        step, part, run, bits, bool(fields and fields.is_signed), load.with_parts((), [start]), zero, scale
+    )
