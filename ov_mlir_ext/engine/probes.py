@@ -28,7 +28,8 @@ class Probe:
 
 
 def probes_for(target: Target) -> list[Probe]:
-    probes = [_conversions(target), _products(target, DType.F32), *[_scaled_gemv(target)] * bool(target.matrix_types)]
+    probes = [_conversions(target), _products(target, DType.F32)]
+    probes += [_compressed(target, rows) for rows in (3, 19) if target.matrix_unit == "mma.sync"]
     return probes + [_products(one, dtype) for one in _one_for_each_unit(target) for dtype in target.matrix_types]
 
 
@@ -137,12 +138,12 @@ def _conversions(target: Target) -> Probe:
     return Probe(text, Options(target, constants=frozenset(range(2, 6))), shapes, inputs, expected)
 
 
-# Three rows of f16 times 4-bit weights with a scale for each column, clamped.
-_SCALED_GEMV = """
-!sums = tensor<3x24xf32>
+# Rows of f16 times 4-bit weights with a scale for each column, clamped.
+_COMPRESSED = """
+!sums = tensor<ROWSx24xf32>
 #maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]
 #same = affine_map<(n, k) -> (n, k)>
-func.func @self_check(%x: tensor<3x256xf16>, %codes: tensor<24x256xi4> {ov_mlir_ext.packed}, %scales: tensor<24xf16>)
+func.func @self_check(%x: tensor<ROWSx256xf16>, %codes: tensor<24x256xi4> {ov_mlir_ext.packed}, %scales: tensor<24xf16>)
     -> !sums {
   %blank = tensor.empty() : tensor<24x256xf16>
   %weights = linalg.generic {indexing_maps = [#same, affine_map<(n, k) -> (n)>, #same],
@@ -155,7 +156,7 @@ func.func @self_check(%x: tensor<3x256xf16>, %codes: tensor<24x256xi4> {ov_mlir_
   } -> tensor<24x256xf16>
   %zeros = arith.constant dense<0.0> : !sums
   %limit = arith.constant dense<40.0> : !sums
-  %sums = linalg.contract indexing_maps = #maps ins(%x, %weights : tensor<3x256xf16>, tensor<24x256xf16>)
+  %sums = linalg.contract indexing_maps = #maps ins(%x, %weights : tensor<ROWSx256xf16>, tensor<24x256xf16>)
       outs(%zeros : !sums) -> !sums
   %raised = arith.maximumf %sums, %zeros : !sums
   %clamped = arith.minimumf %raised, %limit : !sums
@@ -163,17 +164,17 @@ func.func @self_check(%x: tensor<3x256xf16>, %codes: tensor<24x256xi4> {ov_mlir_
 }"""
 
 
-def _scaled_gemv(target: Target) -> Probe:
+def _compressed(target: Target, count: int) -> Probe:
     rng = np.random.default_rng(0)
-    rows, scales = (rng.standard_normal(shape).astype(np.float16) for shape in ((3, 256), (24,)))
+    rows, scales = (rng.standard_normal(shape).astype(np.float16) for shape in ((count, 256), (24,)))
     codes = rng.integers(-8, 8, (24, 256))
     expected = np.clip(rows.astype(np.float64) @ codes.T * scales, 0, 40)
     return Probe(
-        _SCALED_GEMV,
+        _COMPRESSED.replace("ROWS", str(count)),
         Options(target, constants=frozenset([1, 2])),
         (rows.shape, codes.shape, scales.shape),
         [rows, _in_nibbles(codes).astype(np.uint8), scales],
-        {"4-bit MatMul of f16 rows": (expected, _TOLERANCES[DType.F16])},
+        {f"4-bit MatMul of {count} f16 rows": (expected, _TOLERANCES[DType.F16])},
     )
 
 

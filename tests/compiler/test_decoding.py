@@ -42,6 +42,8 @@ def slow(*values):
         ("i4", 32, 1056),
         ("u8", None, 200),
         slow("u4", 64, 576),
+        slow("u4", 128, 384),
+        slow("u8", None, 256),
         slow("i8", 16, 4096),
         slow("u4", 3, 21),
         slow("u4", None, 40),

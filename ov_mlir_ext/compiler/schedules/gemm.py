@@ -12,8 +12,9 @@ from ov_mlir_ext.compiler.schedules import gemm_tilings, gemv, mma_gemv
 from ov_mlir_ext.compiler.schedules.epilogue import prefetch_epilogue, store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.gemm_tilings import columns_of, grid_of
+from ov_mlir_ext.compiler.schedules.packed_copy import packed_copy
 from ov_mlir_ext.compiler.schedules.sizing import fitting
-from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
+from ov_mlir_ext.compiler.schedules.tiles import Copy, Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
 from ov_mlir_ext.program.shapes import unflatten
@@ -95,18 +96,19 @@ def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
         top, first = row_tile * tiling.rows, column_tile * columns
         unit.live_rows = kernel.row.extent - top
         unit.begin()
-        copies = [
-            TileCopy(b, operand, Tile.allocate(b, layout, tiling.stages), (first if n else top, ZERO), (0, tiling.step))
-            for n, (operand, layout) in enumerate(
-                zip(_operands(b.for_batch(kernel, batch), batch), layouts, strict=True)
+        tiles = [Tile.allocate(b, layout, tiling.stages) for layout in layouts]
+        left, *rights = _operands(b.for_batch(kernel, batch), batch)
+        copies: list[Copy] = [TileCopy(b, left, tiles[0], (top, ZERO), (0, tiling.step))]
+        for right, tile in zip(rights, tiles[1:], strict=True):
+            copies.append(
+                packed_copy(b, right, tile, first) or TileCopy(b, right, tile, (first, ZERO), (0, tiling.step))
             )
-        ]
         pipeline = Pipeline(b, copies, steps, steps, tiling.stages, lag=int(tiling.overlaps))
         pipeline.prime()
         if b.target.has_async_copy and b.choose([False, True], "prefetch {}".format):
             prefetch_epilogue(b, kernel, (batch, top, first), (tiling.rows, columns))
         sums = [unit.accumulator(layouts[0], layout) for layout in layouts[1:]]
-        unit.multiply_all(sums, copies[0].tile, [copy.tile for copy in copies[1:]], pipeline)
+        unit.multiply_all(sums, tiles[0], tiles[1:], pipeline)
         pipeline.drain()
         for row, column, runs in unit.results(sums, min(run_width(r.column.extent, 16) for r in kernel.ranges)):
             result_row = b.pin(top + row, kernel.row.extent) if unit.gives_only_live_rows else top + row

@@ -10,18 +10,18 @@ A step lies within one group of scales, so those are applied to its sums. The wa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from ov_mlir_ext.compiler.ir.kernels import Contraction
+from ov_mlir_ext.compiler.ir.kernels import Contraction, Together
 from ov_mlir_ext.compiler.ir.runs import lane_of
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.schedules.builder import Registers
 from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, held
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start, at
 from ov_mlir_ext.compiler.schedules.ops import Val
-from ov_mlir_ext.compiler.schedules.packed_weights import PackedWeights, as_packed, in_pairs
+from ov_mlir_ext.compiler.schedules.packed_weights import PackedWeights, Stream, as_packed, in_pairs
 from ov_mlir_ext.compiler.schedules.sizing import tiles_over, typical, widest_run
 from ov_mlir_ext.compiler.schedules.team import Team
 from ov_mlir_ext.program.dtypes import DType
@@ -31,7 +31,7 @@ from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, less, mi
 _COLUMNS, _ROWS, _QUARTERS = 16, 8, 4
 _MOST_ROWS_FOR_FMAS = 4  # with f16 weights
 _MOST_STAGED = 32 * 1024  # elements of a single row
-_WARPS_TO_FILL_A_UNIT = 24
+_WARPS_A_UNIT = 28  # about as many as fit without spilling registers
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,20 @@ def _shapes(b: KernelBuilder, kernel: Contraction) -> list[Shape]:
     if len(forms) > 1 or (form := forms.pop()) is None or (form[0] == 16 and rows <= _MOST_ROWS_FOR_FMAS):
         return []
     steps, count = depth // (_QUARTERS * form[1]), len(kernel.rights)
-    tiles = typical(kernel.batch.extent, 4) * tiles_over(typical(kernel.column.extent), _COLUMNS)
+    parts = b.spec.computation.parts if isinstance(b.spec.computation, Together) else [kernel]
+    tiles = sum(typical(x.batch.extent, 4) * tiles_over(typical(x.column.extent), _COLUMNS) for x in parts)
     blocks = 2 if count == 1 and tiles >= 4 * b.target.compute_units else 1
     sizes = [b.group_size // 32] if b.group_size else [n for n in (4, 8, 16) if n == 4 or 2 * n <= steps]
-    fills = (n for n in sizes if tiles // blocks * n >= _WARPS_TO_FILL_A_UNIT * b.target.compute_units)
-    best = Shape(blocks, next(fills, sizes[-1]), 2 if blocks * count == 1 else 1)
+    in_one_wave = [n for n in sizes if tiles <= _resident(n) * b.target.compute_units * blocks]
+    best = Shape(blocks, max(sizes[:1] + in_one_wave), 2 if blocks * count == 1 else 1)
     return [
         best,
         *(Shape(n, warps, ahead) for n in (1, 2) for warps in sizes for ahead in (1, 2, 4) if n * count * ahead <= 4),
     ]
+
+
+def _resident(warps: int) -> int:
+    return max(_WARPS_A_UNIT // warps, 2)
 
 
 def _is_staged(kernel: Contraction) -> bool:
@@ -85,44 +90,14 @@ def _forms(kernel: Contraction) -> list[PackedWeights | None]:
 
 def build(b: KernelBuilder, kernel: Contraction, shape: Shape) -> None:
     across = shape.blocks * _COLUMNS
+    if shape.blocks * shape.ahead * len(kernel.rights) <= 2:
+        b.resident = _resident(shape.warps)
     grid = [kernel.batch.extent, ceil_divide(kernel.column.extent, across)]
     for group in b.work_groups(product(grid), 32 * shape.warps):
         batch, tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
         sums = _sums(b, b.for_batch(kernel, batch), shape, batch, tile * across)
         for row, column, products in _added_up(b, kernel, shape, sums):
             store_epilogue(b, kernel, batch, row, tile * across + column, products)
-
-
-class _Stream:
-    """One column's weights, as a lane reads them: a few steps early, with their scales and zero points."""
-
-    def __init__(self, b: KernelBuilder, weights: PackedWeights, ahead: int) -> None:
-        self._b, self._weights = b, weights
-        self._words = b.registers(ahead, dtype=DType.I32, width=weights.words)
-        self._others = {load: b.registers(ahead, dtype=load.dtype) for load in weights.other_loads}
-
-    def fetch(self, slot: int, step: Expr) -> None:
-        """It converts nothing, since the first use of a load waits for it."""
-        b, weights = self._b, self._weights.at(step, self._b.thread % _QUARTERS)
-        self._words[slot] = weights.load_words(b)
-        for registers, load in zip(self._others.values(), self._weights.other_loads, strict=True):
-            offset = at(load, [self._weights.step], [step]).indices[0]
-            registers[slot] = b.inputs[load.detail.position].load(offset)
-
-    def take(self, slot: int) -> tuple[Val, dict[Scalar, Val]]:
-        return self._words[slot], {load: registers[slot] for load, registers in self._others.items()}
-
-    def unpacked(self, words: Val, raw: dict[Scalar, Val], step: Expr) -> tuple[list[Val], Val | None]:
-        """Pairs of f16 weights, and the scale that is left to apply."""
-        b, weights = self._b, self._weights
-        known = {x: held(b.convert_float(v, DType.F32) if v.dtype.is_float else v) for x, v in raw.items()}
-
-        def evaluated(formula: Scalar | None) -> Val | None:
-            return (
-                b.evaluate(at(formula.rewrite(lambda s: known.get(s, s)), [weights.step], [step])) if formula else None
-            )
-
-        return weights.unpacked(b, words, evaluated(weights.zero)), evaluated(weights.scale)
 
 
 def _sums(b: KernelBuilder, kernel: Contraction, shape: Shape, batch: Expr, first: Expr) -> Registers:
@@ -132,44 +107,44 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: Shape, batch: Expr, firs
     places = [first + 8 * n + b.thread % 32 // _QUARTERS for n in range(2 * shape.blocks)]
     own = [b.pin(minimum(place, columns - 1), columns) for place in places]
     streams = [
-        _Stream(b, form.of([kernel.batch, kernel.column], [batch, c]), shape.ahead) for form in forms for c in own
+        Stream(b, form.of([kernel.batch, kernel.column], [batch, c]), shape.ahead) for form in forms for c in own
     ]
 
     def step_of(round_: Expr, slot: int) -> tuple[Expr, Expr]:
         wanted = round_ * a_round + slot * shape.warps + warp
         return b.pin(minimum(wanted, steps - 1), steps), less(wanted, steps)
 
-    def fetch(round_: Expr, slot: int) -> None:
+    def fetch(own: Sequence[Stream], round_: Expr, slot: int) -> None:
         step, _ = step_of(round_, slot)
-        for stream in streams:
-            stream.fetch(slot, step)
+        for stream in own:
+            stream.fetch(slot, step, b.thread % _QUARTERS)
 
     for slot in range(shape.ahead):
-        fetch(ZERO, slot)
+        fetch(streams, ZERO, slot)
     read_left = _left_reader(b, kernel, batch, forms[0].bits)
     sums, rounds = b.registers(len(streams) // 2, 4).fill(0), ceil_divide(steps, a_round)
     for round_ in b.loop(rounds, unroll=1):
         for slot in range(shape.ahead):
             step, counts = step_of(round_, slot)
-            raw = [stream.take(slot) for stream in streams]
-            for _ in b.when(less(round_ + 1, rounds)):
-                fetch(round_ + 1, slot)
-            taken = [stream.unpacked(*loaded, step) for stream, loaded in zip(streams, raw, strict=True)]
             start = (step * _QUARTERS + b.thread % _QUARTERS) * forms[0].run
             left = [word for n in range(0, forms[0].run, 8) for word in read_left(start + n).split(1)]
-            for block, halves in enumerate(zip(taken[::2], taken[1::2], strict=True)):
-                part = _product(b, halves[0][0], halves[1][0], left)
+            for block, both in enumerate(zip(streams[::2], streams[1::2], strict=True)):
+                (upper, lower), scales = zip(*(stream.unpacked(slot) for stream in both), strict=True)
+                part = _product(b, upper, lower, left)
                 for n in range(4):
-                    scale, before = halves[n // 2][1], sums[block, n]
+                    scale, before = scales[n // 2], sums[block, n]
                     after = before + part[n] if scale is None else b.multiply_add(part[n], scale, before)
                     sums[block, n] = b.select(counts, after, before)
+                for _ in b.when(less(round_ + 1, rounds)):
+                    fetch(both, round_ + 1, slot)
     return sums
 
 
-def _product(b: KernelBuilder, upper: list[Val], lower: list[Val], left: list[Val]) -> Val:
+def _product(b: KernelBuilder, upper: Iterator[Val], lower: Iterator[Val], left: list[Val]) -> Val:
+    """It unpacks just what the next mma needs, which keeps few registers in use."""
     total = b.widen(0, 4)
     for n in range(0, len(left), 2):
-        weights = b.vector([upper[n], lower[n], upper[n + 1], lower[n + 1]])
+        weights = b.vector([next(half) for half in (upper, lower, upper, lower)])
         total = b.primitive("mma_f16", [weights, left[n], left[n + 1], total], DType.F32, 4)
     return total
 
@@ -181,7 +156,10 @@ def _left_reader(b: KernelBuilder, kernel: Contraction, batch: Expr, bits: int) 
     left = at(kernel.left, [kernel.batch, kernel.row], [batch, row])
 
     def computed(value: Scalar, start: Expr) -> Val:
-        return in_pairs(b, b.evaluate(at(value, [kernel.depth], [start + lane_of(8)]), 8), bits)
+        run = at(value, [kernel.depth], [start + lane_of(8)]).unwidened
+        if run.op == "load" and run.dtype is DType.F16 and (offset := aligned_start(run.indices[0], 8)):
+            return in_pairs(b, b.inputs[run.detail.position].load(offset, 8), bits)
+        return in_pairs(b, b.evaluate(run, 8), bits)
 
     if not _is_staged(kernel):
         return partial(computed, left)

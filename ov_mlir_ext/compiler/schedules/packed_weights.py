@@ -6,16 +6,16 @@ word, and one subtraction then removes the 1024 and the zero point, exactly. A p
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ov_mlir_ext.compiler.ir.runs import lane_of
 from ov_mlir_ext.compiler.ir.scalar import Scalar
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, held
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.unpack import fields_of, is_small_integer
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.symbolic import Expr, variable
+from ov_mlir_ext.program.symbolic import ZERO, Expr, variable
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 10, 15
 _BOTH_HALVES = 0x10001
@@ -50,17 +50,14 @@ class PackedWeights:
         zero, scale = (x and at(x, variables, values) for x in (self.zero, self.scale))
         return replace(self, first=at(self.first, variables, values), zero=zero, scale=scale)
 
-    def at(self, step: Expr, part: Expr) -> PackedWeights:
-        return self.of([self.step, self.part], [step, part])
-
     def load_words(self, b: KernelBuilder) -> Val:
         count = self.words * 32 // self.first.dtype.bits
         loaded = b.inputs[self.first.detail.position].load(self.first.indices[0], count, is_read_once=True)
         return loaded if loaded.dtype is DType.I32 else b.op("vector.bitcast", [loaded], DType.I32, self.words)
 
-    def unpacked(self, b: KernelBuilder, words: Val, zero: Val | None) -> list[Val]:
+    def unpacked(self, b: KernelBuilder, words: Val, zero: Val | None) -> Iterator[Val]:
         if self.bits == 16:
-            return words.split(1)
+            return iter(words.split(1))
         sign, places = self.is_signed << self.bits - 1, range(0, 8, self.bits)
 
         def both(half: int) -> Val:
@@ -70,19 +67,61 @@ class PackedWeights:
         powers = [both(_EXPONENT_BIAS + _MANTISSA_BITS - place << _MANTISSA_BITS | sign << place) for place in places]
         sums = [b.widen(zero or 0, 1) + (2 ** (_MANTISSA_BITS - place) + sign) for place in places]
         offsets = [b.primitive("pack_f16", [x, x], DType.I32) for x in sums]
-        return [
+        return (
             b.primitive("subtract_pairs", [b.primitive("and_xor", [bytes_, mask, power], DType.I32), offset], DType.I32)
             for word in words.split(1)
             for bytes_ in (word, b.arithmetic("arith.shrui", word, b.number(8, DType.I32)))
             for mask, power, offset in zip(masks, powers, offsets, strict=True)
-        ]
+        )
+
+
+class Stream:
+    """One column's weights, as a thread reads them: some steps early, with their scales and zero points."""
+
+    def __init__(self, b: KernelBuilder, weights: PackedWeights, slots: int) -> None:
+        self._b, self._weights = b, weights
+        self._words = b.registers(slots, dtype=DType.I32, width=weights.words)
+        self._others = {load: b.registers(slots, dtype=load.dtype) for load in weights.other_loads}
+        self._steps = b.registers(slots, dtype=DType.INDEX)  # a 4-bit zero point's place in its word depends on it
+
+    def fetch(self, slot: int, step: Expr, part: Expr = ZERO) -> None:
+        """It converts nothing, since the first use of a load waits for it."""
+        b, weights = self._b, self._weights
+        self._words[slot], self._steps[slot] = (
+            weights.of([weights.step, weights.part], [step, part]).load_words(b),
+            b(step),
+        )
+        for load, registers in self._others.items():
+            registers[slot] = b.inputs[load.detail.position].load(at(load, [weights.step], [step]).indices[0])
+
+    def unpacked(self, slot: int) -> tuple[Iterator[Val], Val | None]:
+        """Pairs of f16 weights, and the scale that is left to apply."""
+        b, weights = self._b, self._weights
+        raw = {load: registers[slot] for load, registers in self._others.items()}
+        known = {x: held(b.convert_float(v, DType.F32) if v.dtype.is_float else v) for x, v in raw.items()}
+        place = [weights.step], [b.pin(self._steps[slot], weights.step.extent)]
+        zero, scale = (
+            b.evaluate(at(x.rewrite(lambda s: known.get(s, s)), *place)) if x else None
+            for x in (weights.zero, weights.scale)
+        )
+        return weights.unpacked(b, self._words[slot], zero), scale
+
+
+def _paired_order(bits: int) -> list[int]:
+    each = 16 // bits
+    return [start + n + side * each for start in range(0, 8, 2 * each) for n in range(each) for side in range(2)]
 
 
 def in_pairs(b: KernelBuilder, run: Val, bits: int) -> Val:
     """Eight floats as four words of f16, paired as weights of this many bits are."""
-    halves, each = b.convert_float(run, DType.F16), 16 // bits
-    order = [start + n + side * each for start in range(0, 8, 2 * each) for n in range(each) for side in range(2)]
-    return b.op("vector.bitcast", [b.vector([halves[n] for n in order])], DType.I32, 4)
+    halves = b.convert_float(run, DType.F16)
+    return b.op("vector.bitcast", [b.vector([halves[n] for n in _paired_order(bits)])], DType.I32, 4)
+
+
+def in_order(b: KernelBuilder, pairs: Sequence[Val], bits: int) -> Val:
+    """Undoes `in_pairs`."""
+    halves, order = b.op("vector.bitcast", [b.vector(pairs)], DType.F16, 8), _paired_order(bits)
+    return b.vector([halves[order.index(n)] for n in range(8)])
 
 
 def as_packed(weights: Scalar, depth: Expr, parts: int) -> PackedWeights | None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from ov_mlir_ext.compiler.ir.runs import advances_along, in_runs, lane_of, run_width
 from ov_mlir_ext.compiler.ir.scalar import Scalar, node
@@ -212,6 +212,15 @@ class TileCopy:
             tile.memory.store(tile.offset(outer + n, depth), run)
 
 
+class Copy(Protocol):
+    tile: Tile
+    is_async: bool
+
+    def start(self, step: Expr, stage: Expr, wanted: Expr) -> None: ...
+
+    def finish(self, stage: Expr) -> None: ...
+
+
 class Pipeline:
     """Multi-stage prefetching: loads the tiles of later steps while the loop computes on this step's, with one barrier
     a step.
@@ -223,18 +232,18 @@ class Pipeline:
     def __init__(
         self,
         b: KernelBuilder,
-        copies: Sequence[TileCopy],
+        copies: Sequence[Copy],
         steps: Expr,
         limit: Expr,
         stages: int,
         lag: int = 0,
-        late: Sequence[TileCopy] = (),
+        late: Sequence[Copy] = (),
     ) -> None:
         self.b, self.steps, self.limit, self.stages, self.lag = b, steps, limit, stages, lag
         self._by_delay, self._ahead = (copies, late), stages - 1 - lag
         self._is_async = any(copy.is_async for copy in (*copies, *late))
 
-    def prime(self, once: Sequence[TileCopy] = ()) -> None:
+    def prime(self, once: Sequence[Copy] = ()) -> None:
         """The prologue: fills the first stages. Tiles that are loaded only `once`, such as the queries, come with the
         first.
         """
@@ -273,7 +282,7 @@ class Pipeline:
         if self._is_async:
             self.b.primitive("await_copies", [ZERO])
 
-    def _due(self, step: Expr) -> Iterator[tuple[Sequence[TileCopy], Expr, Expr]]:
+    def _due(self, step: Expr) -> Iterator[tuple[Sequence[Copy], Expr, Expr]]:
         """For each group of copies: the step whose tiles it loads into this step's stage, and whether that
         step exists.
         """
@@ -281,7 +290,7 @@ class Pipeline:
             if copies and (step - delay).constant != -1:
                 yield copies, step - delay, less(step - delay, self.steps)
 
-    def _start(self, step: Expr, once: Sequence[TileCopy] = ()) -> None:
+    def _start(self, step: Expr, once: Sequence[Copy] = ()) -> None:
         stage = self.stage(step)
         for copies, due, wanted in self._due(step):
             pinned = self.b.pin(due, self.limit)

@@ -104,6 +104,12 @@ MLIR_INLINE int mlir_subtract_pairs(int a, int b) {
   return difference;
 }
 
+MLIR_INLINE int mlir_multiply_pairs(int a, int b) {
+  int product;
+  __asm__("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 #define MLIR_KEEPING_NAN(name, instruction) \
   MLIR_INLINE float name(float a, float b) { \
     float result; \

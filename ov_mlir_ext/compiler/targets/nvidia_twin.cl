@@ -84,6 +84,9 @@ MLIR_INLINE float mlir_twin_exchange(__local int* board, float x, int distance) 
 MLIR_INLINE int mlir_subtract_pairs(int a, int b) {
   return as_int(mlir_to_f16_2(mlir_from_f16_2(as_ushort2(a)) - mlir_from_f16_2(as_ushort2(b))));
 }
+MLIR_INLINE int mlir_multiply_pairs(int a, int b) {
+  return as_int(mlir_to_f16_2(mlir_from_f16_2(as_ushort2(a)) * mlir_from_f16_2(as_ushort2(b))));
+}
 
 /* NaN if either operand is. */
 MLIR_INLINE float mlir_maximumf(float a, float b) { return isunordered(a, b) ? NAN : fmax(a, b); }
