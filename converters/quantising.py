@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from openvino import Node
 
 from ov_mlir_ext.converters.codes import F32_MANTISSA, MINIFLOATS, Minifloat
@@ -13,16 +15,34 @@ from ov_mlir_ext.converters.registry import FLOAT, attribute, converts
 from ov_mlir_ext.converters.values import Value
 
 
-@converts("FakeQuantize", types=FLOAT, limits="Ties round to the even level.")
-def fake_quantize(node: Node, *operands: Value) -> Value:
-    steps = attribute(node, "levels") - 1
+@converts(
+    "FakeQuantize", types=FLOAT, limits="Ties round to the even level. With up to 256 levels, NaN gives the first."
+)
+def fake_quantize(node: Node, x: Value, *limits: Value) -> Value:
+    """The levels are a tensor of their own, which the compiler may store and multiply as bytes."""
+    steps: int = attribute(node, "levels") - 1
+    low, high, least, most = map(_only, limits)
+    element = ELEMENTS["u8"] if steps < 256 else F32
 
-    def body(x: Number, low: Number, high: Number, first: Number, last: Number) -> Number:
-        level = ((x - low) / (high - low) * steps).apply("math.roundeven")
-        inside = level * ((last - first) / steps) + first
-        return first.where(x.compare("le", low.minimum(high)), last.where(x.compare("gt", low.maximum(high)), inside))
+    def level(*numbers: Number) -> Number:
+        v, first, last = (number.to(F32) for number in numbers)
+        if low < high and element is not F32:
+            nearest = ((v - low) * (steps / (high - low))).apply("math.roundeven")
+            return nearest.apply("arith.maxnumf", 0).apply("arith.minnumf", steps).to(element)
+        inside = ((v - first) / (last - first) * steps).apply("math.roundeven")
+        upper = v.like(steps).where(v.compare("gt", first.maximum(last)), inside)
+        return v.like(0).where(v.compare("le", first.minimum(last)), upper).to(element)
 
-    return broadcasting(node, in_f32(body), *operands)
+    def value(level: Number, first: Number, last: Number) -> Number:
+        step = (last.to(F32) - first.to(F32)) / steps if math.isnan(most - least) else (most - least) / steps
+        return (level.to(F32) * step + (first.to(F32) if math.isnan(least) else least)).to(x.element, rounds=False)
+
+    return broadcasting(node, value, elementwise(level, x, *limits[:2], element=element), *limits[2:])
+
+
+def _only(limit: Value) -> float:
+    """NaN unless it is one known number."""
+    return float(limit.known.item()) if limit.known is not None and limit.known.size == 1 else math.nan
 
 
 def _rounded(x: Number, kind: Minifloat) -> Number:

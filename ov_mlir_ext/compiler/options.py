@@ -21,8 +21,8 @@ class Options:
     - With an `activation_scale`, f16 GEMM operands are stored divided by it.
     - `is_resident` says that we launch the kernels ourselves. A launch that the sizes rule out then costs nothing, and
       a kernel may write several buffers.
-    - `states` are the ports whose values stay on the device. KV caches among them are stored in the precision's type,
-      unless `keeps_wide_states`.
+    - `states` are the ports whose values stay on the device. KV caches among them are stored in `cache_type`,
+      where i8 means quantised, or else in the precision's type.
     """
 
     target: Target
@@ -36,7 +36,7 @@ class Options:
     activation_scale: float | None = None
     is_resident: bool = False
     states: tuple[StatePorts, ...] = ()
-    keeps_wide_states: bool = False
+    cache_type: DType | None = None
 
     @property
     def narrow_type(self) -> DType | None:

@@ -30,6 +30,7 @@ class Probe:
 def probes_for(target: Target) -> list[Probe]:
     probes = [_conversions(target), _products(target, DType.F32)]
     probes += [_compressed(target, rows) for rows in (3, 19) if target.matrix_unit == "mma.sync"]
+    probes += [_bytes(one) for one in _one_for_each_unit(target) if target.has_int8_products]
     return probes + [_products(one, dtype) for one in _one_for_each_unit(target) for dtype in target.matrix_types]
 
 
@@ -180,3 +181,26 @@ def _compressed(target: Target, count: int) -> Probe:
 
 def _in_nibbles(values: np.ndarray) -> np.ndarray:
     return np.asarray(values[:, ::2] & 15 | (values[:, 1::2] & 15) << 4)
+
+
+# Signed and unsigned bytes times signed ones.
+_BYTES = """
+!x = tensor<37x160xf32>
+!w = tensor<40x160xf32>
+!y = tensor<37x40xf32>
+#maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]
+func.func @self_check(%x: tensor<37x160xi8>, %w: tensor<40x160xi8>) -> (!y, !y) {
+  %zeros = arith.constant dense<0.0> : !y
+  %right = arith.sitofp %w : tensor<40x160xi8> to !w
+  %signed = arith.sitofp %x : tensor<37x160xi8> to !x
+  %unsigned = arith.uitofp %x : tensor<37x160xi8> to !x
+  %first = linalg.contract indexing_maps = #maps ins(%signed, %right : !x, !w) outs(%zeros : !y) -> !y
+  %second = linalg.contract indexing_maps = #maps ins(%unsigned, %right : !x, !w) outs(%zeros : !y) -> !y
+  return %first, %second : !y, !y
+}"""
+
+
+def _bytes(target: Target) -> Probe:
+    x, w = (np.random.default_rng(rows).integers(-128, 128, (rows, 160), np.int8) for rows in (37, 40))
+    expected = {f"{left.dtype} MatMul": (left.astype(np.float64) @ w.T, 0.0) for left in (x, x.view(np.uint8))}
+    return Probe(_BYTES, Options(target, constants=frozenset([1])), (x.shape, w.shape), [x, w], expected)

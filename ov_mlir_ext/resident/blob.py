@@ -127,7 +127,7 @@ def _description(fields: dict[str, Any]) -> Description:
         tuple(State(each["name"], type_of(each), each["axis"], each["beams"]) for each in fields["states"]),
         function(fields["step"]),
         tuple(map(function, fields["starts"])),
-        fields["keeps_wide_states"],
+        fields["cache_precision"],
         (tail := fields["tail"]) and Tail(tuple(map(port, tail["outputs"])), tuple(tail["places"])),
     )
 

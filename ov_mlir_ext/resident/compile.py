@@ -28,8 +28,7 @@ def describe_as_configured(
 ) -> tuple[Description, list[Constants]]:
     scale = properties.activation_scale(model, config)
     description, weights = describe(model, whole, properties.precision(config, on_gpu=True), scale)
-    is_wide = properties.text(config.get("KV_CACHE_PRECISION", "")).lower() == "f32"
-    return replace(description, keeps_wide_states=is_wide), weights
+    return replace(description, cache_precision=properties.text(config.get("KV_CACHE_PRECISION", "")).lower()), weights
 
 
 def compile_resident(

@@ -127,7 +127,7 @@ class Description:
     states: tuple[State, ...]
     step: Function
     starts: tuple[Function, ...] = ()
-    keeps_wide_states: bool = False  # whether KV caches keep the model's type at any precision
+    cache_precision: str = ""  # KV_CACHE_PRECISION
     tail: Tail | None = None
 
     @property

@@ -11,7 +11,12 @@ from ov_mlir_ext.engine.tuning_records import tuned_program
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import Program, StatePorts
 from ov_mlir_ext.resident.description import Description, Function
+from ov_mlir_ext.resident.quantised_cache import is_quantised
 from ov_mlir_ext.runtime.device import Device
+
+_CACHE_TYPES = {name: DType(name) for name in ("f32", "f16", "bf16")} | dict.fromkeys(
+    ("u8", "i8", "u4", "i4"), DType.I8
+)
 
 
 def _options(function: Function, target: Target) -> Options:
@@ -21,7 +26,7 @@ def _options(function: Function, target: Target) -> Options:
 def step_options(description: Description, target: Target) -> Options:
     step, written = description.step, description.step.written
     states = tuple(StatePorts(argument, written.get(n), description.states[n].axis) for argument, n in step.states)
-    return replace(_options(step, target), states=states, keeps_wide_states=description.keeps_wide_states)
+    return replace(_options(step, target), states=states, cache_type=_CACHE_TYPES.get(description.cache_precision))
 
 
 def storage_of_states(description: Description, step: Program) -> list[DType]:
@@ -35,7 +40,9 @@ def compile_programs(description: Description, device: Device) -> list[Program]:
     """In the order of `Description.functions`."""
     target = target_for(device)
     programs = [tuned_program(device, description.step.stored, step_options(description, target))]
-    stored = storage_of_states(description, programs[0])
+    # A quantised cache starts empty, so its start writes nothing.
+    pairs = zip(description.states, storage_of_states(description, programs[0]), strict=True)
+    stored = [state.type.element.dtype if is_quantised(state, dtype) else dtype for state, dtype in pairs]
     for start in description.starts:
         states, ports = dict(start.states), start.stored.interface.inputs
         inputs = tuple(stored[states[n]] if n in states else port.dtype for n, port in enumerate(ports))

@@ -9,14 +9,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import openvino as ov
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import RunError
+from ov_mlir_ext.converters.elements import numbers_in
 from ov_mlir_ext.program.dtypes import DType, numpy_type
 from ov_mlir_ext.resident.description import Shape, State
+from ov_mlir_ext.resident.quantised_cache import STATISTICS_BYTES, dequantised, is_quantised, quantised
 from ov_mlir_ext.runtime.device import Device
 
 _LEAST_ROOM = 64 * 1024  # bytes
@@ -43,7 +46,13 @@ class Value:
 
     @property
     def size(self) -> int:
+        if self.is_quantised and self.shape:
+            return math.prod(self.shape[:-1]) * (self.shape[-1] + STATISTICS_BYTES)
         return self.storage.bytes_for(math.prod(self.shape))
+
+    @cached_property
+    def is_quantised(self) -> bool:
+        return is_quantised(self.state, self.storage)
 
     @property
     def length(self) -> int:
@@ -170,19 +179,26 @@ class States:
             tensor.data[...] = 0
             return tensor
         target = _in_stored_order(value, tensor.data)
-        stored = np.empty(target.shape, _stored_type(value))
+        stored = np.empty(value.size, np.uint8)
         with self.device.lock:
             self.device.keep_order()
-            cl.enqueue_copy(self.device.queue, stored.reshape(-1).view(np.uint8), value.buffer)
-        target[...] = stored
+            cl.enqueue_copy(self.device.queue, stored, value.buffer)
+        if value.is_quantised:
+            target.view(numpy_type(type_.element.dtype))[...] = dequantised(stored.reshape(*target.shape[:-1], -1))
+        else:
+            target[...] = stored.view(_stored_type(value)).reshape(target.shape)
         return tensor
 
     def write(self, value: Value, tensor: ov.Tensor) -> None:
         type_, shape = value.state.type, tuple(tensor.get_shape())
         if tensor.get_element_type() != type_.element.ov_type or not type_.allows(shape):
-            given = f"{tensor.get_element_type().get_type_name()}{list(shape)}"
-            raise RunError(f"the state {value.state.name!r} is {type_.type_name}{type_.partial_shape}, not {given}")
-        stored = np.ascontiguousarray(_in_stored_order(value, tensor.data), _stored_type(value))
+            described = f"{tensor.get_element_type().get_type_name()}{list(shape)}"
+            raise RunError(f"the state {value.state.name!r} is {type_.type_name}{type_.partial_shape}, not {described}")
+        given = _in_stored_order(value, tensor.data)
+        if value.is_quantised:
+            stored = quantised(np.ascontiguousarray(numbers_in(given, type_.element), np.float32))
+        else:
+            stored = np.ascontiguousarray(given, _stored_type(value))
         with self.device.lock:
             self._replace(value, self.device.upload(stored.reshape(-1).view(np.uint8)))
         value.shape, value.common, value.is_fresh = shape, None, False

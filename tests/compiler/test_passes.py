@@ -74,15 +74,29 @@ def normalised(x):
     return x / ops.sqrt(ops.reduce_mean(x * x, integers(1), True))
 
 
+def quantised_linear(x):
+    levels = ops.fake_quantize(x, *(ops.constant(np.float32(limit)) for limit in (-1, 3, -1, 3)), 256)
+    weights = ops.convert(ops.constant(np.ones((16, 64), np.int8)), np.float32) * normal(16, 1)
+    return [ops.matmul(levels, weights, False, True)]
+
+
 def convolved(x):
     return ops.convolution(x, normal(8, 8, 3, 3), [1, 1], [1, 1], [1, 1], [1, 1])
 
 
 F16, RESIDENT = {"precision": "f16"}, {"is_resident": True}
+QUANTISED = Case(quantised_linear, [[32, 64]], options=F16)
 CACHE = Case(appended, [[2, -1, 64], [2, 1, 64]], options={"states": (StatePorts(input=1, output=0, axis=1),)})
 CASES = {
     "add_pitches": Case(lambda x: [ops.negative(x)], [[2, -1, 64]], options={"pitched": ((0, 1),)}),
     "append_in_place": CACHE,
+    "quantise_caches": Case(
+        lambda past, x: [sdpa(x, present := ops.concat([past, x], 1), present), present],
+        [[2, -1, 8], [2, 1, 8]],
+        options={"states": (StatePorts(input=0, output=0, axis=1),), "cache_type": DType.I8},
+    ),
+    "factor_scales": QUANTISED,
+    "integer_operands": QUANTISED,
     "saturate_outputs": Case(no_limit, [[8]], options={"output_types": (DType.I32,)}),
     "recognise_attention": Case(plain_attention, [[32, 16], [48, 16], [48, 16]]),
     "scale_activations": Case(lambda x: [linear(x)], [[32, 64]], options=F16 | {"activation_scale": 8.0}),

@@ -1,15 +1,18 @@
 """Weights in the forms that NNCF writes, and quantised activations."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import ov_mlir_ext
 from support.models import integers, model_of, normal
 from support.programs import program_of, resident_bytes
-from support.routes import EVALUATE
+from support.routes import EVALUATE, Route, needs_sub_groups
 
 FLOATS = {
     "f4e2m1": ml_dtypes.float4_e2m1fn,
@@ -114,3 +117,76 @@ def test_fake_convert_rounds_every_f16(name):
     with np.errstate(invalid="ignore"):
         expected = np.clip(x, -float(largest), float(largest)).astype(FLOATS[name]).astype(np.float32)
     np.testing.assert_array_equal(EVALUATE.run(model, x)[0], expected)
+
+
+RANGES = {"signed": (-4, 127 / 32), "unsigned": (0, 255 / 64), "asymmetric": (-1, 191 / 64)}
+INT8_ROUTES = [
+    Route("evaluate", "nvidia", "f16"),
+    *(
+        pytest.param(Route(*way, "f16"), marks=pytest.mark.slow)
+        for way in (("resident", "hopper"), ("plugin", "nvidia"))
+    ),
+    *(
+        pytest.param(Route("resident", name, "f16"), marks=[pytest.mark.slow, needs_sub_groups])
+        for name in ("xe2", "xe-hpg")
+    ),
+]
+
+
+def fake_quantised(x, kind):
+    low, high = RANGES[kind]
+    if isinstance(x, np.ndarray):
+        return np.rint((np.clip(x, low, high) - low) / (high - low) * 255) / 255 * (high - low) + low
+    return ops.fake_quantize(x, *(ops.constant(np.float32(limit)) for limit in (low, high) * 2), 256)
+
+
+def int8_weights(*shape):
+    """The scales are powers of two, so that f32 computes each layer exactly, and no level depends on its rounding."""
+    rng = np.random.default_rng(shape)
+    codes = rng.integers(-127, 128, shape, np.int8)
+    scales = (2.0 ** rng.integers(-11, -9, (shape[0], *[1] * (len(shape) - 1)))).astype(np.float32)
+    return ops.convert(ops.constant(codes), np.float32) * scales, codes * scales.astype(np.float64)
+
+
+def int8_products(model, route):
+    bodies = (launch.kernel.body for launch in program_of(model, target=route.target).launches)
+    return sum(bool(re.search("mlir_(mma|product)_[su]8", body)) for body in bodies)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", INT8_ROUTES, indirect=True, ids=str)
+@pytest.mark.parametrize("dynamic", [(), pytest.param((0,), marks=pytest.mark.slow)])
+def test_two_matmuls_in_int8(route, dynamic):
+    x, (first, second) = np.rint(normal(70, 48) * 512) / 512, (int8_weights(80, 48), int8_weights(24, 80))
+
+    def build(p):
+        hidden = ops.matmul(fake_quantised(p, "signed"), first[0], False, True)
+        return ops.matmul(fake_quantised(hidden, "asymmetric"), second[0], False, True)
+
+    model = model_of(build, x, dynamic=dynamic)
+    session, expected = (
+        route.open(model),
+        fake_quantised(fake_quantised(x, "signed") @ first[1].T, "asymmetric") @ second[1].T,
+    )
+    for rows in (70, 3)[: 1 + len(dynamic)]:
+        route.check(session(x[:rows])[0], expected[:rows])
+    assert int8_products(model, route) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("route", INT8_ROUTES, indirect=True, ids=str)
+@pytest.mark.parametrize(("kind", "count"), [("unsigned", 1), ("signed", 1), ("asymmetric", 0)])
+def test_a_padded_convolution_with_a_residual(route, kind, count):
+    """Asymmetric levels can't be padded with zeros, so those multiply in f16."""
+    x, pointwise, (weights, values) = normal(2, 32, 6, 7), np.eye(32, dtype=np.float32), int8_weights(32, 32, 3, 3)
+    x = x.astype(np.float16).astype(np.float32)
+
+    def build(p):
+        levels = fake_quantised(ops.convolution(p, pointwise[..., None, None], [1, 1], [0, 0], [0, 0], [1, 1]), kind)
+        return ops.convolution(levels, weights, *[[1, 1]] * 4) + levels
+
+    model, levels = model_of(build, x), fake_quantised(x.astype(np.float64), kind)
+    windows = sliding_window_view(np.pad(levels, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+    route.check(route.run(model, x)[0], np.einsum("ncyxij,ocij->noyx", windows, values) + levels)
+    assert int8_products(model, route) == count

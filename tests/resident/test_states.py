@@ -175,6 +175,24 @@ def test_attentions_cache_is_f16_at_f16_precision(config, dtype, monkeypatch):
     assert beams.room <= 2 * beams.kept.astype(dtype).nbytes
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("nvidia", marks=pytest.mark.slow)])
+def test_a_cache_of_8_bits(target, monkeypatch):
+    def rounded(x):
+        least, span = x.min(-1, keepdims=True), np.ptp(x, -1, keepdims=True)
+        return np.rint((x - least) / span * 255) / 255 * span + least
+
+    monkeypatch.setenv("OV_MLIR_TARGET", target)
+    route, model = Route("resident", target, "f16"), with_cache(lambda new, present: sdpa(new, present, present))
+    beams = Beams(2, compile_resident(model, route, KV_CACHE_PRECISION="u8"))
+    for count, order in [(300, None), (1, [1, 1]), (2, [1, 0]), (1, None)]:
+        new, order = beams.feed(count, order)  # noqa: PLW2901
+        route.check(beams.request.infer([new, order])[0], attention(new, *[rounded(beams.kept)] * 2))
+        route.check(beams.state.state.data, rounded(beams.kept), tolerance=1e-4)
+        if count == 2:
+            beams.state.state = ov.Tensor(beams.kept)
+    assert beams.state._value.size == beams.kept[..., 0].size * (beams.kept.shape[-1] + 8)
+
+
 @pytest.mark.parametrize("start", [None, np.full((2, 3), 5, np.float32)], ids=["zeros", "a constant"])
 def test_a_running_sum(start):
     x, total = ops.parameter([2, 3], np.float32), variable("total", [2, 3])

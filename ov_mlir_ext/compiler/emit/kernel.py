@@ -161,6 +161,11 @@ def _local_memory(p: _Printer, operation: Operation) -> None:
 
 @_prints("memref.view")
 def _view(p: _Printer, operation: Operation, memory: CValue, offset: CValue, *_: CValue) -> None:
+    if _is_input(memory):
+        view = p.name(operation.results[0], prefix=f"{memory}_as")
+        p.line(f"const __global {view.type}* {view} = (const __global {view.type}*)({memory} + {offset});")
+        p.line(f"const int {view}_ALIGNED = {memory}_ALIGNED;")
+        return
     view = p.name(operation.results[0], prefix="tile")
     p.line(f"__local {view.type}* {view} = (__local {view.type}*)((__local char*){memory} + {offset});")
 

@@ -20,6 +20,7 @@ class Tensor:
     """`body` computes the element at `axes`. A tensor with none is an input, or a constant that holds `data`.
 
     One that `is_kept` must reach memory. One that `is_image` is a feature map whose channels lie innermost.
+    One that `is_dequantised` is computed by its readers, which so read fewer bytes.
     """
 
     shape: Shape
@@ -32,6 +33,7 @@ class Tensor:
     used: Shape | None = None  # the part that holds data, if the rest is padding
     is_kept: bool = False
     is_image: bool = False
+    is_dequantised: bool = False
 
     @property
     def axes(self) -> Indices:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.scalar import Scalar, choose, constant
+from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import flatten
 from ov_mlir_ext.program.symbolic import ONE, Expr
 
@@ -23,6 +24,16 @@ def moved_load(value: Scalar) -> Scalar | None:
     if value.op == "choose" and value.operands[1].op == "constant":
         return moved_load(value.operands[0])
     return value if value.op == "load" else None
+
+
+def as_bytes(value: Scalar) -> tuple[Scalar, str] | None:
+    """If the float is a converted byte, perhaps padded with zeros: that byte, and the op that converts it."""
+    while value.op in ("arith.extf", "retype"):
+        value = value.operands[0]
+    if value.op == "choose" and value.operands[1].unwidened.number == 0 and (inner := as_bytes(value.operands[0])):
+        return choose(value.indices[0], inner[0], constant(0, DType.I8)), inner[1]
+    is_converted = value.op in ("arith.sitofp", "arith.uitofp") and value.operands[0].dtype is DType.I8
+    return (value.operands[0], value.op) if is_converted else None
 
 
 def root_load(load: Scalar) -> Scalar:

@@ -2,7 +2,7 @@
 
 Ports have the types that the host gives them. Other tensors keep their declared type, except that a narrow float is
 stored as f32 if it is a bare sum, which could overflow, or if the options ask for f32's precision or range.
-A state that matrix products read, such as a KV cache, is stored in the precision's type.
+A state that matrix products read, such as a KV cache, is stored in the caches' type.
 """
 
 from __future__ import annotations
@@ -29,8 +29,9 @@ def assign_storage(function: Function, options: Options) -> None:
     storage |= zip(function.inputs, options.input_types or [t.dtype for t in function.inputs], strict=True)
     storage |= zip(function.outputs, options.output_types or [t.dtype for t in function.outputs], strict=True)
     function.storage = storage
-    if options.narrow_type and not needs_f32 and not options.keeps_wide_states:
-        _narrow_states(function, options, options.narrow_type)
+    usual = None if needs_f32 else options.narrow_type
+    if cache_type := options.cache_type if options.cache_type and options.cache_type.is_float else usual:
+        _narrow_states(function, options, cache_type)
 
 
 def _narrow_states(function: Function, options: Options, narrow: DType) -> None:

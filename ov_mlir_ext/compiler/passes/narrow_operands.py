@@ -59,7 +59,7 @@ class _Narrowing:
         narrow, tilings = partial(self._narrowed, job=job, only_if=only_if), self._options.target.matrix_tilings
         if isinstance(kernel, Choice):
             return dataclasses.replace(kernel, then=self.visit(kernel.then, job, only_if * kernel.condition))
-        if isinstance(kernel, Contraction):
+        if isinstance(kernel, Contraction) and kernel.operand_type is not DType.I8:
             dtype = self._operand_type([kernel.left, *kernel.rights], tilings.contraction)
             if dtype is not DType.F32:
                 rows, columns = kernel.row.extent.bounds[1], kernel.column.extent.bounds[1]

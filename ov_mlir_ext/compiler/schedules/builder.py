@@ -336,6 +336,14 @@ class Builder(OpBuilder):
         self._local_peak = max(self._local_peak, self._local_top)
         return Memory(self, view.results[0], dtype)
 
+    def view_input(self, position: int, dtype: DType) -> int:
+        """Adds an input of bytes to `inputs` once more, with another element type, and gives its position there."""
+        view = self.statement(
+            "memref.view", [self.inputs[position], ZERO, expr(LARGEST_SIZE)], [self._buffer_type(dtype)]
+        )
+        self.inputs.append(Memory(self, view.results[0], dtype))
+        return len(self.inputs) - 1
+
     def reuse_local(self) -> None:
         """Frees all shared memory for new allocations, after a barrier."""
         self.barrier()

@@ -9,6 +9,7 @@ from __future__ import annotations
 from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, Together
 from ov_mlir_ext.compiler.ir.runs import run_width
 from ov_mlir_ext.compiler.schedules import gemm_tilings, gemv, mma_gemv
+from ov_mlir_ext.compiler.schedules.byte_pairs import in_byte_pairs
 from ov_mlir_ext.compiler.schedules.epilogue import prefetch_epilogue, store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.gemm_tilings import columns_of, grid_of
@@ -17,6 +18,7 @@ from ov_mlir_ext.compiler.schedules.sizing import fitting
 from ov_mlir_ext.compiler.schedules.tiles import Copy, Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets import Tiling
+from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, product
 
@@ -36,15 +38,20 @@ def _layouts(kernel: Contraction, unit: Unit, tiling: Tiling) -> list[TileLayout
     ]
 
 
+def _local_bytes(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> int:
+    unit = make_unit(b, kernel.operand_type, tiling)
+    operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, unit, tiling))
+    return max(operands, len(kernel.rights) * unit.result_bytes(tiling.rows, columns_of(kernel, tiling)))
+
+
 def _candidates(b: KernelBuilder, kernel: Contraction) -> list[Tiling]:
     def fits(tiling: Tiling) -> bool:
         unit, columns = make_unit(b, kernel.operand_type, tiling), columns_of(kernel, tiling)
-        operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, unit, tiling))
-        needed = max(operands, len(kernel.rights) * unit.result_bytes(tiling.rows, columns))
-        is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
         if tiling.for_narrow and kernel.column.extent.bounds[1] > columns:
             return False
-        return is_whole and needed <= b.target.local_memory and unit.group_size <= b.target.max_group_size
+        is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
+        has_room = _local_bytes(b, kernel, tiling) <= b.target.local_memory
+        return is_whole and has_room and unit.group_size <= b.target.max_group_size
 
     return fitting(b, filter(fits, tilings_for(b.target, kernel.operand_type).contraction))
 
@@ -65,7 +72,7 @@ def build(b: KernelBuilder, kernel: Contraction) -> None:
     elif is_dynamic and rows.constant is None:
         small, large, most_small = gemm_tilings.small_and_large(b, kernel, candidates)
     else:
-        small = large = gemm_tilings.single(b, kernel, candidates)
+        small = large = gemm_tilings.single(b, kernel, {t: _local_bytes(b, kernel, t) for t in candidates})
     for _ in b.alternative(less(max(most_small, most_gemv), rows)):
         _in_tiles(b, kernel, large)
     for _ in b.alternative(less(most_gemv, rows) * less(rows, most_small + 1) if most_small else ZERO):
@@ -89,6 +96,8 @@ def build_together(b: KernelBuilder, kernel: Together) -> None:
 
 def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
     unit, columns = make_unit(b, kernel.operand_type, tiling), columns_of(kernel, tiling)
+    if kernel.operand_type is DType.I8:
+        kernel, unit.instruction = in_byte_pairs(b, kernel)
     layouts, steps = _layouts(kernel, unit, tiling), ceil_divide(kernel.depth.extent, tiling.step)
     grid = grid_of(kernel, tiling)
     for group in b.work_groups(product(grid), unit.group_size):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -50,15 +50,17 @@ def _log_times(b: Builder, parts: Sequence[Contraction], tiling: Tiling, samples
     return [math.log(launch + _time(b, parts, tiling, sample)) for sample in samples]
 
 
-def single(b: Builder, kernel: Contraction, candidates: Sequence[Tiling]) -> Tiling:
-    """A shallow GEMM mostly waits for its first load and its stores, unless a second work-group works meanwhile."""
+def single(b: Builder, kernel: Contraction, staged: Mapping[Tiling, int]) -> Tiling:
+    """A shallow GEMM mostly waits for its first load and its stores, unless a second work-group works meanwhile.
+
+    `staged` has the candidates, each with its bytes of local memory.
+    """
     is_shallow = b.target.has_async_copy and kernel.depth.extent.bounds[1] <= _MOST_SHALLOW_DEPTH
 
     def rank(tiling: Tiling) -> tuple[bool, float]:
-        staged = tiling.stages * tiling.step * (tiling.rows + tiling.columns) * kernel.operand_type.bits // 8
-        return is_shallow and 2 * staged > b.target.local_memory, _time(b, [kernel], tiling, {})
+        return is_shallow and 2 * staged[tiling] > b.target.local_memory, _time(b, [kernel], tiling, {})
 
-    return b.choose(sorted(candidates, key=rank))
+    return b.choose(sorted(staged, key=rank))
 
 
 def small_and_large(b: Builder, kernel: Contraction, candidates: Sequence[Tiling]) -> tuple[Tiling, Tiling, int]:

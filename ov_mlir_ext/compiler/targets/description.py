@@ -83,6 +83,7 @@ class Target:
     matrix_options: str = ""  # more build options, for kernels that use that unit
     spells_out_loops: bool = False  # for a driver that gives up on unrolling nested loops
     has_async_copy: bool = False
+    has_int8_products: bool = False
     has_three_way_logic: bool = False
     has_nan_extremes: bool = False  # a maximum and a minimum that keep NaN, each in one instruction
     fixed_sub_group: int | None = None  # the size that kernels must ask for, where a device has several

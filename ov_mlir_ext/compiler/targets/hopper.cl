@@ -10,6 +10,8 @@
 
 #define mlir_pin_sums(sums, count) \
   MLIR_UNROLL for (int n = 0; n < count; n++) __asm__ volatile("" : "+f"(sums[n])::"memory")
+#define mlir_pin_integers(sums, count) \
+  MLIR_UNROLL for (int n = 0; n < count; n++) __asm__ volatile("" : "+r"(sums[n])::"memory")
 #define mlir_pin_fragments(fragments, count) \
   MLIR_UNROLL for (int n = 0; n < count; n++) { \
     int a = fragments[n].x, b = fragments[n].y, c = fragments[n].z, d = fragments[n].w; \

@@ -103,6 +103,7 @@ def _with_matrix_unit(device: DeviceInfo, name: str, sub_group: int, tilings: Ti
         name=name,
         primitives=(*base.primitives[:2], "intel_matrix.cl") if is_real else base.primitives,
         matrix_options=f"-D{_MATRIX} -cl-intel-256-GRF-per-thread" if is_real else "",
+        has_int8_products=True,
         exchange_width=sub_group,
         fixed_sub_group=sub_group,
         matrix_tilings=tilings,

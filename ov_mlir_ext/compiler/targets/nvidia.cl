@@ -19,6 +19,18 @@
 MLIR_MATRIX_PRIMITIVES(f16)
 MLIR_MATRIX_PRIMITIVES(bf16)
 
+#define MLIR_BYTE_PRODUCT(type) \
+  MLIR_INLINE int4 mlir_mma_##type(int4 a, int b0, int b1, int4 c) { \
+    int c0 = c.x, c1 = c.y, c2 = c.z, c3 = c.w; \
+    __asm__("mma.sync.aligned.m16n8k32.row.col.s32." #type ".s8.s32" \
+            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+            : "+r"(c0), "+r"(c1), "+r"(c2), "+r"(c3) \
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1)); \
+    return (int4)(c0, c1, c2, c3); \
+  }
+MLIR_BYTE_PRODUCT(s8)
+MLIR_BYTE_PRODUCT(u8)
+
 #define MLIR_LOAD_MATRICES(name, flag) \
   MLIR_INLINE int4 name(const __local ushort* tile, mlir_index at) { \
     int a, b, c, d; \

@@ -50,6 +50,7 @@ def nvidia(device: DeviceInfo) -> Target:
         primitives=("nvidia.cl" if is_real else "nvidia_twin.cl",),
         matrix_unit="mma.sync",
         has_async_copy=True,
+        has_int8_products=True,
         has_three_way_logic=True,
         has_nan_extremes=True,
         fallback="portable",

@@ -140,7 +140,7 @@ class _Fusion:
             return False
         if tensor in self.dequantised or (tensor.is_view and self.costs[tensor] <= _CHEAP):
             return True
-        if is_chosen_matrix(tensor, self.fixed):
+        if tensor.is_dequantised or is_chosen_matrix(tensor, self.fixed):
             return True
         if any(group.nodes > _MOST_NODES for group in groups):
             return False

@@ -74,7 +74,10 @@ class Unit(ABC):
     least_columns = 1  # that one worker, a warp or a thread, can take
 
     def __init__(self, b: Builder, dtype: DType, tiling: Tiling) -> None:
-        self.b, self.dtype, self.tiling, self.workers = b, dtype, tiling, tiling.workers
+        self.b, self.tiling, self.workers = b, tiling, tiling.workers
+        # Bytes lie in tiles as pairs, and their sums are integers. See `byte_pairs.py`.
+        self.dtype, self.sum_type = (DType.F16, DType.I32) if dtype is DType.I8 else (dtype, DType.F32)
+        self.instruction = dtype.value  # the operands' type, in the primitives' names
         self.live_rows: Expr | None = None  # how many of the tile's rows exist; a unit may skip the others
 
     def begin(self) -> None:  # noqa: B027
@@ -120,7 +123,10 @@ class Unit(ABC):
             for c in first.columns(whole):
                 parts = zip(*(values.read(r, c, whole).split(width) for values in sums), strict=True)
                 for n, runs in enumerate(parts):
-                    yield first.row(r), first.column(c + n * width), list(runs)
+                    yield first.row(r), first.column(c + n * width), [*map(self._as_floats, runs)]
+
+    def _as_floats(self, sums: Val) -> Val:
+        return sums if sums.dtype is DType.F32 else self.b.arithmetic("arith.sitofp", sums, dtype=DType.F32)
 
     def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
         """A GEMM's main loop."""

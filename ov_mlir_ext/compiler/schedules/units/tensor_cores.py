@@ -51,7 +51,7 @@ class TensorCores(Unit):
         lane, (top, first) = self.b.thread % 32, self._corner(left.outer, right.outer)
         blocks, distance = self._blocks(left.outer, 0)
         return Accumulator(
-            self.b.registers(2 * blocks, right.outer // self.workers[1] // 4),
+            self.b.registers(2 * blocks, right.outer // self.workers[1] // 4, dtype=self.sum_type),
             (left.outer, right.outer),
             row=lambda r: top + r // 2 * distance + r % 2 * 8 + lane // 4,
             column=lambda c: first + c // 2 * 8 + lane % 4 * 2 + c % 2,
@@ -99,7 +99,7 @@ class TensorCores(Unit):
             for half in range(2):
                 places = [(2 * m + i, 4 * n + 2 * half + j) for i in range(2) for j in range(2)]
                 operands = [left[m, slot], pair[2 * half], pair[2 * half + 1], b.vector([sums[p] for p in places])]
-                result = b.primitive(f"mma_{self.dtype.value}", operands, DType.F32, 4)
+                result = b.primitive(f"mma_{self.instruction}", operands, self.sum_type, 4)
                 for lane, place in enumerate(places):
                     sums[place] = result[lane]
 
@@ -176,7 +176,10 @@ class TensorCores(Unit):
         for shared, values in zip(buffers, sums, strict=True):
             for r in values.rows():
                 for c in values.columns(2):
-                    shared.store((self._slice * rows + values.row(r)) * pitch + values.column(c), values.read(r, c, 2))
+                    shared.store(
+                        (self._slice * rows + values.row(r)) * pitch + values.column(c),
+                        self._as_floats(values.read(r, c, 2)),
+                    )
         b.barrier()
         in_a_row = columns // width
         assert self.live_rows is not None

@@ -62,7 +62,7 @@ class WarpGroups(TensorCores):
         return self.b.primitive("describe", [tile.memory, start // 8, *words], DType.I64), expr(int(layout.transposed))
 
     def _pin(self, registers: Registers) -> None:
-        name = "pin_sums" if registers.width == 1 else "pin_fragments"
+        name = "pin_fragments" if registers.width > 1 else "pin_sums" if self.sum_type is DType.F32 else "pin_integers"
         self.b.primitive(name, [registers, expr(math.prod(registers.shape))])
 
     def _issue(self, into: Accumulator, left: Tile | Registers, right: Tile, adds: bool) -> None:
@@ -75,7 +75,7 @@ class WarpGroups(TensorCores):
                 else:
                     form, operand = "held", (left[m, k], ZERO)
                 place = (sums, expr(m * columns // 2), expr(int(adds or k > 0)))
-                name = f"product_{self.dtype.value}_{columns}_{form}"
+                name = f"product_{self.instruction}_{columns}_{form}"
                 self.b.primitive(name, [*place, *operand, *self._describe(right, ZERO, expr(k * 16))])
 
     def _batch(self, sums: Sequence[Accumulator], left: Tile | Registers, rights: Sequence[Tile], adds: bool) -> None:

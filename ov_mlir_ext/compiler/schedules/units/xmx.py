@@ -55,7 +55,7 @@ class Xmx(Unit):
         # Intel's compiler keeps sums in place if they are whole vectors, unless softmax works on their elements.
         width = 1 if self.b.kind == "attention" else 8
         first = self.b.thread // self._lanes % self.workers[1] * columns
-        values = self.b.registers(rows, columns // width, width=width).fill(0)
+        values = self.b.registers(rows, columns // width, dtype=self.sum_type, width=width).fill(0)
         return Accumulator(
             values, (left.outer, right.outer), lambda r: self._row(left.outer, r), first.__add__, run=8, vector=width
         )
@@ -82,7 +82,7 @@ class Xmx(Unit):
                 block = b.primitive("read_block", place, DType.I16 if self._lanes == 16 else DType.I32, 8)
                 for r in into.rows():
                     operands = [block, held[r, slot], into.read(r, c, 8)]
-                    into.write(r, c, b.primitive(f"mma_{self.dtype.value}", operands, DType.F32, 8))
+                    into.write(r, c, b.primitive(f"mma_{self.instruction}", operands, self.sum_type, 8))
 
     def as_operand(self, values: Accumulator) -> Registers:
         b, (rows, columns) = self.b, (values.values.shape[0], values.values.shape[1] * values.vector)
