@@ -7,40 +7,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ov_mlir_ext.compiler.ir.kernels import Contraction
-from ov_mlir_ext.compiler.ir.runs import advances_along, lane_of
+from ov_mlir_ext.compiler.ir.runs import lane_of
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, is_continuous, store_at
 from ov_mlir_ext.compiler.schedules.ops import Val
-from ov_mlir_ext.compiler.schedules.sizing import tiles_over
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.shapes import binding
 from ov_mlir_ext.program.symbolic import ONE, Expr, less
-
-_LINE_BYTES = 128
-
-
-def prefetch_epilogue(b: KernelBuilder, kernel: Contraction, corner: Sequence[Expr], tile: tuple[int, int]) -> None:
-    """Asks the L2 cache for the tile of a residual, so that it arrives during the main loop.
-
-    `corner` is the tile's batch, row and column.
-    """
-    (part, *others), (batch, top, first) = kernel.ranges, corner
-    values = [] if others else [store.value for store in part.stores]
-    guarded = {x for value in values for op in ("choose", "let") for inner in value.find(op) for x in inner.walk()}
-    for load in dict.fromkeys(load for value in values for load in value.find("load") if load not in guarded):
-        offset = load.indices[0]
-        if not (load.dtype.is_float and advances_along(offset, part.column) and offset.depends_on(kernel.row)):
-            continue
-        in_a_line = _LINE_BYTES * 8 // load.dtype.bits
-        lines = tiles_over(tile[1], in_a_line)
-        for n in range(tiles_over(tile[0] * lines, b.group_size)):
-            piece = n * b.group_size + b.thread
-            row, column = top + piece // lines, first + piece % lines * in_a_line
-            for _ in b.when(
-                less(piece, tile[0] * lines) * less(row, kernel.row.extent) * less(column, part.column.extent)
-            ):
-                place = [batch, b.pin(row, kernel.row.extent), b.pin(column, part.column.extent)]
-                address = offset.substitute(binding([kernel.batch, kernel.row, part.column], place))
-                b.primitive(f"prefetch_{load.dtype.value}", [b.inputs[load.detail.position], address])
 
 
 def store_epilogue(

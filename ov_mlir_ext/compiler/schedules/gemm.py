@@ -10,7 +10,7 @@ from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, Togethe
 from ov_mlir_ext.compiler.ir.runs import run_width
 from ov_mlir_ext.compiler.schedules import gemm_tilings, gemv, mma_gemv
 from ov_mlir_ext.compiler.schedules.byte_pairs import in_byte_pairs
-from ov_mlir_ext.compiler.schedules.epilogue import prefetch_epilogue, store_epilogue
+from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.gemm_tilings import columns_of, grid_of
 from ov_mlir_ext.compiler.schedules.packed_copy import packed_copy
@@ -114,8 +114,6 @@ def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
             )
         pipeline = Pipeline(b, copies, steps, steps, tiling.stages, lag=int(tiling.overlaps))
         pipeline.prime()
-        if b.target.has_async_copy and b.choose([False, True], "prefetch {}".format):
-            prefetch_epilogue(b, kernel, (batch, top, first), (tiling.rows, columns))
         sums = [unit.accumulator(layouts[0], layout) for layout in layouts[1:]]
         unit.multiply_all(sums, tiles[0], tiles[1:], pipeline)
         pipeline.drain()

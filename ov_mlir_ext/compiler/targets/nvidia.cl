@@ -90,11 +90,6 @@ MLIR_INLINE uint4 mlir_stream(const __global uint4* from) {
 #undef MLIR_STREAM
 #define MLIR_STREAM mlir_stream
 
-#define MLIR_PREFETCH(in, at) __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(in + (at)))
-#define mlir_prefetch_f32 MLIR_PREFETCH
-#define mlir_prefetch_f16 MLIR_PREFETCH
-#define mlir_prefetch_bf16 MLIR_PREFETCH
-
 #define mlir_commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")
 #define mlir_await_copies(pending) __asm__ volatile("cp.async.wait_group %0;" ::"n"((int)(pending)) : "memory")
 

@@ -82,11 +82,6 @@ MLIR_INLINE void mlir_copy_async(__local ushort* tile, mlir_index to, const __gl
 #define mlir_commit_copies()
 #define mlir_await_copies(pending)
 
-/* Asks the L2 cache for the line that holds this element. */
-#define mlir_prefetch_f32(in, at)
-#define mlir_prefetch_f16(in, at)
-#define mlir_prefetch_bf16(in, at)
-
 /* The value of the lane whose number differs from ours in the bits of `distance`. */
 MLIR_INLINE float mlir_twin_exchange(__local int* board, float x, int distance) {
   *MLIR_SLOT(MLIR_LANE) = as_int(x);
