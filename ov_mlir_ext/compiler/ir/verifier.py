@@ -20,6 +20,7 @@ from ov_mlir_ext.compiler.ir.kernels import (
 )
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar
 from ov_mlir_ext.compiler.ir.scalar_ops import SCALAR_OPS
+from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import axes
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr
 
@@ -32,8 +33,9 @@ def verify(function: Function, stage: str) -> None:
 
 
 def _in_outputs(function: Function) -> Iterator[tuple[Tensor, str]]:
-    for tensor, port in zip(function.outputs, function.interface.outputs, strict=True):
-        if (tensor.dtype, len(tensor.shape)) != (port.dtype, len(port.shape)):
+    for n, (tensor, port) in enumerate(zip(function.outputs, function.interface.outputs, strict=True)):
+        is_quantised_cache = n in function.appends.values() and tensor.dtype is DType.I32
+        if len(tensor.shape) != len(port.shape) or not (tensor.dtype is port.dtype or is_quantised_cache):
             yield tensor, "differs in type or rank from the result that it stands for"
 
 

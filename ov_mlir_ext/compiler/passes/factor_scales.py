@@ -62,7 +62,6 @@ def _factor(tensor: Tensor, product: Product, fixed: set[Tensor], found: dict[Te
         return False
     step, least = (constant(x, DType.F32) for x in (levels.step, levels.least))
     source.redefine(_sum(arithmetic("arith.mulf", levels.integers.load(source.axes), step), least))
-    levels.integers.is_kept = True
     total = arithmetic("arith.mulf", _summed(tensor, arithmetic("arith.mulf", factors[0], factors[1]), product), step)
     if levels.least:
         total = _sum(total, arithmetic("arith.mulf", _summed(tensor, factors[1], product), least))
