@@ -184,9 +184,9 @@ def test_a_padded_convolution_with_a_residual(route, kind, count):
 
     def build(p):
         levels = fake_quantised(ops.convolution(p, pointwise[..., None, None], [1, 1], [0, 0], [0, 0], [1, 1]), kind)
-        return ops.convolution(levels, weights, *[[1, 1]] * 4) + levels
+        return ops.transpose(ops.convolution(levels, weights, *[[1, 1]] * 4) + levels, integers(0, 2, 3, 1))
 
     model, levels = model_of(build, x), fake_quantised(x.astype(np.float64), kind)
     windows = sliding_window_view(np.pad(levels, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
-    route.check(route.run(model, x)[0], np.einsum("ncyxij,ocij->noyx", windows, values) + levels)
+    route.check(route.run(model, x)[0], np.einsum("ncyxij,ocij->nyxo", windows, values) + levels.transpose(0, 2, 3, 1))
     assert int8_products(model, route) == count
