@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import cache
 
-import llama
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -12,6 +11,8 @@ import torch
 from ceilings import copy_bandwidth
 from harness import check, kernel_times, print_table, torch_kernel_time
 from torch.nn import functional
+
+from ov_mlir_ext.samples import llama
 
 SEQUENCES, HEADS, KEY_HEADS, KEYS, HEAD = 8, 32, 8, 8192, 128
 COLUMNS, DEPTH = 16384, 8192

@@ -101,7 +101,11 @@ def torch_kernel_time(function: Callable[[], Any]) -> float:
 
 
 def kernel_times(
-    model: ov.Model, inputs: Sequence[np.ndarray], precision: str | None = None, target: str | None = None
+    model: ov.Model,
+    inputs: Sequence[np.ndarray],
+    precision: str | None = None,
+    target: str | None = None,
+    before_each: Callable[[], None] = lambda: None,
 ) -> tuple[list[float], np.ndarray]:
     """Each kernel's time, on buffers of the model's own types, and the first result. It must become one MLIROp.
 
@@ -126,7 +130,7 @@ def kernel_times(
     )
     buffers = [None if array is None else device.upload(array.reshape(-1).view(np.uint8)) for array in arrays]
     outputs = [device.allocate(plan.byte_sizes[n]) for n in executable.program.outputs]
-    runs = [executable.run(plan, buffers, outputs) for _ in range(5 + REPEATS)][5:]
+    runs = [before_each() or executable.run(plan, buffers, outputs) for _ in range(5 + REPEATS)][5:]
     result = np.empty(plan.output_shapes[0], model.get_output_element_type(0).to_dtype())
     cl.enqueue_copy(device.queue, result, outputs[0])
     times = [

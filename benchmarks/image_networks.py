@@ -72,13 +72,13 @@ def sdxl_unet(depths: tuple[int, ...] = (1, 2, 10)) -> Network:
     return Called(model, step), [*map(torch.randn, shapes)]
 
 
-def stable_diffusion_medium(layers: int = 24) -> Network:
+def stable_diffusion_medium(layers: int = 24, dual_layers: int = 13) -> Network:
     model = diffusers.SD3Transformer2DModel(
         num_layers=layers,
         num_attention_heads=24,
         caption_projection_dim=1536,
         pos_embed_max_size=384,
-        dual_attention_layers=tuple(range(13)),
+        dual_attention_layers=tuple(range(dual_layers)),
         qk_norm="rms_norm",
     )
     shapes = [(2, 16, 128, 128), (2, 333, 4096), (2, 2048), (2,)]

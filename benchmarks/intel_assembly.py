@@ -1,4 +1,7 @@
-"""Compiles attention and MatMul for Intel GPUs with `ocloc`, and counts the hot loop's instructions. Needs no GPU."""
+"""Compiles attention and MatMul for Intel GPUs with `ocloc`, and counts the hot loop's instructions. Needs no GPU.
+
+Run `tests/support/get-ocloc .venv/ocloc` first.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,22 +18,55 @@ import openvino as ov
 import openvino.opset13 as ops
 
 import ov_mlir_ext
-from ov_mlir_ext.compiler.targets import Target, offline_target
+from ov_mlir_ext.compiler.targets import Target, choose_target
 from ov_mlir_ext.op.evaluate import constant_inputs
-from ov_mlir_ext.program.program import Kernel
+from ov_mlir_ext.program.program import DeviceInfo, Kernel
 
-DEVICES = {"xe-hpg": "dg2-g10", "xe2": "pvc", "xe-lp": "tgllp"}  # pvc has the fragment layout of Xe2
+OCLOC = Path(__file__).parents[1] / ".venv" / "ocloc" / "ocloc"
 CASES = ["attention 64", "attention 80", "attention 128", "MatMul"]
 
 
 @dataclass(frozen=True)
+class Product:
+    """`device` is its name for `ocloc`. Every product has at least 64 KB of local memory and work-groups of 512."""
+
+    name: str
+    device: str
+    least_sub_group: int
+    vector_engines: int
+
+
+PRODUCTS = [
+    Product("Arc B", "bmg-g21", 16, 160),
+    Product("Lunar Lake", "lnl-m", 16, 64),
+    Product("Panther Lake", "ptl-h", 16, 96),
+    Product("Arc A", "acm-g10", 8, 512),
+    Product("Arrow Lake-H", "arl-h", 8, 128),
+    Product("Meteor Lake", "mtl-h", 8, 128),
+    Product("Tiger Lake", "tgllp", 8, 96),
+]
+
+
+@cache
+def device_info(product: Product) -> DeviceInfo:
+    """With the extensions that Intel's compiler lists for it."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [OCLOC, "query", "CL_DEVICE_EXTENSIONS", "-device", product.device]
+        listed = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    sizes = (64 * 1024, 512, product.vector_engines)
+    return DeviceInfo(*sizes, extensions=frozenset(listed.split()), least_sub_group=product.least_sub_group)
+
+
+@dataclass(frozen=True)
 class Mix:
-    """Instructions in the longest loop, and whether anything in the kernel spills."""
+    """Instructions in the steady-state loop, and how many bytes of registers the whole kernel keeps in memory."""
 
     dpas: int
     sends: int
     other: int
-    spills: bool
+    spilled: int
+    synchronises: bool  # whether the loop has a barrier
+    local_bytes: int
 
 
 def model_for(case: str) -> ov.Model:
@@ -44,49 +81,60 @@ def kernel_for(case: str, target: Target) -> Kernel:
     (op,) = (
         node for node in ov_mlir_ext.transform(model_for(case), "*").get_ops() if isinstance(node, ov_mlir_ext.MLIROp)
     )
-    (launch,) = op._stored.compile(target, frozenset(constant_inputs(op))).launches
-    return launch.kernel
+    return op._stored.compile(target, frozenset(constant_inputs(op))).launches[-1].kernel
 
 
 def assemble(source: str, options: str, device: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cl").write_text(source)
         environment = os.environ | {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": folder}
-        command = ["ocloc", "compile", "-file", "kernel.cl", "-device", device, "-options", options]
+        command = [OCLOC, "compile", "-file", "kernel.cl", "-device", device, "-options", options]
         result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
         if result.returncode:
             raise RuntimeError(result.stdout + result.stderr)
         return max(Path(folder).glob("*.asm"), key=lambda path: path.stat().st_mtime_ns).read_text()
 
 
-def mix_of(assembly: str) -> Mix:
+def _loops(assembly: str) -> list[list[str]]:
     labels: dict[str, int] = {}
     names: list[str] = []
-    longest: list[str] = []
+    loops: list[list[str]] = []
     for line in (line.split("//")[0].strip() for line in assembly.splitlines()):
         if line.endswith(":"):
             labels[line[:-1]] = len(names)
-        elif match := re.match(r"(?:\(.*?\)\s*)?([a-z]\w*)", line):
-            names.append(match[1])
+        elif match := re.match(r"(?:\(.*?\)\s*)?([a-z][\w.]*)", line):
+            # Arc A needs a dummy dpas, of a register with itself, before some runs of real ones.
+            names.append("dummy" if re.search(r"null:\w+ +(r\d+):\w+ +\1\.0", line) else match[1])
             if back := [labels[word] for word in line.split() if word in labels]:
-                longest = max(longest, names[min(back) :], key=len)
-    dpas, sends = (sum(name.startswith(start) for name in longest) for start in ("dpas", ("send", "load", "store")))
-    spills = re.search(r"^//\.(spill|private memory) size [1-9]", assembly, re.MULTILINE) is not None
-    return Mix(dpas, sends, len(longest) - dpas - sends, spills)
+                loops.append(names[min(back) :])
+    return loops
 
 
-def measure(case: str, target: str) -> Mix:
-    kernel = kernel_for(case, offline_target(target))
-    return mix_of(assemble(kernel.source, kernel.options, DEVICES[target]))
+def mix_of(kernel: Kernel, product: Product) -> Mix:
+    assembly = assemble(kernel.source, kernel.options, product.device)
+    loop = max(_loops(assembly), key=len, default=[])
+    dpas, sends = (sum(name.startswith(start) for name in loop) for start in ("dpas", ("send", "load", "store")))
+    spilled = sum(map(int, re.findall(r"^//\.(?:spill|private memory) size (\d+)", assembly, re.MULTILINE)))
+    local_bytes = sum(16 * int(count) for count in re.findall(r"local_memory\[(\d+)\]", kernel.body))
+    return Mix(dpas, sends, len(loop) - dpas - sends, spilled, "sync.bar" in loop, local_bytes)
+
+
+def measure(case: str, product: Product) -> Mix:
+    return mix_of(kernel_for(case, choose_target(device_info(product))), product)
 
 
 def main() -> None:
-    print("| target | kernel | tiling | dpas | sends | other | spills |\n| --- | --- | --- | --- | --- | --- | --- |")
-    for target, device in DEVICES.items():
+    print(
+        "| product | kernel | tiling | dpas | sends | other | other for each dpas | bytes spilled |\n"
+        + "| --- " * 8
+        + "|"
+    )
+    for product in PRODUCTS:
+        target = choose_target(device_info(product))
         for case in CASES:
-            mix = measure(case, target)
-            counts = f"{kernel_for(case, offline_target(target)).variants[0]} | {mix.dpas} | {mix.sends} | {mix.other}"
-            print(f"| {target} ({device}) | {case} | {counts} | {'yes' if mix.spills else 'no'} |")
+            mix = mix_of(kernel := kernel_for(case, target), product)
+            counts = f"{mix.dpas} | {mix.sends} | {mix.other} | {f'{mix.other / mix.dpas:.1f}' if mix.dpas else ''}"
+            print(f"| {product.name} ({target.name}) | {case} | {kernel.variants[0]} | {counts} | {mix.spilled} |")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import llama
 import numpy as np
 import openvino as ov
 import torch
@@ -22,6 +21,8 @@ from harness import OURS, GpuRun, check, core, print_table, used_memory
 from llama_peer import FixedCacheLlama
 from peers import PEER_COLUMNS, Peer, PeerTimes, compared, over
 from together import measure_in_turn
+
+from ov_mlir_ext.samples import llama
 
 SHAPE = llama.Shape(layers=16, width=2048, heads=32, key_heads=8, hidden=8192, vocabulary=128256)
 OTHER_SHAPE = llama.Shape(layers=28, width=1536, heads=12, key_heads=2, hidden=8960, vocabulary=151936)
@@ -70,10 +71,6 @@ def expected_logits(reference: transformers.LlamaForCausalLM, length: int) -> to
     return reference(torch.from_numpy(TEXT[:, :length]).cuda(), logits_to_keep=1).logits[:, -1]
 
 
-def inputs_for(start: int, end: int) -> list[np.ndarray]:
-    return [TEXT[:, start:end].copy(), np.ones((1, end), np.int64), np.arange(start, end)[None], np.zeros(1, np.int32)]
-
-
 class Llama:
     """One set of random weights, in transformers and in OpenVINO."""
 
@@ -92,13 +89,13 @@ class Decoder:
 
     def __init__(self, network: Llama, config: dict[str, Any]) -> None:
         self._network, self._logits = network, [(1, 1, network.shape.vocabulary)]
-        self.run = GpuRun(network.model, inputs_for(0, 1), config, self._logits)
+        self.run = GpuRun(network.model, llama.inputs_for(TEXT, 0, 1), config, self._logits)
         self._on_host = self.run.request.get_compiled_model().create_infer_request()
 
     def read(self, first: int, more: int = 0, is_remote: bool = False) -> tuple[list[float], np.ndarray]:
         """A prompt and then `more` tokens, one at a time. Gives each call's time, and the last logits."""
         spans = [(0, first), *((n, n + 1) for n in range(first, first + more))]
-        feeds, times = [inputs_for(*span) for span in spans], []
+        feeds, times = [llama.inputs_for(TEXT, *span) for span in spans], []
         if is_remote:
             self.run.request.reset_state()
             for tensors in [self.run.tensors(feed, self._logits) for feed in feeds]:

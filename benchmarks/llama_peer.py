@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import torch
-from llama import Shape
 from torch import Tensor
 from torch.nn import functional
+
+from ov_mlir_ext.samples.llama import Shape
 
 
 class FixedCacheLlama(torch.nn.Module):

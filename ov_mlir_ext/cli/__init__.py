@@ -15,6 +15,7 @@ from ov_mlir_ext.cli.doctor import doctor
 from ov_mlir_ext.cli.dump import dump
 from ov_mlir_ext.cli.explain import explain
 from ov_mlir_ext.cli.options import examples
+from ov_mlir_ext.cli.report import report
 from ov_mlir_ext.cli.run import run
 from ov_mlir_ext.cli.tune import tune
 
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, doctor, explain, convert, check, bench, tune, dump, conformance],
+    commands=[run, doctor, report, explain, convert, check, bench, tune, dump, conformance],
     epilog=examples("doctor", "run --patterns '*' my_program.py", "bench model.xml --patterns '*' --precision f16"),
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -13,11 +13,9 @@ import openvino as ov
 
 from ov_mlir_ext.base.difference import relative_error
 from ov_mlir_ext.cli import options
-from ov_mlir_ext.cli.sides import Sides, inputs_option, read_inputs, run_once
+from ov_mlir_ext.cli.sides import TOLERANCES, Sides, inputs_option, read_inputs, run_once
 from ov_mlir_ext.rewrite.explain import table
 from ov_mlir_ext.tuning.sample_inputs import as_float64
-
-_TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 8e-2}  # for a whole model, in which errors add up
 
 
 @dataclass(frozen=True)
@@ -70,11 +68,11 @@ def check(
     inputs, places = read_inputs(source, inputs_file), _expose_partitions(source, patterns)
     if tolerance is None:
         types = {port.get_element_type().get_type_name() for node in source.get_ops() for port in node.outputs()}
-        tolerance = _TOLERANCES[precision or ("f32" if types.isdisjoint(("f16", "bf16")) else "f16")]
+        tolerance = TOLERANCES[precision or ("f32" if types.isdisjoint(("f16", "bf16")) else "f16")]
     with options.progress(2, "Running") as bar, options.variable_set("OV_MLIR_STRICT", "1"):
         actual = run_once(sides.ours(source), inputs).output_tensors
         bar.update(1)
-        expected = run_once(_reference(sides, source), inputs).output_tensors
+        expected = run_once(sides.reference(source), inputs).output_tensors
         bar.update(1)
     errors = ((relative_error(as_float64(actual[n]), as_float64(expected[n])), place) for n, place in places)
     compared = [_Compared(*place, e if math.isfinite(e) else None, e <= tolerance) for e, place in errors]
@@ -104,10 +102,3 @@ def _expose_partitions(model: ov.Model, patterns: str | None) -> list[tuple[int,
         exposed = ov.opset13.convert(output, ov.Type.f32) if output.get_element_type().is_real() else output
         model.add_results([ov.opset13.result(exposed)])
     return [*places, *outputs]
-
-
-def _reference(sides: Sides, model: ov.Model) -> ov.CompiledModel:
-    if "CPU" not in sides.core.available_devices:
-        return sides.stock(model, INFERENCE_PRECISION_HINT="f32")
-    exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
-    return sides.core.compile_model(model, "CPU", exact)

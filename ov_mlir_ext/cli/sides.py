@@ -1,4 +1,4 @@
-"""What `check` and `bench` share: one model, compiled by stock OpenVINO and by us, and its inputs."""
+"""What `check`, `bench` and `report` share: one model, compiled by stock OpenVINO and by us, and its inputs."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.op.devices import device_named
 from ov_mlir_ext.op.properties import Config, is_gpu
 from ov_mlir_ext.tuning.sample_inputs import sample_inputs, tensor_like
+
+TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 8e-2}  # for a whole model, in which errors add up
 
 inputs_option = click.option(
     "--inputs",
@@ -56,6 +58,12 @@ class Sides:
     def ours(self, model: ov.Model, **config: Any) -> ov.CompiledModel:
         keys = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": self.patterns, "MLIR_DEVICE": self.device}
         return self.core.compile_model(model, self.host, self._precision | keys | config)
+
+    def reference(self, model: ov.Model) -> ov.CompiledModel:
+        if "CPU" not in self.core.available_devices:
+            return self.stock(model, INFERENCE_PRECISION_HINT="f32")
+        exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+        return self.core.compile_model(model, "CPU", exact)
 
     @property
     def _precision(self) -> Config:

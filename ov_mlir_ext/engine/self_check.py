@@ -28,7 +28,7 @@ _verdicts: dict[tuple[str, Target], str] = {}
 def target_for(device: Device) -> Target:
     """The best target that passes. Raises `UnusableDeviceError` if even the plainest one fails."""
     target = choose_target(device.info, settings.variable("OV_MLIR_TARGET"))
-    while (verdict := _verdict(device, target)) != _PASSED:
+    while (verdict := verdict_on(device, target)) != _PASSED:
         if target.fallback is None:
             cure = intel_cpu.HOW_TO_INSTALL if device.info.is_cpu else "update its OpenCL driver"
             raise UnusableDeviceError(f"{device.label} failed the self-check: {verdict}. To mend that, {cure}")
@@ -36,7 +36,7 @@ def target_for(device: Device) -> Target:
     return target
 
 
-def _verdict(device: Device, target: Target) -> str:
+def verdict_on(device: Device, target: Target) -> str:
     key = device.identity, target
     with _lock:
         if key not in _verdicts:

@@ -24,6 +24,11 @@ _KIND_MACROS = "".join(f"#define KIND_{name} {kind}\n" for name, kind in _KINDS.
 _KIND_MACROS += "#define KIND_OF_(type) KIND_##type\n#define KIND_OF(type) KIND_OF_(type)\n"
 
 
+def _alignments(name: str, port: str) -> str:
+    vector, line = f"{port}_OFFSET % 16 == 0", f"{port}_OFFSET * sizeof({port}_TYPE) % 64 == 0"
+    return f"#define {name}_ALIGNED ({vector})\n#define {name}_ON_A_LINE ({line})\n"
+
+
 @dataclass(frozen=True)
 class Layer:
     """A kernel with the types and launch size of one use. `port_types` are those of the inputs, and then the output's.
@@ -70,13 +75,13 @@ class Layer:
         kernel, macros, pointers = self.kernel, [], []
         for n, dtype in enumerate(kernel.inputs):
             macros.append(f"#ifndef INPUT{n}_FORMAT_BFYX\n#error input {n} is not flat\n#endif\n")
-            macros.append(f"#define in{n}_ALIGNED (INPUT{n}_OFFSET % 16 == 0)\n")
+            macros.append(_alignments(f"in{n}", f"INPUT{n}"))
             if dtype is DType.F32:
                 macros.append(f"#define in{n}_HALF {f'(sizeof(INPUT{n}_TYPE) == 2)' if n in self.retyped else 0}\n")
             pointer = f"const __global {C_STORAGE[dtype]}*"
             pointers.append(f"  {pointer} in{n} = ({pointer})(input{n} + INPUT{n}_OFFSET);\n")
         macros.append("#ifndef OUTPUT0_FORMAT_BFYX\n#error the output is not flat\n#endif\n")
-        macros.append("#define out_ALIGNED (OUTPUT0_OFFSET % 16 == 0)\n")
+        macros.append(_alignments("out", "OUTPUT0"))
         pointer = f"__global {C_STORAGE[kernel.output]}*"
         pointers.append(f"  {pointer} out = ({pointer})(output + OUTPUT0_OFFSET);\n")
         if self.size_places:

@@ -118,7 +118,7 @@ class Evaluator:
             () if n not in self._constants else static_shape(port) if port.packed else tuple(node.get_input_shape(n))
             for n, port in enumerate(self._interface.inputs)
         ]
-        self._executables: dict[tuple[str, ...], Executable] = {}
+        self._executables: dict[tuple[object, ...], Executable] = {}
         self._lock = threading.Lock()
 
     def run(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -149,7 +149,9 @@ class Evaluator:
         shapes = self._constant_shapes.copy()
         for n in self._variable:
             sources[n], shapes[n] = self._data(inputs[n]), self._shape(n, inputs[n])
-        executable = self._executable([*inputs, *outputs])
+        remote = {n: self._data(tensor) for n, tensor in enumerate(outputs) if isinstance(tensor, ov.RemoteTensor)}
+        is_misaligned = any(map(self.device.is_misaligned, (*sources, *remote.values())))
+        executable = self._executable([*inputs, *outputs], is_misaligned)
         plan = executable.plan(tuple(shapes))
         for n, (tensor, shape) in enumerate(zip(outputs, plan.output_shapes, strict=True)):
             if shape_of(tensor) != shape:
@@ -158,7 +160,7 @@ class Evaluator:
                         f"{interface.name}: output {n} needs the shape {list(shape)}, not {tensor.get_shape()}"
                     )
                 tensor.shape = ov.Shape(shape)
-        results = [self._data(tensor) for tensor in outputs]
+        results = [remote[n] if n in remote else self._data(tensor) for n, tensor in enumerate(outputs)]
         return executable.run(plan, sources, results, wait_for), results
 
     def _shape(self, position: int, tensor: Tensor) -> tuple[int, ...]:
@@ -167,17 +169,19 @@ class Evaluator:
             raise InputError(f"{self._interface.name}: input {position} must hold {packed_words(port)} words")
         return static_shape(port) if port.packed else shape_of(tensor)
 
-    def _executable(self, tensors: Sequence[Tensor]) -> Executable:
+    def _executable(self, tensors: Sequence[Tensor], is_misaligned: bool) -> Executable:
         varying = (*self._variable, *range(len(self._interface.inputs), len(tensors)))
         given = {n: tensors[n].get_element_type() for n in varying if not isinstance(tensors[n], ov.RemoteTensor)}
-        key = tuple(given.get(n, self._port_types[n]).get_type_name() for n in varying)
+        key = is_misaligned, *(given.get(n, self._port_types[n]).get_type_name() for n in varying)
         with self._lock:
             if key not in self._executables:
-                self._executables[key] = self._compile([given.get(*pair) for pair in enumerate(self._port_types)])
+                types = [given.get(*pair) for pair in enumerate(self._port_types)]
+                self._executables[key] = self._compile(types, is_misaligned)
             return self._executables[key]
 
-    def _compile(self, types: Sequence[ov.Type]) -> Executable:
-        options = _options(self._node(), self._function, target_for(self.device), types)
+    def _compile(self, types: Sequence[ov.Type], is_misaligned: bool) -> Executable:
+        target = target_for(self.device)
+        options = _options(self._node(), self._function, target.without_2d_blocks() if is_misaligned else target, types)
         program = tuned_program(self.device, self._function, options)
         data: dict[int, Data] = {n: raw_bytes(constant) for n, constant in self._constants.items()}
         return Executable(program, self.device, data | {n: upload.buffer for n, upload in self._shared.items()})

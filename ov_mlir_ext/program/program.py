@@ -108,8 +108,8 @@ class Kernel:
     """An OpenCL C kernel without its signature, since each launcher declares the arguments differently.
 
     The body reads `in0`, `in1`, … and writes `out`, and `out1`, … if it has `more_outputs`. It expects the macros
-    `inN_ALIGNED` and `out_ALIGNED`, and `inN_HALF` for a float input. `variants` describes the ways to schedule it, the
-    default first. It `is_narrow` if it multiplies in 16 bits.
+    `inN_ALIGNED` (to a vector) and `inN_ON_A_LINE` (of 64 bytes), the same for `out`, and `inN_HALF` for a float input.
+    `variants` describes the ways to schedule it, the default first. It `is_narrow` if it multiplies in 16 bits.
 
     `arenas` may give each input and output the number of a larger buffer that holds it. Its argument is then an offset,
     counted in `ARENA_UNIT`, and those buffers are the last arguments.
@@ -143,8 +143,8 @@ class Kernel:
     @cached_property
     def source(self) -> str:
         """A complete program for buffers that hold just what `inputs` says."""
-        macros = "".join(f"#define in{n}_ALIGNED 1\n#define in{n}_HALF 0\n" for n in range(len(self.inputs)))
-        macros += "#define out_ALIGNED 1\n"
+        names = [*(f"in{n}" for n in range(len(self.inputs))), "out"]
+        macros = "".join(f"#define {x}_ALIGNED 1\n#define {x}_ON_A_LINE 1\n#define {x}_HALF 0\n" for x in names)
         ports = [(f"in{n}", "const ", dtype) for n, dtype in enumerate(self.inputs)]
         ports += [(f"out{n or ''}", "", dtype) for n, dtype in enumerate((self.output, *self.more_outputs))]
         parameters, arenas, pointers = [], {}, ""

@@ -51,7 +51,8 @@ class Layout:
         small = [n for n, _ in self.inputs if self.bytes_of(n).factor <= LARGEST_SMALL_INPUT][:_MOST_SMALL_INPUTS]
         self.small_inputs = {n: min(int(self.bytes_of(n).bounds[1]), LARGEST_SMALL_INPUT) for n in small}
         self.weight_bytes = {n: program.byte_size(n, SizeValues({})) for n in sorted(program.resident)}
-        self.packs_weights = starts_of(self.weight_bytes.values())[-1] <= device.largest_buffer
+        fits = starts_of(self.weight_bytes.values())[-1] <= device.largest_buffer
+        self.packs_weights = fits and not device.shares_host_memory  # there a repacked weight stays where it was made
 
     def bytes_of(self, buffer: int) -> Expr:
         described = self.program.buffers[buffer]
@@ -90,16 +91,16 @@ class Weights:
         self.sizes, self._device = layout.weight_bytes, layout.device
         *starts, end = starts_of(self.sizes.values())
         arena = self._device.allocate(end) if layout.packs_weights else None
-        self.places = {
-            n: Place(self._device.allocate(size)) if arena is None else Place(arena, start)
-            for (n, size), start in zip(self.sizes.items(), starts, strict=True)
-        }
+        self.places = {n: Place(arena, start) for n, start in zip(self.sizes, starts, strict=True) if arena}
         for n, data in prepared:
-            (memory, offset), size = self.places[n], self.sizes[n]
-            if size and isinstance(data, np.ndarray):
-                cl.enqueue_copy(self._device.queue, memory, data[:size], dst_offset=offset)
+            if not arena:
+                self.places[n] = Place(self._device.upload(data) if isinstance(data, np.ndarray) else data)
+            elif (size := self.sizes[n]) and isinstance(data, np.ndarray):
+                cl.enqueue_copy(self._device.queue, arena, data[:size], dst_offset=self.places[n].offset)
             elif size:
-                cl.enqueue_copy(self._device.queue, memory, data, dst_offset=offset, byte_count=size).wait()
+                cl.enqueue_copy(
+                    self._device.queue, arena, data, dst_offset=self.places[n].offset, byte_count=size
+                ).wait()
 
     def read(self, number: int) -> Bytes:
         data, (memory, offset) = np.empty(self.sizes[number], np.uint8), self.places[number]

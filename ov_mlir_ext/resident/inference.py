@@ -18,14 +18,16 @@ from ov_mlir_ext.resident.loaded import Loaded
 from ov_mlir_ext.resident.mailbox import Letter
 from ov_mlir_ext.resident.runner import Plan, Runner
 from ov_mlir_ext.resident.states import States, Value
-from ov_mlir_ext.resident.tensors import Input, Output
+from ov_mlir_ext.resident.tensors import Input, Output, Slot
 from ov_mlir_ext.runtime.pinned import PIECE, Download
 
 Reorder = tuple[list[Value], list[int]]
 
 
 class Inference:
-    """For one thread at a time. Host tensors pass through the device's scratch slots below 0, one for each port."""
+    """For one thread at a time. Host tensors pass through the device's scratch slots below 0, one for each port,
+    unless the device shares the host's memory.
+    """
 
     def __init__(self, loaded: Loaded, gpu: Gpu | None) -> None:
         description, self._device = loaded.description, loaded.device
@@ -133,7 +135,7 @@ class Inference:
                 for number, buffer in zip(runner.program.outputs, buffers, strict=True):
                     runner.point(number, buffer)
                 self._point_at_states(runner)
-                self._feed(runner, plan)
+                self._feed(runner, plan, [])
                 self.timed.append((runner, runner.launch()))
 
     def _enqueue(self, shapes: list[Shape]) -> None:
@@ -159,7 +161,7 @@ class Inference:
             for value, result in self._caches:
                 runner.point(runner.program.outputs[result], value.buffer)
             runner.owner = states.version
-        self._feed(runner, plan)
+        self._feed(runner, plan, [array for _, _, array in received])
         self.timed.append((runner, runner.launch()))
         self._receive(received)
         for value, _ in self._replaced:
@@ -192,7 +194,7 @@ class Inference:
         for argument, n in runner.function.states:
             runner.point(argument, self.states.values[n].buffer)
 
-    def _feed(self, runner: Runner, plan: Plan) -> None:
+    def _feed(self, runner: Runner, plan: Plan, results: Sequence[np.ndarray]) -> None:
         letter, device = self._letters[runner], self._device
         device.keep_order()
         for argument, n in runner.inputs:
@@ -203,8 +205,11 @@ class Inference:
             source = slot.on_host()
             if (copy := letter.put(argument, source, slot.dtype)) is not None:
                 place = runner.mailbox.inputs[argument]
+            elif device.shares_host_memory and not slot.is_borrowed and (buffer := slot.viewed(source, results)):
+                place = Place(buffer)
+                self._events.append(cl.enqueue_copy(device.queue, buffer, source, is_blocking=False))
             else:
-                place = Place(buffer := device.scratch(-1 - n, source.size * slot.dtype.itemsize))
+                place = Place(buffer := self._staging(slot, -1 - n, source.shape))
                 copy = slot.pinned.send(source, slot.dtype, buffer, self._events)
             runner.keep_pointing(argument, place)
             slot.keep(copy)
@@ -219,10 +224,19 @@ class Inference:
                 taken.add(slot.memory.int_ptr)
                 runner.point_at_tensor(runner.program.outputs[n], slot.memory, slot.version)
                 continue
-            buffer = self._device.scratch(-1 - len(self.inputs) - n, plan.result_bytes[n])
+            own = slot.host_data if self._device.shares_host_memory and slot.tensor is not None else None
+            others = (x for other in (*self.inputs, *self._of_kernels[:n]) if (x := other.host_data) is not None)
+            if own is None or not (buffer := slot.viewed(own, others)):
+                buffer = self._staging(slot, -1 - len(self.inputs) - n, plan.shapes[n])
+                own = slot.pinned.array(plan.shapes[n], slot.dtype)
             runner.keep_pointing(runner.program.outputs[n], Place(buffer))
-            received.append((slot, buffer, slot.pinned.array(plan.shapes[n], slot.dtype)))
+            received.append((slot, buffer, own))
         return received
+
+    def _staging(self, slot: Slot, number: int, shape: Shape) -> cl.Buffer:
+        """The buffer that is copied to or from the slot's pinned memory."""
+        size = slot.pinned.array(shape, slot.dtype).nbytes
+        return slot.pinned.buffer() if size and self._device.shares_host_memory else self._device.scratch(number, size)
 
     def _receive(self, received: list[tuple[Output, cl.Buffer, np.ndarray]]) -> None:
         queue, before, arriving = self._device.queue, len(self._events), {}

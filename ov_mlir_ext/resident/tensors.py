@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
@@ -15,6 +15,7 @@ from ov_mlir_ext.op.remote_tensors import copy_on_host, memory_of, shape_of, typ
 from ov_mlir_ext.resident.description import ModelPort, Shape
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.host_views import HostView, can_be_viewed
 from ov_mlir_ext.runtime.pinned import Download, Pinned
 from ov_mlir_ext.runtime.usm import UsmPointer
 
@@ -34,6 +35,7 @@ class Slot:
         self.memory: cl.Buffer | UsmPointer | None = None
         self.array: np.ndarray = np.broadcast_to(np.zeros((), self.dtype), port.type.first_shape)
         self.version = object()  # another one whenever `memory` is
+        self.view = HostView(device)
         self._allowed: Shape | None = None
 
     def check(self, shape: Shape) -> Shape:
@@ -56,13 +58,25 @@ class Slot:
         self.tensor, self.memory, self.version = tensor, None, object()
         if isinstance(tensor, ov.RemoteTensor) and tensor.get_byte_size():
             with suppress(InputError):
-                self.memory = memory_of(tensor, self._device)
+                memory = memory_of(tensor, self._device)
+                self.memory = None if self._device.is_misaligned(memory) else memory
 
     def get(self) -> Tensor:
         if self.tensor is None:
             self.tensor = ov.Tensor(self.port.type.element.ov_type, ov.Shape(self.array.shape))
             self.tensor.data[...] = self.array
         return self.tensor
+
+    def viewed(self, own: np.ndarray | None, others: Iterable[np.ndarray]) -> cl.Buffer | None:
+        """A buffer over the user's memory, if kernels can use that in place. It mustn't overlap any of the `others`."""
+        if own is None or not can_be_viewed(own, self.dtype) or any(np.may_share_memory(own, x) for x in others):
+            return None
+        return self.view.of(own)
+
+    @property
+    def host_data(self) -> np.ndarray | None:
+        """Unless it is on the device."""
+        return None if isinstance(self.tensor, ov.RemoteTensor) else self.on_host()
 
     def on_host(self) -> np.ndarray:
         return self.array if self.tensor is None else _data_of(self.tensor)

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -21,9 +21,11 @@ from ov_mlir_ext.program.program import WIDE_INDEX_OPTION, Kernel
 from ov_mlir_ext.runtime import bundled_pocl
 from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
 from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label
+from ov_mlir_ext.runtime.usm import UsmPointer
 
 Bytes = npt.NDArray[np.uint8]
 
+CACHE_LINE = 64  # bytes
 _SMALLEST_BUFFER = 64  # OpenCL has no empty buffers
 _HEADROOM = 1.5
 _NVIDIAS_LARGEST_FILL = 2**31 - 1  # bytes; with more, clEnqueueFillBuffer faults and the context is lost
@@ -62,6 +64,16 @@ class Device:
             device = cls._open.get(queue.int_ptr) or cls(queue)
             cls._open[queue.int_ptr] = device
             return device
+
+    @cached_property
+    def shares_host_memory(self) -> bool:
+        """As an integrated GPU does."""
+        return bool(self.queue.device.host_unified_memory)
+
+    def is_misaligned(self, memory: object) -> bool:
+        """Whether 2D block loads would misread it. Only a user's USM pointer can lie within a cache line."""
+        has_block_loads = "cl_intel_subgroup_2d_block_io" in self.info.extensions
+        return has_block_loads and isinstance(memory, UsmPointer) and memory.int_ptr % CACHE_LINE != 0
 
     def with_profiling(self) -> Device:
         """The same device, on a new queue that times its commands."""

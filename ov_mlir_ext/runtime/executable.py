@@ -14,7 +14,7 @@ import pyopencl as cl
 from ov_mlir_ext.base.errors import InputError
 from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
-from ov_mlir_ext.runtime.device import Bytes, Device
+from ov_mlir_ext.runtime.device import CACHE_LINE, Bytes, Device
 from ov_mlir_ext.runtime.dispatch import Dispatch
 from ov_mlir_ext.runtime.memory_plan import assign_slots
 from ov_mlir_ext.runtime.usm import UsmPointer
@@ -93,7 +93,7 @@ def constants_in_turn(
     is_wide = any(values(program.buffers[n].elements) > NARROW_INDEX_LIMIT for n in {*last_use, *wanted})
     device.build((launch.kernel for launch in program.setup), is_wide)
     for position, launch in enumerate(program.setup):
-        buffers |= {n: _on_device(device, sources[n]) for n in launch.inputs if n not in buffers}
+        buffers |= {n: _on_device(device, sources[n], n in wanted) for n in launch.inputs if n not in buffers}
         buffers[launch.output] = device.allocate(program.byte_size(launch.output, values))
         with device.lock:
             for step in steps_of(device, [launch], values, is_wide):
@@ -111,8 +111,13 @@ def prepare_constants(
     return {n: _on_device(device, data) for n, data in constants_in_turn(program, device, constants, wanted)}
 
 
-def _on_device(device: Device, data: Data) -> cl.Buffer:
-    return device.upload(data) if isinstance(data, np.ndarray) else data
+def _on_device(device: Device, data: Data, is_kept: bool = True) -> cl.Buffer:
+    """What is kept must be a copy, since the user may change or unmap the model's own memory later."""
+    if not isinstance(data, np.ndarray):
+        return data
+    if device.shares_host_memory and not is_kept and data.size and data.ctypes.data % CACHE_LINE == 0:
+        return cl.Buffer(device.context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, hostbuf=data)
+    return device.upload(data)
 
 
 def _plan(program: Program, device: Device, shapes: Shapes) -> Plan:

@@ -10,11 +10,18 @@ import pyopencl as cl
 
 from ov_mlir_ext.runtime.device import Bytes, Device
 from ov_mlir_ext.runtime.host_copies import Copies
+from ov_mlir_ext.runtime.host_views import HostView, aligned_bytes
 
 _HEADROOM = 1.5
 PIECE = 2**21  # bytes; the DMA of one piece overlaps the host's copy of another
 _PAGE = 4096
 _ZERO = np.zeros((), np.uint8)
+
+
+def _mapped(device: Device, size: int) -> Bytes:
+    buffer, access = device.allocate(size, cl.mem_flags.ALLOC_HOST_PTR), cl.map_flags.READ | cl.map_flags.WRITE
+    mapped: Bytes = cl.enqueue_map_buffer(device.queue, buffer, access, 0, (size,), np.uint8)[0]
+    return mapped
 
 
 class Pinned:
@@ -23,6 +30,11 @@ class Pinned:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._bytes: Bytes = np.empty(0, np.uint8)
+        self._view = HostView(device)
+
+    def buffer(self) -> cl.Buffer:
+        """Where the device `shares_host_memory`: the block itself, for kernels."""
+        return self._view.of(self._bytes)
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         """Over the start of the block."""
@@ -30,9 +42,7 @@ class Pinned:
         if size > self._bytes.size:
             device = self._device
             size = max(size, min(int(self._bytes.size * _HEADROOM), device.largest_buffer))
-            buffer = device.allocate(size, cl.mem_flags.ALLOC_HOST_PTR)
-            access = cl.map_flags.READ | cl.map_flags.WRITE
-            self._bytes, _ = cl.enqueue_map_buffer(device.queue, buffer, access, 0, (size,), np.uint8)
+            self._bytes = aligned_bytes(size) if device.shares_host_memory else _mapped(device, size)
         return np.ndarray(shape, dtype, self._bytes)
 
     def send(self, source: np.ndarray, dtype: np.dtype[Any], buffer: cl.Buffer, events: list[cl.Event]) -> np.ndarray:
@@ -72,6 +82,9 @@ class Download:
             destination[...] = self._array
             return
         flat = destination.reshape(-1).view(np.uint8)
+        if flat.ctypes.data == self._bytes.ctypes.data:
+            self.wait()
+            return
         with Copies(len(self.events)) as copies:
             for start, event in zip(range(0, flat.size, PIECE), self.events, strict=True):
                 event.wait()

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import llama
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -10,6 +9,7 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import offline_target
+from ov_mlir_ext.samples import llama
 from support.models import attention, integers, model_of, normal, sdpa
 from support.routes import EVALUATE, RESIDENT, Route, mlir_ops
 

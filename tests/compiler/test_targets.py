@@ -38,7 +38,7 @@ on_intel_targets = pytest.mark.parametrize(
         (DeviceInfo(nvidia_capability=(10, 0)), "nvidia"),
         (DeviceInfo(nvidia_capability=(7, 5)), "portable"),
         (dataclasses.replace(TARGETS["xe2"].reference, is_cpu=True), "cpu"),
-        (dataclasses.replace(TARGETS["xe2"].reference, least_sub_group=32), "xe-lp"),
+        (dataclasses.replace(TARGETS["xe2"].reference, least_sub_group=32), "portable"),
     ],
 )
 def test_a_device_gets_its_target_by_what_it_can_do(device, name):
@@ -123,7 +123,7 @@ def test_the_block_reads_twin_fails_where_the_hardware_would_misread(target, add
           __local ushort tile[512] __attribute__((aligned(64)));
           for (int i = get_local_id(0); i < 512; i += {size}) tile[i] = i;
           barrier(CLK_LOCAL_MEM_FENCE);
-          out[get_local_id(0)] = (short)mlir_read_block(tile, (int)({address})).s1;
+          out[get_local_id(0)] = (short)mlir_read_block(tile, 0, (int)({address})).s1;
         }}"""
     result = np.empty(size, np.int32)
     buffer = device.allocate(result.nbytes)

@@ -1,8 +1,8 @@
 """A tiny Llama, a float64 reference that keeps no cache, and a conversation that checks one against the other."""
 
-import llama
 import numpy as np
 
+from ov_mlir_ext.samples import llama
 from support.models import attention
 
 TINY = llama.Shape(layers=2, width=64, heads=4, key_heads=2, hidden=96, vocabulary=50)

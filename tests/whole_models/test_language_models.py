@@ -4,7 +4,6 @@ from collections import Counter
 from functools import cache
 from unittest import mock
 
-import llama
 import numpy as np
 import openvino as ov
 import pytest
@@ -15,6 +14,7 @@ from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.op.evaluate import Evaluator, hosted_options
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.samples import llama
 from support.language import TINY, Conversation, reference_logits, tiny_llama
 from support.routes import (
     EVALUATE,

@@ -131,6 +131,11 @@ def _work_item(p: _Printer, operation: Operation) -> str:
     return f"{functions[operation.name]}(0)"
 
 
+@_prints("gpu.subgroup_id")
+def _sub_group(p: _Printer, operation: Operation) -> str:
+    return "get_sub_group_id()"
+
+
 @_prints("gpu.barrier")
 def _barrier(p: _Printer, operation: Operation) -> None:
     p.line(f"barrier(CLK_{'GLOBAL' if 'global' in operation.attributes else 'LOCAL'}_MEM_FENCE);")
@@ -164,7 +169,7 @@ def _view(p: _Printer, operation: Operation, memory: CValue, offset: CValue, *_:
     if _is_input(memory):
         view = p.name(operation.results[0], prefix=f"{memory}_as")
         p.line(f"const __global {view.type}* {view} = (const __global {view.type}*)({memory} + {offset});")
-        p.line(f"const int {view}_ALIGNED = {memory}_ALIGNED;")
+        p.line(f"const int {view}_ALIGNED = {memory}_ALIGNED, {view}_ON_A_LINE = {memory}_ON_A_LINE;")
         return
     view = p.name(operation.results[0], prefix="tile")
     p.line(f"__local {view.type}* {view} = (__local {view.type}*)((__local char*){memory} + {offset});")

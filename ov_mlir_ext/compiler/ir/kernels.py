@@ -150,7 +150,8 @@ class VisibleKeys:
 class Attention:
     """Flash attention, as `graph.attention` defines it. `position` counts the keys.
 
-    `PRODUCT` stands for query times key in `score`, and for attention's result in the store.
+    `PRODUCT` stands for query times key in `score`, and for attention's result in the store. The values are zeros
+    from the last position up to a multiple of `value_padding`.
     """
 
     batch: Expr
@@ -168,6 +169,7 @@ class Attention:
     operand_type: DType = DType.F32
     split: Split | None = None
     visible: VisibleKeys | None = None
+    value_padding: int = 1
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from ov_mlir_ext.compiler.passes import (
     split_heads,
     split_kv,
     split_reductions,
+    transpose_values,
 )
 
 Pass = Callable[[Function, Options], None]
@@ -64,6 +65,7 @@ PASSES: tuple[Pass, ...] = (
     # On how their tensors are stored
     assign_storage.assign_storage,
     integer_operands.integer_operands,
+    transpose_values.transpose_values,
     narrow_operands.narrow_operands,
     join_kv_copies.join_kv_copies,
     narrow_projections.narrow_projections,

@@ -6,6 +6,7 @@ Scores never leave registers and shared memory, so memory use is linear in the s
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -16,12 +17,14 @@ from ov_mlir_ext.compiler.schedules.builder import Registers
 from ov_mlir_ext.compiler.schedules.evaluate import LOG2_E, KernelBuilder, at, held, store_at
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.sizing import fitting, power_of_two_above, round_up, tiles_over, time_of, typical
-from ov_mlir_ext.compiler.schedules.tiles import Operand, Pipeline, Tile, TileCopy, TileLayout
+from ov_mlir_ext.compiler.schedules.surfaces import operand_matrix
+from ov_mlir_ext.compiler.schedules.tiles import Copy, Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
-from ov_mlir_ext.compiler.targets import Tiling
+from ov_mlir_ext.compiler.schedules.units.xmx_blocks import Prefetch, Prefetching
+from ov_mlir_ext.compiler.targets.description import BLOCKS, Tiling
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import binding
-from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, maximum, minimum
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, maximum, minimum, variable
 
 _MINUS_INFINITY = -math.inf
 _CACHED_BYTES = 32 * 2**20
@@ -36,10 +39,11 @@ class _Layouts:
 
 
 def _operands(kernel: Attention) -> tuple[Operand, Operand, Operand]:
+    padded = variable("position", ceil_divide(kernel.position.extent, kernel.value_padding) * kernel.value_padding)
     return (
         Operand(kernel.query, kernel.row, kernel.depth),
         Operand(kernel.key, kernel.position, kernel.depth),
-        Operand(kernel.value, kernel.column, kernel.position),
+        Operand(at(kernel.value, [kernel.position], [padded]), kernel.column, padded),
     )
 
 
@@ -57,7 +61,10 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
     def fits(tiling: Tiling) -> bool:
         unit = make_unit(b, kernel.operand_type, tiling)
         layouts = _layouts(kernel, unit, tiling)
-        operands = layouts.query.bytes + tiling.stages * (layouts.key.bytes + layouts.value.bytes)
+        is_direct = tiling.unit == BLOCKS
+        if is_direct and any(x.lies_along_outer or not operand_matrix(b, x, unit.dtype) for x in _operands(kernel)[1:]):
+            return False
+        operands = layouts.query.bytes + (not is_direct) * tiling.stages * (layouts.key.bytes + layouts.value.bytes)
         needed = operands + unit.operand_bytes(tiling.rows, tiling.columns)
         return (
             max(layouts.query.depth, layouts.value.outer) <= tiling.largest_head
@@ -138,14 +145,16 @@ class _OnlineSoftmax:
             highest[r] = highest[r] * factor if factor else highest[r]
             lag[0] = b.arithmetic("arith.maxnumf", lag[0], highest[r][0] - self.top[r][0])
         # Any reference near the maximum gives the same softmax, so most steps can skip the rescaling.
-        is_behind, rescales = lag[0].exceeds(_MOST_LAG), b.registers(*self.top.shape, width=self.top.width).fill(1)
-        for _ in b.when(is_behind):
+        is_behind = self.unit.in_any_lane(lag[0].exceeds(_MOST_LAG))
+        rescales, is_late = b.registers(*self.top.shape, width=self.top.width).fill(1), self.unit.branches_copy_scores
+        for _ in b.when(ONE if is_late else is_behind):
             for r in scores.rows():
                 before = self.top[r]
-                self.top[r] = b.arithmetic("arith.maxnumf", before, highest[r])
+                raised = b.arithmetic("arith.maxnumf", before, highest[r])
+                self.top[r] = b.select(is_behind, raised, before) if is_late else raised
                 rescales[r] = self._weight(before, self._finite(self.top[r]))
                 self.sums[r] *= rescales[r]
-                if not is_busy:
+                if not is_busy and not is_late:
                     result.scale_row(r, rescales[r])
         for r in scores.rows():
             top = self._finite(self.top[r])
@@ -154,7 +163,7 @@ class _OnlineSoftmax:
                 weight = self._exp2(b.multiply_add(score, factor, -top)) if factor else self._weight(score, top)
                 scores.write(r, c, weight)
                 self.sums[r] = scores.fold(self.sums[r], weight, "arith.addf")
-        if is_busy:
+        if is_busy or is_late:
             self.unit.wait_for(result, after=self.sums)
             for _ in b.when(is_behind):
                 for r in result.rows():
@@ -211,19 +220,14 @@ def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) ->
 
 
 def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, first_row: Expr) -> Accumulator:
-    layouts, (query, key, value) = _layouts(kernel, unit, tiling), _operands(kernel)
+    layouts = _layouts(kernel, unit, tiling)
     all_steps = ceil_divide(kernel.position.extent, tiling.columns)
     first_step, steps = _steps(b, kernel, all_steps, ceil_divide(first_row + tiling.rows, tiling.columns))
     if kernel.visible:
         first, end, clear_first, clear_end = _visible_keys(b, kernel, kernel.visible, first_row, tiling.rows)
         first_step = b.pin(first // tiling.columns, all_steps + 1)
         steps = b.pin(maximum(ceil_divide(end, tiling.columns) - first_step, 0), all_steps + 1)
-    start, stages = first_step * tiling.columns, tiling.stages
-    keys = TileCopy(b, key, Tile.allocate(b, layouts.key, stages), (start, ZERO), (tiling.columns, 0))
-    values = TileCopy(b, value, Tile.allocate(b, layouts.value, stages), (ZERO, start), (0, tiling.columns))
-    on_time, late = ([keys], [values]) if tiling.overlaps else ([keys, values], [])
-    pipeline, query_tile = Pipeline(b, on_time, steps, all_steps, stages, late=late), Tile.allocate(b, layouts.query)
-    pipeline.prime(once=[TileCopy(b, query, query_tile, (first_row, ZERO))])
+    pipeline, query_tile, keys, values = _tiles(b, kernel, unit, (first_row, first_step * tiling.columns), steps)
     if tiling.holds_query:
         pipeline.arrive(ZERO)
     queries = unit.hold(query_tile) if tiling.holds_query else query_tile
@@ -232,13 +236,13 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
     plain_scale = _plain_scale(kernel.score) if unit.dtype is not DType.F32 else None
     softmax = _OnlineSoftmax(b, unit, result, plain_scale)
 
-    def weigh(step: Expr, earlier: Tile | Registers | None) -> Tile | Registers:
+    def weigh(step: Expr, earlier: Tile | Registers | None, is_at_an_edge: bool = True) -> Tile | Registers:
         """Computes this step's softmax weights. The step before's weights, `earlier`, multiply the values meanwhile."""
         first_key, stage = b.pin(first_step + step, all_steps) * tiling.columns, pipeline.stage(step)
         pipeline.arrive(step)
-        scores = unit.product(layouts.query, queries, keys.tile.at_stage(stage))
+        scores = unit.product(layouts.query, queries, keys.at_stage(stage))
         if earlier:
-            unit.multiply(result, earlier, values.tile.at_stage(stage))
+            unit.multiply(result, earlier, values.at_stage(stage))
         pipeline.start_ahead(step)
         unit.wait_for(scores, later=int(earlier is not None))
         if kernel.visible:
@@ -248,14 +252,15 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
                     _compute_scores(b, replace(kernel, score=formula), scores, first_row, first_key)
         elif not plain_scale:
             _compute_scores(b, kernel, scores, first_row, first_key)
-        _hide_keys(b, kernel, scores, first_row, first_key)
+        if is_at_an_edge:
+            _hide_keys(b, kernel, scores, first_row, first_key)
         softmax.absorb(scores, result, is_busy=earlier is not None)
         weights = unit.as_operand(scores)
         unit.settle(result.values, weights)
         return weights
 
     def add(weights: Tile | Registers, step: Expr) -> None:
-        unit.multiply(result, weights, values.tile.at_stage(pipeline.stage(step)))
+        unit.multiply(result, weights, values.at_stage(pipeline.stage(step)))
         unit.wait_for(result)
 
     if tiling.overlaps:
@@ -271,8 +276,8 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
             pipeline.arrive(steps)
             add(weights, steps)
     else:
-        for step in b.loop(steps, unroll=1):
-            add(weigh(step, None), step)
+        for step, is_at_an_edge in _in_turn(b, kernel, tiling, first_row, first_step, steps):
+            add(weigh(step, None, is_at_an_edge), step)
             pipeline.finish_ahead(step)
     pipeline.drain()
     if kernel.split:
@@ -280,6 +285,42 @@ def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, fir
     else:
         softmax.normalise(result, _sinks(b, kernel, result, first_row))
     return result
+
+
+def _tiles(
+    b: KernelBuilder, kernel: Attention, unit: Unit, corner: tuple[Expr, Expr], steps: Expr
+) -> tuple[Pipeline, Tile, Tile, Tile]:
+    """A primed pipeline, and the tiles of queries, keys and values. `corner` is the first query and the first key."""
+    tiling, (first_row, first_key), (query, key, value) = unit.tiling, corner, _operands(kernel)
+    layouts, limit = _layouts(kernel, unit, tiling), ceil_divide(kernel.position.extent, tiling.columns)
+
+    def copy(operand: Operand, layout: TileLayout, origin: tuple[Expr, Expr], advance: tuple[int, int]) -> Copy:
+        is_direct = tiling.unit == BLOCKS and not operand.lies_along_outer and (any(advance) or tiling.holds_query)
+        if is_direct and (matrix := operand_matrix(b, operand, unit.dtype)):
+            return Prefetch(b, matrix, layout, origin, advance)
+        return TileCopy(b, operand, Tile.allocate(b, layout, tiling.stages if any(advance) else 1), origin, advance)
+
+    keys = copy(key, layouts.key, (first_key, ZERO), (tiling.columns, 0))
+    values = copy(value, layouts.value, (ZERO, first_key), (0, tiling.columns))
+    queries = copy(query, layouts.query, (first_row, ZERO), (0, 0))
+    on_time, late = ([keys], [values]) if tiling.overlaps else ([keys, values], [])
+    pipeline = (Prefetching if tiling.unit == BLOCKS else Pipeline)(b, on_time, steps, limit, tiling.stages, late=late)
+    pipeline.prime(once=[] if isinstance(queries, Prefetch) else [queries])
+    return pipeline, queries.tile, keys.tile, values.tile
+
+
+def _in_turn(
+    b: KernelBuilder, kernel: Attention, tiling: Tiling, first_row: Expr, first_step: Expr, steps: Expr
+) -> Iterator[tuple[Expr, bool]]:
+    """Each step, and whether it may have keys to hide. Intel's compiler makes a tighter loop of those that can't."""
+    if not b.target.spells_out_loops:
+        yield from ((step, True) for step in b.loop(steps, unroll=1))
+        return
+    seen_by_all = minimum(kernel.position.extent, first_row + 1) if kernel.causal else kernel.position.extent
+    inner = b.pin(minimum(steps, maximum(seen_by_all // tiling.columns - first_step, 0)), steps + 1)
+    yield from ((step, False) for step in b.loop(inner, unroll=1))
+    edges = b.loop(steps, inner, unroll=1) if kernel.causal else (inner for _ in b.when(less(inner, steps)))
+    yield from ((step, True) for step in edges)
 
 
 def _steps(b: KernelBuilder, kernel: Attention, all_steps: Expr, to_diagonal: Expr) -> tuple[Expr, Expr]:

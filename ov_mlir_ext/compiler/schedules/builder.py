@@ -101,6 +101,7 @@ class Builder(OpBuilder):
         super().__init__()
         self.kind, self.spec, self.target = kind, spec, target
         self.group_size, self.thread, self.groups = 0, ZERO, ZERO  # `work_groups` sets these
+        self._sub_group = ZERO
         self.resident: int | None = None
         self._condition = ONE
         self.scoped: list[dict[Any, Val]] = [self.known]
@@ -292,6 +293,8 @@ class Builder(OpBuilder):
         before, self.groups, self.group_size = self.groups, self.groups + self._condition * count, size
         x = ir.Attribute.parse("#gpu.dim<x>")
         self.thread = self.pin(self.op("gpu.thread_id", [], DType.INDEX, dimension=x), size)
+        if lanes := self.target.fixed_sub_group:
+            self._sub_group = self.pin(self.op("gpu.subgroup_id", [], DType.INDEX), -(-size // lanes))
         group = self.op("gpu.block_id", [], DType.INDEX, dimension=x)
         if self.spec.more_outputs:
             index = self.pin(group, LARGEST_SIZE) - before
@@ -306,6 +309,11 @@ class Builder(OpBuilder):
             yield index
             if self._local_peak:
                 self.barrier()
+
+    def sub_group(self) -> Expr:
+        """The thread's sub-group, in a form that Intel's compiler knows to be the same for all of its lanes."""
+        assert self.target.fixed_sub_group is not None
+        return self._sub_group
 
     def _load_sizes(self) -> None:
         if self.spec.sizes:

@@ -4,7 +4,8 @@ share it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ov_mlir_ext.compiler.ir.kernels import Contraction
 from ov_mlir_ext.compiler.ir.runs import lane_of
@@ -23,14 +24,21 @@ def store_epilogue(
     epilogue for each range of columns.
     """
     rows, width = kernel.row.extent, products[0].width
-    # The tensor cores idle during the epilogue, so approximate exp and division pay off. Storing in 16 bits hides
-    # their error.
-    values = (store.value for part in kernel.ranges for store in part.stores)
-    b.is_relaxed = b.output.dtype is kernel.operand_type is not DType.F32 and is_continuous(values)
     for part in kernel.ranges:
         run, runs = (column - part.first) // width, part.column.extent // width
         for _ in b.when(less(row, rows) * less(-1, run) * less(run, runs)):
             place = [batch, b.pin(row, rows), b.pin(run, runs) * width + lane_of(width)]
-            for store in part.stores:
-                b.write(store_at(store, [kernel.batch, kernel.row, part.column], place, products), width, ONE)
+            with relaxed(b, kernel):
+                for store in part.stores:
+                    b.write(store_at(store, [kernel.batch, kernel.row, part.column], place, products), width, ONE)
+
+
+@contextmanager
+def relaxed(b: KernelBuilder, kernel: Contraction) -> Iterator[None]:
+    """The matrix unit idles during the epilogue, so approximate exp and division pay off. Storing in 16 bits hides
+    their error.
+    """
+    values = (store.value for part in kernel.ranges for store in part.stores)
+    b.is_relaxed = b.output.dtype is kernel.operand_type is not DType.F32 and is_continuous(values)
+    yield
     b.is_relaxed = False

@@ -84,15 +84,18 @@ class KernelBuilder(Builder):
     def evaluate(self, value: Scalar, width: int = 1) -> Val:
         return self.widen(self._value(value, width), width)
 
-    def write(self, store: Store, width: int, only_if: Expr) -> None:
-        """Computes first and then branches, so the indices must be valid even where nothing is stored."""
+    def stored_value(self, store: Store, width: int) -> Val:
+        """In the output's type."""
         value, dtype = store.value, self.output.dtype
         if value.op == "arith.truncf" and value.dtype is dtype:
             value = value.operands[0]
         if dtype.is_float:
-            result = self.convert_float(self.evaluate(value, width), dtype)
-        else:
-            result = self.evaluate(resize(value, dtype, self.spec.output_is_unsigned), width)
+            return self.convert_float(self.evaluate(value, width), dtype)
+        return self.evaluate(resize(value, dtype, self.spec.output_is_unsigned), width)
+
+    def write(self, store: Store, width: int, only_if: Expr) -> None:
+        """Computes first and then branches, so the indices must be valid even where nothing is stored."""
+        result = self.stored_value(store, width)
         for _ in self.when(only_if):
             if start := aligned_start(store.offset, width):
                 self.output.store(start, result)

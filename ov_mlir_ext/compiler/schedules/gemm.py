@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, Together
 from ov_mlir_ext.compiler.ir.runs import run_width
-from ov_mlir_ext.compiler.schedules import gemm_tilings, gemv, mma_gemv
+from ov_mlir_ext.compiler.schedules import block_gemm, gemm_tilings, gemv, mma_gemv
 from ov_mlir_ext.compiler.schedules.byte_pairs import in_byte_pairs
 from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
@@ -17,7 +17,7 @@ from ov_mlir_ext.compiler.schedules.packed_copy import packed_copy
 from ov_mlir_ext.compiler.schedules.sizing import fitting
 from ov_mlir_ext.compiler.schedules.tiles import Copy, Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Unit, make_unit, tilings_for
-from ov_mlir_ext.compiler.targets import Tiling
+from ov_mlir_ext.compiler.targets.description import BLOCKS, Tiling
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, product
@@ -39,6 +39,8 @@ def _layouts(kernel: Contraction, unit: Unit, tiling: Tiling) -> list[TileLayout
 
 
 def _local_bytes(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> int:
+    if tiling.unit == BLOCKS:
+        return 0
     unit = make_unit(b, kernel.operand_type, tiling)
     operands = tiling.stages * sum(layout.bytes for layout in _layouts(kernel, unit, tiling))
     return max(operands, len(kernel.rights) * unit.result_bytes(tiling.rows, columns_of(kernel, tiling)))
@@ -48,6 +50,8 @@ def _candidates(b: KernelBuilder, kernel: Contraction) -> list[Tiling]:
     def fits(tiling: Tiling) -> bool:
         unit, columns = make_unit(b, kernel.operand_type, tiling), columns_of(kernel, tiling)
         if tiling.for_narrow and kernel.column.extent.bounds[1] > columns:
+            return False
+        if tiling.unit == BLOCKS and not block_gemm.can_build(b, kernel, tiling):
             return False
         is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
         has_room = _local_bytes(b, kernel, tiling) <= b.target.local_memory
@@ -95,6 +99,9 @@ def build_together(b: KernelBuilder, kernel: Together) -> None:
 
 
 def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
+    if tiling.unit == BLOCKS:
+        block_gemm.build(b, kernel, tiling)
+        return
     unit, columns = make_unit(b, kernel.operand_type, tiling), columns_of(kernel, tiling)
     if kernel.operand_type is DType.I8:
         kernel, unit.instruction = in_byte_pairs(b, kernel)

@@ -6,13 +6,15 @@ end. They also run a norm that is fused into the left operand.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from itertools import chain, repeat
 
 from ov_mlir_ext.compiler.ir.kernels import Contraction
 from ov_mlir_ext.compiler.ir.runs import lane_of, run_width
 from ov_mlir_ext.compiler.ir.scalar import Scalar, arithmetic, constant
+from ov_mlir_ext.compiler.schedules.block_reads import STEPS_A_BLOCK, from_block, read_block, width_for_block_reads
 from ov_mlir_ext.compiler.schedules.builder import Registers
 from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
@@ -23,7 +25,7 @@ from ov_mlir_ext.compiler.schedules.team import Team
 from ov_mlir_ext.compiler.schedules.tiles import Operand
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import unflatten
-from ov_mlir_ext.program.symbolic import Expr, ceil_divide, expr, less, minimum, product
+from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, less, minimum, product
 
 _GROUP_SIZE = 128
 _LEAST_LANES = 32
@@ -48,6 +50,7 @@ class _Shape:
     along_depth: bool
     lanes: int
     teams: int
+    reads_blocks: bool = False
 
     @property
     def columns_a_run(self) -> int:
@@ -72,6 +75,15 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _Shape:
     if not along_depth:
         teams = min(_NEIGHBOURS, size)
         return _Shape(rows, 1, run_width(extent, min(widest, room)), False, size // teams, teams)
+    if (width := width_for_block_reads(b, kernel)) and (least := b.target.fixed_sub_group) and size % least == 0:
+        blocks = typical(extent) // width // STEPS_A_BLOCK
+        splits = [n for n in (64, 32, 16, 8) if least <= n <= blocks and size % n == 0]
+        splits.sort(key=lambda n: blocks % n > 0)
+        if splits:
+            lanes = b.choose(splits, "block reads, depth split {} ways".format) if kernel.is_gemv else splits[0]
+            return _Shape(
+                rows, min(_RUNS // 2 // count or 1, room), width, True, lanes, size // lanes, reads_blocks=True
+            )
     # A kernel that also holds a tiled GEMM has low occupancy, so each thread must keep more loads in flight.
     is_alone = kernel.is_gemv
     width, runs = run_width(extent, widest), min((_RUNS if is_alone else 2 * _RUNS) // count, room)
@@ -107,6 +119,8 @@ def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
         batch, block, row_block = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
         stride = 1 if shape.along_depth else shape.teams
         member, team = b.thread // stride % shape.lanes, b.thread // (shape.lanes if shape.along_depth else 1)
+        if shape.reads_blocks:  # the compiler must know that a sub-group's lanes share their columns
+            team = b.sub_group() // (shape.lanes // b.target.exchange_width)
         corner = row_block * rows, (block * shape.teams + team % shape.teams) * shape.columns
         threads = Team(shape.lanes, stride, member, widest_run(b, kernel.left))
         totals = _totals(b, shape, _sums(b, b.for_batch(kernel, batch), shape, batch, corner, threads), stride)
@@ -116,12 +130,34 @@ def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
             store_epilogue(b, kernel, batch, row, column, products)
 
 
-def _steps(b: KernelBuilder, count: Expr, member: Expr, lanes: int, unroll: int) -> Iterator[Expr]:
-    """This thread's steps along the depth. The main loop has one trip count for all, so its loads can be unrolled."""
-    for n in b.loop(count // lanes, unroll=unroll):
-        yield b.pin(n * lanes + member, count)
+def _steps(b: KernelBuilder, count: Expr, member: Expr, lanes: int, done: Expr) -> Iterator[Expr]:
+    """This thread's steps along the depth, after `done` rounds. The main loop has one trip count for all, so its loads
+    can be unrolled.
+    """
+    for n in b.loop(count // lanes - done, unroll=_STEPS_IN_FLIGHT if done is ZERO else 1):
+        yield b.pin((done + n) * lanes + member, count)
     for _ in b.when(less(member, count % lanes)):
         yield b.pin(count // lanes * lanes + member, count)
+
+
+def _steps_in_blocks(
+    b: KernelBuilder, shape: _Shape, count: Expr, weights: Callable[[Expr, Expr, int], Scalar], rights: int
+) -> Iterator[tuple[Expr, Callable[[Expr, Expr, int], Scalar]]]:
+    """The steps that whole block reads cover. Each comes with its `weights`, whose codes are then in registers."""
+    lanes = b.target.exchange_width
+    for n in b.loop(count // (shape.lanes * STEPS_A_BLOCK), unroll=1):
+        sub_groups = shape.lanes // lanes
+        first = (n * sub_groups + b.sub_group() % sub_groups) * lanes * STEPS_A_BLOCK
+        blocks = b.registers(rights, shape.runs, dtype=DType.I32, width=2 * STEPS_A_BLOCK)
+        for run in b.unrolled(shape.runs):
+            for which in range(rights):
+                blocks[which, run] = read_block(b, weights(b.pin(first, count), run, which), shape.width)
+
+        def in_registers(part: int, step: Expr, run: Expr, which: int, blocks: Registers = blocks) -> Scalar:
+            return from_block(b, weights(step, run, which), shape.width, blocks[which, run], part)
+
+        for part in range(STEPS_A_BLOCK):
+            yield b.pin(first + part * lanes + b.thread % lanes, count), partial(in_registers, part)
 
 
 def _sums(
@@ -134,13 +170,21 @@ def _sums(
     clamped_rows = [b.pin(minimum(corner[0] + r, rows - 1), rows) for r in range(shape.rows)]
     factored = [_factored(at(kernel.left, [kernel.batch, kernel.row], [batch, row]), kernel) for row in clamped_rows]
     elements = [team.with_totals(b, element) for element, _ in factored]
-    for step in _steps(b, kernel.depth.extent // deep, team.member, shape.lanes, _STEPS_IN_FLIGHT):
+
+    def weights_at(step: Expr, run: Expr, which: int) -> Scalar:
+        column = b.pin(minimum(corner[1] // across + run, runs - 1), runs) * across + lane_of(across)
+        place = [batch, column, step * deep + lane_of(deep)]
+        return at(kernel.rights[which], [kernel.batch, kernel.column, kernel.depth], place)
+
+    count = kernel.depth.extent // deep
+    done = count // (shape.lanes * STEPS_A_BLOCK) * STEPS_A_BLOCK if shape.reads_blocks else ZERO
+    in_blocks = _steps_in_blocks(b, shape, count, weights_at, len(kernel.rights)) if shape.reads_blocks else ()
+    for step, weights_of in chain(in_blocks, zip(_steps(b, count, team.member, shape.lanes, done), repeat(weights_at))):
         depth = step * deep + lane_of(deep)
         lefts = [b.evaluate(at(element, [kernel.depth], [depth]), deep) for element in elements]
         for run in b.unrolled(shape.runs):
-            column = b.pin(minimum(corner[1] // across + run, runs - 1), runs) * across + lane_of(across)
             for n, right in enumerate(kernel.rights):
-                element = at(right, [kernel.batch, kernel.column, kernel.depth], [batch, column, depth])
+                element = weights_of(step, run, n)
                 weights, scale = (element, None) if in_vectors else _without_scale(element, width)
                 b.reads_once = shape.along_depth and not right.find("choose")  # windows overlap
                 values = b.evaluate(weights, width)

@@ -16,7 +16,7 @@ from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start
 from ov_mlir_ext.compiler.schedules.ops import Memory, Val
 from ov_mlir_ext.compiler.schedules.sizing import tiles_over
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, less, xor
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, less, minimum, select, xor
 
 _MOST_PREFETCHED = 32  # words that a work-item holds for one operand while it computes
 
@@ -136,7 +136,10 @@ class TileCopy:
         self._dtype = layout.dtype if self._is_plain else DType.F32
         words = self._dtype.bytes_for(self._rounds * self._stack * self._width) // 4
         fits = advance != (0, 0) and max(words, self._rounds) <= _MOST_PREFETCHED and not self.is_async
-        self._held = b.registers(self._rounds, self._stack, dtype=self._dtype, width=self._width) if fits else None
+        # Intel's compiler would give each half a register of its own, and zero them all for a branch around the load.
+        self._in_words = self._is_plain and self._width > 2 and b.target.fixed_sub_group is not None
+        dtype, width = (DType.I32, self._width // 2) if self._in_words else (self._dtype, self._width)
+        self._held = b.registers(self._rounds, self._stack, dtype=dtype, width=width) if fits else None
 
     def _as_plain_load(self) -> Scalar | None:
         """The operand, if it is a contiguous 16-bit load that needs no conversion. Whole runs may be zero padding."""
@@ -164,6 +167,8 @@ class TileCopy:
         """The run at this place of the step's tile, and whether it lies inside the operand."""
         operand = self.operand
         place = [a + step * k + within for a, k, within in zip(self.origin, self.advance, (outer, depth), strict=True)]
+        if self._in_words and not self.tile.layout.transposed:  # what comes of lines past the end is never used
+            place[0] = self.b.pin(minimum(place[0], operand.outer.extent - 1), operand.outer.extent)
         inside = less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
         place[0 if self.tile.layout.transposed else 1] += lane_of(self._width)
         value = at(operand.value, [operand.outer, operand.depth], place)
@@ -178,6 +183,11 @@ class TileCopy:
 
     def _read(self, value: Scalar, inside: Expr) -> Val:
         b, width = self.b, self._width
+        if self._in_words:
+            memory, start = self._address(value)
+            run = memory.load(select(inside, start // width, 0) * width, width)
+            words = b.op("vector.bitcast", [run], DType.I32, width // 2)
+            return b.arithmetic("arith.andi", words, b.op("arith.index_cast", [-inside], DType.I32))
         read = (
             partial(Memory.load, *self._address(value), width) if self._is_plain else partial(b.evaluate, value, width)
         )
@@ -205,6 +215,8 @@ class TileCopy:
                 self._put(self.tile.at_stage(stage), outer, depth, [self._held[n, line] for line in range(self._stack)])
 
     def _put(self, tile: Tile, outer: Expr, depth: Expr, runs: list[Val]) -> None:
+        if self._in_words:
+            runs = [self.b.op("vector.bitcast", [run], self._dtype, self._width) for run in runs]
         runs = [self.b.convert_float(run, tile.layout.dtype) for run in runs]
         if self._stack > 1:
             runs = [self.b.vector([run[n] for run in runs]) for n in range(self._width)]
@@ -242,6 +254,8 @@ class Pipeline:
         self.b, self.steps, self.limit, self.stages, self.lag = b, steps, limit, stages, lag
         self._by_delay, self._ahead = (copies, late), stages - 1 - lag
         self._is_async = any(copy.is_async for copy in (*copies, *late))
+        # Past the end it loads the last tiles again, since Intel's compiler copies registers around a branch.
+        self._repeats_the_last = b.target.fixed_sub_group is not None
 
     def prime(self, once: Sequence[Copy] = ()) -> None:
         """The prologue: fills the first stages. Tiles that are loaded only `once`, such as the queries, come with the
@@ -288,12 +302,13 @@ class Pipeline:
         """
         for delay, copies in enumerate(self._by_delay):
             if copies and (step - delay).constant != -1:
-                yield copies, step - delay, less(step - delay, self.steps)
+                is_harmless = self._repeats_the_last and step.constant is None
+                yield copies, step - delay, ONE if is_harmless else less(step - delay, self.steps)
 
     def _start(self, step: Expr, once: Sequence[Copy] = ()) -> None:
         stage = self.stage(step)
         for copies, due, wanted in self._due(step):
-            pinned = self.b.pin(due, self.limit)
+            pinned = self.b.pin(minimum(due, self.limit - 1) if self._repeats_the_last else due, self.limit)
             for copy in copies:
                 # A branch would keep the compiler from spreading asynchronous copies between the multiplications.
                 for _ in self.b.when(ONE if copy.is_async else wanted):

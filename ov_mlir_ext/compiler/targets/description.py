@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import resources
 
 from ov_mlir_ext.program.dtypes import DType
+
+BLOCKS = "2D blocks"  # the unit of tilings whose operands go from global memory straight to Intel's matrix unit
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,11 @@ class Target:
         the stack.
         """
         return self.vector_width > 0
+
+    def without_2d_blocks(self) -> Target:
+        own = self.matrix_tilings
+        kept = (tuple(t for t in some if t.unit != BLOCKS) for some in (own.attention, own.contraction, own.decoding))
+        return replace(self, matrix_tilings=Tilings(*kept))
 
     def prelude(self, primitives: Collection[str]) -> str:
         size = f"#define MLIR_SUB_GROUP {self.fixed_sub_group}\n" if self.fixed_sub_group else ""

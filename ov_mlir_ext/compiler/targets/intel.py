@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 
-from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
+from ov_mlir_ext.compiler.targets.description import BLOCKS, Target, Tiling, Tilings
 from ov_mlir_ext.compiler.targets.generic import portable
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import DeviceInfo
 
 _MATRIX = "cl_intel_subgroup_matrix_multiply_accumulate"
-_SUB_GROUPS = frozenset(["cl_intel_subgroups", "cl_intel_subgroups_short", "cl_intel_subgroup_local_block_io"])
+_2D_BLOCKS = "cl_intel_subgroup_2d_block_io"
+_SUB_GROUPS = frozenset(f"cl_intel_subgroup{name}" for name in ("s", "s_short", "s_long", "_local_block_io"))
 
 _XE2_TILINGS = Tilings(
     attention=(
@@ -27,10 +28,22 @@ _XE2_TILINGS = Tilings(
         Tiling(16, 64, (1, 4), step=64, speed=0.2),
     ),
 )
+_BLOCK_TILINGS = Tilings(
+    attention=(
+        Tiling(128, 64, (8, 1), largest_head=64, holds_query=True, speed=1.5, unit=BLOCKS),
+        Tiling(128, 32, (8, 1), largest_head=128, speed=1.4, unit=BLOCKS),
+    ),
+    contraction=(
+        Tiling(256, 256, (8, 4), step=32, speed=1.5, unit=BLOCKS),
+        Tiling(128, 128, (4, 2), step=32, speed=1.3, unit=BLOCKS),
+        Tiling(64, 64, (2, 2), step=32, speed=0.9, unit=BLOCKS),
+        Tiling(16, 128, (1, 4), step=32, speed=0.4, unit=BLOCKS),
+    ),
+)
 _XE_HPG_TILINGS = Tilings(
     attention=(
-        Tiling(128, 32, (16, 1), largest_head=64),
-        Tiling(128, 16, (16, 1), largest_head=128, speed=0.8),
+        Tiling(128, 64, (16, 1), largest_head=64, holds_query=True),
+        Tiling(128, 32, (16, 1), largest_head=128, speed=0.9),
         Tiling(32, 16, (4, 1), speed=0.4),
         Tiling(32, 16, (4, 1), stages=1, speed=0.2),
     ),
@@ -42,7 +55,10 @@ _XE_HPG_TILINGS = Tilings(
     ),
 )
 # A thread has 4 KB of registers, half of what it has beside a matrix unit.
-_XE_LP_TILINGS = Tilings(contraction=(Tiling(64, 64, (4, 4), step=16), Tiling(16, 64, (2, 4), step=32, speed=0.5)))
+_XE_LP_TILINGS = {
+    lanes: Tilings(contraction=(Tiling(64, 64, (4, 4), step=16), Tiling(16, 64, (16 // lanes, 4), step=32, speed=0.5)))
+    for lanes in (8, 16)
+}
 _SCALAR_TILINGS = Tilings(
     attention=(
         Tiling(64, 32, (32, 8), stages=1, largest_head=128),
@@ -55,7 +71,7 @@ _SCALAR_TILINGS = Tilings(
 
 
 def has_sub_groups(device: DeviceInfo) -> bool:
-    return not device.is_cpu and device.extensions >= _SUB_GROUPS
+    return not device.is_cpu and device.extensions >= _SUB_GROUPS and device.least_sub_group in (8, 16)
 
 
 def has_matrix_unit(device: DeviceInfo, sub_group: int) -> bool:
@@ -64,16 +80,19 @@ def has_matrix_unit(device: DeviceInfo, sub_group: int) -> bool:
 
 
 def reference_device(sub_group: int, has_matrix: bool) -> DeviceInfo:
-    extensions = _SUB_GROUPS | ({_MATRIX} if has_matrix else set())
+    extensions = _SUB_GROUPS | ({_MATRIX} if has_matrix else set()) | ({_2D_BLOCKS} if sub_group == 16 else set())
     return DeviceInfo(64 * 1024, 512, 512 if has_matrix else 96, extensions=extensions, least_sub_group=sub_group)
 
 
 def xe_lp(device: DeviceInfo) -> Target:
-    """These GPUs have no matrix unit. Its emulation in plain OpenCL, with block reads and shuffles, is their GEMM."""
-    base = portable(device)
+    """These GPUs have no matrix unit. Its emulation in plain OpenCL, with block reads and shuffles, is their GEMM.
+
+    It is also the fallback of GPUs that have no sub-groups of 8.
+    """
+    base, lanes = portable(device), 16 if device.least_sub_group == 16 else 8
     options = base.build_options.replace("CL1.2", "CL2.0 -cl-uniform-work-group-size")
     if has_sub_groups(device):  # older compilers declare an extension's functions only when asked
-        options += " -Dcl_intel_subgroup_local_block_io"
+        options += " -Dcl_intel_subgroup_local_block_io -Dcl_intel_subgroups_long"
     return dataclasses.replace(
         base,
         name="xe-lp",
@@ -86,11 +105,11 @@ def xe_lp(device: DeviceInfo) -> Target:
             "intel_matrix_twin.cl",
         ),
         spells_out_loops=has_sub_groups(device),
-        exchange_width=8,
-        fixed_sub_group=8,
+        exchange_width=lanes,
+        fixed_sub_group=lanes,
         matrix_unit="xmx",
         matrix_types=(DType.F16, DType.BF16),
-        matrix_tilings=_XE_LP_TILINGS,
+        matrix_tilings=_XE_LP_TILINGS[lanes],
         weight_panels=("depth", 16),
         fallback="portable",
     )
@@ -102,7 +121,7 @@ def _with_matrix_unit(device: DeviceInfo, name: str, sub_group: int, tilings: Ti
         base,
         name=name,
         primitives=(*base.primitives[:2], "intel_matrix.cl") if is_real else base.primitives,
-        matrix_options=f"-D{_MATRIX} -cl-intel-256-GRF-per-thread" if is_real else "",
+        matrix_options=f"-D{_MATRIX} -DMLIR_HAS_XMX -cl-intel-256-GRF-per-thread" if is_real else "",
         has_int8_products=True,
         exchange_width=sub_group,
         fixed_sub_group=sub_group,
@@ -116,4 +135,17 @@ def xe_hpg(device: DeviceInfo) -> Target:
 
 
 def xe2(device: DeviceInfo) -> Target:
-    return _with_matrix_unit(device, "xe2", 16, _XE2_TILINGS)
+    """Tilings with 2D block loads come first. Operands that can't have those go through local memory."""
+    base, is_real = _with_matrix_unit(device, "xe2", 16, _XE2_TILINGS), has_matrix_unit(device, 16)
+    if is_real and _2D_BLOCKS not in device.extensions:  # an old driver
+        return base
+    attention, gemm = (
+        _BLOCK_TILINGS.attention + _XE2_TILINGS.attention,
+        _BLOCK_TILINGS.contraction + _XE2_TILINGS.contraction,
+    )
+    return dataclasses.replace(
+        base,
+        primitives=(*base.primitives, "intel_2d_plain.cl", "intel_2d.cl" if is_real else "intel_2d_twin.cl"),
+        matrix_tilings=Tilings(attention, gemm),
+        weight_panels=None,
+    )

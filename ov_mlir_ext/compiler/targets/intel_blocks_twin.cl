@@ -4,7 +4,8 @@
 #undef MLIR_UNROLL
 #define MLIR_UNROLL _Pragma("nounroll")
 
-MLIR_INLINE mlir_block mlir_read_block(const __local ushort* tile, mlir_index at) {
+MLIR_INLINE mlir_block mlir_read_block(const __local ushort* tile, mlir_index first, mlir_index at) {
+  at += first;
   const __local mlir_block_word* words = (const __local mlir_block_word*)(tile + at) + get_sub_group_local_id();
   if (sub_group_any((size_t)(tile + at) % 16 != 0 || at != sub_group_broadcast(at, 0))) return -1;
   const int size = MLIR_SUB_GROUP;

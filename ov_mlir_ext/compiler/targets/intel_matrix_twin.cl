@@ -29,17 +29,21 @@
 MLIR_MATRIX_PRIMITIVE(f16)
 MLIR_MATRIX_PRIMITIVE(bf16)
 
-/* The same for bytes, 32 deep, with two in the place of each half. Those of a are signed. */
-MLIR_INLINE int8 mlir_twin_mma_bytes(mlir_block a, int8 b, int8 c, int is_unsigned) {
+#define mlir_scale_in_place(sums, factor) (sums * factor)
+
+/* The same for bytes, 32 deep, with two in the place of each half. */
+MLIR_INLINE int8 mlir_twin_mma_bytes(mlir_block a, int8 b, int8 c, int unsigned_a, int unsigned_b) {
   int words[8];
   vstore8(b, 0, words);
   const int each = 32 / MLIR_SUB_GROUP;
   for (int k = 0; k < 32; k++) {
     int8 rows = intel_sub_group_shuffle(convert_int8(a), k / each) << 24 - k % each * 8 >> 24;
+    if (unsigned_a) rows &= 255;
     int column = words[k / 4] >> k % 4 * 8;
-    c += rows * (is_unsigned ? (int)(uchar)column : (int)(char)column);
+    c += rows * (unsigned_b ? (int)(uchar)column : (int)(char)column);
   }
   return c;
 }
-#define mlir_mma_s8(a, b, c) mlir_twin_mma_bytes(a, b, c, 0)
-#define mlir_mma_u8(a, b, c) mlir_twin_mma_bytes(a, b, c, 1)
+#define mlir_mma_s8(a, b, c) mlir_twin_mma_bytes(a, b, c, 0, 0)
+#define mlir_mma_u8(a, b, c) mlir_twin_mma_bytes(a, b, c, 0, 1)
+#define mlir_mma_u8_s8(a, b, c) mlir_twin_mma_bytes(a, b, c, 1, 0)

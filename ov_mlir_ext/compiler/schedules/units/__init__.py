@@ -14,7 +14,8 @@ from ov_mlir_ext.compiler.schedules.units.tensor_cores import TensorCores
 from ov_mlir_ext.compiler.schedules.units.vectors import VectorUnit
 from ov_mlir_ext.compiler.schedules.units.warp_groups import WarpGroups
 from ov_mlir_ext.compiler.schedules.units.xmx import Xmx
-from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
+from ov_mlir_ext.compiler.schedules.units.xmx_blocks import XmxOnBlocks
+from ov_mlir_ext.compiler.targets.description import BLOCKS, Target, Tiling, Tilings
 from ov_mlir_ext.program.dtypes import DType
 
 __all__ = ["Accumulator", "Unit", "make_unit", "tilings_for"]
@@ -23,6 +24,7 @@ MATRIX_UNITS: dict[str | None, Callable[[Builder, DType, Tiling], Unit]] = {
     "mma.sync": TensorCores,
     "wgmma": WarpGroups,
     "xmx": Xmx,
+    BLOCKS: XmxOnBlocks,
 }
 
 

@@ -72,6 +72,7 @@ class Unit(ABC):
     """A right operand is a tile in shared memory. A left one is that too, or registers from `hold` or `as_operand`."""
 
     least_columns = 1  # that one worker, a warp or a thread, can take
+    branches_copy_scores = False  # whether its compiler copies sums whose elements are read on both sides of a branch
 
     def __init__(self, b: Builder, dtype: DType, tiling: Tiling) -> None:
         self.b, self.tiling, self.workers = b, tiling, tiling.workers
@@ -150,6 +151,10 @@ class Unit(ABC):
         sums = self.accumulator(shape, right.layout)
         self.multiply(sums, left, right)
         return sums
+
+    def in_any_lane(self, condition: Val) -> Val:
+        """For a branch that does no harm where the condition is false. A unit may widen it to the whole sub-group."""
+        return condition
 
     def settle(self, *registers: Registers | Tile) -> None:  # noqa: B027
         """For an asynchronous unit: makes the compiler write these registers before any later instruction."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ov_mlir_ext.compiler.schedules.builder import Registers
+from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.sizing import round_up
 from ov_mlir_ext.compiler.schedules.tiles import Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
@@ -29,8 +30,14 @@ class _Slabs(TileLayout):
         return (depth // 16 * self.outer + outer) * 16 + depth % 16
 
 
+class _Sums(Accumulator):
+    def scale_row(self, r: Expr, factor: Val) -> None:
+        self.update(r, 8, lambda _, run: self.builder.primitive("scale_in_place", [run, factor], DType.F32, 8))
+
+
 class Xmx(Unit):
     least_columns = 8
+    branches_copy_scores = True
 
     @property
     def _lanes(self) -> int:
@@ -41,7 +48,10 @@ class Xmx(Unit):
         return self._lanes * self.workers[0] * self.workers[1]
 
     def layout(self, outer: int, depth: int, lies_along_outer: bool, is_right: bool) -> TileLayout:
-        return _Slabs(self.dtype, outer, depth, lies_along_outer)
+        has_plenty = (
+            not lies_along_outer and outer * depth >= 16 * self.group_size
+        )  # larger pieces need fewer addresses
+        return _Slabs(self.dtype, outer, depth, lies_along_outer, piece_bytes=32 if has_plenty else 16)
 
     def padded(self, depth: int, columns: int) -> tuple[int, int]:
         return round_up(depth, 16), round_up(columns, 8)
@@ -50,13 +60,15 @@ class Xmx(Unit):
         worker, lane = self.b.thread // self._lanes, self.b.thread % self._lanes
         return worker // self.workers[1] * (rows // self.workers[0]) + r * self._lanes + lane
 
+    def _first_column(self, right: TileLayout, worker: Expr) -> Expr:
+        return worker % self.workers[1] * (right.outer // self.workers[1])
+
     def accumulator(self, left: TileLayout, right: TileLayout) -> Accumulator:
         rows, columns = left.outer // self.workers[0] // self._lanes, right.outer // self.workers[1]
-        # Intel's compiler keeps sums in place if they are whole vectors, unless softmax works on their elements.
-        width = 1 if self.b.kind == "attention" else 8
-        first = self.b.thread // self._lanes % self.workers[1] * columns
+        width = 8  # Intel's compiler keeps sums in place only if they are whole vectors
+        first = self._first_column(right, self.b.sub_group())
         values = self.b.registers(rows, columns // width, dtype=self.sum_type, width=width).fill(0)
-        return Accumulator(
+        return _Sums(
             values, (left.outer, right.outer), lambda r: self._row(left.outer, r), first.__add__, run=8, vector=width
         )
 
@@ -74,15 +86,22 @@ class Xmx(Unit):
         return self._left_rows(left, ZERO, left.layout.depth // 16)
 
     def multiply(self, into: Accumulator, left: Tile | Registers, right: Tile) -> None:
-        b = self.b
+        b, first = self.b, right.offset(self._first_column(right.layout, self.b.sub_group()), ZERO)
         for k in b.unrolled(right.layout.depth // 16):
             held, slot = (self._left_rows(left, k, 1), ZERO) if isinstance(left, Tile) else (left, k)
             for c in into.columns(8):
-                place = (right.memory, right.offset(into.column(c), k * 16))
+                place = (
+                    right.memory,
+                    first,
+                    right.layout.offset(*(c, k * 16)[:: -1 if right.layout.transposed else 1]),
+                )
                 block = b.primitive("read_block", place, DType.I16 if self._lanes == 16 else DType.I32, 8)
-                for r in into.rows():
-                    operands = [block, held[r, slot], into.read(r, c, 8)]
-                    into.write(r, c, b.primitive(f"mma_{self.instruction}", operands, self.sum_type, 8))
+                self._add_block(into, c, block, held, slot)
+
+    def _add_block(self, into: Accumulator, column: Expr, block: Val, left: Registers, slot: Expr) -> None:
+        for r in into.rows():
+            operands = [block, left[r, slot], into.read(r, column, 8)]
+            into.write(r, column, self.b.primitive(f"mma_{self.instruction}", operands, self.sum_type, 8))
 
     def as_operand(self, values: Accumulator) -> Registers:
         b, (rows, columns) = self.b, (values.values.shape[0], values.values.shape[1] * values.vector)
@@ -92,6 +111,10 @@ class Xmx(Unit):
                 narrow = b.convert_float(values.read(r, k * 16, 16), self.dtype)
                 held[r, k] = b.op("vector.bitcast", [narrow], DType.I32, 8)
         return held
+
+    def in_any_lane(self, condition: Val) -> Val:
+        found: Val = self.b.primitive("in_any_lane", [condition], DType.BOOL)
+        return found
 
     def operand_bytes(self, rows: int, columns: int) -> int:
         return 0

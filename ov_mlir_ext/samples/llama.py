@@ -31,7 +31,7 @@ class Shape:
 def random_weights(shape: Shape, seed: int = 0) -> dict[str, np.ndarray]:
     rng, width, keys = np.random.default_rng(seed), shape.width, shape.key_heads * shape.head
     sizes = {"embed_tokens": (shape.vocabulary, width), "norm": (width,)}
-    a_layer = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    a_layer: dict[str, tuple[int, ...]] = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
     a_layer |= {f"self_attn.{n}_proj": (keys if n in "kv" else width, width) for n in "qkvo"}
     a_layer |= {"mlp.gate_proj": (shape.hidden, width), "mlp.up_proj": (shape.hidden, width)}
     a_layer |= {"mlp.down_proj": (width, shape.hidden)}
@@ -60,7 +60,7 @@ def quantise(weight: np.ndarray, kind: str, group: int | None) -> tuple[np.ndarr
 
 def dequantised(weight: np.ndarray, kind: str, group: int | None) -> np.ndarray:
     integers, zero, scale = quantise(weight, kind, group)
-    return ((integers.astype(np.float32) - (0 if zero is None else zero)) * scale).reshape(weight.shape)
+    return np.reshape((integers.astype(np.float32) - (0 if zero is None else zero)) * scale, weight.shape)
 
 
 def compressed(weight: np.ndarray, kind: str, group: int | None = None) -> ov.Node:
@@ -68,7 +68,8 @@ def compressed(weight: np.ndarray, kind: str, group: int | None = None) -> ov.No
 
     def widened(integers: np.ndarray) -> ov.Node:
         shape = integers.shape if group else integers.shape[::2]
-        tensor, flat = ov.Tensor(getattr(ov.Type, kind), shape), integers.reshape(-1).view(np.uint8)
+        tensor = ov.Tensor(getattr(ov.Type, kind), shape)
+        flat: np.ndarray = integers.reshape(-1).view(np.uint8)
         if kind[1] == "4":
             flat = np.append(flat, flat[: flat.size % 2]) & 15
             flat = flat[::2] | flat[1::2] << 4
@@ -118,7 +119,7 @@ class _Builder:
         names = ("input_ids", "attention_mask", "position_ids")
         self.inputs = [ops.parameter([-1, -1], np.int64, name) for name in names]
         self.inputs.append(ops.parameter([-1], np.int32, "beam_idx"))
-        rates = 10000 ** -(np.arange(0, shape.head, 2, np.float32) / shape.head).reshape(1, -1, 1)
+        rates = 10000 ** -(np.arange(0, shape.head, 2, dtype=np.float32) / shape.head).reshape(1, -1, 1)
         places = ops.convert(ops.unsqueeze(self.inputs[2], np.int64(1)), np.float32)
         angles = ops.transpose(ops.matmul(rates, places, False, False), _list(0, 2, 1))
         self.cos, self.sin = (ops.unsqueeze(f(ops.concat([angles] * 2, -1)), np.int64(1)) for f in (ops.cos, ops.sin))
@@ -186,3 +187,8 @@ def stateful_llama(shape: Shape, weights: Weights, store: Store = in_f16, last_o
     logits = ops.matmul(x, embedding, False, True)
     logits.output(0).set_names({"logits"})
     return ov.Model([ops.result(logits)], builder.sinks, builder.inputs)
+
+
+def inputs_for(text: np.ndarray, start: int, end: int) -> list[np.ndarray]:
+    """For the call that reads these positions of one row of tokens."""
+    return [text[:, start:end].copy(), np.ones((1, end), np.int64), np.arange(start, end)[None], np.zeros(1, np.int32)]

@@ -1,0 +1,2 @@
+
+#define MLIR_2D(name) intel_sub_group_2d_block_##name

@@ -1,0 +1,1 @@
+"""Models with random weights, which `ov-mlir report` and the benchmarks run. Private."""
