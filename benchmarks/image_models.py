@@ -20,7 +20,7 @@ from peers import Replay, for_peer, over
 from together import measure_in_turn
 
 TOLERANCE = 2e-2
-TRACED_SIDE = 16
+TRACED_SIDE = 32
 
 
 def exported(name: str, folder: Path) -> tuple[torch.nn.Module, list[torch.Tensor], torch.Tensor]:

@@ -1,9 +1,11 @@
 import os
 
 import pytest
+from intel_assembly import OCLOC
 
 from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.op.devices import default_device
+from ov_mlir_ext.runtime.device import Device
 from support.routes import ROUTES, has_cpu_plugin, has_gpu
 
 
@@ -23,6 +25,8 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no CPU plugin")
     if item.get_closest_marker("sub_groups") and "(Intel" not in default_device().label:
         pytest.skip("the device has no Intel sub-groups")
+    if item.get_closest_marker("ocloc") and not OCLOC.exists():
+        pytest.skip("`tests/support/get-ocloc .venv/ocloc` fetches Intel's compiler")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("there is no GPU; tests/run presents a CPU as one")
 
@@ -36,6 +40,13 @@ def _no_settings_from_outside(request, monkeypatch, tmp_path_factory, worker_id)
         monkeypatch.setenv("OV_MLIR_ROUTE", "plugin")
     own = tmp_path_factory.getbasetemp()
     monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(own if worker_id == "master" else own.parent))
+
+
+@pytest.fixture(autouse=True)
+def _memory_of_its_own(request, monkeypatch):
+    """The CPU that stands in for a GPU shares the host's memory, which would leave a card's copies untested."""
+    is_shared = bool(request.node.get_closest_marker("shared_memory"))
+    monkeypatch.setattr(Device, "shares_host_memory", property(lambda _: is_shared))
 
 
 @pytest.fixture

@@ -53,5 +53,5 @@ class Layers:
         return ops.convolution(x, filters, [stride] * 2, padding, padding, [1, 1]) + self.bias(1, channels, 1, 1)
 
 
-def size_of(x: ov.Node, axis: int) -> int:
-    return int(list(x.get_output_shape(0))[axis])
+def size_of(x: ov.Node | ov.Output, axis: int) -> int:
+    return int(list(x.shape)[axis])

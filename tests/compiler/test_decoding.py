@@ -11,7 +11,7 @@ import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.samples import llama
 from support.models import attention, integers, model_of, normal, sdpa
-from support.routes import EVALUATE, RESIDENT, Route, mlir_ops
+from support.routes import EVALUATE, RESIDENT, Route, mlir_ops, slow
 
 SLOW_GPU = [pytest.mark.gpu, pytest.mark.slow]
 every_unit = pytest.mark.parametrize(
@@ -29,10 +29,6 @@ every_unit = pytest.mark.parametrize(
     ids=str,
     indirect=True,
 )
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @every_unit

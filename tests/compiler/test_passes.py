@@ -121,6 +121,7 @@ CASES = {
     ),
     "split_reductions": Case(lambda x: [ops.mvn(x, integers(1), True, 1e-5, "inside_sqrt")], [[2, 65536]]),
     "split_heads": Case(lambda *qkv: [sdpa(*qkv)], [[1, 64, 512]] * 3),
+    "transpose_values": Case(lambda *qkv: [sdpa(*qkv)], [[2, 150, 64]] * 3, target="xe2", options=F16),
     "launch_together": Case(two_projections, [[1, 64]], options=RESIDENT),
 }
 RETURNED_TWICE = """

@@ -1,6 +1,5 @@
 import dataclasses
 import logging
-import shutil
 
 import intel_assembly
 import numpy as np
@@ -19,9 +18,8 @@ from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.program.program import DeviceInfo
 from support.models import attention, encoder, model_of, normal, sdpa, small_attention
-from support.routes import EDGE_CASES, INTEL_TARGETS, Route, launches, needs_sub_groups
+from support.routes import EDGE_CASES, INTEL_TARGETS, Route, launches, needs_ocloc, needs_sub_groups
 
-needs_ocloc = pytest.mark.skipif(not shutil.which("ocloc"), reason="ocloc, of Debian's intel-opencl-icd, is missing")
 on_intel_targets = pytest.mark.parametrize(
     "route",
     [pytest.param(Route("evaluate", name, "f16"), marks=[pytest.mark.gpu, needs_sub_groups]) for name in INTEL_TARGETS],
@@ -165,15 +163,6 @@ def test_a_wrong_primitive_is_caught_once_and_the_next_target_is_used(monkeypatc
 
 
 @needs_ocloc
-@pytest.mark.parametrize("case", intel_assembly.CASES)
-@pytest.mark.parametrize("target", INTEL_TARGETS)
-def test_intels_compiler_uses_the_matrix_unit_and_spills_nothing(target, case):
-    mix = intel_assembly.measure(case, target)
-    assert not mix.spills
-    assert mix.dpas >= 16 or target == "xe-lp"
-
-
-@needs_ocloc
 def test_dump_needs_no_device_and_writes_complete_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("OV_MLIR_DEVICE", "no such device")
     ov.save_model(encoder(-1, -1)[0], tmp_path / "model.xml")
@@ -182,7 +171,8 @@ def test_dump_needs_no_device_and_writes_complete_kernels(tmp_path, monkeypatch)
     assert result.exit_code == 0, result.output
     assert list((tmp_path / "out").glob("*/2-simplified.mlir"))
     (path,) = (tmp_path / "out").glob("attention*.cl")
-    assert "dpas" in intel_assembly.assemble(path.read_text(), path.with_suffix(".options").read_text().strip(), "pvc")
+    options = path.with_suffix(".options").read_text().strip()
+    assert "dpas" in intel_assembly.assemble(path.read_text(), options, "bmg-g21")
     assert CliRunner().invoke(main, [*arguments[:2], "--patterns", "a=Nope", "--out", str(tmp_path)]).exit_code == 2
 
 

@@ -8,10 +8,12 @@ import pytest
 from click.testing import CliRunner
 
 from ov_mlir_ext.cli import main
+from ov_mlir_ext.compiler.targets import TARGETS
 from ov_mlir_ext.conformance import run
 from ov_mlir_ext.conformance.cases import CASES
 from ov_mlir_ext.conformance.coverage import coverage_page
 from ov_mlir_ext.converters.registry import REGISTRY
+from support.programs import program_of
 from support.routes import RESIDENT, core, launches, needs_cpu_plugin, skip_if_the_plugin_cannot_hold_the_ports
 
 QUICK = list(run.variants(quick=True))
@@ -66,6 +68,17 @@ def test_each_case_as_a_resident_model(variant):
         return request.output_tensors
 
     assert run.failure_of(variant, resident) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_case_compiles_for_each_target(target):
+    def compile_and_evaluate(model, inputs):
+        assert program_of(model, None, target).launches
+        return run.evaluate(model, inputs)
+
+    cases = (variant for variant in QUICK if variant.case.op != "RMS")
+    assert not {str(v): failure for v in cases if (failure := run.failure_of(v, compile_and_evaluate))}
 
 
 @needs_cpu_plugin

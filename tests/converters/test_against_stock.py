@@ -269,6 +269,8 @@ sweep("ScatterNDUpdate", ops.scatter_nd_update, ["none", "sum", "sub", "prod", "
 
 
 def stock(name, model, feed):
+    if name.startswith("Einsum") and name.count(",") > 1:  # the CPU plugin fails to compile it
+        return [np.einsum(name.removeprefix("Einsum-"), *feed * 3, dtype=np.float64)]
     if not name.startswith("antialias"):
         return core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(feed).values()
     results = ov.TensorVector([ov.Tensor(ov.Type.f32, [0])])  # the CPU plugin ignores that attribute
@@ -309,3 +311,9 @@ def test_attributes(name):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_work_groups_of_many_threads(route, name):
     check(route, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", [Route("evaluate", "nvidia", "f16")], indirect=True, ids=str)
+def test_an_atomic_maximum_where_the_target_has_its_own_maximum(route):
+    check(route, "ScatterNDUpdate-max")

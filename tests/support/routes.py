@@ -22,6 +22,10 @@ from support import edge_cases
 EDGE_CASES = [name for name in dir(edge_cases) if name.startswith("case_")]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @cache
 def core():
     return ov_mlir_ext.Core()
@@ -220,6 +224,7 @@ ROUTES = [
 ]
 INTEL_TARGETS = ["xe2", "xe-hpg", "xe-lp"]
 needs_sub_groups = pytest.mark.sub_groups
+needs_ocloc = pytest.mark.ocloc
 both_launchers = pytest.mark.parametrize(
     "route", [EVALUATE, pytest.param(PLUGIN, marks=pytest.mark.gpu)], ids=str, indirect=True
 )

@@ -271,7 +271,8 @@ class Builder(OpBuilder):
         type_ = self._type(value.dtype)
         update = self.statement("memref.generic_atomic_rmw", [self.output, offset], [type_], regions=1)
         with self._inside(block := update.regions[0].blocks.append(type_)):
-            combined = self.arithmetic(combiner, Val(self, block.arguments[0], value.dtype), value)
+            # Not a subclass's, which may call a primitive: MLIR allows no call here.
+            combined = super().arithmetic(combiner, Val(self, block.arguments[0], value.dtype), value)
             self.statement("memref.atomic_yield", [combined])
 
     def alternative(self, condition: Expr) -> Iterator[None]:

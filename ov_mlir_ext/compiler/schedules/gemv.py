@@ -125,7 +125,7 @@ def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
         threads = Team(shape.lanes, stride, member, widest_run(b, kernel.left))
         totals = _totals(b, shape, _sums(b, b.for_batch(kernel, batch), shape, batch, corner, threads), stride)
         for item in b.loop(rows * shape.columns, member, expr(shape.lanes), unroll=1):
-            products = [totals[n, item] for n in range(len(kernel.rights))]
+            products = [_picked(b, totals, n, item) for n in range(len(kernel.rights))]
             row, column = corner[0] + item // shape.columns, corner[1] + item % shape.columns
             store_epilogue(b, kernel, batch, row, column, products)
 
@@ -245,9 +245,7 @@ def _dot(b: KernelBuilder, left: Val, right: Val, start: Val | float) -> Val:
 
 
 def _totals(b: KernelBuilder, shape: _Shape, sums: Registers, stride: int) -> Registers:
-    """Adds the partial sums across the team. The result is a copy, since indexing it at run time moves it out of
-    registers.
-    """
+    """Adds the partial sums across the team."""
     count = sums.shape[0] * shape.rows * shape.runs
     flat, combined = sums.flat, b.registers(count * shape.columns_a_run)
     for n in b.unrolled(count):
@@ -255,7 +253,14 @@ def _totals(b: KernelBuilder, shape: _Shape, sums: Registers, stride: int) -> Re
         for lane, part in enumerate([reduce(Val.__add__, parts)] if shape.along_depth else parts):
             combined[n * shape.columns_a_run + lane] = part
     combine_across(b, combined, "arith.addf", shape.lanes, stride)
-    totals = b.registers(*combined.shape, dtype=DType.F32)
-    for n in b.unrolled(*combined.shape):
-        totals[n] = combined[n]
-    return Registers(b, totals.memory, (sums.shape[0], shape.rows * shape.columns), 1)
+    return Registers(b, combined.memory, (sums.shape[0], shape.rows * shape.columns), 1)
+
+
+def _picked(b: KernelBuilder, totals: Registers, right: int, item: Expr) -> Val:
+    """By selects, since a GPU's compiler moves an array out of registers if it is indexed at run time."""
+    if b.target.is_serial:
+        return totals[right, item]
+    total = totals[right, 0]
+    for n in range(1, totals.shape[1]):
+        total = b.select(less(item, n), total, totals[right, n])
+    return total

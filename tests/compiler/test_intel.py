@@ -1,0 +1,229 @@
+"""The kernels for Intel GPUs: their results on the twins, and what Intel's compiler makes of them."""
+
+import dataclasses
+
+import intel_assembly
+import numpy as np
+import openvino.opset13 as ops
+import pyopencl as cl
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ov_mlir_ext.compiler.pipeline import compile_cached
+from ov_mlir_ext.compiler.targets import choose_target
+from ov_mlir_ext.engine import self_check
+from ov_mlir_ext.engine.probes import probes_for
+from ov_mlir_ext.op.devices import default_device
+from ov_mlir_ext.program.program import DeviceInfo, Kernel
+from ov_mlir_ext.samples import llama
+from support.models import attention, integers, model_of, normal, sdpa
+from support.programs import program_of
+from support.routes import INTEL_TARGETS, Route, needs_ocloc, needs_sub_groups, slow
+
+ON_TWINS = [pytest.mark.gpu, needs_sub_groups]
+XE2 = pytest.param(Route("evaluate", "xe2", "f16"), marks=ON_TWINS)
+SLOWER = [
+    pytest.param(Route(*way, "f16"), marks=[*ON_TWINS, pytest.mark.slow])
+    for way in (("resident", "xe2"), ("plugin", "xe2"))
+]
+on_xe2 = pytest.mark.parametrize("route", [XE2, *SLOWER], indirect=True, ids=str)
+PRODUCTS = {product.name: product for product in intel_assembly.PRODUCTS}
+
+
+def calls(model, primitive, target="xe2"):
+    return any(f"mlir_{primitive}" in launch.kernel.body for launch in program_of(model, target=target).launches)
+
+
+@pytest.fixture(autouse=True)
+def _no_self_check(monkeypatch):
+    """It takes a minute on these twins, and test_targets.py has it."""
+    monkeypatch.setattr(self_check, "verdict_on", lambda *_: self_check._PASSED)
+
+
+@pytest.fixture(autouse=True)
+def _no_complaint_from_a_prefetch(capfd):
+    yield
+    assert "undefined" not in capfd.readouterr().out
+
+
+def read_with_the_twin(base=0, width=64, height=8, pitch=64, x=0):
+    """Lane 3's first half from a surface whose halves count up from 0. Sizes are in bytes, as in the extension."""
+    device, target = default_device(), choose_target(DeviceInfo(), "xe2")
+    source = f"""{target.prelude([])}
+        __kernel __attribute__((intel_reqd_sub_group_size(16))) void probe(__global char* in, __global int* out) {{
+          ushort block[16];
+          MLIR_2D(read_16b_8r16x2c)(in + {base}, {width}, {height}, {pitch}, (int2)({x}, 0), block);
+          out[get_local_id(0)] = (short)block[0];
+        }}"""
+    result, surface = np.empty(16, np.int32), device.upload(np.arange(1024, dtype=np.uint16).view(np.uint8))
+    probe, buffer = cl.Program(device.context, source).build(target.build_options).probe, device.allocate(64)
+    probe(device.queue, (16,), (16,), surface, buffer)
+    cl.enqueue_copy(device.queue, result, buffer)
+    return result[3]
+
+
+@pytest.mark.gpu
+@needs_sub_groups
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"base": 64, "x": 2}, 32 + 2 + 3),
+        slow({"x": 30}, 0),
+        ({"base": 32}, -1),
+        slow({"width": 60}, -1),
+        slow({"width": 66, "pitch": 80}, -1),
+        slow({"width": 128}, -1),
+        slow({"pitch": 72}, -1),
+        slow({"pitch": 2**24 + 16}, -1),
+        slow({"height": 0}, -1),
+        slow({"height": 2**24 + 1}, -1),
+        slow({"x": 1}, -1),
+        slow({"x": "2 * get_local_id(0)"}, -1),
+    ],
+    ids=str,
+)
+def test_the_2d_twin_refuses_what_the_extension_leaves_undefined(change, expected):
+    assert read_with_the_twin(**change) == expected
+
+
+@on_xe2
+@pytest.mark.parametrize(
+    ("depth", "columns", "is_transposed", "has_blocks"),
+    [
+        (96, 72, True, True),
+        slow(64, 96, False, True),
+        slow(104, 200, False, True),
+        slow(72, 33, True, True),
+        slow(100, 72, True, False),  # the pitch isn't a multiple of 16 bytes
+        slow(24, 72, True, False),  # a line is shorter than 64 bytes
+    ],
+)
+@pytest.mark.parametrize("dynamic", [(), slow((0,))])
+def test_a_gemm(route, depth, columns, is_transposed, has_blocks, dynamic):
+    x, weight, bias = normal(150, depth), normal(columns, depth), normal(columns)
+    stored = weight if is_transposed else weight.T.copy()
+    model = model_of(lambda p: ops.relu(ops.matmul(p, stored, False, is_transposed) + bias), x, dynamic=dynamic)
+    session = route.open(model)
+    for rows in (150, 9, 33) if dynamic else (150,):
+        route.check(session(x[:rows])[0], np.maximum(x[:rows].astype(float) @ weight.T + bias, 0))
+    assert calls(model, "read_rows") == has_blocks
+
+
+@on_xe2
+@pytest.mark.slow
+def test_a_batch_of_gemms_that_start_within_cache_lines(route):
+    left, right = normal(3, 21, 72), normal(3, 72, 88)
+    model = model_of(lambda a, b: ops.matmul(a, b, False, False), left, right)
+    route.check(route.run(model, left, right)[0], left.astype(float) @ right)
+
+
+@on_xe2
+@pytest.mark.parametrize(("stride", "dynamic"), [(1, ()), slow(2, ()), slow(1, (0, 2, 3))])
+def test_a_padded_convolution(route, stride, dynamic):
+    x, weights = normal(2, 11, 19, 32), normal(40, 32, 3, 3) / 17
+
+    def build(p):
+        image = ops.transpose(ops.relu(p), integers(0, 3, 1, 2))
+        return ops.transpose(ops.convolution(image, weights, [stride] * 2, *[[1, 1]] * 3), integers(0, 2, 3, 1))
+
+    model = model_of(build, x, dynamic=[(0, 3, 1, 2)[axis] for axis in dynamic])
+    windows = sliding_window_view(np.pad(np.maximum(x, 0), [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    expected = np.einsum("nyxcij,ocij->nyxo", windows[:, ::stride, ::stride], weights.astype(float))
+    route.check(route.run(model, x)[0], expected)
+    assert dynamic or calls(model, "read_rows")
+
+
+@pytest.mark.parametrize(
+    "route",
+    [XE2, *SLOWER, pytest.param(Route("resident", "xe-hpg", "f16"), marks=[*ON_TWINS, pytest.mark.slow])],
+    indirect=True,
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("head", "mask", "dynamic"), [(64, "causal", ()), slow(80, None, ()), slow(128, "given", ()), slow(64, None, (-2,))]
+)
+def test_attention_with_grouped_heads(route, head, mask, dynamic):
+    arrays = [normal(2, 270, head), normal(1, 301, head, seed=1), normal(1, 301, head, seed=2)]
+    arrays += [normal(270, 301) > -1] * (mask == "given")
+    model = model_of(lambda *x: sdpa(*x, causal=mask == "causal"), *arrays, dynamic=dynamic)
+    route.check(route.run(model, *arrays)[0], attention(*arrays, causal=mask == "causal"))
+    assert calls(model, "prefetch_rows")
+
+
+@pytest.mark.parametrize(
+    "route",
+    [XE2, *(pytest.param(Route("resident", x, "f16"), marks=[*ON_TWINS, pytest.mark.slow]) for x in INTEL_TARGETS)],
+    indirect=True,
+    ids=str,
+)
+@pytest.mark.parametrize(("kind", "group", "rows"), [("u4", 128, 1), slow("i4", 32, 4), slow("u8", None, 8)])
+def test_a_gemv_with_block_reads_and_a_rest(route, kind, group, rows):
+    x, weight = normal(rows, 2048 + 384), normal(37, 2048 + 384)
+    model = model_of(lambda p: ops.matmul(p, llama.compressed(weight, kind, group), False, True), x)
+    route.check(route.run(model, x)[0], x.astype(float) @ llama.dequantised(weight, kind, group).T)
+    assert calls(model, "read_codes", route.target)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@needs_sub_groups
+@pytest.mark.parametrize("route", [Route("evaluate", "xe2", "f16")], indirect=True, ids=str)
+def test_buffers_that_do_not_begin_a_cache_line_get_plain_loads(route, monkeypatch):
+    """As the GPU plugin's views may."""
+    aligned = Kernel.source.func
+    monkeypatch.setattr(Kernel, "source", property(lambda own: aligned(own).replace("_ON_A_LINE 1", "_ON_A_LINE 0")))
+    x, weight = normal(43, 96), normal(96, 96)
+    model = model_of(lambda p: ops.matmul(p, weight, False, False), x)
+    route.check(route.run(model, x)[0], x.astype(float) @ weight)
+    assert calls(model, "write_block")
+
+
+@needs_ocloc
+@pytest.mark.parametrize(
+    ("product", "case", "most"),
+    [
+        ("Arc B", "MatMul", 1.5),
+        ("Arc B", "attention 64", 10),
+        ("Arc B", "attention 128", 6),
+        ("Arc A", "MatMul", 3),
+        ("Arc A", "attention 64", 14),
+        ("Arc A", "attention 128", 9),
+    ],
+)
+def test_few_other_instructions_for_each_dpas(product, case, most):
+    mix = intel_assembly.measure(case, PRODUCTS[product])
+    assert 0 < mix.other <= most * mix.dpas
+    assert not mix.spilled
+    assert product != "Arc B" or case != "MatMul" or not (mix.local_bytes or mix.synchronises)
+
+
+@needs_ocloc
+@pytest.mark.slow
+@pytest.mark.parametrize("case", intel_assembly.CASES)
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_nothing_spills(product, case):
+    assert not intel_assembly.measure(case, PRODUCTS[product]).spilled
+
+
+@needs_ocloc
+@pytest.mark.slow
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_the_self_check_builds_for_a_products_target_and_each_fallback(product):
+    device, built = intel_assembly.device_info(PRODUCTS[product]), []
+    target = choose_target(device)
+    while target:
+        programs = (compile_cached(probe.text, probe.options) for probe in probes_for(target))
+        for kernel in {launch.kernel for program in programs for launch in program.launches}:
+            assert "EOT" in intel_assembly.assemble(kernel.source, kernel.options, PRODUCTS[product].device)
+        built.append(target.name)
+        target = target.fallback and choose_target(device, target.fallback)
+    assert built[-2:] == ["xe-lp", "portable"]
+
+
+@needs_ocloc
+def test_the_fallback_has_sub_groups_that_xe2_can_build():
+    product = PRODUCTS["Lunar Lake"]
+    kernel = intel_assembly.kernel_for("MatMul", choose_target(intel_assembly.device_info(product), "xe-lp"))
+    assert not intel_assembly.mix_of(kernel, product).spilled
+    with pytest.raises(RuntimeError, match="sub.?group"):
+        intel_assembly.mix_of(dataclasses.replace(kernel, sub_group_size=8), product)
