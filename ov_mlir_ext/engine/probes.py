@@ -29,7 +29,8 @@ class Probe:
 
 def probes_for(target: Target) -> list[Probe]:
     probes = [_conversions(target), _products(target, DType.F32)]
-    probes += [_compressed(target, rows) for rows in (3, 19) if target.matrix_unit == "mma.sync"]
+    probes += [_compressed(target, rows, 4, 256) for rows in (3, 19) if target.matrix_unit == "mma.sync"]
+    probes += [_compressed(target, 1, bits, 1024) for bits in (4, 8) if target.fixed_sub_group]  # with block reads
     probes += [_bytes(one) for one in _one_for_each_unit(target) if target.has_int8_products]
     return probes + [_products(one, dtype) for one in _one_for_each_unit(target) for dtype in target.matrix_types]
 
@@ -139,25 +140,25 @@ def _conversions(target: Target) -> Probe:
     return Probe(text, Options(target, constants=frozenset(range(2, 6))), shapes, inputs, expected)
 
 
-# Rows of f16 times 4-bit weights with a scale for each column, clamped.
+# Rows of f16 times 4-bit or 8-bit weights with a scale for each column, clamped.
 _COMPRESSED = """
 !sums = tensor<ROWSx24xf32>
 #maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]
 #same = affine_map<(n, k) -> (n, k)>
-func.func @self_check(%x: tensor<ROWSx256xf16>, %codes: tensor<24x256xi4> {ov_mlir_ext.packed}, %scales: tensor<24xf16>)
-    -> !sums {
-  %blank = tensor.empty() : tensor<24x256xf16>
+func.func @self_check(%x: tensor<ROWSxDEPTHxf16>, %codes: tensor<24xDEPTHxCODE> PACKED,
+                      %scales: tensor<24xf16>) -> !sums {
+  %blank = tensor.empty() : tensor<24xDEPTHxf16>
   %weights = linalg.generic {indexing_maps = [#same, affine_map<(n, k) -> (n)>, #same],
                              iterator_types = ["parallel", "parallel"]}
-      ins(%codes, %scales : tensor<24x256xi4>, tensor<24xf16>) outs(%blank : tensor<24x256xf16>) {
-  ^bb0(%code: i4, %scale: f16, %unused: f16):
-    %value = arith.sitofp %code : i4 to f16
+      ins(%codes, %scales : tensor<24xDEPTHxCODE>, tensor<24xf16>) outs(%blank : tensor<24xDEPTHxf16>) {
+  ^bb0(%code: CODE, %scale: f16, %unused: f16):
+    %value = arith.sitofp %code : CODE to f16
     %scaled = arith.mulf %value, %scale : f16
     linalg.yield %scaled : f16
-  } -> tensor<24x256xf16>
+  } -> tensor<24xDEPTHxf16>
   %zeros = arith.constant dense<0.0> : !sums
   %limit = arith.constant dense<40.0> : !sums
-  %sums = linalg.contract indexing_maps = #maps ins(%x, %weights : tensor<ROWSx256xf16>, tensor<24x256xf16>)
+  %sums = linalg.contract indexing_maps = #maps ins(%x, %weights : tensor<ROWSxDEPTHxf16>, tensor<24xDEPTHxf16>)
       outs(%zeros : !sums) -> !sums
   %raised = arith.maximumf %sums, %zeros : !sums
   %clamped = arith.minimumf %raised, %limit : !sums
@@ -165,17 +166,18 @@ func.func @self_check(%x: tensor<ROWSx256xf16>, %codes: tensor<24x256xi4> {ov_ml
 }"""
 
 
-def _compressed(target: Target, count: int) -> Probe:
+def _compressed(target: Target, count: int, bits: int, depth: int) -> Probe:
     rng = np.random.default_rng(0)
-    rows, scales = (rng.standard_normal(shape).astype(np.float16) for shape in ((count, 256), (24,)))
-    codes = rng.integers(-8, 8, (24, 256))
+    rows, scales = (rng.standard_normal(shape).astype(np.float16) for shape in ((count, depth), (24,)))
+    codes = rng.integers(-8, 8, (24, depth))
     expected = np.clip(rows.astype(np.float64) @ codes.T * scales, 0, 40)
+    text = _COMPRESSED.replace("ROWS", str(count)).replace("DEPTH", str(depth)).replace("CODE", f"i{bits}")
     return Probe(
-        _COMPRESSED.replace("ROWS", str(count)),
+        text.replace("PACKED", "{ov_mlir_ext.packed}" * (bits == 4)),
         Options(target, constants=frozenset([1, 2])),
         (rows.shape, codes.shape, scales.shape),
-        [rows, _in_nibbles(codes).astype(np.uint8), scales],
-        {f"4-bit MatMul of {count} f16 rows": (expected, _TOLERANCES[DType.F16])},
+        [rows, (_in_nibbles(codes) if bits == 4 else codes).astype(np.uint8), scales],
+        {f"{bits}-bit MatMul of {count} f16 rows": (expected, _TOLERANCES[DType.F16])},
     )
 
 

@@ -1,5 +1,6 @@
 """Device names, properties, remote contexts and remote tensors."""
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 from openvino.preprocess import ColorFormat, PrePostProcessor
 
 import ov_mlir_ext
+from ov_mlir_ext.compiler.targets import choose_target
+from ov_mlir_ext.engine import self_check
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import default_device
 from support import processes
@@ -258,3 +261,35 @@ def test_an_image_passes_through_native_nodes_and_evaluate_refuses_it(plugins):
         results.append(request.infer()[0])
     assert layers_in(compiled) == ["map"]
     PLUGIN.check(*results[::-1])  # the plugin scales a surface's values, so it is the reference
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["evaluate", "resident"])
+def test_2d_block_loads_never_get_a_pointer_within_a_cache_line(plugins, launcher, monkeypatch):
+    """The twin would give NaN for one."""
+    if "cl_intel_unified_shared_memory" not in plugins.devices[0].extensions:
+        pytest.skip("the device has no USM")
+    device, remote, xe2 = (
+        default_device(),
+        core().get_default_context("GPU"),
+        choose_target(default_device().info, "xe2"),
+    )
+    monkeypatch.setattr(device, "info", replace(device.info, extensions=frozenset(["cl_intel_subgroup_2d_block_io"])))
+    monkeypatch.setattr(self_check, "choose_target", lambda *_: xe2)
+    monkeypatch.setattr(self_check, "verdict_on", lambda *_: self_check._PASSED)
+    x, half = normal(64, 64, dtype=np.float16), ov.Type.f16
+    owner = remote.create_tensor(half, ov.Shape([8 + x.size]), {"SHARED_MEM_TYPE": "USM_DEVICE_BUFFER"})
+    owner.copy_from(ov.Tensor(np.concatenate([x[0, :8], x.ravel()])))
+    tensor = wrap(remote, handle(owner, "MEM_HANDLE") + 16, x.shape, "USM_USER_BUFFER", half)
+    model, result = model_of(lambda p: ov.opset13.matmul(p, p, False, True), x), ov.Tensor(half, x.shape)
+    with launches() as seen:
+        if launcher == "evaluate":
+            converted = ov_mlir_ext.transform(model, "*")
+            mlir_ops(converted)[0].evaluate([result], [tensor])
+        else:
+            compiled = core().compile_model(model, remote, ON | {"MLIR_ROUTE": launcher})
+            request = compiled.create_infer_request()
+            request.set_tensor(compiled.input().any_name, tensor)
+            result = ov.Tensor(request.infer()[0])
+    assert seen
+    PLUGIN.check(result.data, x.astype(float) @ x.T)

@@ -1,4 +1,5 @@
 import dataclasses
+import importlib
 import json
 import os
 import re
@@ -16,10 +17,13 @@ from hypothesis import strategies as st
 from ov_mlir_ext import ConfigError
 from ov_mlir_ext.cli import main
 from ov_mlir_ext.cli.shapes import parse_shapes
+from ov_mlir_ext.cli.trials import Outcome
 from ov_mlir_ext.rewrite import transform
 from ov_mlir_ext.runtime import discovery
 from support.models import model_of, normal, small_attention
 from support.routes import EVALUATE, core, launches, mlir_ops
+
+report_module = importlib.import_module("ov_mlir_ext.cli.report")  # the package's `report` is the command
 
 
 def command(*arguments):
@@ -35,6 +39,25 @@ def saved(tmp_path):
 @pytest.mark.parametrize("name", main.commands)
 def test_help_shows_an_example(name):
     assert f"  ov-mlir {name}" in command(name, "--help").stdout.partition("Examples:")[2]
+
+
+@pytest.mark.cpu_plugin
+def test_a_report_checks_and_times_both_sides(tmp_path, monkeypatch):
+    monkeypatch.setattr(report_module, "KERNELS", {"softmax": None, "GEMV, int4": None})
+    monkeypatch.setattr(report_module, "NETWORKS", {})
+    assert command("report", "--small", "--out", tmp_path / "report.md").exit_code == 0
+    text = (tmp_path / "report.md").read_text("utf-8")
+    assert re.search(r"(?m)^\| softmax \| [\d.]+ \| [\d.]+ \| [\d.]+× \| \de-\d+ \| \de-\d+ \|", text)
+    assert "2 of 2 results are right" in text
+
+
+def test_a_report_marks_what_is_wrong_slow_or_failed():
+    right, wrong = Outcome(np.ones(4), 2.0), Outcome(np.zeros(4), 1.0)
+    sides = {"a": (right, wrong), "b": (wrong, right), "c": (right, "no <b>|")}
+    text = report_module._markdown({}, [report_module._Row(name, right, *two) for name, two in sides.items()])
+    assert re.findall(r"(?m)^\| (\w) .*\*\*(.*)\*\*", text) == [("a", "not right"), ("b", "slower"), ("c", "not right")]
+    assert "- c, ours: no \\<b>\\|" in text
+    assert "1 of 3 results are right, and 1 are slower" in text
 
 
 def test_explain(saved):

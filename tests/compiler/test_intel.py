@@ -1,6 +1,7 @@
 """The kernels for Intel GPUs: their results on the twins, and what Intel's compiler makes of them."""
 
 import dataclasses
+from functools import partial
 
 import intel_assembly
 import numpy as np
@@ -27,11 +28,13 @@ SLOWER = [
     for way in (("resident", "xe2"), ("plugin", "xe2"))
 ]
 on_xe2 = pytest.mark.parametrize("route", [XE2, *SLOWER], indirect=True, ids=str)
+halves = partial(normal, dtype=np.float16)
 PRODUCTS = {product.name: product for product in intel_assembly.PRODUCTS}
 
 
-def calls(model, primitive, target="xe2"):
-    return any(f"mlir_{primitive}" in launch.kernel.body for launch in program_of(model, target=target).launches)
+def calls(model, primitive):
+    launches = program_of(model, target=self_check.target_for(default_device())).launches
+    return any(f"mlir_{primitive}" in launch.kernel.body for launch in launches)
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +52,7 @@ def _no_complaint_from_a_prefetch(capfd):
 def read_with_the_twin(base=0, width=64, height=8, pitch=64, x=0):
     """Lane 3's first half from a surface whose halves count up from 0. Sizes are in bytes, as in the extension."""
     device, target = default_device(), choose_target(DeviceInfo(), "xe2")
-    source = f"""{target.prelude([])}
+    source = f"""{target.prelude(["read_rows_8"])}
         __kernel __attribute__((intel_reqd_sub_group_size(16))) void probe(__global char* in, __global int* out) {{
           ushort block[16];
           MLIR_2D(read_16b_8r16x2c)(in + {base}, {width}, {height}, {pitch}, (int2)({x}, 0), block);
@@ -100,7 +103,7 @@ def test_the_2d_twin_refuses_what_the_extension_leaves_undefined(change, expecte
 )
 @pytest.mark.parametrize("dynamic", [(), slow((0,))])
 def test_a_gemm(route, depth, columns, is_transposed, has_blocks, dynamic):
-    x, weight, bias = normal(150, depth), normal(columns, depth), normal(columns)
+    x, weight, bias = halves(150, depth), halves(columns, depth), halves(columns)
     stored = weight if is_transposed else weight.T.copy()
     model = model_of(lambda p: ops.relu(ops.matmul(p, stored, False, is_transposed) + bias), x, dynamic=dynamic)
     session = route.open(model)
@@ -112,9 +115,10 @@ def test_a_gemm(route, depth, columns, is_transposed, has_blocks, dynamic):
 @on_xe2
 @pytest.mark.slow
 def test_a_batch_of_gemms_that_start_within_cache_lines(route):
-    left, right = normal(3, 21, 72), normal(3, 72, 88)
-    model = model_of(lambda a, b: ops.matmul(a, b, False, False), left, right)
-    route.check(route.run(model, left, right)[0], left.astype(float) @ right)
+    left, right, order = halves(21, 3, 40), halves(40, 3, 56), integers(1, 0, 2)
+    model = model_of(lambda *x: ops.matmul(*(ops.transpose(p, order) for p in x), False, False), left, right)
+    route.check(route.run(model, left, right)[0], np.einsum("mbk,kbn->bmn", left, right, dtype=float))
+    assert calls(model, "read_packed")
 
 
 @on_xe2
@@ -143,11 +147,11 @@ def test_a_padded_convolution(route, stride, dynamic):
     ("head", "mask", "dynamic"), [(64, "causal", ()), slow(80, None, ()), slow(128, "given", ()), slow(64, None, (-2,))]
 )
 def test_attention_with_grouped_heads(route, head, mask, dynamic):
-    arrays = [normal(2, 270, head), normal(1, 301, head, seed=1), normal(1, 301, head, seed=2)]
+    arrays = [halves(2, 270, head), halves(1, 301, head, seed=1), halves(1, 301, head, seed=2)]
     arrays += [normal(270, 301) > -1] * (mask == "given")
     model = model_of(lambda *x: sdpa(*x, causal=mask == "causal"), *arrays, dynamic=dynamic)
     route.check(route.run(model, *arrays)[0], attention(*arrays, causal=mask == "causal"))
-    assert calls(model, "prefetch_rows")
+    assert calls(model, "prefetch_rows") == (route.target == "xe2")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +165,7 @@ def test_a_gemv_with_block_reads_and_a_rest(route, kind, group, rows):
     x, weight = normal(rows, 2048 + 384), normal(37, 2048 + 384)
     model = model_of(lambda p: ops.matmul(p, llama.compressed(weight, kind, group), False, True), x)
     route.check(route.run(model, x)[0], x.astype(float) @ llama.dequantised(weight, kind, group).T)
-    assert calls(model, "read_codes", route.target)
+    assert calls(model, "read_codes")
 
 
 @pytest.mark.slow
@@ -172,7 +176,7 @@ def test_buffers_that_do_not_begin_a_cache_line_get_plain_loads(route, monkeypat
     """As the GPU plugin's views may."""
     aligned = Kernel.source.func
     monkeypatch.setattr(Kernel, "source", property(lambda own: aligned(own).replace("_ON_A_LINE 1", "_ON_A_LINE 0")))
-    x, weight = normal(43, 96), normal(96, 96)
+    x, weight = halves(43, 96), halves(96, 96)
     model = model_of(lambda p: ops.matmul(p, weight, False, False), x)
     route.check(route.run(model, x)[0], x.astype(float) @ weight)
     assert calls(model, "write_block")
@@ -225,5 +229,5 @@ def test_the_fallback_has_sub_groups_that_xe2_can_build():
     product = PRODUCTS["Lunar Lake"]
     kernel = intel_assembly.kernel_for("MatMul", choose_target(intel_assembly.device_info(product), "xe-lp"))
     assert not intel_assembly.mix_of(kernel, product).spilled
-    with pytest.raises(RuntimeError, match="sub.?group"):
+    with pytest.raises(RuntimeError, match=r"sub.?group"):
         intel_assembly.mix_of(dataclasses.replace(kernel, sub_group_size=8), product)

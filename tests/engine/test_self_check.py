@@ -12,6 +12,13 @@ from ov_mlir_ext.runtime import discovery
 from support import processes
 from support.routes import needs_cpu_plugin
 
+HELPERS = ["gather_codes", "half_at", "plain_rows", "plain_packed", "plain_transposed", "plain_write_"]
+LEFT_OUT = {
+    "xe2": [*HELPERS, "read_rows_8", "read_rows_16"],  # the instruction of read_rows_32, for lower blocks
+    "xe-hpg": [*HELPERS, "mma_u8_s8"],  # only xe2's kernels call it
+    "xe-lp": [*HELPERS, "in_any_lane"],  # only attention on a matrix unit calls it
+}
+
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_probes_call_every_primitive(name):
@@ -21,6 +28,7 @@ def test_the_probes_call_every_primitive(name):
     bodies = bodies.replace("MLIR_READ_ONCE", "mlir_stream")  # the macro that calls it
     files = [file for file in target.primitives if "twin" not in file] + ["hopper.cl"] * (name == "hopper")
     defined = set(re.findall(r"(?m)^(?:#define|MLIR_INLINE \w+) (mlir_\w+)", "".join(map(read_source, files))))
+    defined -= {f"mlir_{primitive}" for primitive in LEFT_OUT.get(name, [])}
     defined |= {f"mlir_{way}_{type_}" for way in ("from", "to") for type_ in ("f16", "bf16")}
     defined |= {f"mlir_mma_{dtype.value}" for dtype in target.matrix_types}
     assert {primitive for primitive in defined if primitive not in bodies} == set()

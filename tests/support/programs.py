@@ -9,7 +9,8 @@ from support.routes import mlir_ops
 
 def program_of(model, precision="f16", target="nvidia"):
     (op,) = mlir_ops(ov_mlir_ext.transform(model, "*", precision))
-    return op._stored.compile(offline_target(target), frozenset(constant_inputs(op)))
+    own = offline_target(target) if isinstance(target, str) else target
+    return op._stored.compile(own, frozenset(constant_inputs(op)))
 
 
 def resident_bytes(program):

@@ -2,7 +2,7 @@
 
     attention(batch < n, column < 512)    becomes    attention(batch < 2*n, column < 256)
 
-Each half computes the scores again, which still costs less than storing them.
+Each part computes the scores again, which still costs less than storing them.
 """
 
 from __future__ import annotations
@@ -15,21 +15,22 @@ from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.shapes import binding
 from ov_mlir_ext.program.symbolic import variable
 
-_WIDEST_RESULT = 256
-
 
 def split_heads(function: Function, options: Options) -> None:
     function.jobs = [
-        dataclasses.replace(job, computation=_split(job.computation)) if isinstance(job.computation, Attention) else job
+        dataclasses.replace(job, computation=_split(job.computation, options.target.widest_attention))
+        if isinstance(job.computation, Attention)
+        else job
         for job in function.jobs
     ]
 
 
-def _split(kernel: Attention) -> Attention:
-    width = kernel.column.extent.constant or 0
-    if width <= _WIDEST_RESULT:
+def _split(kernel: Attention, widest: int) -> Attention:
+    """The parts lie outermost, so that heads which share their keys stay neighbours."""
+    width, heads = kernel.column.extent.constant or 0, kernel.batch.extent
+    if width <= widest:
         return kernel
-    parts = next(n for n in range(2, width + 1) if width % n == 0 and width // n <= _WIDEST_RESULT)
-    batch, column = variable("batch", kernel.batch.extent * parts), variable("column", width // parts)
-    values = binding([kernel.batch, kernel.column], [batch // parts, batch % parts * (width // parts) + column])
+    parts = next(n for n in range(2, width + 1) if width % n == 0 and width // n <= widest)
+    batch, column = variable("batch", heads * parts), variable("column", width // parts)
+    values = binding([kernel.batch, kernel.column], [batch % heads, batch // heads * (width // parts) + column])
     return dataclasses.replace(substituted(kernel, values), batch=batch, column=column)

@@ -68,6 +68,7 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
         needed = operands + unit.operand_bytes(tiling.rows, tiling.columns)
         return (
             max(layouts.query.depth, layouts.value.outer) <= tiling.largest_head
+            and (tiling.takes_masks or _plain_scale(kernel.score) is not None)
             and max(needed, unit.result_bytes(tiling.rows, layouts.value.outer)) <= b.target.local_memory
             and unit.group_size <= b.target.max_group_size
         )

@@ -156,8 +156,16 @@ def _steps_in_blocks(
         def in_registers(part: int, step: Expr, run: Expr, which: int, blocks: Registers = blocks) -> Scalar:
             return from_block(b, weights(step, run, which), shape.width, blocks[which, run], part)
 
-        for part in range(STEPS_A_BLOCK):
-            yield b.pin(first + part * lanes + b.thread % lanes, count), partial(in_registers, part)
+        if shape.rows == 1:
+            for part in range(STEPS_A_BLOCK):
+                yield b.pin(first + part * lanes + b.thread % lanes, count), partial(in_registers, part)
+            continue
+        # Unrolled, the rows of all four steps would be loaded at once, and spill.
+        for turn in b.loop(STEPS_A_BLOCK, unroll=1):
+            yield b.pin(first + turn * lanes + b.thread % lanes, count), partial(in_registers, 0)
+            for block in b.unrolled(rights * shape.runs):
+                words = blocks.flat[block].split(1)
+                blocks.flat[block] = b.vector([*words[2:], *words[:2]])
 
 
 def _sums(
@@ -181,7 +189,11 @@ def _sums(
     in_blocks = _steps_in_blocks(b, shape, count, weights_at, len(kernel.rights)) if shape.reads_blocks else ()
     for step, weights_of in chain(in_blocks, zip(_steps(b, count, team.member, shape.lanes, done), repeat(weights_at))):
         depth = step * deep + lane_of(deep)
-        lefts = [b.evaluate(at(element, [kernel.depth], [depth]), deep) for element in elements]
+        row_runs = [at(element, [kernel.depth], [depth]) for element in elements]
+        if shape.reads_blocks:
+            _add_row_by_row(b, sums, row_runs, partial(weights_of, step), width)
+            continue
+        lefts = [b.evaluate(run, deep) for run in row_runs]
         for run in b.unrolled(shape.runs):
             for n, right in enumerate(kernel.rights):
                 element = weights_of(step, run, n)
@@ -203,6 +215,19 @@ def _sums(
                 for n in range(len(kernel.rights)):
                     sums[n, r, run] *= value
     return sums
+
+
+def _add_row_by_row(
+    b: KernelBuilder, sums: Registers, rows: list[Scalar], weights: Callable[[Expr, int], Scalar], width: int
+) -> None:
+    """Holds the weights and one row at a time, since Intel's threads have no registers for all rows."""
+    places = [(n, run) for n in range(sums.shape[0]) for run in range(sums.shape[2])]
+    parts = [_without_scale(weights(expr(run), n), width) for n, run in places]
+    loaded = [(b.evaluate(values, width), 1 if scale is None else b.evaluate(scale)) for values, scale in parts]
+    for r, row in enumerate(rows):
+        left = b.evaluate(row, width)
+        for (n, run), (values, scale) in zip(places, loaded, strict=True):
+            sums[n, r, run] = b.multiply_add(_dot(b, left, values, 0), scale, sums[n, r, run])
 
 
 def _factored(left: Scalar, kernel: Contraction) -> tuple[Scalar, Scalar | None]:

@@ -35,6 +35,7 @@ class Tiling:
     speed_alone: float | None = None
     largest_head: int = 512
     holds_query: bool = False
+    takes_masks: bool = True  # whether it has the registers for scores that are more than a scaled product
     slices: int = 1
     overlaps: bool = False
     for_narrow: bool = False
@@ -90,6 +91,7 @@ class Target:
     has_nan_extremes: bool = False  # a maximum and a minimum that keep NaN, each in one instruction
     fixed_sub_group: int | None = None  # the size that kernels must ask for, where a device has several
     weight_panels: tuple[str, int] | None = None  # weights are stored in panels this wide, along "depth" or "outer"
+    widest_attention: int = 256  # the columns of a result that fit in registers
     local_alignment: int = 128
     more_primitives: Callable[[Collection[str]], str] | None = field(default=None, repr=False)  # by the names in use
     registers_a_unit: int | None = None  # where a kernel's registers must be limited for `Tiling.resident`

@@ -19,7 +19,7 @@ _XE2_TILINGS = Tilings(
         Tiling(128, 32, (8, 1), largest_head=80, speed=0.95),
         Tiling(128, 16, (8, 1), largest_head=128, speed=0.8),
         Tiling(32, 16, (2, 1), speed=0.4),
-        Tiling(16, 16, (1, 1), stages=1, speed=0.1),
+        Tiling(32, 16, (2, 1), stages=1, speed=0.2),
     ),
     contraction=(
         Tiling(256, 256, (8, 4), step=32),
@@ -32,6 +32,7 @@ _BLOCK_TILINGS = Tilings(
     attention=(
         Tiling(128, 64, (8, 1), largest_head=64, holds_query=True, speed=1.5, unit=BLOCKS),
         Tiling(128, 32, (8, 1), largest_head=128, speed=1.4, unit=BLOCKS),
+        Tiling(64, 32, (4, 1), speed=0.6, unit=BLOCKS),
     ),
     contraction=(
         Tiling(256, 256, (8, 4), step=32, speed=1.5, unit=BLOCKS),
@@ -43,8 +44,9 @@ _BLOCK_TILINGS = Tilings(
 _XE_HPG_TILINGS = Tilings(
     attention=(
         Tiling(128, 64, (16, 1), largest_head=64, holds_query=True),
-        Tiling(128, 32, (16, 1), largest_head=128, speed=0.9),
-        Tiling(32, 16, (4, 1), speed=0.4),
+        Tiling(128, 32, (16, 1), largest_head=128, takes_masks=False, speed=0.9),
+        Tiling(128, 16, (16, 1), largest_head=128, speed=0.7),
+        Tiling(32, 16, (4, 1), largest_head=80, speed=0.4),
         Tiling(32, 16, (4, 1), stages=1, speed=0.2),
     ),
     contraction=(
@@ -56,8 +58,8 @@ _XE_HPG_TILINGS = Tilings(
 )
 # A thread has 4 KB of registers, half of what it has beside a matrix unit.
 _XE_LP_TILINGS = {
-    lanes: Tilings(contraction=(Tiling(64, 64, (4, 4), step=16), Tiling(16, 64, (16 // lanes, 4), step=32, speed=0.5)))
-    for lanes in (8, 16)
+    8: Tilings(contraction=(Tiling(64, 64, (4, 4), step=16), Tiling(16, 64, (2, 4), step=32, speed=0.5))),
+    16: Tilings(contraction=(Tiling(64, 64, (4, 8), step=16), Tiling(16, 64, (1, 8), step=16, speed=0.5))),
 }
 _SCALAR_TILINGS = Tilings(
     attention=(
@@ -123,6 +125,7 @@ def _with_matrix_unit(device: DeviceInfo, name: str, sub_group: int, tilings: Ti
         primitives=(*base.primitives[:2], "intel_matrix.cl") if is_real else base.primitives,
         matrix_options=f"-D{_MATRIX} -DMLIR_HAS_XMX -cl-intel-256-GRF-per-thread" if is_real else "",
         has_int8_products=True,
+        widest_attention=128,
         exchange_width=sub_group,
         fixed_sub_group=sub_group,
         matrix_tilings=tilings,
