@@ -47,16 +47,18 @@ def gemm(is_int8: bool) -> Callable[[], list[float]]:
     """The GEMM alone: in a model, the layer before it writes its operand as int8."""
     rng = np.random.default_rng(0)
     x, codes = (rng.integers(-127, 128, (SIDE, SIDE)).astype(np.float16) for _ in range(2))
-    left = parameter = ops.parameter([SIDE, SIDE], np.float16)
-    right = codes / 1024
-    if is_int8:
-        left = ops.fake_quantize(parameter, *(ops.constant(np.float16(limit)) for limit in (-128, 127) * 2), 256)
-        right = ops.convert(ops.constant(codes.astype(np.int8)), np.float16) * np.full((SIDE, 1), 1 / 1024, np.float16)
-    model = ov.Model([ops.matmul(left, right, False, True)], [parameter])
+    parameter = ops.parameter([SIDE, SIDE], np.float16)
+    product = ops.matmul(parameter, codes / 1024, False, True)
+    if is_int8:  # in f32, as NNCF writes it
+        limits = (ops.constant(np.float32(limit)) for limit in (-128, 127) * 2)
+        left = ops.fake_quantize(ops.convert(parameter, np.float32), *limits, 256)
+        right = ops.convert(ops.constant(codes.astype(np.int8)), np.float32) * np.full((SIDE, 1), 1 / 1024, np.float32)
+        product = ops.convert(ops.matmul(left, right, False, True), np.float16)
+    model = ov.Model([product], [parameter])
     expected = torch.from_numpy(x).cuda().double() @ torch.from_numpy(codes).cuda().double().T / 1024
 
     def measure() -> list[float]:
-        times, actual = kernel_times(model, [x])
+        times, actual = kernel_times(model, [x], "f16")
         check(actual, expected, 2e-3)
         return times[-1:]
 
