@@ -227,7 +227,11 @@ def test_the_self_check_builds_for_a_products_target_and_each_fallback(product):
 @needs_ocloc
 def test_the_fallback_has_sub_groups_that_xe2_can_build():
     product = PRODUCTS["Lunar Lake"]
-    kernel = intel_assembly.kernel_for("MatMul", choose_target(intel_assembly.device_info(product), "xe-lp"))
+    fallback = choose_target(intel_assembly.device_info(product), "xe-lp")
+    x, gate, up = (halves(64, 64, seed=n) for n in range(3))
+    gated = model_of(lambda p: ops.matmul(p, gate, False, True) * ops.matmul(p, up, False, True), x)
+    assert len(program_of(gated, target=fallback).launches) == 1
+    kernel = intel_assembly.kernel_for("MatMul", fallback)
     assert not intel_assembly.mix_of(kernel, product).spilled
     with pytest.raises(RuntimeError, match=r"sub.?group"):
         intel_assembly.mix_of(dataclasses.replace(kernel, sub_group_size=8), product)

@@ -130,11 +130,12 @@ def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
             store_epilogue(b, kernel, batch, row, column, products)
 
 
-def _steps(b: KernelBuilder, count: Expr, member: Expr, lanes: int, done: Expr) -> Iterator[Expr]:
+def _steps(b: KernelBuilder, shape: _Shape, count: Expr, member: Expr, done: Expr) -> Iterator[Expr]:
     """This thread's steps along the depth, after `done` rounds. The main loop has one trip count for all, so its loads
     can be unrolled.
     """
-    for n in b.loop(count // lanes - done, unroll=_STEPS_IN_FLIGHT if done is ZERO else 1):
+    lanes, lacks_registers = shape.lanes, b.target.fixed_sub_group and shape.rows > 1
+    for n in b.loop(count // lanes - done, unroll=1 if lacks_registers or done is not ZERO else _STEPS_IN_FLIGHT):
         yield b.pin((done + n) * lanes + member, count)
     for _ in b.when(less(member, count % lanes)):
         yield b.pin(count // lanes * lanes + member, count)
@@ -187,7 +188,7 @@ def _sums(
     count = kernel.depth.extent // deep
     done = count // (shape.lanes * STEPS_A_BLOCK) * STEPS_A_BLOCK if shape.reads_blocks else ZERO
     in_blocks = _steps_in_blocks(b, shape, count, weights_at, len(kernel.rights)) if shape.reads_blocks else ()
-    for step, weights_of in chain(in_blocks, zip(_steps(b, count, team.member, shape.lanes, done), repeat(weights_at))):
+    for step, weights_of in chain(in_blocks, zip(_steps(b, shape, count, team.member, done), repeat(weights_at))):
         depth = step * deep + lane_of(deep)
         row_runs = [at(element, [kernel.depth], [depth]) for element in elements]
         if shape.reads_blocks:

@@ -58,8 +58,14 @@ _XE_HPG_TILINGS = Tilings(
 )
 # A thread has 4 KB of registers, half of what it has beside a matrix unit.
 _XE_LP_TILINGS = {
-    8: Tilings(contraction=(Tiling(64, 64, (4, 4), step=16), Tiling(16, 64, (2, 4), step=32, speed=0.5))),
-    16: Tilings(contraction=(Tiling(64, 64, (4, 8), step=16), Tiling(16, 64, (1, 8), step=16, speed=0.5))),
+    8: Tilings(contraction=(Tiling(64, 64, (4, 4), step=16, stages=1), Tiling(16, 64, (2, 4), step=32, speed=0.5))),
+    16: Tilings(
+        contraction=(
+            Tiling(64, 64, (4, 8), step=16),
+            Tiling(16, 64, (1, 8), step=16, speed=0.5),
+            Tiling(64, 64, (4, 4), step=16, speed=0.01),  # it spills, but only it has room for a gated pair
+        )
+    ),
 }
 _SCALAR_TILINGS = Tilings(
     attention=(
