@@ -159,7 +159,8 @@ def test_weights_take_no_more_device_memory_than_their_file(stored, tmp_path):
     buffers = {}
     for op in mlir_ops(rewritten):
         evaluator = Evaluator(op, op._stored, default_device())
-        executable = evaluator._compile([port.get_element_type() for port in (*op.inputs(), *op.outputs())])
+        types = [port.get_element_type() for port in (*op.inputs(), *op.outputs())]
+        executable = evaluator._compile(types, is_misaligned=False)
         buffers |= {buffer.int_ptr: (buffer, evaluator) for buffer in executable._resident.values()}
     assert sum(buffer.size for buffer, _ in buffers.values()) <= 1.15 * (tmp_path / "model.bin").stat().st_size
 
