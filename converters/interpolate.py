@@ -18,7 +18,7 @@ from ov_mlir_ext.converters.linalg import elementwise, generate, reduce_generate
 from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.padding import given_padding, padded
 from ov_mlir_ext.converters.refusal import Refusal
-from ov_mlir_ext.converters.registry import FROM_SHAPES, NUMERIC, attribute, converts, mode_of
+from ov_mlir_ext.converters.registry import FLOAT, FROM_SHAPES, attribute, converts, mode_of
 from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.converters.writer import Writer
 from ov_mlir_ext.program.shapes import Indices
@@ -205,7 +205,7 @@ def _axes(node: Node, x: Value, given: Sequence[Value]) -> list[_Axis]:
 
 @converts(
     "Interpolate",
-    types=NUMERIC,
+    types=(*FLOAT, "i8", "u8", "i32", "i64"),
     limits=f"Axes and scales are constant, and each size {FROM_SHAPES} Only `nearest` keeps integers beyond 24 bits.",
 )
 def interpolate(node: Node, x: Value, *given: Value) -> Value:

@@ -63,7 +63,8 @@ class Sides:
         if "CPU" not in self.core.available_devices:
             return self.stock(model, INFERENCE_PRECISION_HINT="f32")
         exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
-        return self.core.compile_model(model, "CPU", exact)
+        # On a CPU without VNNI, the plugin's int8 sums saturate.
+        return self.core.compile_model(model, "CPU", exact | {"LP_TRANSFORMS_MODE": False})
 
     @property
     def _precision(self) -> Config:

@@ -43,7 +43,7 @@ def test_help_shows_an_example(name):
 
 @pytest.mark.cpu_plugin
 def test_a_report_checks_and_times_both_sides(tmp_path, monkeypatch):
-    monkeypatch.setattr(report_module, "KERNELS", {"softmax": None, "GEMV, int4": None})
+    monkeypatch.setattr(report_module, "KERNELS", {"softmax": None, "GEMM, int8": None})
     monkeypatch.setattr(report_module, "NETWORKS", {})
     assert command("report", "--small", "--out", tmp_path / "report.md").exit_code == 0
     text = (tmp_path / "report.md").read_text("utf-8")
