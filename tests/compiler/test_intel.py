@@ -122,6 +122,30 @@ def test_a_batch_of_gemms_that_start_within_cache_lines(route):
 
 
 @on_xe2
+@pytest.mark.slow
+def test_rows_that_end_within_a_band(route):
+    x, weight = halves(4, 12, 64), halves(48, 64)
+
+    def build(p):
+        rows = ops.reshape(ops.slice(p, [0], [10], [1], [1]), integers(40, 64), False)
+        return ops.matmul(ops.slice(rows, [0], [33], [1], [0]), weight, False, True)
+
+    model = model_of(build, x)
+    route.check(route.run(model, x)[0], x[:, :10].reshape(40, 64)[:33].astype(float) @ weight.T)
+    assert not calls(model, "read_rows")
+
+
+@on_xe2
+@pytest.mark.slow
+def test_fewer_keys_than_a_step_read_nothing_past_their_head(route):
+    """The second head's values follow the first's."""
+    query, key, value = (halves(2, 12, 32, seed=n) for n in range(3))
+    value[1] = np.nan
+    model = model_of(sdpa, query, key, value, dynamic=[1])
+    route.check(route.run(model, query, key, value)[0], attention(query, key, value))
+
+
+@on_xe2
 @pytest.mark.parametrize(("stride", "dynamic"), [(1, ()), slow(2, ()), slow(1, (0, 2, 3))])
 def test_a_padded_convolution(route, stride, dynamic):
     x, weights = normal(2, 11, 19, 32), normal(40, 32, 3, 3) / 17

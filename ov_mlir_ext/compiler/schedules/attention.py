@@ -154,6 +154,8 @@ class _OnlineSoftmax:
                 raised = b.arithmetic("arith.maxnumf", before, highest[r])
                 self.top[r] = b.select(is_behind, raised, before) if is_late else raised
                 rescales[r] = self._weight(before, self._finite(self.top[r]))
+                if is_late:  # a fast exp2 of 0 needn't be exactly 1, and the result is then left as it is
+                    rescales[r] = b.select(is_behind, rescales[r], 1)
                 self.sums[r] *= rescales[r]
                 if not is_busy and not is_late:
                     result.scale_row(r, rescales[r])

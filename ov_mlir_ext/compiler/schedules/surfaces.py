@@ -59,7 +59,9 @@ class Matrix:
 
         If the band may be taller than any surface, the surface begins at `line`. That costs instructions in a loop.
         """
-        panel = ZERO if self.panel is ZERO else position // self.width
+        panel = ZERO
+        if self.panel is not ZERO:  # a block past the last panel lies beside it, and so is zeros
+            panel = minimum(position // self.width, self.panel.extent - 1)
         values = binding([self.band, self.panel], [band, panel])
         start, first, end = (x.substitute(values) for x in (self.start, self.first, self.end))
         top = first if self.height.bounds[1] <= _LARGEST else maximum(first, line)
@@ -91,9 +93,9 @@ def matrix_at(
     memory: Memory, offset: Expr, line: Expr, position: Expr, height: Expr, guard: Expr = ONE
 ) -> Matrix | None:
     """The matrix whose element (`line`, `position`) lies at `offset` where `guard` holds, in bands of `height`."""
-    if line is ZERO or position is ZERO or height is ONE:
+    if line is ZERO or position is ZERO or height is ONE or not _divides(height, line):
         return None
-    for width in _periods(offset + guard, position):
+    for width in (period for period in _periods(offset + guard, position) if _divides(period, position)):
         band, panel = variable("band", _count(line, height)), variable("panel", _count(position, width))
         y, x = variable("y", height), variable("x", width)
         split = binding([line, position], [band * height + y, panel * width + x])
@@ -106,8 +108,13 @@ def matrix_at(
     return None
 
 
+def _divides(period: Expr, index: Expr) -> bool:
+    """Otherwise the last surface would reach past the matrix."""
+    return _count(index, period) * period is index.extent
+
+
 def _count(index: Expr, period: Expr) -> Expr:
-    return ONE if period is index.extent else ceil_divide(index.extent, period)
+    return ONE if period is index.extent else index.extent // period
 
 
 def _periods(value: Expr, index: Expr) -> Iterator[Expr]:
