@@ -9,6 +9,7 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import offline_target
+from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.samples import llama
 from support.models import attention, integers, model_of, normal, sdpa
 from support.routes import EVALUATE, RESIDENT, Route, mlir_ops, slow
@@ -167,7 +168,9 @@ def test_one_static_query_with_a_sink(route, head):
     ids=str,
     indirect=True,
 )
-def test_the_rows_pick_one_kernel_for_all_projections_of_an_input(route):
+def test_the_rows_pick_one_kernel_for_all_projections_of_an_input(route, monkeypatch):
+    if route.target:  # on two compute units, one of its tilings is best for all sizes
+        monkeypatch.setattr(default_device(), "info", replace(default_device().info, compute_units=32))
     weights = [normal(columns, 136, seed=columns) for columns in (200, 40)]
     x = ops.parameter([-1, 136], np.float32)
     session = route.open(ov.Model([ops.matmul(x, weight, False, True) for weight in weights], [x]))
