@@ -150,7 +150,8 @@ class Evaluator:
         for n in self._variable:
             sources[n], shapes[n] = self._data(inputs[n]), self._shape(n, inputs[n])
         remote = {n: self._data(tensor) for n, tensor in enumerate(outputs) if isinstance(tensor, ov.RemoteTensor)}
-        is_misaligned = any(map(self.device.is_misaligned, (*sources, *remote.values())))
+        given = (*(sources[n] for n in self._variable), *remote.values())
+        is_misaligned = any(map(self.device.is_misaligned, given))
         executable = self._executable([*inputs, *outputs], is_misaligned)
         plan = executable.plan(tuple(shapes))
         for n, (tensor, shape) in enumerate(zip(outputs, plan.output_shapes, strict=True)):

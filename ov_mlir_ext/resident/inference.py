@@ -209,7 +209,7 @@ class Inference:
                 place = Place(buffer)
                 self._events.append(cl.enqueue_copy(device.queue, buffer, source, is_blocking=False))
             else:
-                place = Place(buffer := self._staging(slot, -1 - n, source.shape))
+                place = Place(buffer := self._staging(slot, -1 - n, source.size * slot.dtype.itemsize))
                 copy = slot.pinned.send(source, slot.dtype, buffer, self._events)
             runner.keep_pointing(argument, place)
             slot.keep(copy)
@@ -227,16 +227,16 @@ class Inference:
             own = slot.host_data if self._device.shares_host_memory and slot.tensor is not None else None
             others = (x for other in (*self.inputs, *self._of_kernels[:n]) if (x := other.host_data) is not None)
             if own is None or not (buffer := slot.viewed(own, others)):
-                buffer = self._staging(slot, -1 - len(self.inputs) - n, plan.shapes[n])
+                buffer = self._staging(slot, -1 - len(self.inputs) - n, plan.result_bytes[n])
                 own = slot.pinned.array(plan.shapes[n], slot.dtype)
             runner.keep_pointing(runner.program.outputs[n], Place(buffer))
             received.append((slot, buffer, own))
         return received
 
-    def _staging(self, slot: Slot, number: int, shape: Shape) -> cl.Buffer:
+    def _staging(self, slot: Slot, number: int, size: int) -> cl.Buffer:
         """The buffer that is copied to or from the slot's pinned memory."""
-        size = slot.pinned.array(shape, slot.dtype).nbytes
-        return slot.pinned.buffer() if size and self._device.shares_host_memory else self._device.scratch(number, size)
+        is_shared = size and self._device.shares_host_memory
+        return slot.pinned.buffer(size) if is_shared else self._device.scratch(number, size)
 
     def _receive(self, received: list[tuple[Output, cl.Buffer, np.ndarray]]) -> None:
         queue, before, arriving = self._device.queue, len(self._events), {}

@@ -67,9 +67,9 @@ class Slot:
             self.tensor.data[...] = self.array
         return self.tensor
 
-    def viewed(self, own: np.ndarray | None, others: Iterable[np.ndarray]) -> cl.Buffer | None:
+    def viewed(self, own: np.ndarray, others: Iterable[np.ndarray]) -> cl.Buffer | None:
         """A buffer over the user's memory, if kernels can use that in place. It mustn't overlap any of the `others`."""
-        if own is None or not can_be_viewed(own, self.dtype) or any(np.may_share_memory(own, x) for x in others):
+        if not can_be_viewed(own, self.dtype) or any(np.may_share_memory(own, x) for x in others):
             return None
         return self.view.of(own)
 

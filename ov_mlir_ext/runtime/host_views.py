@@ -13,14 +13,14 @@ import pyopencl as cl
 
 from ov_mlir_ext.runtime.device import CACHE_LINE, Bytes, Device
 
-_PAGE = 4096
+PAGE = 4096
 
 
 def aligned_bytes(size: int) -> Bytes:
     """Whole pages, as every Intel driver can share them."""
-    size = -(-size // _PAGE) * _PAGE
-    block = np.empty(size + _PAGE, np.uint8)
-    return block[-block.ctypes.data % _PAGE :][:size]
+    size = -(-size // PAGE) * PAGE
+    block = np.empty(size + PAGE, np.uint8)
+    return block[-block.ctypes.data % PAGE :][:size]
 
 
 def can_be_viewed(array: np.ndarray, dtype: np.dtype[Any]) -> bool:

@@ -10,11 +10,10 @@ import pyopencl as cl
 
 from ov_mlir_ext.runtime.device import Bytes, Device
 from ov_mlir_ext.runtime.host_copies import Copies
-from ov_mlir_ext.runtime.host_views import HostView, aligned_bytes
+from ov_mlir_ext.runtime.host_views import PAGE, HostView, aligned_bytes
 
 _HEADROOM = 1.5
 PIECE = 2**21  # bytes; the DMA of one piece overlaps the host's copy of another
-_PAGE = 4096
 _ZERO = np.zeros((), np.uint8)
 
 
@@ -32,8 +31,9 @@ class Pinned:
         self._bytes: Bytes = np.empty(0, np.uint8)
         self._view = HostView(device)
 
-    def buffer(self) -> cl.Buffer:
-        """Where the device `shares_host_memory`: the block itself, for kernels."""
+    def buffer(self, size: int) -> cl.Buffer:
+        """Where the device `shares_host_memory`: the block itself, with at least so many bytes, for kernels."""
+        self.array((size,), _ZERO.dtype)
         return self._view.of(self._bytes)
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
@@ -95,6 +95,6 @@ class Download:
         flat = copy.reshape(-1).view(np.uint8)
         with Copies(len(self.events)) as copies:  # these take the page faults while the device is still computing
             for start in range(0, flat.size, PIECE):
-                copies.start(flat[start : start + PIECE : _PAGE], _ZERO)
+                copies.start(flat[start : start + PIECE : PAGE], _ZERO)
         self.copy_to(copy)
         return copy

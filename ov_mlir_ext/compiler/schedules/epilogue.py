@@ -24,11 +24,11 @@ def store_epilogue(
     epilogue for each range of columns.
     """
     rows, width = kernel.row.extent, products[0].width
-    for part in kernel.ranges:
-        run, runs = (column - part.first) // width, part.column.extent // width
-        for _ in b.when(less(row, rows) * less(-1, run) * less(run, runs)):
-            place = [batch, b.pin(row, rows), b.pin(run, runs) * width + lane_of(width)]
-            with relaxed(b, kernel):
+    with relaxed(b, kernel):
+        for part in kernel.ranges:
+            run, runs = (column - part.first) // width, part.column.extent // width
+            for _ in b.when(less(row, rows) * less(-1, run) * less(run, runs)):
+                place = [batch, b.pin(row, rows), b.pin(run, runs) * width + lane_of(width)]
                 for store in part.stores:
                     b.write(store_at(store, [kernel.batch, kernel.row, part.column], place, products), width, ONE)
 

@@ -48,9 +48,8 @@ class Xmx(Unit):
         return self._lanes * self.workers[0] * self.workers[1]
 
     def layout(self, outer: int, depth: int, lies_along_outer: bool, is_right: bool) -> TileLayout:
-        has_plenty = (
-            not lies_along_outer and outer * depth >= 16 * self.group_size
-        )  # larger pieces need fewer addresses
+        # Larger pieces need fewer addresses.
+        has_plenty = not lies_along_outer and outer * depth >= 16 * self.group_size
         return _Slabs(self.dtype, outer, depth, lies_along_outer, piece_bytes=32 if has_plenty else 16)
 
     def padded(self, depth: int, columns: int) -> tuple[int, int]:
