@@ -6,10 +6,10 @@ import math
 
 from openvino import Node
 
-from ov_mlir_ext.converters.codes import F32_MANTISSA, MINIFLOATS, Minifloat
-from ov_mlir_ext.converters.elements import ELEMENTS, F32, I32
+from ov_mlir_ext.converters.codes import MINIFLOATS
+from ov_mlir_ext.converters.elements import ELEMENTS, F32
 from ov_mlir_ext.converters.elementwise import broadcasting
-from ov_mlir_ext.converters.linalg import elementwise, in_f32
+from ov_mlir_ext.converters.linalg import elementwise
 from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.registry import FLOAT, attribute, converts
 from ov_mlir_ext.converters.values import Value
@@ -45,19 +45,15 @@ def _only(limit: Value) -> float:
     return float(limit.known.item()) if limit.known is not None and limit.known.size == 1 else math.nan
 
 
-def _rounded(x: Number, kind: Minifloat) -> Number:
-    """To the nearest, by way of f16 as in OpenVINO. It saturates."""
-    x = x.maximum(-kind.largest).minimum(kind.largest).to(ELEMENTS["f16"]).to(F32)
-    power = (x.bits(I32) & 255 << F32_MANTISSA).bits(F32).maximum(2.0 ** (1 - kind.bias))
-    spacing = power * 2.0**-kind.mantissa
-    return (x / spacing).apply("math.roundeven") * spacing
-
-
 @converts("FakeConvert", types=FLOAT, limits="NaN stays NaN.")
-def fake_convert(node: Node, *operands: Value) -> Value:
+def fake_convert(node: Node, x: Value, *factors: Value) -> Value:
+    """The codes are a tensor of their own, like FakeQuantize's levels."""
     kind = MINIFLOATS[attribute(node, "destination_type")]
 
-    def body(x: Number, scale: Number, shift: Number | float = 0) -> Number:
-        return (_rounded(x * scale - shift, kind) + shift) / scale
+    def code(v: Number, scale: Number, shift: Number | None = None) -> Number:
+        return kind.encoded(v.to(F32) * scale.to(F32) - (shift.to(F32) if shift else 0))
 
-    return elementwise(in_f32(body), *operands)
+    def value(code: Number, scale: Number, shift: Number | None = None) -> Number:
+        return ((kind.decoded(code) + (shift.to(F32) if shift else 0)) / scale.to(F32)).to(x.element, rounds=False)
+
+    return elementwise(value, elementwise(code, x, *factors, element=ELEMENTS["u8"]), *factors, element=x.element)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from openvino.op.util import Variable, VariableInfo
 
-Weights = Mapping[str, np.ndarray]  # by their names in transformers
-Store = Callable[[np.ndarray], ov.Node]
+Weights = Mapping[str, Any]  # by their names in transformers. Gains are arrays, and matrices what `Store` takes.
+Store = Callable[[Any], ov.Node]
 
 
 @dataclass(frozen=True)
@@ -22,24 +23,28 @@ class Shape:
     key_heads: int
     hidden: int
     vocabulary: int
+    head_size: int | None = None
 
     @property
     def head(self) -> int:
-        return self.width // self.heads
+        return self.head_size or self.width // self.heads
 
 
-def random_weights(shape: Shape, seed: int = 0) -> dict[str, np.ndarray]:
-    rng, width, keys = np.random.default_rng(seed), shape.width, shape.key_heads * shape.head
+def weight_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    width, queries, keys = shape.width, shape.heads * shape.head, shape.key_heads * shape.head
     sizes = {"embed_tokens": (shape.vocabulary, width), "norm": (width,)}
     a_layer: dict[str, tuple[int, ...]] = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    a_layer |= {f"self_attn.{n}_proj": (keys if n in "kv" else width, width) for n in "qkvo"}
+    a_layer |= {f"self_attn.{n}_proj": (keys if n in "kv" else queries, width) for n in "qkv"}
+    a_layer |= {"self_attn.o_proj": (width, queries)}
     a_layer |= {"mlp.gate_proj": (shape.hidden, width), "mlp.up_proj": (shape.hidden, width)}
     a_layer |= {"mlp.down_proj": (width, shape.hidden)}
     sizes |= {f"layers.{n}.{name}": size for n in range(shape.layers) for name, size in a_layer.items()}
-    return {
-        f"model.{name}.weight": rng.standard_normal(size, np.float32) * size[-1] ** -0.5 + (len(size) == 1)
-        for name, size in sizes.items()
-    }
+    return {f"model.{name}.weight": size for name, size in sizes.items()}
+
+
+def random_weights(shape: Shape, seed: int = 0) -> dict[str, np.ndarray]:
+    rng, sizes = np.random.default_rng(seed), weight_sizes(shape).items()
+    return {name: rng.standard_normal(size, np.float32) * size[-1] ** -0.5 + (len(size) == 1) for name, size in sizes}
 
 
 def in_f16(weight: np.ndarray) -> ov.Node:
@@ -113,7 +118,7 @@ def _mask(padding: ov.Node, batch: ov.Node, past: ov.Node, length: ov.Node) -> o
     return ops.select(visible, _number(0), _number(-65504))
 
 
-class _Builder:
+class Builder:
     def __init__(self, shape: Shape, weights: Weights, store: Store) -> None:
         self.shape, self.weights, self.store, self.sinks = shape, weights, store, list[ov.Node]()
         names = ("input_ids", "attention_mask", "position_ids")
@@ -169,24 +174,28 @@ class _Builder:
         key = self.cached(self.rotated(self.heads(y, f"{own}.self_attn.k", shape.key_heads)), f"{n}.key", y)
         value = self.cached(self.heads(y, f"{own}.self_attn.v", shape.key_heads), f"{n}.value", y)
         mixed = ops.scaled_dot_product_attention(query, key, value, self.mask, _number(shape.head**-0.5))
-        mixed = ops.reshape(ops.transpose(mixed, _list(0, 2, 1, 3)), _list(0, 0, shape.width), True)
+        mixed = ops.reshape(ops.transpose(mixed, _list(0, 2, 1, 3)), _list(0, 0, shape.heads * shape.head), True)
         x = x + self.linear(mixed, f"{own}.self_attn.o")
-        y = self.norm(x, f"{own}.post_attention_layernorm")
-        gated = ops.swish(self.linear(y, f"{own}.mlp.gate")) * self.linear(y, f"{own}.mlp.up")
-        return x + self.linear(gated, f"{own}.mlp.down")
+        return x + self.feed_forward(self.norm(x, f"{own}.post_attention_layernorm"), f"{own}.mlp")
+
+    def feed_forward(self, x: ov.Node, name: str) -> ov.Node:
+        return self.linear(ops.swish(self.linear(x, f"{name}.gate")) * self.linear(x, f"{name}.up"), f"{name}.down")
+
+    def model(self, last_only: bool) -> ov.Model:
+        embedding = self.store(self.weights["model.embed_tokens.weight"])
+        x = ops.gather(embedding, ops.convert(self.inputs[0], np.int32), 0)
+        for n in range(self.shape.layers):
+            x = self.layer(x, n)
+        x = self.norm(x, "norm")
+        x = ops.slice(x, _list(-1), _list(2**63 - 1), _list(1), _list(1)) if last_only else x
+        logits = ops.matmul(x, embedding, False, True)
+        logits.output(0).set_names({"logits"})
+        return ov.Model([ops.result(logits)], self.sinks, self.inputs)
 
 
 def stateful_llama(shape: Shape, weights: Weights, store: Store = in_f16, last_only: bool = False) -> ov.Model:
     """With `last_only`, the logits are those of the last position, as openvino-genai has them."""
-    builder, embedding = _Builder(shape, weights, store), store(weights["model.embed_tokens.weight"])
-    x = ops.gather(embedding, ops.convert(builder.inputs[0], np.int32), 0)
-    for n in range(shape.layers):
-        x = builder.layer(x, n)
-    x = builder.norm(x, "norm")
-    x = ops.slice(x, _list(-1), _list(2**63 - 1), _list(1), _list(1)) if last_only else x
-    logits = ops.matmul(x, embedding, False, True)
-    logits.output(0).set_names({"logits"})
-    return ov.Model([ops.result(logits)], builder.sinks, builder.inputs)
+    return Builder(shape, weights, store).model(last_only)
 
 
 def inputs_for(text: np.ndarray, start: int, end: int) -> list[np.ndarray]:

@@ -23,6 +23,7 @@ from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import StatePorts
+from ov_mlir_ext.samples.llama import compressed
 from support.models import integers, normal, sdpa
 
 FOLDER = Path(__file__).with_name("passes")
@@ -122,6 +123,11 @@ CASES = {
     "split_reductions": Case(lambda x: [ops.mvn(x, integers(1), True, 1e-5, "inside_sqrt")], [[2, 65536]]),
     "split_heads": Case(lambda *qkv: [sdpa(*qkv)], [[1, 64, 512]] * 3),
     "transpose_values": Case(lambda *qkv: [sdpa(*qkv)], [[2, 150, 64]] * 3, target="xe2", options=F16),
+    "pad_operands": Case(lambda x: [ops.matmul(x, normal(256, 101), False, True)], [[32, 101]]),
+    "expand_weights": Case(
+        lambda x: [ops.matmul(x, compressed(normal(16, 64), "i8"), False, True)], [[-1, 64]], options=F16 | RESIDENT
+    ),
+    "split_depth": Case(lambda x: [ops.relu(ops.matmul(x, normal(16, 2048), False, True))], [[32, 2048]], options=F16),
     "launch_together": Case(two_projections, [[1, 64]], options=RESIDENT),
 }
 RETURNED_TWICE = """

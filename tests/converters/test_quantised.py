@@ -148,9 +148,9 @@ def int8_weights(*shape):
     return ops.convert(ops.constant(codes), np.float32) * scales, codes * scales.astype(np.float64)
 
 
-def int8_products(model, route):
+def byte_products(model, route):
     bodies = (launch.kernel.body for launch in program_of(model, target=route.target).launches)
-    return sum(bool(re.search("mlir_(mma|product)_[su]8", body)) for body in bodies)
+    return sum(bool(re.search("mlir_(mma|product)_([su]8|e4m3|e5m2)", body)) for body in bodies)
 
 
 @pytest.mark.gpu
@@ -170,7 +170,7 @@ def test_two_matmuls_in_int8(route, dynamic):
     )
     for rows in (70, 3)[: 1 + len(dynamic)]:
         route.check(session(x[:rows])[0], expected[:rows])
-    assert int8_products(model, route) == 2
+    assert byte_products(model, route) == 2
 
 
 @pytest.mark.gpu
@@ -189,4 +189,51 @@ def test_a_padded_convolution_with_a_residual(route, kind, count):
     model, levels = model_of(build, x), fake_quantised(x.astype(np.float64), kind)
     windows = sliding_window_view(np.pad(levels, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
     route.check(route.run(model, x)[0], np.einsum("ncyxij,ocij->nyxo", windows, values) + levels.transpose(0, 2, 3, 1))
-    assert int8_products(model, route) == count
+    assert byte_products(model, route) == count
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", INT8_ROUTES, indirect=True, ids=str)
+@pytest.mark.parametrize(("kind", "pad"), [("signed", 1), pytest.param("unsigned", 0, marks=pytest.mark.slow)])
+def test_levels_pass_through_max_pooling(route, kind, pad):
+    x, (weights, values) = normal(2, 16, 7, 7).astype(np.float16).astype(np.float32) - 1, int8_weights(24, 16, 1, 1)
+    steps = [1, 1], [0, 0], [0, 0], [1, 1]
+
+    def build(p):
+        levels = fake_quantised(ops.convolution(p, np.eye(16, dtype=np.float32)[..., None, None], *steps), kind)
+        pooled = ops.max_pool(levels, [2, 2], [1, 1], [pad] * 2, [pad] * 2, [3, 3]).output(0)
+        return ops.transpose(ops.convolution(pooled, weights, *steps), integers(0, 2, 3, 1))
+
+    model, levels = model_of(build, x), fake_quantised(x.astype(np.float64), kind)
+    padded = np.pad(levels, [(0, 0), (0, 0), (pad, pad), (pad, pad)], constant_values=-np.inf)
+    pooled = sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2].max((4, 5))
+    route.check(route.run(model, x)[0], np.einsum("ncyx,oc->nyxo", pooled, values[..., 0, 0]))
+    assert byte_products(model, route) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", INT8_ROUTES[:3], indirect=True, ids=str)
+@pytest.mark.parametrize("name", ["f8e4m3", pytest.param("f8e5m2", marks=pytest.mark.slow)])
+def test_a_matmul_in_fp8(route, name):
+    x, codes = normal(200, 656).astype(np.float16).astype(np.float32), normal(40, 656, seed=1).astype(FLOATS[name])
+    (weights, values), scales = coded(codes.view(np.uint8), name), normal(40, 1)
+    factor, shift = (ops.constant(np.float32(number)) for number in (16, 0))
+    model = model_of(lambda p: ops.matmul(ops.fake_convert(p, factor, shift, name), weights * scales, False, True), x)
+    rounded = (x * 16).astype(FLOATS[name]).astype(np.float64) / 16
+    route.check(route.run(model, x)[0], rounded @ (values * scales).T)
+    assert byte_products(model, route) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("route", INT8_ROUTES[:2], indirect=True, ids=str)
+def test_projections_of_one_quantised_input_are_one_product(route):
+    x, (first, second) = np.rint(normal(70, 48) * 512) / 512, (int8_weights(32, 48), int8_weights(16, 48))
+
+    def build(p):
+        levels = fake_quantised(p, "asymmetric")
+        return ops.concat([ops.matmul(levels, own[0], False, True) for own in (first, second)], 1)
+
+    model = model_of(build, x)
+    route.check(route.run(model, x)[0], fake_quantised(x, "asymmetric") @ np.vstack([first[1], second[1]]).T)
+    assert byte_products(model, route) == 1

@@ -106,7 +106,7 @@ def _from_elements(p: _Printer, operation: Operation, *parts: CValue) -> str:
 
 @_prints("vector.extract")
 def _extract(p: _Printer, operation: Operation, vector: CValue) -> None:
-    element = f"{vector}.s{operation.attributes['static_position'][0]:x}"
+    element = f"{vector}.s{operation.attributes['static_position'][0]:x}" if vector.type.width > 1 else vector.code
     p.name(operation.results[0], f"(-{element})" if vector.type.dtype is DType.BOOL else element)
 
 

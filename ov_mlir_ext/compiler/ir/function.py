@@ -30,7 +30,8 @@ class Function:
         """The constants, and what jobs make of them alone. Those jobs run once, when the model is loaded."""
         fixed = set(self.constants)
         for job in self.jobs:
-            if fixed.issuperset(job.sources) and not job.depends_on_sizes and job.result not in self.outputs:
+            is_the_same = fixed.issuperset(job.sources) and not job.depends_on_sizes
+            if is_the_same and not job.is_repeated and job.result not in self.outputs:
                 fixed.add(job.result)
         return fixed
 

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.shapes import Shape, flatten
-from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, expr
+from ov_mlir_ext.program.shapes import Shape, binding, flatten
+from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, expr, variable
 
 MOST_GEMV_ROWS = 8  # up to this many rows, reading the weights bounds a GEMM
 MASK_BLOCK = 16
@@ -205,7 +205,7 @@ class Job:
     """One kernel launch: its computation, the tensor that it writes, and the source nodes whose work it does.
 
     It does nothing in a call whose sizes don't satisfy `only_if`. Another job then writes its result, or nothing reads
-    that.
+    that. One that `is_repeated` runs in each call although it reads only weights, so its result isn't kept.
     """
 
     computation: Computation
@@ -213,6 +213,7 @@ class Job:
     origins: tuple[str, ...]
     only_if: Expr = ONE
     more_results: tuple[Tensor, ...] = ()  # of `Together`
+    is_repeated: bool = False
 
     @property
     def results(self) -> tuple[Tensor, ...]:
@@ -261,6 +262,11 @@ def with_scalars(part: C, change: Callable[[Scalar], Scalar], others: Callable[[
 
 def substituted(part: C, values: Mapping[Symbol, Expr]) -> C:
     return with_scalars(part, lambda value: value.substitute(values), lambda index: index.substitute(values))
+
+
+def with_rows(kernel: Contraction, rows: Expr) -> Contraction:
+    """For the calls in which the number of rows equals this, whose tighter bounds guide the schedule."""
+    return substituted(kernel, binding([kernel.row], [variable("row", rows)]))
 
 
 def scalars_of(computation: Computation) -> list[Scalar]:

@@ -12,6 +12,7 @@ Besides the `arith` and `math` ops, under their MLIR names, a node is one of:
     multiply_add  a * b + c, fused or not
     field         the 4 bits number `indices[0]` of the word `operands[0]`
     nibble        the 4-bit `operands[0]` as an i32 from 0 to 15
+    from_e4m3, from_e5m2   the 8-bit float whose bits are the i8 `operands[0]`
     attention     see `graph.attention`
     scan, sort, scatter   see `kernels.Lines`; `indices[0]` is the position, and `detail` the combiner
     product       the matrix product's element, inside an epilogue or a score

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ov_mlir_ext.compiler.ir.scalar import Scalar, choose, constant
+from ov_mlir_ext.compiler.ir.scalar_ops import BYTE_TYPES
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import flatten
 from ov_mlir_ext.program.symbolic import ONE, Expr
@@ -32,7 +33,7 @@ def as_bytes(value: Scalar) -> tuple[Scalar, str] | None:
         value = value.operands[0]
     if value.op == "choose" and value.operands[1].unwidened.number == 0 and (inner := as_bytes(value.operands[0])):
         return choose(value.indices[0], inner[0], constant(0, DType.I8)), inner[1]
-    is_converted = value.op in ("arith.sitofp", "arith.uitofp") and value.operands[0].dtype is DType.I8
+    is_converted = value.op in BYTE_TYPES and value.operands[0].dtype is DType.I8
     return (value.operands[0], value.op) if is_converted else None
 
 

@@ -1,4 +1,4 @@
-"""Multiplies in int8 where both operands of a tiled GEMM are bytes that were converted to floats.
+"""Multiplies in int8 or fp8 where both operands of a tiled GEMM are bytes that were converted to floats.
 
     %1: f32 = uitofp(level)             becomes    %3: i8 = level
     %2 = %1 @ sitofp(codes)                        %2 = uitofp(%3) @ sitofp(codes), in i8
@@ -25,6 +25,7 @@ from ov_mlir_ext.compiler.ir.kernels import (
 )
 from ov_mlir_ext.compiler.ir.runs import in_runs, lane_of
 from ov_mlir_ext.compiler.ir.scalar import Scalar, node
+from ov_mlir_ext.compiler.ir.scalar_ops import FP8_OPS
 from ov_mlir_ext.compiler.ir.views import as_bytes, guarded_load, offset_of
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.dtypes import DType
@@ -57,10 +58,13 @@ def integer_operands(function: Function, options: Options) -> None:
         if kernel.is_gemv or kernel.depth.extent.bounds[1] > _DEEPEST:
             return False
         left, *rights = (_conversion(x.rewrite(from_bytes), kernel.depth, given) for x in (kernel.left, *kernel.rights))
+        if left in FP8_OPS:
+            return options.target.has_fp8_products and set(rights) == {left}
         return left is not None and set(rights) == {"arith.sitofp"}
 
     chosen = {job: kernel for job in jobs if isinstance(kernel := job.computation, Contraction) and in_integers(kernel)}
     operands = {load.detail for gemm in chosen.values() for x in (gemm.left, *gemm.rights) for load in x.find("load")}
+    operands.update(source for job in jobs if isinstance(job.computation, Window) for source in job.sources)
     narrowed = {tensor: found for tensor, found in narrowed.items() if tensor in operands}
     function.storage |= {stored: DType.I8 for stored, _ in narrowed.values()}
     for n, job in enumerate(jobs if chosen else ()):

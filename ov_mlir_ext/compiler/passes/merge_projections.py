@@ -16,7 +16,8 @@ from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.inline import with_views_inlined
 from ov_mlir_ext.compiler.ir.kernels import ColumnRange, Contraction, Job, Store, plain_map
 from ov_mlir_ext.compiler.ir.runs import WIDEST_RUN
-from ov_mlir_ext.compiler.ir.scalar import Scalar, choose
+from ov_mlir_ext.compiler.ir.scalar import Scalar, choose, constant
+from ov_mlir_ext.compiler.ir.views import as_bytes
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.shapes import axes, binding, flatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, less, total, variable
@@ -25,7 +26,8 @@ _MOST_MERGED = 4
 
 
 def merge_projections(function: Function, options: Options) -> None:
-    jobs, outputs, fixed = function.jobs, function.outputs, function.fixed_tensors()
+    outputs, fixed = function.outputs, function.fixed_tensors()
+    jobs = sorted(function.jobs, key=lambda job: job.result not in fixed)
     families: dict[Hashable, list[list[Job]]] = defaultdict(list)
     made_at = {job.result: n for n, job in enumerate(jobs)}
     for job in jobs:
@@ -51,12 +53,19 @@ def _family_key(job: Job, fixed: Collection[Tensor]) -> Hashable | None:
     gemm = job.computation
     if not isinstance(gemm, Contraction) or gemm.batch.extent is not ONE or len(gemm.rights) > 1 or job.result in fixed:
         return None
-    weights, columns = gemm.rights[0].unwidened, gemm.column.extent.constant
+    weights, columns = _stored(gemm), gemm.column.extent.constant
     if weights.op != "load" or weights.detail not in fixed or columns is None or columns % WIDEST_RUN:
         return None
     if any(symbol.extent is None for symbol in weights.symbols) or gemm.depth.extent.constant is None:
         return None
-    return gemm.left, gemm.row, gemm.depth, gemm.rights[0].dtype, weights.dtype, job.result.dtype
+    conversion = gemm.rights[0].replace(weights, constant(0, weights.dtype))
+    return gemm.left, gemm.row, gemm.depth, conversion, job.result.dtype
+
+
+def _stored(gemm: Contraction) -> Scalar:
+    """The weights as they lie in memory. A GEMM that writes bytes for the next one keeps its own result."""
+    found, value = as_bytes(gemm.rights[0]), gemm.ranges[0].stores[0].value
+    return found[0] if found and not as_bytes(value) else gemm.rights[0].unwidened
 
 
 def _merged(family: Sequence[Job]) -> list[Job]:
@@ -73,9 +82,7 @@ def _merged(family: Sequence[Job]) -> list[Job]:
 
     def weight(column: Expr, depth: Expr, n: int = 0) -> Scalar:
         part = parts[n]
-        element = part.rights[0].unwidened.substitute(
-            binding([part.column, part.depth], [column - ranges[n].first, depth])
-        )
+        element = _stored(part).substitute(binding([part.column, part.depth], [column - ranges[n].first, depth]))
         return (
             element
             if n + 1 == len(parts)
@@ -83,8 +90,8 @@ def _merged(family: Sequence[Job]) -> list[Job]:
         )
 
     shape = (expr(start), first.depth.extent)
-    weights = Tensor(shape, first.rights[0].unwidened.dtype, weight(axes(shape)[0], axes(shape)[1]), origins[0])
+    weights = Tensor(shape, _stored(first).dtype, weight(axes(shape)[0], axes(shape)[1]), origins[0])
     column = variable("column", start)
-    right = first.rights[0].replace(first.rights[0].unwidened, weights.load([column, first.depth]))
+    right = first.rights[0].replace(_stored(first), weights.load([column, first.depth]))
     merged = dataclasses.replace(first, column=column, rights=(right,), ranges=tuple(ranges))
     return [Job(plain_map(weights), weights, origins), Job(merged, joined, origins)]

@@ -14,10 +14,9 @@ import dataclasses
 from collections.abc import Iterator
 
 from ov_mlir_ext.compiler.ir.function import Function
-from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Choice, Computation, Contraction, substituted
+from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Choice, Computation, Contraction, with_rows
 from ov_mlir_ext.compiler.options import Options
-from ov_mlir_ext.program.shapes import binding
-from ov_mlir_ext.program.symbolic import ONE, Expr, equal, less, minimum, variable
+from ov_mlir_ext.program.symbolic import ONE, Expr, equal, less, minimum
 
 
 def specialise(function: Function, options: Options) -> None:
@@ -35,12 +34,8 @@ def _cases(kernel: Computation) -> Iterator[tuple[Expr, Computation]]:
     elif isinstance(kernel, Contraction) and not kernel.is_gemv and kernel.row.extent.factor <= MOST_GEMV_ROWS:
         rows = kernel.row.extent
         if rows.factor == 1:
-            yield equal(rows, 1), _with_rows(kernel, ONE)
-        yield less(1, rows) * less(rows, MOST_GEMV_ROWS + 1), _with_rows(kernel, minimum(rows, MOST_GEMV_ROWS))
+            yield equal(rows, 1), with_rows(kernel, ONE)
+        yield less(1, rows) * less(rows, MOST_GEMV_ROWS + 1), with_rows(kernel, minimum(rows, MOST_GEMV_ROWS))
         yield less(MOST_GEMV_ROWS, rows), dataclasses.replace(kernel, is_tiled=True)
     else:
         yield ONE, kernel
-
-
-def _with_rows(kernel: Contraction, rows: Expr) -> Contraction:
-    return substituted(kernel, binding([kernel.row], [variable("row", rows)]))

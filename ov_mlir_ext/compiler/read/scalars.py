@@ -42,6 +42,7 @@ _ON_CONDITIONS: dict[str, Callable[..., Expr]] = {
     "arith.xori": lambda a, b: 1 - equal(a, b),
     "arith.select": symbolic.select,
 }
+_FP8_DECODERS = {"f8E4M3FN": "from_e4m3", "f8E5M2": "from_e5m2"}
 _SIGNED_COMPARISONS: list[Callable[[Expr, Expr], Expr]] = [
     equal,
     lambda a, b: 1 - equal(a, b),
@@ -163,6 +164,8 @@ class ScalarReader:
 
     def _meaning_of(self, operation: Operation) -> Meaning:
         name, operands = operation.name, list(operation.operands)
+        if any(str(value.type) in _FP8_DECODERS for value in (*operands, operation.results[0])):
+            return self._fp8(operation)
         dtype = dtype_of(operation.results[0].type, operation)
         match name:
             case "arith.constant":
@@ -196,6 +199,18 @@ class ScalarReader:
         if dtype is DType.I4 or (name not in WIDENINGS and any(str(value.type) == "i4" for value in operands)):
             raise refuse(operation, "4-bit values can only be moved and widened")
         return expand(name, dtype, [self.scalar(value) for value in operands], predicate)
+
+    def _fp8(self, operation: Operation) -> Scalar:
+        """An 8-bit float is decoded where it arises, so it stands for an f32."""
+        result = operation.results[0].type
+        if operation.name == "arith.constant":
+            return scalar.constant(operation.attributes["value"].value, DType.F32)
+        if operation.name == "arith.bitcast" and str(operation.operands[0].type) == "i8":
+            return scalar.node(_FP8_DECODERS[str(result)], DType.F32, [self.scalar(operation.operands[0])])
+        if operation.name == "arith.extf":
+            value, dtype = self.scalar(operation.operands[0]), dtype_of(result, operation)
+            return value if dtype is DType.F32 else scalar.node("retype", dtype, [value])
+        raise refuse(operation, "8-bit floats can only be made from bytes, and widened")
 
     def _extract(self, operation: Operation) -> Scalar:
         source, *positions = operation.operands

@@ -1,4 +1,4 @@
-"""Shows an int8 GEMM to the tiled schedule as one of half the depth, whose 16-bit elements are pairs of bytes.
+"""Shows an int8 or fp8 GEMM to the tiled schedule as one of half the depth, whose 16-bit elements are pairs of bytes.
 
 Matrix units lay out 32 bytes of depth just as they lay out 16 halves. So only the instruction differs.
 """
@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ov_mlir_ext.compiler.ir.kernels import Argument, Contraction
 from ov_mlir_ext.compiler.ir.scalar import Scalar, choose, constant, node
+from ov_mlir_ext.compiler.ir.scalar_ops import BYTE_TYPES
 from ov_mlir_ext.compiler.ir.views import as_bytes, guarded_load
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
 from ov_mlir_ext.program.dtypes import DType
@@ -16,7 +17,7 @@ from ov_mlir_ext.program.symbolic import variable
 
 
 def in_byte_pairs(b: KernelBuilder, kernel: Contraction) -> tuple[Contraction, str]:
-    """With the name of the left operand's type, "s8" or "u8"."""
+    """With the name of the left operand's type, such as "u8"."""
     depth = variable("pair", kernel.depth.extent // 2)
 
     def paired(operand: Scalar) -> tuple[Scalar, str]:
@@ -28,4 +29,4 @@ def in_byte_pairs(b: KernelBuilder, kernel: Contraction) -> tuple[Contraction, s
         return choose(guard, pair, constant(0, DType.F16)), found[1]
 
     (left, conversion), rights = paired(kernel.left), tuple(paired(right)[0] for right in kernel.rights)
-    return replace(kernel, depth=depth, left=left, rights=rights), "u8" if conversion == "arith.uitofp" else "s8"
+    return replace(kernel, depth=depth, left=left, rights=rights), BYTE_TYPES[conversion]

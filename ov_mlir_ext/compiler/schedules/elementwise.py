@@ -9,12 +9,13 @@ from ov_mlir_ext.compiler.ir.runs import advances_along, lane_of, run_width
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, computed_as, held, store_at
 from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, typical, widest_run
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.shapes import Indices, axes, unflatten
-from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, minimum, product
+from ov_mlir_ext.program.shapes import Indices, axes, flatten, unflatten
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product
 
 _GROUP_SIZE = 256
 _SQUARE = 64
 _SERIAL_RUNS = 512
+_FEWEST_WITH_A_REST = 1024  # elements
 _ELEMENTS_TO_FILL_A_UNIT = 32 * 1024
 
 
@@ -30,27 +31,44 @@ def build(b: KernelBuilder, kernel: Map) -> None:
 
 
 def _in_order(b: KernelBuilder, kernel: Map) -> None:
-    elements, size = product(kernel.shape), group_size_up_to(b, _GROUP_SIZE)
-    width = run_width(elements, widest_run(b, kernel.store.value))
-    runs = elements // width
+    """Vectors run across the ends of rows. The last few elements, which fill none, come singly."""
+    elements, size, width = product(kernel.shape), group_size_up_to(b, _GROUP_SIZE), _width(b, kernel)
+    runs, rest = elements // width, elements % width
     # Two vectors a thread keep more loads in flight, once there is enough work to fill the device.
     each = 2 if typical(elements) > _ELEMENTS_TO_FILL_A_UNIT * b.target.compute_units else 1
-    if b.target.is_serial:
-        for group in b.work_groups(ceil_divide(runs, _SERIAL_RUNS), size):
-            for run in b.loop(minimum(runs, (group + 1) * _SERIAL_RUNS), group * _SERIAL_RUNS):
+    each = _SERIAL_RUNS if b.target.is_serial else b.choose([each, 1, 2, 4], "runs a work-item: {}".format)
+    for group in b.work_groups(ceil_divide(ceil_divide(elements, width), size * each), size):
+        if b.target.is_serial:
+            for run in b.loop(minimum(runs, (group + 1) * each), group * each):
                 b.write(_run_store(kernel, b.pin(run, runs), width), width, ONE)
-        return
-    each = b.choose([each, 1, 2, 4], "runs a work-item: {}".format)
-    for group in b.work_groups(ceil_divide(runs, size * each), size):
-        pending = []
-        for n in range(each):
-            wanted = (group * each + n) * size + b.thread
-            store = _run_store(kernel, b.pin(minimum(wanted, runs - 1), runs), width)
-            with b.relaxed_sigmoids(store.value):
-                b.evaluate(store.value, width)
-            pending.append((store, less(wanted, runs)))
-        for store, is_inside in pending:
-            b.write(store, width, is_inside)
+        else:
+            for _ in b.when(ONE if rest is ZERO else less(0, runs)):
+                _write_runs(b, kernel, [(group * each + n) * size + b.thread for n in range(each)], width)
+        for _ in b.when(ZERO if rest is ZERO else less(group, 1)):
+            for n in b.loop(elements, runs * width + b.thread, expr(size), unroll=1):
+                b.write(_run_store(kernel, n, 1), 1, ONE)
+
+
+def _width(b: KernelBuilder, kernel: Map) -> int:
+    """One that doesn't divide the elements only helps if some source lies in the result's order."""
+    elements, widest = product(kernel.shape), widest_run(b, kernel.store.value)
+    if (dividing := run_width(elements, widest)) == widest or typical(elements) < _FEWEST_WITH_A_REST:
+        return dividing
+    flat = flatten(axes(kernel.shape), kernel.shape)
+    is_in_order = kernel.store.offset is flat and any(x.indices[0] is flat for x in kernel.store.value.find("load"))
+    return widest if is_in_order else dividing
+
+
+def _write_runs(b: KernelBuilder, kernel: Map, wanted: list[Expr], width: int) -> None:
+    """All loads come before the first store."""
+    runs = product(kernel.shape) // width
+    stores = []
+    for run in wanted:
+        stores.append(_run_store(kernel, b.pin(minimum(run, runs - 1), runs), width))
+        with b.relaxed_sigmoids(stores[-1].value):
+            b.evaluate(stores[-1].value, width)
+    for store, run in zip(stores, wanted, strict=True):
+        b.write(store, width, less(run, runs))
 
 
 def _run_store(kernel: Map, run: Expr, width: int) -> Store:

@@ -10,6 +10,8 @@ from dataclasses import replace
 from ov_mlir_ext.compiler.ir.kernels import Contraction, Store
 from ov_mlir_ext.compiler.ir.runs import is_run, lane_of
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar, arithmetic, constant, index_value, node, resize
+from ov_mlir_ext.compiler.ir.scalar_ops import FP8_OPS
+from ov_mlir_ext.compiler.schedules import fp8
 from ov_mlir_ext.compiler.schedules.builder import Builder
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.spec import KernelSpec
@@ -21,7 +23,7 @@ from ov_mlir_ext.program.symbolic import Expr, Symbol, expr
 
 LOG2_E = math.log2(math.e)
 _DISCONTINUOUS = {f"math.{name}" for name in ("floor", "ceil", "round", "roundeven", "trunc")}
-_DISCONTINUOUS |= {"arith.remf", "arith.fptosi", "arith.fptoui"}
+_DISCONTINUOUS |= {"arith.remf", "arith.fptosi", "arith.fptoui", "arith.bitcast"}
 _NIBBLES = 8  # in a word
 _INTEGER_CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arith.extui", "arith.trunci")
 
@@ -169,6 +171,8 @@ class KernelBuilder(Builder):
             return self.each_lane("fast_exp2", operands[0] * LOG2_E if value.op == "math.exp" else operands[0])
         if self.is_relaxed and value.op == "arith.divf":
             return operands[0] * self.each_lane("fast_reciprocal", operands[1])
+        if value.op in FP8_OPS:
+            return fp8.decoded(self, value.op, operands[0])
         if value.op == "multiply_add":
             return self.multiply_add(*operands)
         if value.op == "arith.truncf":

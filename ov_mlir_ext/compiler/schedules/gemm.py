@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, Together
 from ov_mlir_ext.compiler.ir.runs import run_width
+from ov_mlir_ext.compiler.ir.scalar_ops import FP8_OPS
 from ov_mlir_ext.compiler.schedules import block_gemm, gemm_tilings, gemv, mma_gemv
 from ov_mlir_ext.compiler.schedules.byte_pairs import in_byte_pairs
 from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
@@ -46,12 +47,18 @@ def _local_bytes(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> int:
     return max(operands, len(kernel.rights) * unit.result_bytes(tiling.rows, columns_of(kernel, tiling)))
 
 
+def _is_fp8(kernel: Contraction) -> bool:
+    return kernel.operand_type is DType.I8 and any(map(kernel.left.find, FP8_OPS))
+
+
 def _candidates(b: KernelBuilder, kernel: Contraction) -> list[Tiling]:
     def fits(tiling: Tiling) -> bool:
         unit, columns = make_unit(b, kernel.operand_type, tiling), columns_of(kernel, tiling)
         if tiling.for_narrow and kernel.column.extent.bounds[1] > columns:
             return False
         if tiling.unit == BLOCKS and not block_gemm.can_build(b, kernel, tiling):
+            return False
+        if _is_fp8(kernel) and not unit.can_multiply_fp8:
             return False
         is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
         has_room = _local_bytes(b, kernel, tiling) <= b.target.local_memory

@@ -120,5 +120,7 @@ def _samples(kernel: Contraction) -> list[Sample]:
     """They vary the rows if those are dynamic, else the columns, and else the batch."""
     for extent in (kernel.row.extent, kernel.column.extent):
         if extent.constant is None:
-            return [{extent: typical(extent, tiles_over(int(size), extent.factor))} for size in _SAMPLE_SIZES]
+            low, high = extent.bounds
+            sizes = [size for size in _SAMPLE_SIZES if low <= size <= high] or [max(low, _SAMPLE_SIZES[0])]
+            return [{extent: typical(extent, tiles_over(int(size), extent.factor))} for size in sizes]
     return [{kernel.batch.extent: typical(kernel.batch.extent, n)} for n in range(1, len(_SAMPLE_SIZES))]

@@ -127,6 +127,15 @@ class OpBuilder(Translator[Val]):
     def vector(self, parts: Sequence[Val]) -> Val:
         return parts[0] if len(parts) == 1 else self.op("vector.from_elements", parts, parts[0].dtype, len(parts))
 
+    def in_words(self, run: Val) -> Val:
+        """The same bits, as i32."""
+        count = run.width * run.dtype.bits // 32
+        if count > 1:
+            return self.op("vector.bitcast", [run], DType.I32, count)
+        (word,) = self.statement("vector.bitcast", [run], [ir.Type.parse("vector<1xi32>")]).results
+        place = ir.DenseI64ArrayAttr.get([0])
+        return self.op("vector.extract", [Val(self, word, DType.I32)], DType.I32, static_position=place)
+
     def joined(self, runs: Sequence[Val]) -> Val:
         return runs[0] if len(runs) == 1 else self.vector([part for run in runs for part in run.split(1)])
 

@@ -25,7 +25,7 @@ def build(b: KernelBuilder, kernel: RowReduction) -> None:
         wanted = group * teams + (b.thread // lanes if stride == 1 else b.thread % stride)
         store = store_at(kernel.store, [kernel.row], [b.pin(minimum(wanted, rows - 1), rows)])
         value = team.with_totals(b, store.value)
-        for index, width, counts in team.runs(b, kernel.column.extent):
+        for index, width, counts in team.runs(b, kernel.column, [store.offset]):
             b.write(store_at(Store(value, store.offset), [kernel.column], [index]), width, counts * less(wanted, rows))
 
 

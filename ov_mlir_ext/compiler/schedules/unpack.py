@@ -46,7 +46,7 @@ def fields_of(value: Scalar, width: int) -> Fields | None:
         return None
     (integer,) = value.operands
     if (nibble := _nibble_in(integer)) is None:
-        return Fields(integer, 8, value.op == "arith.sitofp") if width >= 8 else None
+        return Fields(integer, 8, value.op == "arith.sitofp") if width >= 4 else None
     field = nibble.operands[0]
     is_in_order = field.op == "field" and field.indices[0] is lane_of(width) % 8
     return Fields(field.operands[0], 4, integer is not nibble) if is_in_order else None
@@ -56,7 +56,7 @@ def biased(b: Builder, fields: Fields, width: int, evaluate: Callable[[Scalar, i
     """Two runs of floats whose difference is the integers."""
     words, bits = evaluate(fields.source, width), fields.bits
     if bits == 8:
-        packed = b.op("vector.bitcast", [words], DType.I32, width // 4)
+        packed = b.in_words(words)
         words = b.vector([packed[lane // 4] for lane in range(width)])
 
     def numbers(values: list[int], dtype: DType = DType.I32) -> Val:

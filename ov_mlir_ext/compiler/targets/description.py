@@ -87,6 +87,9 @@ class Target:
     spells_out_loops: bool = False  # for a driver that gives up on unrolling nested loops
     has_async_copy: bool = False
     has_int8_products: bool = False
+    has_fp8_products: bool = False
+    splits_depth: bool = False  # whether split-K pays for its second launch
+    most_rows_to_dequantise: int | None = None  # within a GEMM's tiles. With more, the weights are expanded first.
     has_three_way_logic: bool = False
     has_nan_extremes: bool = False  # a maximum and a minimum that keep NaN, each in one instruction
     fixed_sub_group: int | None = None  # the size that kernels must ask for, where a device has several

@@ -77,35 +77,34 @@ def _primitives(is_real: bool, names: Collection[str]) -> str:
     return read_source("hopper.cl" if is_real else "hopper_twin.cl") + "".join(defined)
 
 
-_PRODUCT = re.compile(r"product_(f16|bf16|s8|u8)_(\d+)_(held|described)")
+_PRODUCT = re.compile(r"product_(f16|bf16|s8|u8|e4m3|e5m2)_(\d+)_(held|described)")
 _HEAD = "#define mlir_{}(sums, at, adds, left, left_transposed, right, right_transposed) "
 
 
 def _product(found: re.Match[str]) -> str:
     """A wgmma macro. The instruction names each accumulator register, so every width needs a separate one."""
     type_, columns, is_held = found[1], int(found[2]), found[3] == "held"
-    count, is_integer = columns // 2, type_.endswith("8")
+    count, is_integer, is_half = columns // 2, type_.endswith("8"), type_.endswith("16")
     sums = ", ".join(
         f'"+{"r" if is_integer else "f"}"(sums[at + {n // 2 % 2 * columns // 4 + n // 4 * 2 + n % 2}])'
         for n in range(count)
     )
     left = [f'"r"(left.{lane})' for lane in "xyzw"] if is_held else ['"l"(left)']
-    flags = ["adds"] if is_integer else ["adds", "1", "1", *["left_transposed"] * (not is_held), "right_transposed"]
+    transposed = [*["left_transposed"] * (not is_held), "right_transposed"] if is_half else []
+    flags = ["adds"] if is_integer else ["adds", "1", "1", *transposed]
     inputs = [*left, '"l"(right)', *(f'"n"((int)({flag}))' for flag in flags)]
     places = [f"%{n}" for n in range(count + len(inputs))]
     if is_held:
         places[count : count + 4] = ["{" + ", ".join(places[count : count + 4]) + "}"]
     text = f"wgmma.mma_async.sync.aligned.m64n{columns}" + (
-        f"k32.s32.{type_}.s8" if is_integer else f"k16.f32.{type_}.{type_}"
+        f"k32.s32.{type_}.s8" if is_integer else f"k{16 if is_half else 32}.f32.{type_}.{type_}"
     )
     text += f" {{{', '.join(places[:count])}}}, {', '.join(places[count:])};"
     return f'__asm__ volatile(MLIR_SM90A "{text}" : {sums} : {", ".join(inputs)})'
 
 
 def _twin_product(found: re.Match[str]) -> str:
-    if found[1].endswith("8"):
-        return (
-            f"mlir_twin_byte_product(local_memory, {int(found[1] == 'u8')}, {found[2]}, sums + at, adds, left, right)"
-        )
+    if not found[1].endswith("16"):
+        return f"MLIR_TWIN_BYTE_PRODUCT({found[1]}, {found[2]}, (sums + at), adds, left, right)"
     form = f"{int(found[1] == 'bf16')}, {found[2]}, sums + at, adds, {'left, 0' if found[3] == 'held' else '0, left'}"
     return f"mlir_twin_product(mlir_board, local_memory, {form}, left_transposed, right, right_transposed)"

@@ -52,16 +52,13 @@ MLIR_INLINE void mlir_twin_product(__local int* board, const __local uint4* memo
 }
 
 /* The same for bytes, two in the place of each half. Both operands are described, and neither can be transposed. */
-MLIR_INLINE void mlir_twin_byte_product(const __local uint4* memory, int is_unsigned, int columns, int* sums, int adds,
-                                        long left, long right) {
-  for (int n = 0; n < columns / 2; n++) {
-    int i = n / (columns / 4), c = n % (columns / 4);
-    int row = get_local_id(0) / 32 % 4 * 16 + i * 8 + MLIR_LANE / 4, column = c / 2 * 8 + MLIR_LANE % 4 * 2 + c % 2;
-    int sum = adds ? sums[n] : 0;
-    for (int k = 0; k < 16; k++) {
-      int a = mlir_twin_described(memory, left, 0, row, k), b = mlir_twin_described(memory, right, 0, column, k);
-      sum += mlir_twin_dot(a, is_unsigned, b);
-    }
-    sums[n] = sum;
+#define MLIR_TWIN_BYTE_PRODUCT(type, columns, sums, adds, left, right) \
+  for (int n = 0; n < columns / 2; n++) { \
+    int i = n / (columns / 4), c = n % (columns / 4); \
+    int row = get_local_id(0) / 32 % 4 * 16 + i * 8 + MLIR_LANE / 4, column = c / 2 * 8 + MLIR_LANE % 4 * 2 + c % 2; \
+    if (!adds) sums[n] = 0; \
+    for (int k = 0; k < 16; k++) { \
+      sums[n] += mlir_twin_dot_##type(mlir_twin_described(local_memory, left, 0, row, k), \
+                                      mlir_twin_described(local_memory, right, 0, column, k)); \
+    } \
   }
-}

@@ -31,6 +31,19 @@ MLIR_MATRIX_PRIMITIVES(bf16)
 MLIR_BYTE_PRODUCT(s8)
 MLIR_BYTE_PRODUCT(u8)
 
+/* From compute capability 8.9 on. The instruction adds with only 14 bits, so it isn't given the running sums. */
+#define MLIR_FP8_PRODUCT(type) \
+  MLIR_INLINE float4 mlir_mma_##type(int4 a, int b0, int b1, float4 c) { \
+    float c0, c1, c2, c3; \
+    __asm__("mma.sync.aligned.m16n8k32.row.col.f32." #type "." #type ".f32" \
+            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};" \
+            : "=f"(c0), "=f"(c1), "=f"(c2), "=f"(c3) \
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "f"(0.0f)); \
+    return c + (float4)(c0, c1, c2, c3); \
+  }
+MLIR_FP8_PRODUCT(e4m3)
+MLIR_FP8_PRODUCT(e5m2)
+
 #define MLIR_LOAD_MATRICES(name, flag) \
   MLIR_INLINE int4 name(const __local ushort* tile, mlir_index at) { \
     int a, b, c, d; \

@@ -31,25 +31,42 @@ MLIR_MATRIX_PRIMITIVES(bf16)
 #define mlir_mma_f16(a, b0, b1, c) mlir_twin_mma_f16(mlir_board, a, b0, b1, c)
 #define mlir_mma_bf16(a, b0, b1, c) mlir_twin_mma_bf16(mlir_board, a, b0, b1, c)
 
-/* The same for bytes, 32 deep, with two in the place of each half. Those of b are signed. */
-MLIR_INLINE int mlir_twin_dot(int a, int is_unsigned, int b) {
-  int4 terms = (is_unsigned ? convert_int4(as_uchar4(a)) : convert_int4(as_char4(a))) * convert_int4(as_char4(b));
+/* The same for bytes, 32 deep, with two in the place of each half. Those of b are signed, or the same floats as a's. */
+MLIR_INLINE int mlir_twin_dot(int4 a, int b) {
+  int4 terms = a * convert_int4(as_char4(b));
   return terms.x + terms.y + terms.z + terms.w;
 }
-MLIR_INLINE int4 mlir_twin_mma_bytes(__local int* board, int is_unsigned, int4 a, int b0, int b1, int4 c) {
-  vstore8((int8)(a, b0, b1, 0, 0), 0, MLIR_SLOT(MLIR_LANE));
-  MLIR_MEET;
-  int sums[4] = {0};
-  for (int n = 0; n < 32; n++) {
-    int place = n % 4, t = n / 4 % 4, later = n / 16;
-    int row = MLIR_SLOT(MLIR_LANE / 4 * 4 + t)[2 * later + place / 2];
-    sums[place] += mlir_twin_dot(row, is_unsigned, MLIR_SLOT(MLIR_LANE % 4 * 8 + place % 2 * 4 + t)[4 + later]);
-  }
-  MLIR_MEET;
-  return c + vload4(0, sums);
+MLIR_INLINE float4 mlir_twin_e5m2(int codes) { return mlir_from_f16_4(convert_ushort4(as_uchar4(codes)) << 8); }
+MLIR_INLINE float4 mlir_twin_e4m3(int codes) {
+  int4 bits = convert_int4(as_uchar4(codes)), size = bits & 127;
+  float4 value = ldexp(convert_float4((size & 7) + (8 & size > 7)), max(size >> 3, 1) - 10);
+  return select(select(value, -value, bits > 127), (float4)NAN, size == 127);
 }
-#define mlir_mma_s8(a, b0, b1, c) mlir_twin_mma_bytes(mlir_board, 0, a, b0, b1, c)
-#define mlir_mma_u8(a, b0, b1, c) mlir_twin_mma_bytes(mlir_board, 1, a, b0, b1, c)
+#define mlir_twin_dot_s8(a, b) mlir_twin_dot(convert_int4(as_char4((int)(a))), b)
+#define mlir_twin_dot_u8(a, b) mlir_twin_dot(convert_int4(as_uchar4((int)(a))), b)
+#define mlir_twin_dot_e4m3(a, b) dot(mlir_twin_e4m3(a), mlir_twin_e4m3(b))
+#define mlir_twin_dot_e5m2(a, b) dot(mlir_twin_e5m2(a), mlir_twin_e5m2(b))
+#define MLIR_BYTE_PRODUCT(type, sum) \
+  MLIR_INLINE sum##4 mlir_twin_mma_##type(__local int* board, int4 a, int b0, int b1, sum##4 c) { \
+    vstore8((int8)(a, b0, b1, 0, 0), 0, MLIR_SLOT(MLIR_LANE)); \
+    MLIR_MEET; \
+    sum sums[4] = {0}; \
+    for (int n = 0; n < 32; n++) { \
+      int place = n % 4, t = n / 4 % 4, later = n / 16; \
+      int row = MLIR_SLOT(MLIR_LANE / 4 * 4 + t)[2 * later + place / 2]; \
+      sums[place] += mlir_twin_dot_##type(row, MLIR_SLOT(MLIR_LANE % 4 * 8 + place % 2 * 4 + t)[4 + later]); \
+    } \
+    MLIR_MEET; \
+    return c + vload4(0, sums); \
+  }
+MLIR_BYTE_PRODUCT(s8, int)
+MLIR_BYTE_PRODUCT(u8, int)
+MLIR_BYTE_PRODUCT(e4m3, float)
+MLIR_BYTE_PRODUCT(e5m2, float)
+#define mlir_mma_s8(a, b0, b1, c) mlir_twin_mma_s8(mlir_board, a, b0, b1, c)
+#define mlir_mma_u8(a, b0, b1, c) mlir_twin_mma_u8(mlir_board, a, b0, b1, c)
+#define mlir_mma_e4m3(a, b0, b1, c) mlir_twin_mma_e4m3(mlir_board, a, b0, b1, c)
+#define mlir_mma_e5m2(a, b0, b1, c) mlir_twin_mma_e5m2(mlir_board, a, b0, b1, c)
 
 /* The hardware faults on a row that isn't aligned to 16 bytes. The twins give NaN for one. */
 MLIR_INLINE ushort mlir_twin_element(const __local ushort* tile, int row_start, int column) {

@@ -76,10 +76,18 @@ class Unit(ABC):
 
     def __init__(self, b: Builder, dtype: DType, tiling: Tiling) -> None:
         self.b, self.tiling, self.workers = b, tiling, tiling.workers
-        # Bytes lie in tiles as pairs, and their sums are integers. See `byte_pairs.py`.
-        self.dtype, self.sum_type = (DType.F16, DType.I32) if dtype is DType.I8 else (dtype, DType.F32)
+        self.dtype = DType.F16 if dtype is DType.I8 else dtype  # bytes lie in tiles as pairs; see `byte_pairs.py`
         self.instruction = dtype.value  # the operands' type, in the primitives' names
         self.live_rows: Expr | None = None  # how many of the tile's rows exist; a unit may skip the others
+
+    @property
+    def sum_type(self) -> DType:
+        return DType.I32 if self.instruction in ("s8", "u8") else DType.F32
+
+    @property
+    def can_multiply_fp8(self) -> bool:
+        """With this tiling, on a target that has such products."""
+        return True
 
     def begin(self) -> None:  # noqa: B027
         """Called once a work-group has its tile."""

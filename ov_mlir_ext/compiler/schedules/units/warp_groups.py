@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from ov_mlir_ext.compiler.ir.scalar_ops import BYTE_TYPES, FP8_OPS
 from ov_mlir_ext.compiler.schedules.builder import Registers
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.tiles import Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator
 from ov_mlir_ext.compiler.schedules.units.tensor_cores import TensorCores
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.symbolic import ZERO, Expr, expr
+from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, minimum
 
 _SWIZZLE_MODES = {64: 1, 32: 2, 16: 3}  # by the elements in a block
+_FP8_STEPS = 4
+_REGISTERS_A_UNIT, _MOST_REGISTERS, _OTHER_REGISTERS = 65536, 255, 48
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,13 @@ class WarpGroups(TensorCores):
     least_columns = 32
     _warps = 4
     _layout = BlockedLayout
+
+    @property
+    def can_multiply_fp8(self) -> bool:
+        """It then needs registers for two sets of sums."""
+        tiling = self.tiling
+        registers = min(_REGISTERS_A_UNIT // (tiling.resident * self.group_size), _MOST_REGISTERS)
+        return 2 * tiling.rows * tiling.columns // self.group_size + _OTHER_REGISTERS <= registers
 
     def begin(self) -> None:
         assert self.workers[1] == 1
@@ -108,8 +118,30 @@ class WarpGroups(TensorCores):
         self._pin(sums.values)
 
     def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
+        """The fp8 instructions add with only 14 bits, so every few steps their sums are moved to f32 ones."""
+        b = self.b
+        if self.instruction not in map(BYTE_TYPES.get, FP8_OPS):
+            self._multiply_steps(sums, left, rights, pipeline, ZERO, pipeline.steps)
+            return
+        for round_ in b.loop(ceil_divide(pipeline.steps, _FP8_STEPS), unroll=1):
+            parts, first = [self.accumulator(left.layout, right.layout) for right in rights], round_ * _FP8_STEPS
+            self._multiply_steps(parts, left, rights, pipeline, first, minimum(first + _FP8_STEPS, pipeline.steps))
+            for total, part in zip(sums, parts, strict=True):
+                for n in b.unrolled(math.prod(total.values.shape)):
+                    total.values.flat[n] += part.values.flat[n]
+
+    def _multiply_steps(
+        self,
+        sums: Sequence[Accumulator],
+        left: Tile,
+        rights: Sequence[Tile],
+        pipeline: Pipeline,
+        first: Expr,
+        end: Expr,
+    ) -> None:
         self.settle(*(accumulator.values for accumulator in sums))
-        for step in self.b.loop(pipeline.steps, unroll=1):
+        for counted in self.b.loop(end, first, unroll=1):
+            step = counted if first is ZERO else self.b.pin(counted, pipeline.steps)
             pipeline.arrive(step)
             pipeline.start_ahead(step)
             stage = pipeline.stage(step)
