@@ -89,15 +89,70 @@ def host_time(function: Callable[[], Any], repeats: int = REPEATS) -> float:
     return statistics.median([once() for _ in range(2 + repeats)][2:])
 
 
-def torch_kernel_time(function: Callable[[], Any]) -> float:
+def torch_kernel_time(function: Callable[[], Any], calls: int = 4) -> float:
     """As `torch_time`, but replayed from a CUDA graph, so that a short kernel isn't timed by Python's speed."""
     graph = torch.cuda.CUDAGraph()
     with torch.inference_mode():
         function()
         with torch.cuda.graph(graph):
-            for _ in range(4):
+            for _ in range(calls):
                 function()
-    return torch_time(graph.replay) / 4
+    return torch_time(graph.replay) / calls
+
+
+@cache
+def _busy_kernel() -> cl.Kernel:
+    source = "kernel void busy(global uint* x) { uint v = *x; for (int n = 0; n < 300000; n++) v = v * v + n; *x = v; }"
+    return cl.Program(profiling_device().context, source).build().busy
+
+
+class Kernels:
+    """A model that becomes one MLIROp, whose kernels are launched directly on buffers of the model's own types."""
+
+    def __init__(
+        self, model: ov.Model, inputs: Sequence[np.ndarray], precision: str | None = None, target: str | None = None
+    ) -> None:
+        device, rewritten = profiling_device(), ov_mlir_ext.transform(model, "*", precision)
+        (op,) = mlir_ops(rewritten)
+        constants = {n: raw_bytes(constant) for n, constant in constant_inputs(op).items()}
+        own = choose_target(device.info, target) if target else target_for(device)
+        self._executable = executable = Executable(op._stored.compile(own, frozenset(constants)), device, constants)
+        given = {p.get_friendly_name(): array for p, array in zip(rewritten.get_parameters(), inputs, strict=True)}
+        arrays = [given.get(value.get_node().get_friendly_name()) for value in op.input_values()]
+        ports = zip(executable.program.interface.inputs, arrays, strict=True)
+        plan = executable.plan(
+            tuple(tuple(d.constant or 0 for d in p.shape) if a is None else a.shape for p, a in ports)
+        )
+        buffers = [None if array is None else device.upload(array.reshape(-1).view(np.uint8)) for array in arrays]
+        self._outputs = [device.allocate(plan.byte_sizes[n]) for n in executable.program.outputs]
+        self._run = partial(executable.run, plan, buffers, self._outputs)
+        self._result = np.empty(plan.output_shapes[0], model.get_output_element_type(0).to_dtype())
+
+    def times(self, before_each: Callable[[], None] = lambda: None) -> list[float]:
+        """Each kernel's own, by its event. That includes about 3 µs in which the device starts it."""
+        runs = [before_each() or self._run() for _ in range(5 + REPEATS)][5:]
+        runs[-1][-1].wait()
+        kernels = zip(*runs, strict=True)
+        return [statistics.median((e.profile.end - e.profile.start) / 1e6 for e in events) for events in kernels]
+
+    def queued_time(self, calls: int) -> float:
+        """Of a whole call, among several that the host has queued while the device was busy, as in a CUDA graph."""
+        self._run()
+        *launches, last = self._executable._binding.launches * calls
+        scratch = profiling_device().allocate(4)
+
+        def once() -> float:
+            start = _busy_kernel()(last.queue, [1], [1], scratch)
+            for launch in launches:
+                launch.without_event()
+            (end := last.with_event()).wait()
+            return (end.profile.end - start.profile.end) / 1e6 / calls
+
+        return statistics.median(once() for _ in range(REPEATS))
+
+    def result(self) -> np.ndarray:
+        cl.enqueue_copy(profiling_device().queue, self._result, self._outputs[0])
+        return self._result
 
 
 def kernel_times(
@@ -107,36 +162,9 @@ def kernel_times(
     target: str | None = None,
     before_each: Callable[[], None] = lambda: None,
 ) -> tuple[list[float], np.ndarray]:
-    """Each kernel's time, on buffers of the model's own types, and the first result. It must become one MLIROp.
-
-    The kernels are launched directly.
-    """
-    device, rewritten = profiling_device(), ov_mlir_ext.transform(model, "*", precision)
-    (op,) = (node for node in rewritten.get_ops() if isinstance(node, ov_mlir_ext.MLIROp))
-    constants = {n: raw_bytes(constant) for n, constant in constant_inputs(op).items()}
-    own = choose_target(device.info, target) if target else target_for(device)
-    executable = Executable(op._stored.compile(own, frozenset(constants)), device, constants)
-    given = {
-        parameter.get_friendly_name(): array
-        for parameter, array in zip(rewritten.get_parameters(), inputs, strict=True)
-    }
-    arrays = [given.get(value.get_node().get_friendly_name()) for value in op.input_values()]
-    ports = executable.program.interface.inputs
-    plan = executable.plan(
-        tuple(
-            tuple(d.constant or 0 for d in p.shape) if a is None else a.shape
-            for p, a in zip(ports, arrays, strict=True)
-        )
-    )
-    buffers = [None if array is None else device.upload(array.reshape(-1).view(np.uint8)) for array in arrays]
-    outputs = [device.allocate(plan.byte_sizes[n]) for n in executable.program.outputs]
-    runs = [before_each() or executable.run(plan, buffers, outputs) for _ in range(5 + REPEATS)][5:]
-    result = np.empty(plan.output_shapes[0], model.get_output_element_type(0).to_dtype())
-    cl.enqueue_copy(device.queue, result, outputs[0])
-    times = [
-        statistics.median((e.profile.end - e.profile.start) / 1e6 for e in events) for events in zip(*runs, strict=True)
-    ]
-    return times, result
+    """Each kernel's time, and the first result."""
+    kernels = Kernels(model, inputs, precision, target)
+    return kernels.times(before_each), kernels.result()
 
 
 class GpuRun:

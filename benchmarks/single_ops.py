@@ -7,7 +7,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import torch
 from ceilings import share
-from harness import check, kernel_times, print_table, torch_kernel_time
+from harness import Kernels, check, kernel_times, print_table, torch_kernel_time
 from torch.nn import functional
 
 MATMULS = [
@@ -17,18 +17,21 @@ MATMULS = [
     (1024, 1536, 1536),
     (128, 3072, 768),
     (33, 4096, 4096),
+    (4096, 1001, 4096),
 ]
+CALLS = 20  # in a row, on both sides
 ROWS, COLUMNS = 32768, 3072  # 200 MB in f16, several times the L2
 
 
 def matmul(m: int, k: int, n: int, dtype: torch.dtype, target: str | None = None) -> tuple[float, float]:
-    """The times of cuBLAS and of our kernel."""
+    """The times of cuBLAS and of our kernels."""
     a, b = (torch.randn(rows, k, device="cuda", dtype=dtype) for rows in (m, n))
-    peer, arrays = torch_kernel_time(lambda: a @ b.T), [a.cpu().numpy(), b.cpu().numpy()]
+    arrays = [a.cpu().numpy(), b.cpu().numpy()]
     parameters = [ops.parameter(array.shape, array.dtype) for array in arrays]
-    (time,), result = kernel_times(ov.Model([ops.matmul(*parameters, False, True)], parameters), arrays, target=target)
-    check(result, a.double() @ b.double().T, 2e-3 if dtype == torch.half else 2e-5)
-    return peer, time
+    ours = Kernels(ov.Model([ops.matmul(*parameters, False, True)], parameters), arrays, target=target)
+    times = torch_kernel_time(lambda: a @ b.T, CALLS), ours.queued_time(CALLS)
+    check(ours.result(), a.double() @ b.double().T, 2e-3 if dtype == torch.half else 2e-5)
+    return times
 
 
 def matmul_row(m: int, k: int, n: int) -> list[str]:
@@ -39,8 +42,8 @@ def matmul_row(m: int, k: int, n: int) -> list[str]:
     return row
 
 
-def memory_bound(dtype: torch.dtype) -> dict[str, str]:
-    x, gain = torch.randn(ROWS, COLUMNS, device="cuda", dtype=dtype), torch.randn(COLUMNS, device="cuda", dtype=dtype)
+def memory_bound(dtype: torch.dtype, columns: int = COLUMNS, is_dynamic: bool = False) -> dict[str, str]:
+    x, gain = (torch.randn(shape, device="cuda", dtype=dtype) for shape in ((ROWS, columns), (columns,)))
     copy = torch.empty_like(x)
     copy_time, array, g = torch_kernel_time(lambda: copy.copy_(x)), x.cpu().numpy(), gain.cpu().numpy()
     last, x, gain = np.array([-1]), x.float(), gain.float()
@@ -56,15 +59,15 @@ def memory_bound(dtype: torch.dtype) -> dict[str, str]:
         "bias and GELU": (lambda p: ops.gelu(p + g, "erf"), lambda: functional.gelu(x + gain)),
         "LayerNorm": (
             lambda p: ops.mvn(p, last, True, 1e-5, "inside_sqrt") * g + g,
-            lambda: functional.layer_norm(x, [COLUMNS], gain, gain),
+            lambda: functional.layer_norm(x, [columns], gain, gain),
         ),
-        "RMS norm": (rms_norm, lambda: functional.rms_norm(x, [COLUMNS], gain, 1 / 1024)),
+        "RMS norm": (rms_norm, lambda: functional.rms_norm(x, [columns], gain, 1 / 1024)),
         "softmax": (lambda p: ops.softmax(p, -1), lambda: x.softmax(-1)),
         "transpose": (lambda p: ops.transpose(p, np.array([1, 0])), lambda: x.T),
     }
     shares = {"copy": f"{2 * array.nbytes / copy_time / 1e9:.2f} TB/s"}
     for name, (build, reference) in cases.items():
-        parameter = ops.parameter(array.shape, array.dtype)
+        parameter = ops.parameter([-1, -1] if is_dynamic else array.shape, array.dtype)
         (time,), result = kernel_times(ov.Model([build(parameter)], [parameter]), [array])
         check(result, reference(), 2e-3 if dtype == torch.half else 2e-5)
         shares[name] = f"{copy_time / time:.0%}"
@@ -74,8 +77,13 @@ def memory_bound(dtype: torch.dtype) -> dict[str, str]:
 def main() -> None:
     header = ["M×K×N", "cuBLAS", "ours, `hopper`", "of the ceiling", "ours, `nvidia`", "of the ceiling"]
     print_table(header, [matmul_row(*shape) for shape in MATMULS])
-    half, single = memory_bound(torch.half), memory_bound(torch.float)
-    print_table(["kernel", "f16", "f32"], [[name, half[name], single[name]] for name in half])
+    cases = {
+        "f16": memory_bound(torch.half),
+        "f32": memory_bound(torch.float),
+        f"f16, rows of {COLUMNS - 1}": memory_bound(torch.half, COLUMNS - 1),
+        "the same, dynamic": memory_bound(torch.half, COLUMNS - 1, is_dynamic=True),
+    }
+    print_table(["kernel", *cases], [[name, *(own[name] for own in cases.values())] for name in cases["f16"]])
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import ml_dtypes
 import numpy as np
 
 from ov_mlir_ext.compiler.options import Options
@@ -32,6 +33,7 @@ def probes_for(target: Target) -> list[Probe]:
     probes += [_compressed(target, rows, 4, 256) for rows in (3, 19) if target.matrix_unit == "mma.sync"]
     probes += [_compressed(target, 1, bits, 1024) for bits in (4, 8) if target.fixed_sub_group]  # with block reads
     probes += [_bytes(one) for one in _one_for_each_unit(target) if target.has_int8_products]
+    probes += [_fp8(one) for one in _one_for_each_unit(target) if target.has_fp8_products]
     return probes + [_products(one, dtype) for one in _one_for_each_unit(target) for dtype in target.matrix_types]
 
 
@@ -206,3 +208,26 @@ def _bytes(target: Target) -> Probe:
     x, w = (np.random.default_rng(rows).integers(-128, 128, (rows, 160), np.int8) for rows in (37, 40))
     expected = {f"{left.dtype} MatMul": (left.astype(np.float64) @ w.T, 0.0) for left in (x, x.view(np.uint8))}
     return Probe(_BYTES, Options(target, constants=frozenset([1])), (x.shape, w.shape), [x, w], expected)
+
+
+_FP8 = """
+#maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]
+!x = tensor<37x160xf32>
+!y = tensor<37x37xf32>
+func.func @self_check(%codes: tensor<37x160xi8>) -> !y {
+  %blank = tensor.empty() : !x
+  %x = linalg.map ins(%codes : tensor<37x160xi8>) outs(%blank : !x) (%code: i8, %unused: f32) {
+    %narrow = arith.bitcast %code : i8 to f8E4M3FN
+    %wide = arith.extf %narrow : f8E4M3FN to f32
+    linalg.yield %wide : f32
+  }
+  %zeros = arith.constant dense<0.0> : !y
+  %product = linalg.contract indexing_maps = #maps ins(%x, %x : !x, !x) outs(%zeros : !y) -> !y
+  return %product : !y
+}"""
+
+
+def _fp8(target: Target) -> Probe:
+    x = np.random.default_rng(0).standard_normal((37, 160)).astype(ml_dtypes.float8_e4m3fn)
+    expected = x.astype(np.float64) @ x.astype(np.float64).T, _TOLERANCES[DType.F16]
+    return Probe(_FP8, Options(target), (x.shape,), [x.view(np.uint8)], {"fp8 MatMul": expected})
