@@ -80,7 +80,7 @@ def test_a_product_of_dynamic_depth_copies_vectors(route):
 @pytest.mark.parametrize("is_gated", [False, slow(True)])
 def test_a_deep_product_is_split(route, is_gated, monkeypatch):
     monkeypatch.setattr(default_device(), "info", replace(default_device().info, compute_units=32))
-    x, first, second = normal(2, 9, 2048), normal(24, 2048, seed=1) / 32, normal(24, 2048, seed=2) / 32
+    x, first, second = normal(2, 9, 4096), normal(24, 4096, seed=1) / 32, normal(24, 4096, seed=2) / 32
 
     def build(p):
         y = ops.matmul(p, first, False, True) + GAIN[:24]

@@ -127,7 +127,7 @@ CASES = {
     "expand_weights": Case(
         lambda x: [ops.matmul(x, compressed(normal(16, 64), "i8"), False, True)], [[-1, 64]], options=F16 | RESIDENT
     ),
-    "split_depth": Case(lambda x: [ops.relu(ops.matmul(x, normal(16, 2048), False, True))], [[32, 2048]], options=F16),
+    "split_depth": Case(lambda x: [ops.relu(ops.matmul(x, normal(16, 3072), False, True))], [[32, 3072]], options=F16),
     "launch_together": Case(two_projections, [[1, 64]], options=RESIDENT),
 }
 RETURNED_TWICE = """

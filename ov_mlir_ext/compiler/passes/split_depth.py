@@ -1,9 +1,7 @@
 """Split-K: divides the depth of a GEMM whose result has too few tiles to fill the device.
 
-    %1 = gemm(depth < 4096) + bias    becomes    %2 = gemm(batch < 4, depth < 1024)
-                                                 %1 = map(%2[0] + %2[1] + %2[2] + %2[3] + bias)
-
-Smaller tiles would fill the device too, but each would read its operands' whole depth again.
+%1 = gemm(depth < 4096) + bias    becomes    %2 = gemm(batch < 8, depth < 512)
+                                             %1 = map(%2[0] + %2[1] + … + %2[7] + bias)
 """
 
 from __future__ import annotations
@@ -21,10 +19,10 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import axes, binding, flatten
 from ov_mlir_ext.program.symbolic import ceil_divide, expr, variable
 
-_ROWS, _COLUMNS = 64, 128  # the smallest tile that doesn't wait for the second-level cache
+_TILE = 64
 _STEP = 128  # a part is a whole number of any tiling's steps
 _SHALLOWEST_PART = 512
-_FEWEST_PARTS, _MOST_PARTS = 4, 8  # fewer don't pay for the second launch
+_FEWEST_PARTS, _MOST_PARTS = 6, 16  # with fewer, small tiles that split their own depth are as fast
 
 
 def split_depth(function: Function, options: Options) -> None:
@@ -42,8 +40,8 @@ def split_depth(function: Function, options: Options) -> None:
 def _parts(gemm: Contraction, target: Target) -> int | None:
     if not target.splits_depth or gemm.is_gemv or gemm.operand_type is DType.F32:
         return None
-    across = ceil_divide(gemm.column.extent * len(gemm.rights), _COLUMNS)
-    tiles = (gemm.batch.extent * ceil_divide(gemm.row.extent, _ROWS) * across).constant
+    across = ceil_divide(gemm.column.extent * len(gemm.rights), _TILE)
+    tiles = (gemm.batch.extent * ceil_divide(gemm.row.extent, _TILE) * across).constant
     depth = gemm.depth.extent.constant
     if not (tiles and depth) or len(gemm.ranges) > 1 or len(gemm.ranges[0].stores) > 1:
         return None

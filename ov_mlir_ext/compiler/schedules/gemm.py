@@ -15,15 +15,18 @@ from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.gemm_tilings import columns_of, grid_of
 from ov_mlir_ext.compiler.schedules.packed_copy import packed_copy
-from ov_mlir_ext.compiler.schedules.sizing import fitting
+from ov_mlir_ext.compiler.schedules.sizing import fitting, typical
 from ov_mlir_ext.compiler.schedules.tiles import Copy, Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets.description import BLOCKS, Tiling
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.shapes import unflatten
-from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, product
+from ov_mlir_ext.program.shapes import Indices, unflatten
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, maximum, minimum, product
 
 _ROWS_AT_ONCE = 4
+_MOST_CACHED = 12 * 2**20  # weights that stay in the second-level cache beside the other operand
+_BAND = 16  # rows of tiles
+_LONG_STEP = 128  # a longer one needs a deep GEMM
 
 
 def _operands(kernel: Contraction, batch: Expr) -> list[Operand]:
@@ -57,6 +60,8 @@ def _candidates(b: KernelBuilder, kernel: Contraction) -> list[Tiling]:
         if tiling.for_narrow and kernel.column.extent.bounds[1] > columns:
             return False
         if tiling.unit == BLOCKS and not block_gemm.can_build(b, kernel, tiling):
+            return False
+        if tiling.step > max(_LONG_STEP, typical(kernel.depth.extent) // tiling.stages):
             return False
         if _is_fp8(kernel) and not unit.can_multiply_fp8:
             return False
@@ -105,6 +110,18 @@ def build_together(b: KernelBuilder, kernel: Together) -> None:
             _in_tiles(b, part, tiling) if tiling else build(b, part)
 
 
+def _tile_of(kernel: Contraction, group: Expr, grid: list[Expr]) -> Indices:
+    """Row by row, each row of tiles would read large weights from memory again. Those go in bands of rows instead,
+    column by column.
+    """
+    size = typical(kernel.column.extent) * typical(kernel.depth.extent) * len(kernel.rights)
+    if size <= _MOST_CACHED or grid[0] is not ONE or grid[1] is ONE:
+        return unflatten(group, grid)
+    top, within = group // (_BAND * grid[2]) * _BAND, group % (_BAND * grid[2])
+    height = expr(_BAND) if grid[1] % _BAND is ZERO else maximum(minimum(grid[1] - top, _BAND), 1)
+    return ZERO, top + within % height, within // height
+
+
 def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
     if tiling.unit == BLOCKS:
         block_gemm.build(b, kernel, tiling)
@@ -115,7 +132,7 @@ def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
     layouts, steps = _layouts(kernel, unit, tiling), ceil_divide(kernel.depth.extent, tiling.step)
     grid = grid_of(kernel, tiling)
     for group in b.work_groups(product(grid), unit.group_size):
-        batch, row_tile, column_tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
+        batch, row_tile, column_tile = (b.pin(i, n) for i, n in zip(_tile_of(kernel, group, grid), grid, strict=True))
         top, first = row_tile * tiling.rows, column_tile * columns
         unit.live_rows = kernel.row.extent - top
         unit.begin()

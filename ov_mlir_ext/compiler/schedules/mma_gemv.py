@@ -17,21 +17,25 @@ from functools import partial, reduce
 from ov_mlir_ext.compiler.ir.kernels import Contraction, Together
 from ov_mlir_ext.compiler.ir.runs import lane_of
 from ov_mlir_ext.compiler.ir.scalar import Scalar
-from ov_mlir_ext.compiler.schedules.builder import Registers
+from ov_mlir_ext.compiler.schedules.builder import FULLY, Registers
 from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start, at
+from ov_mlir_ext.compiler.schedules.factor_table import FactorTable
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.packed_weights import PackedWeights, Stream, as_packed, in_pairs
 from ov_mlir_ext.compiler.schedules.sizing import tiles_over, typical, widest_run
 from ov_mlir_ext.compiler.schedules.team import Team
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import unflatten
-from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, less, minimum, product
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product
 
 _COLUMNS, _ROWS, _QUARTERS = 16, 8, 4
 _MOST_ROWS_FOR_FMAS = 4  # with f16 weights
 _MOST_STAGED = 32 * 1024  # elements of a single row
-_WARPS_A_UNIT = 28  # about as many as fit without spilling registers
+_WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in flight
+_BLOCKS_IN_FLIGHT = 8  # steps of a block, for each warp
+_MOST_UNROLLED = 32  # of those
+_MOST_FACTORS = 4096  # in a work-group's tables
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,11 @@ class Shape:
     blocks: int
     warps: int
     ahead: int
+    has_tables: bool
 
     def __str__(self) -> str:
-        return f"tensor cores: {_COLUMNS * self.blocks} columns, {self.warps} warps, {self.ahead} steps ahead"
+        tables = ", scales in shared memory" * self.has_tables
+        return f"tensor cores: {_COLUMNS * self.blocks} columns, {self.warps} warps, {self.ahead} steps ahead{tables}"
 
 
 def choose_shape(b: KernelBuilder, kernel: Contraction) -> Shape | None:
@@ -66,16 +72,17 @@ def _shapes(b: KernelBuilder, kernel: Contraction) -> list[Shape]:
     tiles = sum(typical(x.batch.extent, 4) * tiles_over(typical(x.column.extent), _COLUMNS) for x in parts)
     blocks = 2 if count == 1 and tiles >= 4 * b.target.compute_units else 1
     sizes = [b.group_size // 32] if b.group_size else [n for n in (4, 8, 16) if n == 4 or 2 * n <= steps]
-    in_one_wave = [n for n in sizes if tiles <= _resident(n) * b.target.compute_units * blocks]
-    best = Shape(blocks, max(sizes[:1] + in_one_wave), 2 if blocks * count == 1 else 1)
-    return [
-        best,
-        *(Shape(n, warps, ahead) for n in (1, 2) for warps in sizes for ahead in (1, 2, 4) if n * count * ahead <= 4),
-    ]
+    in_one_wave = [n for n in sizes if tiles <= _WARPS_A_UNIT // n * b.target.compute_units * blocks]
+    in_groups = all(x and any(load.depends_on(x.step) for load in x.other_loads) for x in _forms(kernel))
 
+    def shape(blocks: int, warps: int, in_flight: int, has_tables: bool = True) -> Shape:
+        ahead = max(min(in_flight // (blocks * count), tiles_over(steps, warps)), 1)
+        fits = steps * blocks * count * _COLUMNS <= _MOST_FACTORS
+        return Shape(blocks, warps, ahead, has_tables and in_groups and fits and steps > 2 * warps)
 
-def _resident(warps: int) -> int:
-    return max(_WARPS_A_UNIT // warps, 2)
+    warps = max(sizes[:1] + in_one_wave)
+    others = (shape(n, size, in_flight) for n in (1, 2) for size in sizes for in_flight in (2, 4, 8))
+    return [shape(blocks, warps, _BLOCKS_IN_FLIGHT), shape(blocks, warps, _BLOCKS_IN_FLIGHT, False), *others]
 
 
 def _is_staged(kernel: Contraction) -> bool:
@@ -90,8 +97,7 @@ def _forms(kernel: Contraction) -> list[PackedWeights | None]:
 
 def build(b: KernelBuilder, kernel: Contraction, shape: Shape) -> None:
     across = shape.blocks * _COLUMNS
-    if shape.blocks * shape.ahead * len(kernel.rights) <= 2:
-        b.resident = _resident(shape.warps)
+    b.resident = max(_WARPS_A_UNIT // shape.warps, 1)
     grid = [kernel.batch.extent, ceil_divide(kernel.column.extent, across)]
     for group in b.work_groups(product(grid), 32 * shape.warps):
         batch, tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
@@ -103,28 +109,46 @@ def build(b: KernelBuilder, kernel: Contraction, shape: Shape) -> None:
 def _sums(b: KernelBuilder, kernel: Contraction, shape: Shape, batch: Expr, first: Expr) -> Registers:
     """This warp's part, for each right operand and block."""
     forms, columns, warp = [form for form in _forms(kernel) if form], kernel.column.extent, b.thread // 32
-    steps, a_round = forms[0].step.extent, shape.warps * shape.ahead
-    places = [first + 8 * n + b.thread % 32 // _QUARTERS for n in range(2 * shape.blocks)]
-    own = [b.pin(minimum(place, columns - 1), columns) for place in places]
+    steps, a_round, across = forms[0].step.extent, shape.warps * shape.ahead, shape.blocks * _COLUMNS
+    forms = [form.of([kernel.batch], [batch]) for form in forms]
+    tables = [FactorTable(b, form, kernel.column, first, across) for form in forms if shape.has_tables]
+    lines = [8 * n + b.thread % 32 // _QUARTERS for n in range(2 * shape.blocks)]
+    own = [b.pin(minimum(first + line, columns - 1), columns) for line in lines]
     streams = [
-        Stream(b, form.of([kernel.batch, kernel.column], [batch, c]), shape.ahead) for form in forms for c in own
+        Stream(b, form.of([kernel.column], [column]), shape.ahead, partial(tables[n].at, line) if tables else None)
+        for n, form in enumerate(forms)
+        for line, column in zip(lines, own, strict=True)
     ]
 
     def step_of(round_: Expr, slot: int) -> tuple[Expr, Expr]:
         wanted = round_ * a_round + slot * shape.warps + warp
+        if steps % shape.warps is ZERO:
+            return b.pin(wanted, steps), ONE
         return b.pin(minimum(wanted, steps - 1), steps), less(wanted, steps)
 
     def fetch(own: Sequence[Stream], round_: Expr, slot: int) -> None:
-        step, _ = step_of(round_, slot)
-        for stream in own:
-            stream.fetch(slot, step, b.thread % _QUARTERS)
+        for _ in b.when(is_used(round_, slot)):
+            step, _counts = step_of(round_, slot)
+            for stream in own:
+                stream.fetch(slot, step, b.thread % _QUARTERS)
+
+    def is_used(round_: Expr, slot: int) -> Expr:
+        """By any warp."""
+        return less(round_ * a_round + slot * shape.warps, steps)
+
+    def used_slots(round_: Expr) -> Iterator[int]:
+        return (slot for slot in range(shape.ahead) for _ in b.when(is_used(round_, slot)))
 
     for slot in range(shape.ahead):
         fetch(streams, ZERO, slot)
     read_left = _left_reader(b, kernel, batch, forms[0].bits)
-    sums, rounds = b.registers(len(streams) // 2, 4).fill(0), ceil_divide(steps, a_round)
-    for round_ in b.loop(rounds, unroll=1):
-        for slot in range(shape.ahead):
+    for table in tables:
+        table.fill()
+    if tables or _is_staged(kernel):
+        b.barrier()
+    sums, rounds = b.registers(len(streams) // 2, 4).fill(0), typical(ceil_divide(steps, a_round))
+    for round_ in b.loop(rounds, unroll=FULLY if rounds * shape.ahead * sums.shape[0] <= _MOST_UNROLLED else 1):
+        for slot in used_slots(round_):
             step, counts = step_of(round_, slot)
             start = (step * _QUARTERS + b.thread % _QUARTERS) * forms[0].run
             left = [word for n in range(0, forms[0].run, 8) for word in read_left(start + n).split(1)]
@@ -135,8 +159,7 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: Shape, batch: Expr, firs
                     scale, before = scales[n // 2], sums[block, n]
                     after = before + part[n] if scale is None else b.multiply_add(part[n], scale, before)
                     sums[block, n] = b.select(counts, after, before)
-                for _ in b.when(less(round_ + 1, rounds)):
-                    fetch(both, round_ + 1, slot)
+                fetch(both, round_ + 1, slot)
     return sums
 
 
@@ -150,7 +173,10 @@ def _product(b: KernelBuilder, upper: Iterator[Val], lower: Iterator[Val], left:
 
 
 def _left_reader(b: KernelBuilder, kernel: Contraction, batch: Expr, bits: int) -> Callable[[Expr], Val]:
-    """A function that gives this lane's 8 elements from a depth on, as pairs that match the weights'."""
+    """A function that gives this lane's 8 elements from a depth on, as pairs that match the weights'.
+
+    If they are staged, a barrier must come before its first call.
+    """
     rows, depth = kernel.row.extent, kernel.depth.extent
     row = b.pin(minimum(b.thread % 32 // _QUARTERS, rows - 1), rows)
     left = at(kernel.left, [kernel.batch, kernel.row], [batch, row])
@@ -167,7 +193,6 @@ def _left_reader(b: KernelBuilder, kernel: Contraction, batch: Expr, bits: int) 
     value = team.with_totals(b, left)
     for run in b.loop(depth // 8, b.thread, expr(b.group_size), unroll=4):
         shared.store(run * 4, computed(value, run * 8))
-    b.barrier()
     return lambda start: shared.load(start // 2, 4)
 
 

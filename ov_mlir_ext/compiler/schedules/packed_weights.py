@@ -6,7 +6,7 @@ word, and one subtraction then removes the 1024 and the zero point, exactly. A p
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ov_mlir_ext.compiler.ir.runs import lane_of
@@ -19,6 +19,7 @@ from ov_mlir_ext.program.symbolic import ZERO, Expr, variable
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 10, 15
 _BOTH_HALVES = 0x10001
+_F16_960 = 0x6380  # the upper 4 bits of a byte go into the mantissa of 64, which is this much less than 1024
 _MOST_BITS = 128  # in one load
 
 
@@ -55,56 +56,89 @@ class PackedWeights:
         loaded = b.inputs[self.first.detail.position].load(self.first.indices[0], count, is_read_once=True)
         return loaded if loaded.dtype is DType.I32 else b.op("vector.bitcast", [loaded], DType.I32, self.words)
 
-    def unpacked(self, b: KernelBuilder, words: Val, zero: Val | None) -> Iterator[Val]:
+    @property
+    def _sign(self) -> int:
+        return self.is_signed << self.bits - 1
+
+    def offset(self, b: KernelBuilder, zero: Val | None) -> Val:
+        """The pair that is subtracted from the lowest values of a word."""
+        total = b.widen(zero or 0, 1) + (2**_MANTISSA_BITS + self._sign)
+        pair: Val = b.primitive("pack_f16", [total, total], DType.I32)
+        return pair
+
+    def unpacked(self, b: KernelBuilder, words: Val, offset: Val) -> Iterator[Val]:
         if self.bits == 16:
             return iter(words.split(1))
-        sign, places = self.is_signed << self.bits - 1, range(0, 8, self.bits)
+        sign, places, offsets = self._sign, range(0, 8, self.bits), [offset]
 
         def both(half: int) -> Val:
             return b.number(half * _BOTH_HALVES, DType.I32)
 
         masks = [both(2**self.bits - 1 << place) for place in places]
         powers = [both(_EXPONENT_BIAS + _MANTISSA_BITS - place << _MANTISSA_BITS | sign << place) for place in places]
-        sums = [b.widen(zero or 0, 1) + (2 ** (_MANTISSA_BITS - place) + sign) for place in places]
-        offsets = [b.primitive("pack_f16", [x, x], DType.I32) for x in sums]
+        if self.bits == 4:
+            offsets.append(b.primitive("subtract_pairs", [offset, both(_F16_960)], DType.I32))
         return (
-            b.primitive("subtract_pairs", [b.primitive("and_xor", [bytes_, mask, power], DType.I32), offset], DType.I32)
+            b.primitive("subtract_pairs", [b.primitive("and_xor", [bytes_, mask, power], DType.I32), own], DType.I32)
             for word in words.split(1)
             for bytes_ in (word, b.arithmetic("arith.shrui", word, b.number(8, DType.I32)))
-            for mask, power, offset in zip(masks, powers, offsets, strict=True)
+            for mask, power, own in zip(masks, powers, offsets, strict=True)
         )
+
+
+class Factors:
+    """Registers for scales and zero points as they lie in memory. The first use of a load waits for it, so they are
+    converted only when they are read.
+    """
+
+    def __init__(self, b: KernelBuilder, weights: PackedWeights, variables: Sequence[Expr], slots: int) -> None:
+        self._b, self._weights, self._variables = b, weights, variables
+        self._raw = {load: b.registers(slots, dtype=load.dtype) for load in weights.other_loads}
+
+    def fetch(self, slot: Expr | int, place: Sequence[Expr]) -> None:
+        for load, registers in self._raw.items():
+            registers[slot] = self._b.inputs[load.detail.position].load(at(load, self._variables, place).indices[0])
+
+    def read(self, slot: Expr | int, place: Sequence[Expr]) -> tuple[Val, Val | None]:
+        """The offset and the scale. It needs the place again, since a 4-bit zero point is a part of a word."""
+        b, weights = self._b, self._weights
+        raw = {load: registers[slot] for load, registers in self._raw.items()}
+        known = {x: held(b.convert_float(v, DType.F32) if v.dtype.is_float else v) for x, v in raw.items()}
+        zero, scale = (
+            b.evaluate(at(x.rewrite(lambda s: known.get(s, s)), self._variables, place)) if x else None
+            for x in (weights.zero, weights.scale)
+        )
+        return weights.offset(b, zero), scale
 
 
 class Stream:
-    """One column's weights, as a thread reads them: some steps early, with their scales and zero points."""
+    """One column's weights, as a thread reads them some steps early. Their factors come along, unless `factors_at`
+    gives those of a step.
+    """
 
-    def __init__(self, b: KernelBuilder, weights: PackedWeights, slots: int) -> None:
-        self._b, self._weights = b, weights
+    def __init__(
+        self,
+        b: KernelBuilder,
+        weights: PackedWeights,
+        slots: int,
+        factors_at: Callable[[Expr], tuple[Val, Val | None]] | None = None,
+    ) -> None:
+        self._b, self._weights, self._factors_at = b, weights, factors_at
         self._words = b.registers(slots, dtype=DType.I32, width=weights.words)
-        self._others = {load: b.registers(slots, dtype=load.dtype) for load in weights.other_loads}
-        self._steps = b.registers(slots, dtype=DType.INDEX)  # a 4-bit zero point's place in its word depends on it
+        self._factors, self._steps = Factors(b, weights, [weights.step], slots), b.registers(slots, dtype=DType.INDEX)
 
     def fetch(self, slot: int, step: Expr, part: Expr = ZERO) -> None:
-        """It converts nothing, since the first use of a load waits for it."""
         b, weights = self._b, self._weights
-        self._words[slot], self._steps[slot] = (
-            weights.of([weights.step, weights.part], [step, part]).load_words(b),
-            b(step),
-        )
-        for load, registers in self._others.items():
-            registers[slot] = b.inputs[load.detail.position].load(at(load, [weights.step], [step]).indices[0])
+        self._words[slot] = weights.of([weights.step, weights.part], [step, part]).load_words(b)
+        self._steps[slot] = b(step)
+        if not self._factors_at:
+            self._factors.fetch(slot, [step])
 
     def unpacked(self, slot: int) -> tuple[Iterator[Val], Val | None]:
         """Pairs of f16 weights, and the scale that is left to apply."""
-        b, weights = self._b, self._weights
-        raw = {load: registers[slot] for load, registers in self._others.items()}
-        known = {x: held(b.convert_float(v, DType.F32) if v.dtype.is_float else v) for x, v in raw.items()}
-        place = [weights.step], [b.pin(self._steps[slot], weights.step.extent)]
-        zero, scale = (
-            b.evaluate(at(x.rewrite(lambda s: known.get(s, s)), *place)) if x else None
-            for x in (weights.zero, weights.scale)
-        )
-        return weights.unpacked(b, self._words[slot], zero), scale
+        step = self._b.pin(self._steps[slot], self._weights.step.extent)
+        offset, scale = self._factors_at(step) if self._factors_at else self._factors.read(slot, [step])
+        return self._weights.unpacked(self._b, self._words[slot], offset), scale
 
 
 def _paired_order(bits: int) -> list[int]:
