@@ -10,7 +10,7 @@ A step lies within one group of scales, so those are applied to its sums. The wa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -23,7 +23,7 @@ from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start
 from ov_mlir_ext.compiler.schedules.factor_table import FactorTable
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.packed_weights import PackedWeights, Stream, as_packed, in_pairs
-from ov_mlir_ext.compiler.schedules.sizing import tiles_over, typical, widest_run
+from ov_mlir_ext.compiler.schedules.sizing import tiles_over, typical
 from ov_mlir_ext.compiler.schedules.team import Team
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import unflatten
@@ -32,9 +32,11 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, les
 _COLUMNS, _ROWS, _QUARTERS = 16, 8, 4
 _MOST_ROWS_FOR_FMAS = 4  # with f16 weights
 _MOST_STAGED = 32 * 1024  # elements of a single row
+_MOST_HELD = 64  # of those, that a thread loads early
 _WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in flight
-_BLOCKS_IN_FLIGHT = 8  # steps of a block, for each warp
-_MOST_UNROLLED = 32  # of those
+_MOST_AHEAD = 4
+_EARLY = 1
+_MOST_UNROLLED = 32  # steps of a block
 _MOST_FACTORS = 4096  # in a work-group's tables
 
 
@@ -70,19 +72,22 @@ def _shapes(b: KernelBuilder, kernel: Contraction) -> list[Shape]:
     steps, count = depth // (_QUARTERS * form[1]), len(kernel.rights)
     parts = b.spec.computation.parts if isinstance(b.spec.computation, Together) else [kernel]
     tiles = sum(typical(x.batch.extent, 4) * tiles_over(typical(x.column.extent), _COLUMNS) for x in parts)
-    blocks = 2 if count == 1 and tiles >= 4 * b.target.compute_units else 1
+    is_nibbles = form[0] == 4  # unpacking those takes the registers and the time of more loads
+    blocks = 2 if count == 1 and form[0] < 16 and tiles >= 4 * b.target.compute_units else 1
     sizes = [b.group_size // 32] if b.group_size else [n for n in (4, 8, 16) if n == 4 or 2 * n <= steps]
     in_one_wave = [n for n in sizes if tiles <= _WARPS_A_UNIT // n * b.target.compute_units * blocks]
     in_groups = all(x and any(load.depends_on(x.step) for load in x.other_loads) for x in _forms(kernel))
 
     def shape(blocks: int, warps: int, in_flight: int, has_tables: bool = True) -> Shape:
-        ahead = max(min(in_flight // (blocks * count), tiles_over(steps, warps)), 1)
+        ahead = max(min(in_flight // (blocks * count), _MOST_AHEAD, tiles_over(steps, warps)), 1)
         fits = steps * blocks * count * _COLUMNS <= _MOST_FACTORS
-        return Shape(blocks, warps, ahead, has_tables and in_groups and fits and steps > 2 * warps)
+        return Shape(
+            blocks, warps, ahead, has_tables and in_groups and fits and steps > 2 * warps and _is_staged(kernel)
+        )
 
-    warps = max(sizes[:1] + in_one_wave)
-    others = (shape(n, size, in_flight) for n in (1, 2) for size in sizes for in_flight in (2, 4, 8))
-    return [shape(blocks, warps, _BLOCKS_IN_FLIGHT), shape(blocks, warps, _BLOCKS_IN_FLIGHT, False), *others]
+    warps, in_flight = max(sizes[: 1 if is_nibbles else 2] + in_one_wave), 4 if is_nibbles else 8
+    others = (shape(n, size, loads) for n in (1, 2) for size in sizes for loads in (2, 4, 8))
+    return [shape(blocks, warps, in_flight), shape(blocks, warps, in_flight, False), *others]
 
 
 def _is_staged(kernel: Contraction) -> bool:
@@ -139,9 +144,10 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: Shape, batch: Expr, firs
     def used_slots(round_: Expr) -> Iterator[int]:
         return (slot for slot in range(shape.ahead) for _ in b.when(is_used(round_, slot)))
 
+    rows = _Rows(b, kernel, batch, forms[0].bits)
     for slot in range(shape.ahead):
         fetch(streams, ZERO, slot)
-    read_left = _left_reader(b, kernel, batch, forms[0].bits)
+    rows.stage()
     for table in tables:
         table.fill()
     if tables or _is_staged(kernel):
@@ -151,7 +157,7 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: Shape, batch: Expr, firs
         for slot in used_slots(round_):
             step, counts = step_of(round_, slot)
             start = (step * _QUARTERS + b.thread % _QUARTERS) * forms[0].run
-            left = [word for n in range(0, forms[0].run, 8) for word in read_left(start + n).split(1)]
+            left = [word for n in range(0, forms[0].run, 8) for word in rows.read(start + n).split(1)]
             for block, both in enumerate(zip(streams[::2], streams[1::2], strict=True)):
                 (upper, lower), scales = zip(*(stream.unpacked(slot) for stream in both), strict=True)
                 part = _product(b, upper, lower, left)
@@ -172,28 +178,46 @@ def _product(b: KernelBuilder, upper: Iterator[Val], lower: Iterator[Val], left:
     return total
 
 
-def _left_reader(b: KernelBuilder, kernel: Contraction, batch: Expr, bits: int) -> Callable[[Expr], Val]:
-    """A function that gives this lane's 8 elements from a depth on, as pairs that match the weights'.
+class _Rows:
+    """The left operand. A single row's loads start here, so that they don't queue up behind the weights."""
 
-    If they are staged, a barrier must come before its first call.
-    """
-    rows, depth = kernel.row.extent, kernel.depth.extent
-    row = b.pin(minimum(b.thread % 32 // _QUARTERS, rows - 1), rows)
-    left = at(kernel.left, [kernel.batch, kernel.row], [batch, row])
+    def __init__(self, b: KernelBuilder, kernel: Contraction, batch: Expr, bits: int) -> None:
+        row = b.pin(minimum(b.thread % 32 // _QUARTERS, kernel.row.extent - 1), kernel.row.extent)
+        self._b, self._depth, self._bits = b, kernel.depth, bits
+        self._value, self._team = (
+            at(kernel.left, [kernel.batch, kernel.row], [batch, row]),
+            Team(b.group_size, 1, b.thread, 8),
+        )
+        self._shared = b.local(DType.I32, typical(kernel.depth.extent) // 2) if _is_staged(kernel) else None
+        if (
+            _EARLY
+            and self._shared
+            and typical(kernel.depth.extent) <= _MOST_HELD * b.group_size
+            and not self._value.find("choose") + self._value.find("let")
+        ):
+            loads = [load for load in self._value.find("load") if load.depends_on(kernel.depth)]
+            for index, width, _ in self._team.runs(b, kernel.depth, ()):
+                for load in loads:
+                    b.evaluate(at(load, [kernel.depth], [index]), width)
 
-    def computed(value: Scalar, start: Expr) -> Val:
-        run = at(value, [kernel.depth], [start + lane_of(8)]).unwidened
-        if run.op == "load" and run.dtype is DType.F16 and (offset := aligned_start(run.indices[0], 8)):
-            return in_pairs(b, b.inputs[run.detail.position].load(offset, 8), bits)
-        return in_pairs(b, b.evaluate(run, 8), bits)
+    def stage(self) -> None:
+        """A barrier must follow."""
+        if self._shared:
+            b, value = self._b, self._team.with_totals(self._b, self._value)
+            for index, width, _ in self._team.runs(b, self._depth, ()):
+                start = index - lane_of(width)
+                self._shared.store(start // 2, self._computed(value, start))
 
-    if not _is_staged(kernel):
-        return partial(computed, left)
-    team, shared = Team(b.group_size, 1, b.thread, widest_run(b, left)), b.local(DType.I32, typical(depth) // 2)
-    value = team.with_totals(b, left)
-    for run in b.loop(depth // 8, b.thread, expr(b.group_size), unroll=4):
-        shared.store(run * 4, computed(value, run * 8))
-    return lambda start: shared.load(start // 2, 4)
+    def read(self, start: Expr) -> Val:
+        """This lane's 8 elements from that depth on, as pairs that match the weights'."""
+        return self._shared.load(start // 2, 4) if self._shared else self._computed(self._value, start)
+
+    def _computed(self, value: Scalar, start: Expr) -> Val:
+        b, run = self._b, at(value, [self._depth], [start + lane_of(8)]).unwidened
+        is_plain = run.op == "load" and run.dtype is DType.F16 and not self._shared
+        if is_plain and (offset := aligned_start(run.indices[0], 8)):
+            return in_pairs(b, b.inputs[run.detail.position].load(offset, 8), self._bits)
+        return in_pairs(b, b.evaluate(run, 8), self._bits)
 
 
 def _added_up(

@@ -15,7 +15,7 @@ from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, held
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.unpack import fields_of, is_small_integer
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.symbolic import ZERO, Expr, variable
+from ov_mlir_ext.program.symbolic import ZERO, Expr, expr, variable
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 10, 15
 _BOTH_HALVES = 0x10001
@@ -146,16 +146,28 @@ def _paired_order(bits: int) -> list[int]:
     return [start + n + side * each for start in range(0, 8, 2 * each) for n in range(each) for side in range(2)]
 
 
+def _picked(b: KernelBuilder, words: Sequence[Val], order: Sequence[int]) -> Val:
+    """Four words of f16, whose halves are these, in this order."""
+    if list(order) == sorted(order):
+        return b.vector(words)
+    pairs = zip(order[::2], order[1::2], strict=True)
+    operands = ((words[low // 2], words[high // 2], expr(low % 2), expr(high % 2)) for low, high in pairs)
+    return b.vector([b.primitive("pick_halves", own, DType.I32) for own in operands])
+
+
 def in_pairs(b: KernelBuilder, run: Val, bits: int) -> Val:
     """Eight floats as four words of f16, paired as weights of this many bits are."""
-    halves = b.convert_float(run, DType.F16)
-    return b.op("vector.bitcast", [b.vector([halves[n] for n in _paired_order(bits)])], DType.I32, 4)
+    order = _paired_order(bits)
+    if run.dtype is DType.F16:
+        return _picked(b, b.in_words(run).split(1), order)
+    pairs = zip(order[::2], order[1::2], strict=True)
+    return b.vector([b.primitive("pack_f16", [run[low], run[high]], DType.I32) for low, high in pairs])
 
 
 def in_order(b: KernelBuilder, pairs: Sequence[Val], bits: int) -> Val:
     """Undoes `in_pairs`."""
-    halves, order = b.op("vector.bitcast", [b.vector(pairs)], DType.F16, 8), _paired_order(bits)
-    return b.vector([halves[order.index(n)] for n in range(8)])
+    order = _paired_order(bits)
+    return b.op("vector.bitcast", [_picked(b, pairs, [*map(order.index, range(8))])], DType.F16, 8)
 
 
 def as_packed(weights: Scalar, depth: Expr, parts: int) -> PackedWeights | None:

@@ -30,7 +30,7 @@ _CONTRACTION = (
     _wide(128, 128, (2, 1), step=64, stages=3, resident=2, speed=1.42, speed_alone=1.07),
     _wide(128, 128, (2, 1), step=64, stages=6, overlaps=True, speed=1.25),
     _wide(128, 96, (2, 1), step=64, stages=4, resident=2, overlaps=True, speed=1.28, speed_alone=1.05),
-    _wide(64, 192, (1, 1), step=64, stages=6, overlaps=True, speed=1.09),
+    _wide(64, 192, (1, 1), step=64, stages=5, overlaps=True, speed=1.09),
     _wide(64, 128, (1, 1), step=64, stages=4, resident=2, overlaps=True, speed=1.0),
     _wide(64, 64, (1, 1), step=64, stages=6, resident=2, overlaps=True, speed=0.78),
     _wide(64, 32, (1, 1), step=128, stages=8, overlaps=True, speed=0.62),

@@ -118,6 +118,12 @@ MLIR_INLINE int mlir_and_xor(int x, int mask, int flips) {
   return result;
 }
 
+MLIR_INLINE int mlir_pick_halves(int a, int b, mlir_index of_a, mlir_index of_b) {
+  int pair;
+  __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"((int)(0x5410 + 0x22 * of_a + 0x2200 * of_b)));
+  return pair;
+}
+
 MLIR_INLINE int mlir_subtract_pairs(int a, int b) {
   int difference;
   __asm__("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));

@@ -29,7 +29,7 @@ _NVIDIA_TILINGS = Tilings(
         Tiling(128, 64, (2, 2), step=64, stages=3, speed=0.84),
         Tiling(64, 64, (2, 2), step=64, stages=3, speed=0.72),
         Tiling(32, 64, (1, 2), step=128, stages=4, slices=2, speed=0.47),
-        Tiling(48, 32, (1, 1), step=256, stages=5, slices=8, speed=0.47),
+        Tiling(48, 32, (1, 1), step=256, stages=4, slices=8, speed=0.47),
         Tiling(32, 32, (1, 1), step=128, stages=4, slices=4, speed=0.37),
         Tiling(16, 64, (1, 4), step=64, stages=4, speed=0.25),
     ),

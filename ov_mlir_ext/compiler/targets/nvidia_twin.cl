@@ -112,6 +112,9 @@ MLIR_INLINE float mlir_twin_exchange(__local int* board, float x, int distance) 
 /* One instruction, which the GPU's compiler doesn't find for two constants. */
 #define mlir_and_xor(x, mask, flips) ((x) & (mask) ^ (flips))
 
+/* A pair of one half of each word: 0 is the lower, and 1 the upper. */
+#define mlir_pick_halves(a, b, of_a, of_b) as_int((ushort2)((uint)(a) >> 16 * (of_a), (uint)(b) >> 16 * (of_b)))
+
 /* On two f16 in each word. */
 MLIR_INLINE int mlir_subtract_pairs(int a, int b) {
   return as_int(mlir_to_f16_2(mlir_from_f16_2(as_ushort2(a)) - mlir_from_f16_2(as_ushort2(b))));

@@ -14,8 +14,6 @@ from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO, Expr, expr, less, minimum
 
-_BYTES_A_RUN = 8
-
 
 class TensorCores(Unit):
     """A warp multiplies 16x16 by 16x8. targets/nvidia_twin.cl has the fragments' layouts."""
@@ -173,7 +171,7 @@ class TensorCores(Unit):
         """
         b, (rows, columns), slices = self.b, sums[0].shape, self.tiling.slices
         b.reuse_local()
-        pitch, width = columns + 8, min(widest, _BYTES_A_RUN if b.output.dtype is DType.I8 else 4)
+        pitch, width = columns + 8, min(widest, 4)
         buffers = [b.local(DType.F32, slices * rows * pitch) for _ in sums]
         for shared, values in zip(buffers, sums, strict=True):
             for r in values.rows():
