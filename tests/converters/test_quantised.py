@@ -237,3 +237,20 @@ def test_projections_of_one_quantised_input_are_one_product(route):
     model = model_of(build, x)
     route.check(route.run(model, x)[0], fake_quantised(x, "asymmetric") @ np.vstack([first[1], second[1]]).T)
     assert byte_products(model, route) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("route", INT8_ROUTES[:1], indirect=True, ids=str)
+def test_an_f16_model_multiplies_in_int8(route):
+    x, codes = normal(40, 48, dtype=np.float16), np.random.default_rng(0).integers(-127, 128, (24, 48), np.int8)
+    limits, scales = (
+        [ops.constant(np.float16(limit)) for limit in RANGES["signed"] * 2],
+        normal(24, 1, dtype=np.float16),
+    )
+    weights = ops.convert(ops.constant(codes), np.float16) * scales
+    model = model_of(lambda p: ops.matmul(ops.fake_quantize(p, *limits, 256), weights, False, True), x)
+    route.check(
+        route.run(model, x)[0], fake_quantised(x.astype(np.float64), "signed") @ (codes * scales.astype(float)).T
+    )
+    assert byte_products(model, route) == 1
