@@ -42,6 +42,7 @@ def expected_logits(shape: llama.Shape, lengths: list[int]) -> dict[int, torch.T
 class Ours:
     def __init__(self, shape: llama.Shape, store: llama.Store, pasts: list[int]) -> None:
         self._expected = expected_logits(shape, [PROMPT, *(past + n + 1 for past in pasts for n in range(CHECKED))])
+        torch.cuda.empty_cache()
         weights, self._shape = random_weights(shape), shape
         self._weight_bytes, model = bytes_a_token(weights), in_openvino(shape, weights, store)
         del weights

@@ -22,7 +22,7 @@ QWEN3_MOE = llama.Shape(layers=12, width=2048, heads=32, key_heads=4, hidden=768
 
 @dataclass(frozen=True)
 class Int4:
-    """Asymmetric, as NNCF has it by default. Each tensor is [..., row, group, ·]."""
+    """Asymmetric, as NNCF has it by default. Each tensor is [..., row, group, ·], and `codes` has two a byte."""
 
     codes: Tensor
     zeros: Tensor
@@ -34,17 +34,21 @@ class Int4:
         low, high = groups.aminmax(dim=-1, keepdim=True)
         scales = ((high - low) / 15).half()
         zeros = (-low / scales).round().clamp(0, 15)
-        return Int4(((groups / scales).round() + zeros).clamp(0, 15).byte(), zeros.byte(), scales)
+        codes = ((groups / scales).round() + zeros).clamp(0, 15).byte()
+        return Int4(codes[..., ::2] | codes[..., 1::2] << 4, zeros.byte(), scales)
 
     def __getitem__(self, index: Tensor | int) -> Int4:
         return Int4(self.codes[index], self.zeros[index], self.scales[index])
 
     @property
     def nbytes(self) -> int:
-        return (self.codes.numel() + self.zeros.numel()) // 2 + self.scales.nbytes
+        return self.codes.numel() + self.zeros.numel() // 2 + self.scales.nbytes
+
+    def unpacked(self) -> Tensor:
+        return torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(-2)
 
     def values(self) -> Tensor:
-        return ((self.codes.half() - self.zeros.half()) * self.scales).flatten(-2)
+        return ((self.unpacked().half() - self.zeros.half()) * self.scales).flatten(-2)
 
     def as_int4(self) -> ov.Node:
         def widened(codes: Tensor) -> ov.Node:
@@ -52,8 +56,8 @@ class Int4:
             tensor.data.reshape(-1).view(np.uint8)[:] = (flat[::2] | flat[1::2] << 4).cpu().numpy()
             return ops.convert(ov.op.Constant(tensor, shared_memory=True), np.float16)
 
-        groups = (widened(self.codes) - widened(self.zeros)) * ops.constant(self.scales.cpu().numpy())
-        return ops.convert(ops.reshape(groups, np.array(self.codes.flatten(-2).shape), False), np.float32)
+        groups = (widened(codes := self.unpacked()) - widened(self.zeros)) * ops.constant(self.scales.cpu().numpy())
+        return ops.convert(ops.reshape(groups, np.array(codes.flatten(-2).shape), False), np.float32)
 
     def as_f16(self) -> ov.Node:
         return ops.convert(ops.constant(self.values().cpu().numpy(), shared_memory=True), np.float32)
@@ -141,7 +145,7 @@ class Int4Peer(Reference):
 
     def joined(self, parts: list[Any]) -> Any:
         whole = super().joined(parts)
-        codes, scales = whole.codes.flatten(1), whole.scales.float()
+        codes, scales = whole.unpacked().flatten(1), whole.scales.float()
         factors = torch.cat([scales, (8 - whole.zeros.float()) * scales], -1).transpose(0, 1).contiguous().bfloat16()
         return torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8), factors
 

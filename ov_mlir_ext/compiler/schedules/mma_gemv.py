@@ -34,8 +34,8 @@ _MOST_ROWS_FOR_FMAS = 4  # with f16 weights
 _MOST_STAGED = 32 * 1024  # elements of a single row
 _MOST_HELD = 64  # of those, that a thread loads early
 _WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in flight
+_LIGHT_WARPS_A_UNIT = 24  # with no more than two steps of a block in flight
 _MOST_AHEAD = 4
-_EARLY = 1
 _MOST_UNROLLED = 32  # steps of a block
 _MOST_FACTORS = 4096  # in a work-group's tables
 
@@ -85,7 +85,9 @@ def _shapes(b: KernelBuilder, kernel: Contraction) -> list[Shape]:
             blocks, warps, ahead, has_tables and in_groups and fits and steps > 2 * warps and _is_staged(kernel)
         )
 
-    warps, in_flight = max(sizes[: 1 if is_nibbles else 2] + in_one_wave), 4 if is_nibbles else 8
+    warps, in_flight = max(sizes[: 1 if is_nibbles and count == 1 else 2] + in_one_wave), 4 if is_nibbles else 8
+    if warps == 4 and 8 in sizes and tiles <= _LIGHT_WARPS_A_UNIT // 8 * b.target.compute_units:
+        warps, in_flight = 8, 2
     others = (shape(n, size, loads) for n in (1, 2) for size in sizes for loads in (2, 4, 8))
     return [shape(blocks, warps, in_flight), shape(blocks, warps, in_flight, False), *others]
 
@@ -102,7 +104,8 @@ def _forms(kernel: Contraction) -> list[PackedWeights | None]:
 
 def build(b: KernelBuilder, kernel: Contraction, shape: Shape) -> None:
     across = shape.blocks * _COLUMNS
-    b.resident = max(_WARPS_A_UNIT // shape.warps, 1)
+    is_light = shape.blocks * shape.ahead * len(kernel.rights) <= 2
+    b.resident = max((_LIGHT_WARPS_A_UNIT if is_light else _WARPS_A_UNIT) // shape.warps, 1)
     grid = [kernel.batch.extent, ceil_divide(kernel.column.extent, across)]
     for group in b.work_groups(product(grid), 32 * shape.warps):
         batch, tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
@@ -190,8 +193,7 @@ class _Rows:
         )
         self._shared = b.local(DType.I32, typical(kernel.depth.extent) // 2) if _is_staged(kernel) else None
         if (
-            _EARLY
-            and self._shared
+            self._shared
             and typical(kernel.depth.extent) <= _MOST_HELD * b.group_size
             and not self._value.find("choose") + self._value.find("let")
         ):
