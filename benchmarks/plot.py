@@ -50,7 +50,7 @@ def main() -> None:
         "nvidia (mma.sync)": (LIGHT_BLUE, column(attentions + matmuls, 5)),
         "hopper (wgmma)": (BLUE, column(attentions + matmuls, 3)),
     }
-    draw("kernels.svg", names, series, xlim=(0, 100), xlabel="share of the ceiling, % (longer is better)")
+    draw("kernels.svg", names, series, xlim=(0, 125), xlabel="share of the ceiling, % (longer is better)")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import numpy as np
 import openvino.opset13 as ops
 import pytest
 
+from ov_mlir_ext.compiler.schedules import gemm
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.samples.llama import compressed, dequantised
 from support.models import integers, model_of, normal, softmax
@@ -20,7 +21,7 @@ GAIN = normal(203, seed=1)
 
 def loads_vectors(model):
     (launch,) = program_of(model).launches
-    return bool(re.search(r"MLIR_READ_FLOATS\(4, in0", launch.kernel.body))
+    return bool(re.search(r"MLIR_READ_FLOATS\(4, in", launch.kernel.body))
 
 
 @pytest.mark.gpu
@@ -37,7 +38,11 @@ def test_a_map_of_any_length(route):
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", SOME_ROUTES, indirect=True, ids=str)
 def test_a_map_and_a_softmax_of_dynamic_rows(route):
-    for build, reference in ((ops.tanh, np.tanh), (lambda p: ops.softmax(p, 1), softmax)):
+    def less_the_first_row(p):
+        return p - ops.gather(p, integers(0), 0)
+
+    cases = [(ops.tanh, np.tanh), (less_the_first_row, lambda x: x - x[0]), (lambda p: ops.softmax(p, 1), softmax)]
+    for build, reference in cases:
         model = model_of(build, normal(5, 9), dynamic=(0, 1))
         session = route.open(model)
         for x in (normal(*shape) for shape in ((9, 1001), (1, 1), (9, 1), (3, 2), (9, 7), (9, 18), (2, 64))):
@@ -103,3 +108,25 @@ def test_a_long_call_expands_its_weights_into_scratch_memory(route, dynamic):
         route.check(session(x[:rows])[0], x[:rows].astype(np.float64) @ dequantised(weights, "u4", 32).T)
         assert ("map" in session.kernels) == (rows > 512)
     assert resident_bytes(program_of(model, is_resident=True)) < weights.size
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", [Route("evaluate", "portable", "f32")], indirect=True, ids=str)
+def test_tiles_go_in_bands_over_large_weights(route, monkeypatch):
+    monkeypatch.setattr(gemm, "_MOST_CACHED", 0)
+    x, weights = normal(2300, 8), normal(8, 264)
+    session = route.open(model_of(lambda p: ops.matmul(p, weights, False, False), x, dynamic=(0,)))
+    for rows in (2300, 2048, 130):
+        route.check(session(x[:rows])[0], x[:rows].astype(np.float64) @ weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", SOME_ROUTES, indirect=True, ids=str)
+@pytest.mark.parametrize("reduces", [False, slow(True)])
+def test_dynamic_sizes_that_may_broadcast(route, reduces):
+    model = model_of(lambda p, q: ops.softmax(p + q, 1) if reduces else p + q, *[normal(2, 2)] * 2, dynamic=(0, 1))
+    session = route.open(model)
+    for shapes in (((5, 77), (5, 77)), ((5, 77), (5, 1)), ((1, 77), (5, 77)), ((5, 1), (1, 77)), ((1, 1), (1, 1))):
+        x, y = (normal(*shape, seed=n) for n, shape in enumerate(shapes))
+        route.check(session(x, y)[0], softmax(x.astype(np.float64) + y) if reduces else x + y)
+    assert loads_vectors(model)

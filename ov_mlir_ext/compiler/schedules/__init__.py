@@ -11,6 +11,7 @@ from ov_mlir_ext.compiler import mlir
 from ov_mlir_ext.compiler.ir import kernels
 from ov_mlir_ext.compiler.mlir import ir
 from ov_mlir_ext.compiler.schedules import attention, elementwise, gemm, lines, rows, window
+from ov_mlir_ext.compiler.schedules.broadcasts import with_equal_sizes
 from ov_mlir_ext.compiler.schedules.builder import Scheduled
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder
 from ov_mlir_ext.compiler.schedules.spec import KernelSpec
@@ -30,7 +31,7 @@ _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
 
 
 def schedule(spec: KernelSpec, target: Target, origins: Sequence[str] = ()) -> Scheduled:
-    whole = spec.computation
+    whole = with_equal_sizes(spec.computation)
     kind, _ = _SCHEDULES[type(whole.then if isinstance(whole, kernels.Choice) else whole)]
     ways = (
         [(whole.condition, whole.then), (1 - whole.condition, whole.otherwise)]

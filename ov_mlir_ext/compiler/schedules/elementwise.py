@@ -42,8 +42,9 @@ def _in_order(b: KernelBuilder, kernel: Map) -> None:
             for run in b.loop(minimum(runs, (group + 1) * each), group * each):
                 b.write(_run_store(kernel, b.pin(run, runs), width), width, ONE)
         else:
+            write = _write_runs_within_rows if _divides_each_lane(kernel, width) else _write_runs
             for _ in b.when(ONE if rest is ZERO else less(0, runs)):
-                _write_runs(b, kernel, [(group * each + n) * size + b.thread for n in range(each)], width)
+                write(b, kernel, [(group * each + n) * size + b.thread for n in range(each)], width)
         for _ in b.when(ZERO if rest is ZERO else less(group, 1)):
             for n in b.loop(elements, runs * width + b.thread, expr(size), unroll=1):
                 b.write(_run_store(kernel, n, 1), 1, ONE)
@@ -69,6 +70,32 @@ def _write_runs(b: KernelBuilder, kernel: Map, wanted: list[Expr], width: int) -
             b.evaluate(stores[-1].value, width)
     for store, run in zip(stores, wanted, strict=True):
         b.write(store, width, less(run, runs))
+
+
+def _divides_each_lane(kernel: Map, width: int) -> bool:
+    """By a dynamic length of rows, as the index of a bias would. Such a division takes some 20 instructions."""
+    length, flat = kernel.shape[-1] if kernel.shape else ONE, flatten(axes(kernel.shape), kernel.shape)
+    if length.constant is not None or length.factor % width == 0:
+        return False
+    offsets = (load.indices[0] for load in kernel.store.value.find("load"))
+    return any(offset is not flat and any(map(offset.depends_on, axes(kernel.shape))) for offset in offsets)
+
+
+def _write_runs_within_rows(b: KernelBuilder, kernel: Map, wanted: list[Expr], width: int) -> None:
+    """The few vectors that span two rows go an element at a time."""
+    runs = product(kernel.shape) // width
+    for run in wanted:
+        for _inside in b.when(less(run, runs)):
+            start = b.pin(run, runs) * width
+            *outer, column = unflatten(start, kernel.shape)
+            is_within = less(column + width - 1, kernel.shape[-1])
+            for _ in b.when(is_within):
+                store = store_at(kernel.store, axes(kernel.shape), [*outer, column + lane_of(width)])
+                with b.relaxed_sigmoids(store.value):
+                    b.write(store, width, ONE)
+            for _ in b.when(1 - is_within):
+                for n in b.loop(width, unroll=1):
+                    b.write(_run_store(kernel, start + n, 1), 1, ONE)
 
 
 def _run_store(kernel: Map, run: Expr, width: int) -> Store:
