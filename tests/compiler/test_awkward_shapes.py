@@ -75,7 +75,7 @@ def test_weights_of_odd_depth_and_width(route, rows, is_transposed):
 def test_a_product_of_dynamic_depth_copies_vectors(route):
     model = model_of(lambda p: ops.matmul(ops.abs(p), ops.negative(p), False, True), normal(256, 9), dynamic=(1,))
     session = route.open(model)
-    for x in (normal(256, depth) for depth in (67, 1, 16)):
+    for x in (normal(256, depth) for depth in (67, 1, 16, 0)):
         route.check(session(x)[0], np.abs(x.astype(np.float64)) @ -x.T)
     assert "mlir_copy_async" in program_of(model).launches[-1].kernel.body
 

@@ -1,5 +1,6 @@
 """The schedules for few rows and few queries, and the projections that are computed in pairs."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.samples import llama
 from support.models import attention, integers, model_of, normal, sdpa
+from support.programs import program_of
 from support.routes import EVALUATE, RESIDENT, Route, mlir_ops, slow
 
 SLOW_GPU = [pytest.mark.gpu, pytest.mark.slow]
@@ -64,6 +66,7 @@ def test_compressed_weights(route, kind, group, depth, rows):
         slow("u4", 64, 576, 8),
         slow("i4", None, 128, 2),
         slow("u8", 32, 4128, 1),
+        slow("u4", 32, 1184, 1),
         slow("f16", None, 160, 7),
     ],
 )
@@ -199,3 +202,12 @@ def test_exactly_one_case_of_a_dynamic_gemm_is_launched(target, shapes):
         (launch,) = (launch for launch in gemms if values(launch.groups))
         used.add(launch.kernel)
     assert len(used) == len(gemms) > 1
+
+
+@pytest.mark.parametrize("depth", [14336, 32768])
+def test_a_deep_gemv_fits_the_smallest_nvidia_card(depth):
+    target, weights = replace(offline_target("nvidia"), local_memory=96 * 1024), normal(16, depth)
+    model = model_of(lambda p: ops.matmul(p, llama.compressed(weights, "u4", 128), False, True), normal(1, depth))
+    (launch,) = program_of(model, target=target).launches
+    assert 16 * int(re.search(r"local_memory\[(\d+)", launch.kernel.body)[1]) <= target.local_memory
+    assert ("scales in shared memory" in launch.kernel.variants[0]) == (depth == 14336)

@@ -1,6 +1,7 @@
 """Weights in the forms that NNCF writes, and quantised activations."""
 
 import re
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import ov_mlir_ext
+from ov_mlir_ext.op.devices import default_device
 from support.models import integers, model_of, normal
 from support.programs import program_of, resident_bytes
 from support.routes import EVALUATE, Route, needs_sub_groups
@@ -254,3 +256,15 @@ def test_an_f16_model_multiplies_in_int8(route):
         route.run(model, x)[0], fake_quantised(x.astype(np.float64), "signed") @ (codes * scales.astype(float)).T
     )
     assert byte_products(model, route) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("route", INT8_ROUTES[:2], indirect=True, ids=str)
+def test_a_deep_int8_product_is_split(route, monkeypatch):
+    monkeypatch.setattr(default_device(), "info", replace(default_device().info, compute_units=32))
+    x, (weights, values) = np.rint(normal(20, 4096) * 512) / 512, int8_weights(24, 4096)
+    model = model_of(lambda p: ops.matmul(fake_quantised(p, "asymmetric"), weights, False, True), x)
+    session = route.open(model)
+    route.check(session(x)[0], fake_quantised(x, "asymmetric") @ values.T)
+    assert (session.kernels[-2:], byte_products(model, route)) == (["contraction", "map"], 1)

@@ -14,6 +14,7 @@ from ov_mlir_ext.compiler.schedules.byte_pairs import in_byte_pairs
 from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.gemm_tilings import columns_of, grid_of
+from ov_mlir_ext.compiler.schedules.mma_gemv_shapes import choose_shape
 from ov_mlir_ext.compiler.schedules.packed_copy import packed_copy
 from ov_mlir_ext.compiler.schedules.sizing import fitting, typical
 from ov_mlir_ext.compiler.schedules.tiles import Copy, Operand, Pipeline, Tile, TileCopy, TileLayout
@@ -75,7 +76,7 @@ def _candidates(b: KernelBuilder, kernel: Contraction) -> list[Tiling]:
 def build(b: KernelBuilder, kernel: Contraction) -> None:
     rows = kernel.row.extent
     if kernel.is_gemv:
-        if shape := mma_gemv.choose_shape(b, kernel):
+        if shape := choose_shape(b, kernel):
             mma_gemv.build(b, kernel, shape)
         else:
             gemv.build(b, kernel, min(int(rows.bounds[1]), _ROWS_AT_ONCE))

@@ -11,101 +11,31 @@ A step lies within one group of scales, so those are applied to its sums. The wa
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 
-from ov_mlir_ext.compiler.ir.kernels import Contraction, Together
+from ov_mlir_ext.compiler.ir.kernels import Contraction
 from ov_mlir_ext.compiler.ir.runs import lane_of
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.schedules.builder import FULLY, Registers
 from ov_mlir_ext.compiler.schedules.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start, at
 from ov_mlir_ext.compiler.schedules.factor_table import FactorTable
+from ov_mlir_ext.compiler.schedules.mma_gemv_shapes import COLUMNS, QUARTERS, ROWS, Shape, is_staged, packed_rights
 from ov_mlir_ext.compiler.schedules.ops import Val
-from ov_mlir_ext.compiler.schedules.packed_weights import PackedWeights, Stream, as_packed, in_pairs
-from ov_mlir_ext.compiler.schedules.sizing import tiles_over, typical
+from ov_mlir_ext.compiler.schedules.packed_weights import Stream, in_pairs
+from ov_mlir_ext.compiler.schedules.sizing import typical
 from ov_mlir_ext.compiler.schedules.team import Team
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product
 
-_COLUMNS, _ROWS, _QUARTERS = 16, 8, 4
-_MOST_ROWS_FOR_FMAS = 4  # with f16 weights
-_MOST_STAGED = 32 * 1024  # elements of a single row
-_MOST_HELD = 64  # of those, that a thread loads early
-_WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in flight
-_LIGHT_WARPS_A_UNIT = 24  # with no more than two steps of a block in flight
-_MOST_AHEAD = 4
+_MOST_HELD = 64  # elements of a single row that a thread loads early
 _MOST_UNROLLED = 32  # steps of a block
-_MOST_FACTORS = 4096  # in a work-group's tables
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A work-group takes `blocks` of 16 columns from each right operand. A warp loads `ahead` steps early."""
-
-    blocks: int
-    warps: int
-    ahead: int
-    has_tables: bool
-
-    def __str__(self) -> str:
-        tables = ", scales in shared memory" * self.has_tables
-        return f"tensor cores: {_COLUMNS * self.blocks} columns, {self.warps} warps, {self.ahead} steps ahead{tables}"
-
-
-def choose_shape(b: KernelBuilder, kernel: Contraction) -> Shape | None:
-    """None if plain FMAs are to do the work."""
-    shapes: list[Shape | None] = [*_shapes(b, kernel), None]
-    return b.choose(shapes, lambda shape: str(shape or "plain FMAs")) if shapes[0] else None
-
-
-def _shapes(b: KernelBuilder, kernel: Contraction) -> list[Shape]:
-    """The best guess first. There are none if this schedule doesn't suit the kernel."""
-    rows, depth = kernel.row.extent.bounds[1], kernel.depth.extent.constant or 0
-    is_possible = b.target.matrix_unit == "mma.sync" and kernel.operand_type is DType.F16 and b.group_size % 32 == 0
-    if not (is_possible and depth and kernel.is_gemv) or (kernel.left.find("reduce") and not _is_staged(kernel)):
-        return []
-    forms = {(form.bits, form.run) if form else None for form in _forms(kernel)}
-    if len(forms) > 1 or (form := forms.pop()) is None or (form[0] == 16 and rows <= _MOST_ROWS_FOR_FMAS):
-        return []
-    steps, count = depth // (_QUARTERS * form[1]), len(kernel.rights)
-    parts = b.spec.computation.parts if isinstance(b.spec.computation, Together) else [kernel]
-    tiles = sum(typical(x.batch.extent, 4) * tiles_over(typical(x.column.extent), _COLUMNS) for x in parts)
-    is_nibbles = form[0] == 4  # unpacking those takes the registers and the time of more loads
-    blocks = 2 if count == 1 and form[0] < 16 and tiles >= 4 * b.target.compute_units else 1
-    sizes = [b.group_size // 32] if b.group_size else [n for n in (4, 8, 16) if n == 4 or 2 * n <= steps]
-    in_one_wave = [n for n in sizes if tiles <= _WARPS_A_UNIT // n * b.target.compute_units * blocks]
-    in_groups = all(x and any(load.depends_on(x.step) for load in x.other_loads) for x in _forms(kernel))
-
-    def shape(blocks: int, warps: int, in_flight: int, has_tables: bool = True) -> Shape:
-        ahead = max(min(in_flight // (blocks * count), _MOST_AHEAD, tiles_over(steps, warps)), 1)
-        fits = steps * blocks * count * _COLUMNS <= _MOST_FACTORS
-        return Shape(
-            blocks, warps, ahead, has_tables and in_groups and fits and steps > 2 * warps and _is_staged(kernel)
-        )
-
-    warps, in_flight = max(sizes[: 1 if is_nibbles and count == 1 else 2] + in_one_wave), 4 if is_nibbles else 8
-    if warps == 4 and 8 in sizes and tiles <= _LIGHT_WARPS_A_UNIT // 8 * b.target.compute_units:
-        warps, in_flight = 8, 2
-    others = (shape(n, size, loads) for n in (1, 2) for size in sizes for loads in (2, 4, 8))
-    return [shape(blocks, warps, in_flight), shape(blocks, warps, in_flight, False), *others]
-
-
-def _is_staged(kernel: Contraction) -> bool:
-    """Whether the left operand goes through shared memory. A single row would otherwise be computed 8 times."""
-    return kernel.row is ZERO and typical(kernel.depth.extent) <= _MOST_STAGED
-
-
-def _forms(kernel: Contraction) -> list[PackedWeights | None]:
-    plain = (let.operands[1] if (let := kernel.lookup_in(right)) else right for right in kernel.rights)
-    return [as_packed(right, kernel.depth, _QUARTERS) for right in plain]
 
 
 def build(b: KernelBuilder, kernel: Contraction, shape: Shape) -> None:
-    across = shape.blocks * _COLUMNS
-    is_light = shape.blocks * shape.ahead * len(kernel.rights) <= 2
-    b.resident = max((_LIGHT_WARPS_A_UNIT if is_light else _WARPS_A_UNIT) // shape.warps, 1)
+    across = shape.blocks * COLUMNS
+    b.resident = shape.resident(len(kernel.rights))
     grid = [kernel.batch.extent, ceil_divide(kernel.column.extent, across)]
     for group in b.work_groups(product(grid), 32 * shape.warps):
         batch, tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
@@ -116,11 +46,11 @@ def build(b: KernelBuilder, kernel: Contraction, shape: Shape) -> None:
 
 def _sums(b: KernelBuilder, kernel: Contraction, shape: Shape, batch: Expr, first: Expr) -> Registers:
     """This warp's part, for each right operand and block."""
-    forms, columns, warp = [form for form in _forms(kernel) if form], kernel.column.extent, b.thread // 32
-    steps, a_round, across = forms[0].step.extent, shape.warps * shape.ahead, shape.blocks * _COLUMNS
+    forms, columns, warp = packed_rights(kernel), kernel.column.extent, b.thread // 32
+    steps, a_round, across = forms[0].step.extent, shape.warps * shape.ahead, shape.blocks * COLUMNS
     forms = [form.of([kernel.batch], [batch]) for form in forms]
     tables = [FactorTable(b, form, kernel.column, first, across) for form in forms if shape.has_tables]
-    lines = [8 * n + b.thread % 32 // _QUARTERS for n in range(2 * shape.blocks)]
+    lines = [8 * n + b.thread % 32 // QUARTERS for n in range(2 * shape.blocks)]
     own = [b.pin(minimum(first + line, columns - 1), columns) for line in lines]
     streams = [
         Stream(b, form.of([kernel.column], [column]), shape.ahead, partial(tables[n].at, line) if tables else None)
@@ -138,7 +68,7 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: Shape, batch: Expr, firs
         for _ in b.when(is_used(round_, slot)):
             step, _counts = step_of(round_, slot)
             for stream in own:
-                stream.fetch(slot, step, b.thread % _QUARTERS)
+                stream.fetch(slot, step, b.thread % QUARTERS)
 
     def is_used(round_: Expr, slot: int) -> Expr:
         """By any warp."""
@@ -153,13 +83,13 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: Shape, batch: Expr, firs
     rows.stage()
     for table in tables:
         table.fill()
-    if tables or _is_staged(kernel):
+    if tables or is_staged(kernel):
         b.barrier()
     sums, rounds = b.registers(len(streams) // 2, 4).fill(0), typical(ceil_divide(steps, a_round))
     for round_ in b.loop(rounds, unroll=FULLY if rounds * shape.ahead * sums.shape[0] <= _MOST_UNROLLED else 1):
         for slot in used_slots(round_):
             step, counts = step_of(round_, slot)
-            start = (step * _QUARTERS + b.thread % _QUARTERS) * forms[0].run
+            start = (step * QUARTERS + b.thread % QUARTERS) * forms[0].run
             left = [word for n in range(0, forms[0].run, 8) for word in rows.read(start + n).split(1)]
             for block, both in enumerate(zip(streams[::2], streams[1::2], strict=True)):
                 (upper, lower), scales = zip(*(stream.unpacked(slot) for stream in both), strict=True)
@@ -185,18 +115,13 @@ class _Rows:
     """The left operand. A single row's loads start here, so that they don't queue up behind the weights."""
 
     def __init__(self, b: KernelBuilder, kernel: Contraction, batch: Expr, bits: int) -> None:
-        row = b.pin(minimum(b.thread % 32 // _QUARTERS, kernel.row.extent - 1), kernel.row.extent)
-        self._b, self._depth, self._bits = b, kernel.depth, bits
-        self._value, self._team = (
-            at(kernel.left, [kernel.batch, kernel.row], [batch, row]),
-            Team(b.group_size, 1, b.thread, 8),
-        )
-        self._shared = b.local(DType.I32, typical(kernel.depth.extent) // 2) if _is_staged(kernel) else None
-        if (
-            self._shared
-            and typical(kernel.depth.extent) <= _MOST_HELD * b.group_size
-            and not self._value.find("choose") + self._value.find("let")
-        ):
+        rows, depth = kernel.row.extent, typical(kernel.depth.extent)
+        row = b.pin(minimum(b.thread % 32 // QUARTERS, rows - 1), rows)
+        self._b, self._depth, self._bits, self._team = b, kernel.depth, bits, Team(b.group_size, 1, b.thread, 8)
+        self._value = at(kernel.left, [kernel.batch, kernel.row], [batch, row])
+        self._shared = b.local(DType.I32, depth // 2) if is_staged(kernel) else None
+        has_guarded_loads = self._value.find("choose") or self._value.find("let")
+        if self._shared and depth <= _MOST_HELD * b.group_size and not has_guarded_loads:
             loads = [load for load in self._value.find("load") if load.depends_on(kernel.depth)]
             for index, width, _ in self._team.runs(b, kernel.depth, ()):
                 for load in loads:
@@ -226,17 +151,17 @@ def _added_up(
     b: KernelBuilder, kernel: Contraction, shape: Shape, sums: Registers
 ) -> Iterator[tuple[Expr, Expr, list[Val]]]:
     """Adds the warps' parts through shared memory, and hands each result to one thread."""
-    across, rows, lane = shape.blocks * _COLUMNS, int(kernel.row.extent.bounds[1]), b.thread % 32
-    a_warp = sums.shape[0] * _COLUMNS * _ROWS
+    across, rows, lane = shape.blocks * COLUMNS, int(kernel.row.extent.bounds[1]), b.thread % 32
+    a_warp = sums.shape[0] * COLUMNS * ROWS
     shared = b.local(DType.F32, shape.warps * a_warp)
     for block in range(sums.shape[0]):
         for half in range(2):
-            place = (block * _COLUMNS + half * 8 + lane // _QUARTERS) * _ROWS + lane % _QUARTERS * 2
+            place = (block * COLUMNS + half * 8 + lane // QUARTERS) * ROWS + lane % QUARTERS * 2
             shared.store(b.thread // 32 * a_warp + place, b.vector([sums[block, 2 * half + n] for n in range(2)]))
     b.barrier()
     for item in b.loop(rows * across, b.thread, expr(b.group_size), unroll=1):
         row, column = item // across, item % across
-        places = [(n * across + column) * _ROWS + row for n in range(len(kernel.rights))]
+        places = [(n * across + column) * ROWS + row for n in range(len(kernel.rights))]
         yield (
             row,
             column,
