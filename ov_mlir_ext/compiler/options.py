@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.f16_range import F16Range
 from ov_mlir_ext.program.program import StatePorts
 
 
@@ -23,6 +24,7 @@ class Options:
       a kernel may write several buffers.
     - `states` are the ports whose values stay on the device. KV caches among them are stored in `cache_type`,
       where i8 means quantised, or else in the precision's type.
+    - `f16_range` says whether kernels check the f32 values that they round to f16.
     """
 
     target: Target
@@ -37,6 +39,7 @@ class Options:
     is_resident: bool = False
     states: tuple[StatePorts, ...] = ()
     cache_type: DType | None = None
+    f16_range: F16Range = F16Range.TRUSTED
 
     @property
     def narrow_type(self) -> DType | None:

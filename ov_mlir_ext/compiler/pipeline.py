@@ -13,6 +13,7 @@ from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.emit.kernel import emit
 from ov_mlir_ext.compiler.ir import graph
 from ov_mlir_ext.compiler.ir.function import Function
+from ov_mlir_ext.compiler.ir.kernels import Job, products_in
 from ov_mlir_ext.compiler.ir.verifier import verify
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.passes import PASSES
@@ -21,6 +22,8 @@ from ov_mlir_ext.compiler.schedules import schedule
 from ov_mlir_ext.compiler.schedules.size_names import size_argument
 from ov_mlir_ext.compiler.schedules.spec import KernelSpec, bind_arguments
 from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.f16_range import F16Range
 from ov_mlir_ext.program.program import Buffer, Interface, Kernel, Launch, Program
 from ov_mlir_ext.program.symbolic import ONE, Expr
 
@@ -99,6 +102,13 @@ def _launch(
     return Launch(kernel, inputs, outputs[0], _groups(groups, sizes, only_if), sizes, origins, outputs[1:])
 
 
+def _watched(job: Job, function: Function) -> tuple[bool, ...]:
+    """For each result, whether it is stored in f16 by our choice. Empty if the job rounds nothing."""
+    rounded = tuple(map(function.is_rounded_to_f16, job.results))
+    multiplies_in_f16 = any(kernel.operand_type is DType.F16 for kernel in products_in(job.computation))
+    return rounded if multiplies_in_f16 or any(rounded) else ()
+
+
 def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[Program, Variants]:
     """Schedules and emits each job, and numbers the buffers."""
     interface, storage, fixed = function.interface, function.storage, function.fixed_tensors()
@@ -111,6 +121,7 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
         # Our own launcher tests the job's condition. In the GPU plugin, the kernel has to.
         bound, only_if = (replace(job, only_if=ONE), job.only_if) if options.is_resident else (job, ONE)
         spec, sources, sizes = bind_arguments(bound, storage, job.result in unsigned)
+        spec = replace(spec, watched=_watched(job, function)) if options.f16_range is F16Range.WATCHED else spec
         inputs, outputs = (tuple(numbers.setdefault(t, len(numbers)) for t in side) for side in (sources, job.results))
         for case in _cases(spec, options):
             make = partial(_launch, case, options.target, inputs, outputs, sizes, only_if, job.origins)

@@ -12,6 +12,7 @@ from ov_mlir_ext.program.symbolic import Atom, Expr, Symbol
 
 Formulas = Callable[[Mapping[Symbol, int]], list[int]]
 Nested: TypeAlias = "Expr | Sequence[Nested]"
+_LONGEST_CHAIN = 64  # of additions, since Python's compiler recurses over them
 # `SIZE_FUNCTIONS` as expressions, since a call costs Python more than the arithmetic.
 _INLINE = {
     "floordiv": "{0} // {1} if {1} else 0",
@@ -41,7 +42,8 @@ class _Code:
             elif value.atom is not None or value.constant is not None:
                 return self.name(value.atom) if value.atom else str(value.constant)
             else:
-                code = " + ".join(_term(k, [*map(self.name, atoms)]) for atoms, k in value.terms)
+                terms = [_term(k, [*map(self.name, atoms)]) for atoms, k in value.terms]
+                code = " + ".join(terms) if len(terms) <= _LONGEST_CHAIN else f"sum({_tuple(terms)})"
             self.names[value] = f"v{len(self.names)}"
             self.lines.append(f"{self.names[value]} = {code}")
         return self.names[value]

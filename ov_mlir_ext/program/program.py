@@ -10,6 +10,7 @@ from itertools import zip_longest
 
 from ov_mlir_ext.base.errors import InputError
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.f16_range import NOTE_BYTES
 from ov_mlir_ext.program.shapes import Shape, SizeValues, describe
 from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, Symbol, size
 
@@ -113,6 +114,9 @@ class Kernel:
 
     `arenas` may give each input and output the number of a larger buffer that holds it. Its argument is then an offset,
     counted in `ARENA_UNIT`, and those buffers are the last arguments.
+
+    A kernel that takes `notes` of f16's range has one more argument for them, behind the outputs. In an arena, its
+    offset counts notes.
     """
 
     kind: str
@@ -128,6 +132,7 @@ class Kernel:
     register_limit: int | None = None  # `options` has it too
     more_outputs: tuple[DType, ...] = ()
     arenas: tuple[int | None, ...] = ()
+    notes: int = 0
 
     @cached_property
     def digest(self) -> str:
@@ -147,13 +152,15 @@ class Kernel:
         macros = "".join(f"#define {x}_ALIGNED 1\n#define {x}_ON_A_LINE 1\n#define {x}_HALF 0\n" for x in names)
         ports = [(f"in{n}", "const ", dtype) for n, dtype in enumerate(self.inputs)]
         ports += [(f"out{n or ''}", "", dtype) for n, dtype in enumerate((self.output, *self.more_outputs))]
+        ports += [("notes", "", DType.I8)] * bool(self.notes)
         parameters, arenas, pointers = [], {}, ""
         for (name, access, dtype), arena in zip_longest(ports, self.arenas):
             type_ = f"__global {access}{C_STORAGE[dtype]}*"
             parameters.append(f"{type_} restrict {name}" if arena is None else f"uint {name}_at")
             if arena is not None:
                 arenas[arena] = f"__global {access}char* restrict arena{arena}"
-                pointers += f"  {type_} {name} = ({type_})(arena{arena} + (ulong){name}_at * {ARENA_UNIT});\n"
+                unit = NOTE_BYTES if name == "notes" else ARENA_UNIT
+                pointers += f"  {type_} {name} = ({type_})(arena{arena} + (ulong){name}_at * {unit});\n"
         parameters += [arenas[n] for n in range(len(arenas))]
         signature = f"__kernel {self.attributes}\nvoid {self.kind}(\n    " + ",\n    ".join(parameters)
         flag = "#define MLIR_HAS_ARENAS\n" if arenas else ""

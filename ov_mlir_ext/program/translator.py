@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from ov_mlir_ext.program.symbolic import Expr, Monomial, Symbol, broadcast, equal, expr, from_atom, polynomial
 
 T = TypeVar("T")
+_LONGEST_CHAIN = 16  # of additions. A longer sum, as a wide Concat has, becomes a tree, which bounds the recursion.
 
 
 class Translator(Generic[T]):
@@ -46,6 +47,9 @@ class Translator(Generic[T]):
             return self.apply("select", equal(first, 1), second, first)
         if atom is not None:
             return self.apply(atom.function, *atom.arguments)
+        if len(value.terms) > _LONGEST_CHAIN:
+            terms = sorted(value.terms, key=self.lateness)
+            return self.apply("add", polynomial(terms[: len(terms) // 2]), polynomial(terms[len(terms) // 2 :]))
         if len(value.terms) > 1:
             last = polynomial([max(value.terms, key=self.lateness)])
             return self.apply("add", value - last, last)

@@ -16,6 +16,7 @@ class Function:
 
     The pass `fuse` adds the `jobs`, in launch order, and from then on only those count. `storage` then gets the type
     in which each of their tensors lies in memory. `appends` has the caches that grow in place, by their input's number.
+    The `exact` tensors must keep all their digits.
     """
 
     interface: Interface
@@ -25,6 +26,11 @@ class Function:
     jobs: list[Job] = field(default_factory=list)
     storage: dict[Tensor, DType] = field(default_factory=dict)
     appends: dict[int, int] = field(default_factory=dict)  # the number of each one's output
+    exact: set[Tensor] = field(default_factory=set)
+
+    def is_rounded_to_f16(self, tensor: Tensor) -> bool:
+        """Whether f16 is our choice for it, and not its declared type."""
+        return self.storage[tensor] is DType.F16 and tensor.dtype is not DType.F16
 
     def fixed_tensors(self) -> set[Tensor]:
         """The constants, and what jobs make of them alone. Those jobs run once, when the model is loaded."""

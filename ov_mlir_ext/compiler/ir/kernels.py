@@ -6,7 +6,7 @@ They are hashable. Once their loads name buffers instead of tensors, equal layer
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, expr, variable
 
 MOST_GEMV_ROWS = 8  # up to this many rows, reading the weights bounds a GEMM
 MASK_BLOCK = 16
+_LEAST_NARROW_DEPTH = 16  # of one matrix instruction
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,15 @@ class Contraction:
     def is_gemv(self) -> bool:
         return self.row.extent.bounds[1] <= MOST_GEMV_ROWS
 
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return self.left, *self.rights
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether memory bounds it even in f32. Such a product often transforms coordinates."""
+        return self.depth.extent.bounds[1] < _LEAST_NARROW_DEPTH
+
     def lookup_in(self, right: Scalar) -> Scalar | None:
         """The `let` by which data chooses this operand's whole matrix for a batch, as in a mixture of experts."""
         let = right.unwidened
@@ -170,6 +180,10 @@ class Attention:
     split: Split | None = None
     visible: VisibleKeys | None = None
     value_padding: int = 1
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return self.query, self.key, self.value
 
 
 @dataclass(frozen=True)
@@ -267,6 +281,16 @@ def substituted(part: C, values: Mapping[Symbol, Expr]) -> C:
 def with_rows(kernel: Contraction, rows: Expr) -> Contraction:
     """For the calls in which the number of rows equals this, whose tighter bounds guide the schedule."""
     return substituted(kernel, binding([kernel.row], [variable("row", rows)]))
+
+
+def products_in(computation: Computation) -> Iterator[Contraction | Attention]:
+    """The parts of a kernel that multiply matrices."""
+    if isinstance(computation, Contraction | Attention):
+        yield computation
+    elif isinstance(computation, Together):
+        yield from computation.parts
+    elif isinstance(computation, Choice):
+        yield from (*products_in(computation.then), *products_in(computation.otherwise))
 
 
 def scalars_of(computation: Computation) -> list[Scalar]:

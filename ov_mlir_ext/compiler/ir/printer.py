@@ -79,6 +79,7 @@ class Printer:
             stored = function.storage.get(tensor, tensor.dtype)
             marks = f" stored as {stored.value}" * (stored is not tensor.dtype)
             marks += " kept" * (tensor.is_kept and not function.jobs)
+            marks += " exact" * (tensor in function.exact)
             marks += " constant" * (tensor in function.constants)
             return f"{self._name(tensor)}: {tensor.dtype.value}[{_listed(tensor.shape)}]{marks}"
 

@@ -90,6 +90,11 @@ class Scalar:
     def find(self, op: str) -> list[Scalar]:
         return [scalar for scalar in self.walk() if scalar.op == op]
 
+    def guarded_loads(self) -> set[Scalar]:
+        """The loads whose indices are valid only inside a `choose` or a `let`, so that they can't be moved out."""
+        inner = [*self.find("choose"), *(let.operands[1] for let in self.find("let"))]
+        return {load for part in inner for load in part.find("load")}
+
     @property
     def unwidened(self) -> Scalar:
         """Without float extensions, which are free: kernels compute in f32."""

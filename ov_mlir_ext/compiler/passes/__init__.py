@@ -19,6 +19,7 @@ from ov_mlir_ext.compiler.passes import (
     fuse_norms,
     integer_operands,
     join_kv_copies,
+    keep_digits,
     launch_together,
     merge_projections,
     narrow_images,
@@ -38,6 +39,7 @@ from ov_mlir_ext.compiler.passes import (
     split_kv,
     split_reductions,
     transpose_values,
+    widen_range,
 )
 
 Pass = Callable[[Function, Options], None]
@@ -66,6 +68,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_norms.fuse_norms,
     find_visible_keys.find_visible_keys,
     # On how their tensors are stored
+    keep_digits.keep_digits,
     assign_storage.assign_storage,
     integer_operands.integer_operands,
     transpose_values.transpose_values,
@@ -79,4 +82,6 @@ PASSES: tuple[Pass, ...] = (
     expand_weights.expand_weights,
     split_depth.split_depth,
     launch_together.launch_together,
+    # On a finished program
+    widen_range.widen_range,
 )

@@ -7,9 +7,9 @@ A state that matrix products read, such as a KV cache, is stored in the caches' 
 
 from __future__ import annotations
 
+from ov_mlir_ext.compiler.ir.flow import matrix_operands
 from ov_mlir_ext.compiler.ir.function import Function
-from ov_mlir_ext.compiler.ir.kernels import Attention, Contraction, RowReduction, Window
-from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.kernels import RowReduction, Window
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.dtypes import DType
 
@@ -36,12 +36,7 @@ def assign_storage(function: Function, options: Options) -> None:
 
 def _narrow_states(function: Function, options: Options, narrow: DType) -> None:
     """Not one that each call replaces, as rounding would then build up."""
-    operands: list[Scalar] = []
-    for kernel in (job.computation for job in function.jobs):
-        if isinstance(kernel, Attention):
-            operands += [kernel.key, kernel.value]
-        elif isinstance(kernel, Contraction):
-            operands += [kernel.left, *kernel.rights]
+    operands = (operand for job in function.jobs for operand in matrix_operands(job))
     multiplied = {operand.unwidened.detail for operand in operands if operand.unwidened.op == "load"}
     for state in options.states:
         tensors = [function.inputs[state.input]]
@@ -49,5 +44,5 @@ def _narrow_states(function: Function, options: Options, narrow: DType) -> None:
             tensors.append(function.outputs[function.appends[state.input]])
         elif state.output is not None:
             continue
-        if tensors[0].dtype is DType.F32 and not multiplied.isdisjoint(tensors):
+        if tensors[0].dtype is DType.F32 and not multiplied.isdisjoint(tensors) and function.exact.isdisjoint(tensors):
             function.storage |= dict.fromkeys(tensors, narrow)

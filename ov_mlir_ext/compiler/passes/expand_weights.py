@@ -42,7 +42,8 @@ def expand_weights(function: Function, options: Options) -> None:
             only_if, copies = job.only_if * is_long, [_expanded(gemm, x, job.origins[0]) for x in gemm.rights]
             function.storage |= dict.fromkeys(copies, gemm.operand_type)
             jobs += [Job(plain_map(copy), copy, job.origins[:1], only_if, is_repeated=True) for copy in copies]
-            rights = tuple(node("arith.extf", DType.F32, [x.load([gemm.column, gemm.depth])]) for x in copies)
+            loads = (copy.load([gemm.column, gemm.depth]) for copy in copies)
+            rights = tuple(x if x.dtype is DType.F32 else node("arith.extf", DType.F32, [x]) for x in loads)
             long = with_rows(dataclasses.replace(gemm, rights=rights), maximum(rows, most + 1))
             jobs.append(dataclasses.replace(job, computation=long, only_if=only_if))
     function.jobs = jobs
@@ -59,4 +60,4 @@ def _has_compressed_weights(gemm: Contraction, fixed: set[Tensor]) -> bool:
 def _expanded(gemm: Contraction, weights: Scalar, origin: str) -> Tensor:
     shape = (gemm.column.extent, gemm.depth.extent)
     body = weights.unwidened.substitute(binding([gemm.column, gemm.depth], axes(shape)))
-    return Tensor(shape, gemm.operand_type, body, origin)
+    return Tensor(shape, body.dtype, body, origin)

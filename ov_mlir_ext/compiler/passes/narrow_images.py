@@ -2,11 +2,13 @@
 
     %1: f32 = convolution(…) + bias    becomes    %1: f32, stored as f16 = convolution(…) + bias
 
-Most of such a network waits for memory. A model that needs more range comes with an activation scale, and keeps f32.
+Most of such a network waits for memory. An image that no later convolution needs may hold anything, such as the
+coordinates of boxes, and keeps f32. So do all images of a model that comes with an activation scale.
 """
 
 from __future__ import annotations
 
+from ov_mlir_ext.compiler.ir.flow import bound_for_products
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.kernels import Contraction, Window
 from ov_mlir_ext.compiler.ir.products import as_product
@@ -15,11 +17,11 @@ from ov_mlir_ext.program.dtypes import DType
 
 
 def narrow_images(function: Function, options: Options) -> None:
-    narrow, storage, ports = options.narrow_type, function.storage, function.ports()
+    narrow, storage = options.narrow_type, function.storage
     if narrow is None or options.activation_scale:
         return
+    allowed = bound_for_products(function.jobs) - function.ports() - function.exact
     for job in function.jobs:
-        # An image that only elementwise kernels touch may hold anything, such as the coordinates of boxes.
         touched = [job.result] if isinstance(job.computation, Contraction | Window) else []
         if isinstance(job.computation, Window):
             reads = (x for reduction in job.computation.store.value.find("reduce") for x in reduction.find("load"))
@@ -28,5 +30,5 @@ def narrow_images(function: Function, options: Options) -> None:
             is_bare_sum = (
                 tensor.body is not None and tensor.body.detail == "arith.addf" and not as_product(tensor.body, ())
             )
-            if tensor.is_image and tensor not in ports and storage[tensor] is DType.F32 and not is_bare_sum:
+            if tensor.is_image and tensor in allowed and storage[tensor] is DType.F32 and not is_bare_sum:
                 storage[tensor] = narrow

@@ -6,7 +6,7 @@
 
 Matrix units take 16-bit operands, and the fastest way into shared memory is an asynchronous copy, which can't convert.
 So a tensor that one of our kernels writes is simply written narrow. A port's type can't change, so it gets a copy if
-that pays. Masks and residual streams are no operands, and keep their range.
+that pays, and so does an exact tensor. Masks and residual streams are no operands, and keep their range.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class _Narrowing:
     def __init__(self, function: Function, options: Options) -> None:
         self.jobs: list[Job] = []
         self._options, self._storage = options, function.storage
-        self._ports, self._fixed = function.ports(), function.fixed_tensors()
+        self._ports, self._fixed = function.ports() | function.exact, function.fixed_tensors()
         self._shared_weights = function.shared_weights(options.shared)
         self._copies: dict[tuple[Tensor, DType, Expr], Tensor] = {}
 
@@ -60,14 +60,14 @@ class _Narrowing:
         if isinstance(kernel, Choice):
             return dataclasses.replace(kernel, then=self.visit(kernel.then, job, only_if * kernel.condition))
         if isinstance(kernel, Contraction) and kernel.operand_type is not DType.I8:
-            dtype = self._operand_type([kernel.left, *kernel.rights], tilings.contraction)
+            dtype = self._operand_type(kernel, tilings.contraction)
             if dtype is not DType.F32:
                 rows, columns = kernel.row.extent.bounds[1], kernel.column.extent.bounds[1]
                 left = narrow(kernel.left, dtype, columns if rows > MOST_GEMV_ROWS else 0)
                 rights = tuple(narrow(right, dtype, rows) for right in kernel.rights)
                 return dataclasses.replace(kernel, left=left, rights=rights, operand_type=dtype)
         elif isinstance(kernel, Attention):
-            dtype = self._operand_type([kernel.query, kernel.key, kernel.value], tilings.attention)
+            dtype = self._operand_type(kernel, tilings.attention)
             if dtype is not DType.F32:
                 reuse = 0 if kernel.split else kernel.row.extent.bounds[1]
                 key, value = (narrow(operand, dtype, reuse) for operand in (kernel.key, kernel.value))
@@ -97,12 +97,12 @@ class _Narrowing:
         copied = self._copies[key].load(load.indices)
         return copied if operand.unwidened is load else operand.replace(load, copied)
 
-    def _operand_type(self, operands: list[Scalar], tilings: tuple[Tiling, ...]) -> DType:
+    def _operand_type(self, kernel: Contraction | Attention, tilings: tuple[Tiling, ...]) -> DType:
         """f32 means that the kernel doesn't use a matrix unit."""
-        declared, supported = {operand.unwidened.dtype for operand in operands}, self._options.target.matrix_types
+        declared, supported = {x.unwidened.dtype for x in kernel.operands}, self._options.target.matrix_types
         if self._options.precision == "f32" or not tilings:
             return DType.F32
         if len(declared) == 1 and declared <= set(supported):
             return declared.pop()
-        allowed = self._options.narrow_type
+        allowed = None if isinstance(kernel, Contraction) and kernel.is_shallow else self._options.narrow_type
         return allowed if allowed and allowed in supported else DType.F32

@@ -22,7 +22,7 @@ def narrow_projections(function: Function, options: Options) -> None:
     narrow, storage = options.narrow_type, function.storage
     if narrow is None or options.activation_scale:  # a scaled model's projections may not fit f16
         return
-    ports, fixed = function.ports(), function.fixed_tensors()
+    ports, fixed = function.ports() | function.exact, function.fixed_tensors()
     readers = (job for job in function.jobs if isinstance(job.computation, Map | RowReduction))
     feeds_an_operand = {source for job in readers if storage[job.result] is narrow for source in job.sources}
     for job in function.jobs:

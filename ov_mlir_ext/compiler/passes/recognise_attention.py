@@ -40,7 +40,9 @@ def _as_attention(weighted: Product, private: set[Tensor]) -> Scalar | None:
         for tensor in path[:-1]:
             score = _inline(score, tensor)
         loads = [load for load in score.find("load") if load.detail is path[-1]]
-        dot = as_product(path[-1].element(loads[0].indices), ()) if len(loads) == 1 else None
+        # Scores that are gathered, as a router's are by TopK, or padded, aren't one product for each query and key.
+        is_plain = len(loads) == 1 and loads[0] not in score.guarded_loads()
+        dot = as_product(path[-1].element(loads[0].indices), ()) if is_plain else None
         if dot is None or not all(_fits_a_head(v.extent) for v in (dot.depth, column)):
             continue
         query, keys = (dot.right, dot.left) if dot.left.depends_on(key) else (dot.left, dot.right)

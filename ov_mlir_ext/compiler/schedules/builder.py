@@ -14,7 +14,7 @@ local memory is shared memory.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -58,6 +58,7 @@ class Scheduled:
     resident: int  # how many work-groups must fit on one compute unit at once, which limits their registers
     more_outputs: tuple[DType, ...]
     cases: int
+    notes: int
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ class Builder(OpBuilder):
         self._variants: list[str] = []
         self._cases, self._is_launched = 1, ONE
         self._sizes: Memory | None = None
+        self._notes: Memory | None = None
+        self._noted: dict[Hashable, int] = {}
         self.module = ir.Module.create()
         self._function = self._declare(kind, ir.FunctionType.get([], []), "public")
         dtypes = [*spec.inputs, spec.output, *spec.more_outputs]
@@ -140,6 +143,7 @@ class Builder(OpBuilder):
             resident=self.resident or 1,
             more_outputs=self.spec.more_outputs,
             cases=self._cases,
+            notes=len(self._noted),
         )
 
     def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:
@@ -326,6 +330,13 @@ class Builder(OpBuilder):
                 )
 
     # Memory
+
+    def note_for(self, tensor: Hashable) -> tuple[Memory, int]:
+        """The kernel's notes of f16's range, and the number of this tensor's among them."""
+        if self._notes is None:
+            argument = self._entry.add_argument(self._buffer_type(DType.I8), ir.Location.current)
+            self._notes = Memory(self, argument, DType.I8)
+        return self._notes, self._noted.setdefault(tensor, len(self._noted))
 
     def registers(self, *shape: int, dtype: DType = DType.F32, width: int = 1) -> Registers:
         type_ = ir.MemRefType.get([math.prod(shape)], self._type(dtype, width))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from ov_mlir_ext.compiler.ir.scalar_ops import FP8_OPS
 from ov_mlir_ext.compiler.schedules import fp8
 from ov_mlir_ext.compiler.schedules.builder import Builder
 from ov_mlir_ext.compiler.schedules.ops import Val
+from ov_mlir_ext.compiler.schedules.range_notes import RangeNotes
 from ov_mlir_ext.compiler.schedules.spec import KernelSpec
 from ov_mlir_ext.compiler.schedules.unpack import biased, fields_of, is_small_integer
 from ov_mlir_ext.compiler.targets import Target
@@ -82,6 +83,19 @@ class KernelBuilder(Builder):
         self.reads_once = False  # whether loads should pass the first-level cache by
         self._computed: dict[Scalar, Val] = {}
         self.scoped.append(self._computed)
+        self.range_notes: RangeNotes | None = None  # of the present task
+
+    def work_groups(self, count: Expr, size: int) -> Iterator[Expr]:
+        for task in super().work_groups(count, size):
+            self.range_notes = RangeNotes(self) if self.spec.watched else None
+            yield task
+            if self.range_notes:
+                self.range_notes.report(task, count)
+
+    def watch_operand(self, name: Hashable, formula: Scalar, run: Val) -> None:
+        """Call it before rounding a run of a matrix operand to f16."""
+        if self.range_notes and run.dtype is DType.F32 and formula.unwidened.dtype is not DType.F16:
+            self.range_notes.watch(name, run)
 
     def evaluate(self, value: Scalar, width: int = 1) -> Val:
         return self.widen(self._value(value, width), width)
@@ -92,7 +106,10 @@ class KernelBuilder(Builder):
         if value.op == "arith.truncf" and value.dtype is dtype:
             value = value.operands[0]
         if dtype.is_float:
-            return self.convert_float(self.evaluate(value, width), dtype)
+            run = self.evaluate(value, width)
+            if self.range_notes and self.spec.watched[number := self.outputs.index(self.output)]:
+                self.range_notes.watch(number, run, is_result=True)
+            return self.convert_float(run, dtype)
         return self.evaluate(resize(value, dtype, self.spec.output_is_unsigned), width)
 
     def write(self, store: Store, width: int, only_if: Expr) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ov_mlir_ext.compiler.ir.kernels import Lines, Store
 from ov_mlir_ext.compiler.ir.scalar import identity_of
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, held
+from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, computed_as, held
 from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, power_of_two_above, tiles_over, typical
 from ov_mlir_ext.program.dtypes import DType
@@ -36,7 +36,7 @@ def _shared_out(b: KernelBuilder, count: Expr) -> Iterator[Expr]:
 
 def _scan(b: KernelBuilder, kernel: Lines) -> None:
     """At each step, every thread sums a run, and the work-group scans those sums in shared memory (Hillis-Steele)."""
-    length, dtype = kernel.length, kernel.operands[0].dtype
+    length, dtype = kernel.length, computed_as(kernel.operands[0].dtype)
     size = _group_size(b, tiles_over(typical(length), _RUN))
     for line in b.work_groups(kernel.line.extent, size):
         zero = b.number(0, dtype)

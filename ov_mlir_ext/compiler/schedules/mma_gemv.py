@@ -144,7 +144,8 @@ class _Rows:
         is_plain = run.op == "load" and run.dtype is DType.F16 and not self._shared
         if is_plain and (offset := aligned_start(run.indices[0], 8)):
             return in_pairs(b, b.inputs[run.detail.position].load(offset, 8), self._bits)
-        return in_pairs(b, b.evaluate(run, 8), self._bits)
+        b.watch_operand(self._value, run, values := b.evaluate(run, 8))
+        return in_pairs(b, values, self._bits)
 
 
 def _added_up(

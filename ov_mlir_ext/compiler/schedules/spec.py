@@ -19,7 +19,8 @@ from ov_mlir_ext.program.symbolic import Expr, variable
 class KernelSpec:
     """All that a schedule is told, and so the key under which its kernel is cached.
 
-    `sizes` is the number of run-time sizes, which formulas know as `size_argument(n)`.
+    `sizes` is the number of run-time sizes, which formulas know as `size_argument(n)`. A kernel with
+    `watched` takes notes of f16's range: for the operands that it rounds, and for each output that is True there.
     """
 
     computation: Computation
@@ -31,6 +32,7 @@ class KernelSpec:
     variant: int = 0  # see `Builder.choose`
     more_outputs: tuple[DType, ...] = ()
     case: int | None = None  # see `Builder.case_among`. None if the job must be one kernel.
+    watched: tuple[bool, ...] = ()
 
 
 def bind_arguments(

@@ -78,7 +78,7 @@ class Team:
         (term,), (over,), combiner = scalar.operands, scalar.indices, scalar.detail
         dtype, partial_sums = computed_as(scalar.dtype), dict[int, Registers]()
         nothing = b.evaluate(identity_of(combiner, dtype))
-        offsets = [load.indices[0] for load in term.find("load")]
+        offsets = [load.indices[0] for load in term.find("load") if load.symbols <= term.symbols]  # not in a lookup
         is_aligned = self._unaligned_start(over, offsets) is None
         for width in [run_width(over.extent, self.widest)] if is_aligned else [self.widest, 1]:
             partial_sums[width] = b.registers(1, dtype=dtype, width=width).fill(nothing)

@@ -217,6 +217,8 @@ class TileCopy:
     def _put(self, tile: Tile, outer: Expr, depth: Expr, runs: list[Val]) -> None:
         if self._in_words:
             runs = [self.b.op("vector.bitcast", [run], self._dtype, self._width) for run in runs]
+        for run in runs if tile.layout.dtype is DType.F16 else ():
+            self.b.watch_operand(self.operand, self.operand.value, run)
         runs = [self.b.convert_float(run, tile.layout.dtype) for run in runs]
         if self._stack > 1:
             runs = [self.b.vector([run[n] for run in runs]) for n in range(self._width)]
