@@ -28,6 +28,12 @@ _READ_BY_US = (
     "PERF_COUNT",
     "KV_CACHE_PRECISION",
     "DEVICE_ID",
+    "CACHE_MODE",
+    "COMPILATION_NUM_THREADS",
+    "GPU_QUEUE_PRIORITY",
+    "GPU_QUEUE_THROTTLE",
+    "MODEL_PRIORITY",
+    "OFFLOAD_RATIO",
 )
 
 
@@ -91,8 +97,29 @@ def precision(config: Config, on_gpu: bool) -> str | None:
     return "f16" if on_gpu and text(config.get("EXECUTION_MODE_HINT", "")).upper() != "ACCURACY" else None
 
 
+def is_f16_our_choice(config: Config) -> bool:
+    """Whether a GPU gets f16 though the user asked for no precision. We then answer for its range."""
+    return not text(config.get("INFERENCE_PRECISION_HINT", "")) and precision(config, on_gpu=True) == "f16"
+
+
 def is_profiling(config: Config) -> bool:
-    return text(config.get("PERF_COUNT", "")).lower() in ("true", "yes", "1")
+    return _is_set(config, "PERF_COUNT")
+
+
+def _is_set(config: Config, key: str) -> bool:
+    return text(config.get(key, "")).lower() in ("true", "yes", "1")
+
+
+def wants_weightless_blobs(config: Config) -> bool:
+    if "ENABLE_WEIGHTLESS" in config:
+        return _is_set(config, "ENABLE_WEIGHTLESS")
+    return text(config.get("CACHE_MODE", "")).upper() == "OPTIMIZE_SIZE"
+
+
+def count(config: Config, key: str) -> int | None:
+    """None unless it is a positive number. The plugin is the one to refuse other values."""
+    given = text(config.get(key, "")).strip()
+    return int(given) or None if re.fullmatch("[0-9]{1,9}", given) else None
 
 
 def route(config: Config) -> str:

@@ -6,8 +6,8 @@ import numpy as np
 import openvino as ov
 import pyopencl as cl
 
-from ov_mlir_ext.base.errors import InputError
-from ov_mlir_ext.converters.elements import type_name
+from ov_mlir_ext.base.errors import InputError, RunError
+from ov_mlir_ext.converters.elements import ELEMENTS, numbers_in, type_name
 from ov_mlir_ext.op.devices import handle_in
 from ov_mlir_ext.op.openvino_patches import partial_remote_tensors
 from ov_mlir_ext.runtime.device import Device
@@ -35,6 +35,17 @@ def copy_on_host(tensor: ov.RemoteTensor) -> np.ndarray:
     tensor.copy_to(copy := ov.Tensor(getattr(ov.Type, type_of(tensor)), tensor.get_shape()))
     data: np.ndarray = copy.data
     return data
+
+
+def numbers_of(tensor: ov.Tensor | ov.RemoteTensor) -> np.ndarray:
+    """Its elements on the host, in a type that NumPy can compute with."""
+    if not isinstance(tensor, ov.Tensor | ov.RemoteTensor):
+        raise TypeError(f"expected an openvino.Tensor, not {type(tensor).__name__}")
+    name = type_of(tensor)
+    if name != "f64" and (name not in ELEMENTS or ELEMENTS[name].is_only_for_weights):
+        raise RunError(f"a tensor of the type {name} can't be converted")
+    data: np.ndarray = copy_on_host(tensor) if isinstance(tensor, ov.RemoteTensor) else tensor.data
+    return data if name == "f64" else numbers_in(data, ELEMENTS[name])
 
 
 def memory_of(tensor: ov.RemoteTensor, device: Device) -> Data:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from ov_mlir_ext.program.dtypes import DType, numpy_type
 from ov_mlir_ext.program.program import ARENA_UNIT, Kernel, Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide
@@ -52,6 +53,7 @@ class Layout:
         self.small_inputs = {n: min(int(self.bytes_of(n).bounds[1]), LARGEST_SMALL_INPUT) for n in small}
         self.weight_bytes = {n: program.byte_size(n, SizeValues({})) for n in sorted(program.resident)}
         fits = starts_of(self.weight_bytes.values())[-1] <= device.largest_buffer
+        *self.first_notes, self.notes = accumulate((launch.kernel.notes for launch in self.launches), initial=0)
         self.packs_weights = fits and not device.shares_host_memory  # there a repacked weight stays where it was made
 
     def bytes_of(self, buffer: int) -> Expr:
@@ -70,6 +72,7 @@ class Layout:
 
         names = [*(arena(n, "read") for n in launch.inputs), *["sizes"] * bool(launch.sizes)]
         names += [arena(n, "written") for n in launch.outputs]
+        names += ["written" if packs_scratch else "notes"] * bool(launch.kernel.notes)
         distinct = [name for name in dict.fromkeys(names) if name is not None]
         return _in_arenas(launch.kernel, tuple(None if name is None else distinct.index(name) for name in names))
 
@@ -89,6 +92,8 @@ class Weights:
 
     def __init__(self, layout: Layout, prepared: Iterable[tuple[int, Data]]) -> None:
         self.sizes, self._device = layout.weight_bytes, layout.device
+        self._types = {n: layout.program.buffers[n].dtype for n in self.sizes}
+        self._converted: tuple[int, np.ndarray] | None = None
         *starts, end = starts_of(self.sizes.values())
         arena = self._device.allocate(end) if layout.packs_weights else None
         self.places = {n: Place(arena, start) for n, start in zip(self.sizes, starts, strict=True) if arena}
@@ -105,5 +110,19 @@ class Weights:
     def read(self, number: int) -> Bytes:
         data, (memory, offset) = np.empty(self.sizes[number], np.uint8), self.places[number]
         if data.size:
+            self._device.keep_order()
             cl.enqueue_copy(self._device.queue, data, memory, src_offset=offset)
         return data
+
+    def convert_for(self, program: Program) -> None:
+        """Turns f16 into bf16 where a widened program wants that. It works in place, since a large model wouldn't fit
+        twice, and can be called again after an interruption.
+        """
+        for n, (memory, offset) in self.places.items():
+            if self._types[n] is not (wanted := program.buffers[n].dtype) and self.sizes[n]:
+                if self._converted is None or self._converted[0] != n:
+                    halves = self.read(n).view(numpy_type(DType.F16))
+                    self._converted = n, halves.astype(numpy_type(wanted)).view(np.uint8)
+                cl.enqueue_copy(self._device.queue, memory, self._converted[1], dst_offset=offset)
+                self._types[n] = wanted
+        self._converted = None

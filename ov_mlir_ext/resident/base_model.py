@@ -65,6 +65,8 @@ def compile_base(core: ov.Core, description: Description, evaluate: Evaluate) ->
         node.set_friendly_name(port.name)
         node.output(0).get_tensor().set_names(set(port.names))
         node.set_layout(ov.Layout(port.layout))
+        for key, value in port.rt_info.items():
+            node.output(0).set_rt_info(value, key)
     return compile_for_host(core, ov.Model(results, parameters, description.name))
 
 

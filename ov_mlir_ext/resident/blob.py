@@ -1,7 +1,7 @@
 """The format of `export_model`: a mark, and then a ZIP archive of the description, the weights and the binaries.
 
 Like a plugin's blob, it is for one kind of device and one release: the weights are in the form that the kernels read.
-A file in CACHE_DIR is the same, with the binaries alone.
+A file in CACHE_DIR is the same, with the binaries alone. With a cipher, either is encrypted behind another mark.
 """
 
 from __future__ import annotations
@@ -19,25 +19,26 @@ from typing import IO, Any
 import numpy as np
 import openvino as ov
 
-from ov_mlir_ext.base.errors import RunError
+from ov_mlir_ext.base.errors import DeviceError, RunError
 from ov_mlir_ext.base.folders import write_atomically
 from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.program.f16_range import F16Range
 from ov_mlir_ext.program.program import Kernel, Program
 from ov_mlir_ext.resident.arenas import Layout, Weights, kernels_of
 from ov_mlir_ext.resident.base_model import import_for_host
 from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, Tail, TensorType
+from ov_mlir_ext.resident.gpu import Cipher
 from ov_mlir_ext.resident.loaded import Loaded, layouts_of
 from ov_mlir_ext.runtime.device import Bytes, Device
 
-_MARK = b"ov_mlir_ext resident model 1\n"
-_DAMAGE = (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError, NotImplementedError)
+_MARK, _ENCRYPTED_MARK = b"ov_mlir_ext resident model 1\n", b"ov_mlir_ext encrypted model\n\n"
 
 
 def stream_of(source: object) -> io.BytesIO | None:
     """None unless `source`, as `import_model` takes it, is a blob of ours."""
     data = source.getbuffer() if isinstance(source, io.BytesIO) else source
     data = source.data.reshape(-1).view(np.uint8).data if isinstance(source, ov.Tensor) else data
-    if not isinstance(data, bytes | memoryview) or data[: len(_MARK)] != _MARK:
+    if not isinstance(data, bytes | memoryview) or data[: len(_MARK)] not in (_MARK, _ENCRYPTED_MARK):
         return None
     return source if isinstance(source, io.BytesIO) else io.BytesIO(data)
 
@@ -53,12 +54,27 @@ def _binaries_folder(device: Device) -> str:
 
 
 @contextmanager
-def _archive(stream: IO[bytes], device: Device, kernels: Sequence[Kernel]) -> Iterator[zipfile.ZipFile]:
-    stream.write(_MARK)
-    with zipfile.ZipFile(stream, "w") as archive:
+def _archive(
+    stream: IO[bytes], device: Device, kernels: Sequence[Kernel], cipher: Cipher | None
+) -> Iterator[zipfile.ZipFile]:
+    plain = io.BytesIO() if cipher else stream
+    plain.write(_MARK)
+    with zipfile.ZipFile(plain, "w") as archive:
         for digest, binary in device.binaries(kernels).items():
             archive.writestr(_binaries_folder(device) + digest, binary)
         yield archive
+    if cipher and isinstance(plain, io.BytesIO):
+        stream.writelines([_ENCRYPTED_MARK, cipher.encrypt(plain.getvalue())])
+
+
+def _opened(stream: io.BytesIO, cipher: Cipher | None) -> zipfile.ZipFile:
+    if stream.getbuffer()[: len(_MARK)] != _ENCRYPTED_MARK:
+        return zipfile.ZipFile(stream)
+    if cipher is None:
+        raise ValueError("it is encrypted, so it needs CACHE_ENCRYPTION_CALLBACKS")
+    if not (plain := cipher.decrypt(bytes(stream.getbuffer()[len(_MARK) :]))).startswith(_MARK):
+        raise ValueError("CACHE_ENCRYPTION_CALLBACKS don't decrypt it")
+    return zipfile.ZipFile(io.BytesIO(plain))
 
 
 def _load_binaries(archive: zipfile.ZipFile, device: Device, kernels: Sequence[Kernel]) -> None:
@@ -67,13 +83,14 @@ def _load_binaries(archive: zipfile.ZipFile, device: Device, kernels: Sequence[K
     device.load_binaries(kernels, {name.removeprefix(folder): archive.read(name) for name in names})
 
 
-def write(loaded: Loaded, stream: IO[bytes]) -> None:
+def write(loaded: Loaded, stream: IO[bytes], cipher: Cipher | None) -> None:
     description, device = loaded.description, loaded.device
     fields = asdict(description)
     for function, written in zip(description.functions, (fields["step"], *fields["starts"]), strict=True):
         written["stored"] = function.stored.to_attributes()
-    with _archive(stream, device, kernels_of(loaded.layouts)) as archive:
-        archive.writestr("model.json", json.dumps({"description": fields, "layout": _weights_layout(loaded.programs)}))
+    contents = {"description": fields, "layout": _weights_layout(loaded.programs)}
+    with _archive(stream, device, kernels_of(loaded.layouts), cipher) as archive:
+        archive.writestr("model.json", json.dumps(contents, default=str))
         if loaded.tail is not None:
             archive.writestr("tail", loaded.tail.export_model().getvalue())
         for number, runner in enumerate(loaded.runners):
@@ -81,9 +98,9 @@ def write(loaded: Loaded, stream: IO[bytes]) -> None:
                 archive.writestr(f"weights/{number}/{n}", runner.weights.read(n).data)
 
 
-def read(core: ov.Core, stream: io.BytesIO, device: Device) -> Loaded:
+def read(core: ov.Core, stream: io.BytesIO, device: Device, cipher: Cipher | None) -> Loaded:
     try:
-        with zipfile.ZipFile(stream) as archive:
+        with _opened(stream, cipher) as archive:
             fields = json.loads(archive.read("model.json"))
             description = _description(fields["description"])
             layouts = layouts_of(description, device)
@@ -93,7 +110,9 @@ def read(core: ov.Core, stream: io.BytesIO, device: Device) -> Loaded:
             weights = [Weights(own, _weights(archive, f"weights/{n}", own)) for n, own in enumerate(layouts)]
             tail = import_for_host(core, archive.read("tail")) if description.tail else None
             return Loaded(description, layouts, weights, tail)
-    except _DAMAGE as error:
+    except Exception as error:  # zipfile raises many kinds
+        if isinstance(error, DeviceError):
+            raise
         raise RunError(f"the exported model can't be imported: {error}") from None
 
 
@@ -112,7 +131,7 @@ def _description(fields: dict[str, Any]) -> Description:
         return TensorType(owner["type"]["type_name"], pairs(owner["type"]["limits"]))
 
     def port(each: Any) -> ModelPort:
-        return ModelPort(each["name"], tuple(each["names"]), type_of(each), each["layout"])
+        return ModelPort(each["name"], tuple(each["names"]), type_of(each), each["layout"], each["rt_info"])
 
     def function(each: Any) -> Function:
         stored = StoredFunction.from_attributes(each["stored"])
@@ -129,17 +148,19 @@ def _description(fields: dict[str, Any]) -> Description:
         tuple(map(function, fields["starts"])),
         fields["cache_precision"],
         (tail := fields["tail"]) and Tail(tuple(map(port, tail["outputs"])), tuple(tail["places"])),
+        F16Range(fields["f16_range"]),
     )
 
 
-def build_through_cache(folder: str, device: Device, kernels: Sequence[Kernel]) -> bool:
+def build_through_cache(folder: str, device: Device, kernels: Sequence[Kernel], cipher: Cipher | None) -> bool:
     """Whether CACHE_DIR had the binaries. If not, it gets them. A damaged or unwritable file only costs time."""
-    key = repr((device.identity, sorted(kernel.digest for kernel in kernels)))
+    key = repr((device.identity, sorted(kernel.digest for kernel in kernels), cipher is None))
     path = Path(folder, f"mlir-{hashlib.sha256(key.encode()).hexdigest()[:32]}.blob")
-    with suppress(OSError, *_DAMAGE), zipfile.ZipFile(path) as archive:
-        _load_binaries(archive, device, kernels)
-        return True
-    with _archive(stream := io.BytesIO(), device, kernels):
+    with suppress(Exception), _opened(io.BytesIO(path.read_bytes()), cipher) as archive:  # zipfile raises many kinds
+        if {_binaries_folder(device) + kernel.digest for kernel in kernels} <= set(archive.namelist()):
+            _load_binaries(archive, device, kernels)
+            return True
+    with _archive(stream := io.BytesIO(), device, kernels, cipher):
         pass
     with suppress(OSError):
         write_atomically(path, stream.getvalue())

@@ -23,6 +23,7 @@ from ov_mlir_ext.program.program import Port
 from ov_mlir_ext.program.symbolic import size
 from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, Tail, TensorType
 from ov_mlir_ext.rewrite.route import Whole
+from ov_mlir_ext.rewrite.rt_info import plain_rt_info
 from ov_mlir_ext.runtime.device import Bytes
 
 Constants = dict[int, Bytes]  # by the argument's number
@@ -115,7 +116,9 @@ def _type(port: ov.Output) -> TensorType:
 def _port(port: ov.Output) -> ModelPort:
     node = port.get_node()
     layout = "" if node.get_layout().empty else str(node.get_layout())
-    return ModelPort(node.get_friendly_name(), tuple(sorted(port.get_names())), _type(port), layout)
+    return ModelPort(
+        node.get_friendly_name(), tuple(sorted(port.get_names())), _type(port), layout, plain_rt_info(port)
+    )
 
 
 def _initial_values(survey: Survey) -> list[dict[int, PortKey]]:

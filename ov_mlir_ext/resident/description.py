@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,8 @@ import openvino as ov
 
 from ov_mlir_ext.converters.elements import ELEMENTS, Element
 from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.program.dtypes import numpy_type
+from ov_mlir_ext.program.f16_range import F16Range
 
 Shape = tuple[int, ...]
 
@@ -33,6 +36,11 @@ class TensorType:
         return dtype
 
     @property
+    def number_type(self) -> np.dtype[Any]:
+        """The one that NumPy can compute with, also for bf16."""
+        return numpy_type(self.element.dtype, self.element.unsigned)
+
+    @property
     def partial_shape(self) -> ov.PartialShape:
         return ov.PartialShape([ov.Dimension(*limit) for limit in self.limits])
 
@@ -48,12 +56,13 @@ class TensorType:
 
 @dataclass(frozen=True)
 class ModelPort:
-    """`name` is its node's, and `names` are its tensor's."""
+    """`name` is its node's. `names` and `rt_info` are its tensor's."""
 
     name: str
     names: tuple[str, ...]
     type: TensorType
     layout: str
+    rt_info: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         return repr((*self.names, self.name)[0])
@@ -129,6 +138,7 @@ class Description:
     starts: tuple[Function, ...] = ()
     cache_precision: str = ""  # KV_CACHE_PRECISION
     tail: Tail | None = None
+    f16_range: F16Range = F16Range.TRUSTED
 
     @property
     def outputs(self) -> tuple[ModelPort, ...]:
@@ -137,3 +147,8 @@ class Description:
     @property
     def functions(self) -> tuple[Function, ...]:
         return self.step, *self.starts
+
+    def in_bf16(self) -> Description:
+        """For a watched model whose weights f16 can't hold."""
+        step, *starts = (replace(x, stored=replace(x.stored, precision="bf16")) for x in self.functions)
+        return replace(self, step=step, starts=tuple(starts), f16_range=F16Range.TRUSTED)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import openvino as ov
 import openvino.opset13 as ops
@@ -15,6 +16,13 @@ from ov_mlir_ext.op.remote_tensors import type_of
 from ov_mlir_ext.resident.description import Shape
 
 _STOCK_COMPILE = ov.Core.compile_model
+
+
+class Cipher(NamedTuple):
+    """CACHE_ENCRYPTION_CALLBACKS."""
+
+    encrypt: Callable[[bytes], bytes]
+    decrypt: Callable[[bytes], bytes]
 
 
 def _identity(shape: list[int], type_: ov.Type) -> ov.Model:
@@ -30,12 +38,17 @@ class Gpu:
         is_context = isinstance(device, ov.RemoteContext)
         self.context = device if is_context else default_context(core, properties.chosen_name(device, config))
         self.device = device_of_context(self.context)
-        if properties.is_profiling(config) and not handle_in(self.context.get_params(), "OCL_QUEUE"):
-            self.device = self.device.with_profiling()
         self.cache_folder = properties.text(config.get("CACHE_DIR", ""))
+        self.wants_weightless_blobs = properties.wants_weightless_blobs(config)
         # The plugin checks the config on a model with no work in it, and then answers for it.
         added = {"CACHE_DIR": "", "ALLOW_AUTO_BATCHING": False}
         self.configured = _STOCK_COMPILE(core, _identity([1], ov.Type.f32), device, stock | added)
+        callbacks = config.get("CACHE_ENCRYPTION_CALLBACKS")
+        self.cipher = None if callbacks is None else Cipher(*callbacks)
+        is_profiling = properties.is_profiling(config)
+        hints = [properties.text(self.configured.get_property(f"GPU_QUEUE_{x}")) for x in ("PRIORITY", "THROTTLE")]
+        if (is_profiling or hints != ["MEDIUM"] * 2) and not handle_in(self.context.get_params(), "OCL_QUEUE"):
+            self.device = self.device.on_new_queue(is_profiling, *hints)
         self._core, self._lock, self._given = core, threading.Lock(), (device, stock)
         self._identities: dict[tuple[str, int], ov.CompiledModel] = {}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import openvino as ov
@@ -23,7 +23,6 @@ class InferQueue(ov.AsyncInferQueue):  # type: ignore[misc]
         self._idle, self._changed = deque(range(count)), threading.Condition()
         self._errors: deque[BaseException] = deque()
         self._callback: Callable[[Request, Any], object] | None = None
-        self._waiters = ThreadPoolExecutor(count, "ov_mlir_ext")
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -66,27 +65,21 @@ class InferQueue(ov.AsyncInferQueue):  # type: ignore[misc]
             self._wait_until_idle(1)
             number = self._idle.popleft()
         try:
-            self._userdata[number] = userdata
-            with self._requests[number]._lock:
-                self._requests[number]._start(inputs, share_inputs)
-            self._waiters.submit(self._complete, number)
+            self._userdata[number], request = userdata, self._requests[number]
+            callback = partial(self._call_back, request, userdata)
+            request._start(inputs, share_inputs, callback, partial(self._release, number))
         except BaseException:
             self._release(number)
             raise
 
-    def _complete(self, number: int) -> None:
-        request = self._requests[number]
-        try:
-            request._finish()
-            if self._callback is not None:
-                self._callback(request, self._userdata[number])
-        except BaseException as error:
-            self._errors.append(error)
-        finally:
-            self._release(number)
+    def _call_back(self, request: Request, userdata: Any) -> None:
+        if self._callback is not None:
+            self._callback(request, userdata)
 
-    def _release(self, number: int) -> None:
+    def _release(self, number: int, error: BaseException | None = None) -> None:
         with self._changed:
+            if error is not None:
+                self._errors.append(error)
             if number not in self._idle:  # Ctrl-C may come just after the call was handed on
                 self._idle.append(number)
             self._changed.notify_all()

@@ -1,27 +1,53 @@
-"""One request's calls: from its tensors and states, through the launches, to its results."""
+"""One request's calls: from its tensors and states, through the launches, to its results.
+
+A call is a transaction. `start` plans, allocates and enqueues, and `finish` commits the states once the results are
+there. A call that fails, is interrupted, or finds f16 too narrow leaves the states as they were, so it can be repeated.
+"""
 
 from __future__ import annotations
 
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import DeviceError, RunError
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.f16_range import first_out_of_range, fits_f16
 from ov_mlir_ext.program.program import Launch
-from ov_mlir_ext.resident.arenas import Place
-from ov_mlir_ext.resident.description import Shape
+from ov_mlir_ext.resident import rows
+from ov_mlir_ext.resident.description import Function, Shape
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.loaded import Loaded
 from ov_mlir_ext.resident.mailbox import Letter
 from ov_mlir_ext.resident.runner import Plan, Runner
-from ov_mlir_ext.resident.states import States, Value
+from ov_mlir_ext.resident.states import Value
 from ov_mlir_ext.resident.tensors import Input, Output, Slot
 from ov_mlir_ext.runtime.pinned import PIECE, Download
+from ov_mlir_ext.runtime.scratch import Buffer
 
-Reorder = tuple[list[Value], list[int]]
+_COMPLETE = cl.command_execution_status.COMPLETE
+_Received = list[tuple[Output, Buffer, np.ndarray]]
+
+
+@dataclass
+class _Call:
+    """`sent` are our copies of the host's inputs, which a repetition reads, since the results may overwrite those.
+
+    `values` are the states after the call. They are None until all of it is enqueued, and once it has failed.
+    """
+
+    shapes: list[Shape]
+    sent: dict[int, np.ndarray] = field(default_factory=dict)
+    events: list[cl.Event] = field(default_factory=list)
+    noted: list[tuple[Runner, Letter, cl.Event]] = field(default_factory=list)
+    arriving: dict[Output, Download] = field(default_factory=dict)
+    values: list[Value] | None = None
 
 
 class Inference:
@@ -30,83 +56,121 @@ class Inference:
     """
 
     def __init__(self, loaded: Loaded, gpu: Gpu | None) -> None:
-        description, self._device = loaded.description, loaded.device
+        description, self._loaded, self._device = loaded.description, loaded, loaded.device
         self.inputs = [Input(port, loaded.device, gpu) for port in description.inputs]
         self.outputs = self._of_kernels = [Output(port, loaded.device, gpu) for port in description.results]
-        self.timed: list[tuple[Runner, Sequence[tuple[Launch, cl.Event]]]] = []
+        self.timed: list[tuple[Function, Sequence[tuple[Launch, cl.Event]]]] = []
         self.seconds = self._started = 0.0
-        self._step, *self._starts = loaded.runners
-        self._letters = {runner: Letter(runner.mailbox) for runner in loaded.runners}
-        self._events: list[cl.Event] = []
-        self._arriving: dict[Output, Download] = {}
-        self._description, self.states = description, loaded.new_states()
-        self._sort_states()
-
-    def use(self, states: States) -> None:
-        """Later calls continue from these."""
-        if states is not self.states:
-            self.states = states
-            self._sort_states()
-
-    def _sort_states(self) -> None:
-        description, values, step = self._description, self.states.values, self._description.step
-        self._read = [values[n] for _, n in step.states]
-        self._written = [(values[n], result) for n, result in step.written.items()]
-        self._caches = [(value, result) for value, result in self._written if value.is_in_place]
-        self._replaced = [(value, result) for value, result in self._written if not value.is_in_place]
-        initialised = {n for start in description.starts for n in start.writes}
-        self._zeros = [value for n, value in enumerate(values) if n not in initialised]
-        self._beams: dict[int, list[Value]] = defaultdict(list)
-        for value in values:
-            if value.state.beams is not None:
-                self._beams[value.state.beams].append(value)
+        self.states = loaded.new_states()
+        self._letters = weakref.WeakKeyDictionary[Runner, Letter]()
+        self._call: _Call | None = None
+        self._staged: list[Buffer] = []
+        written, values = description.step.written.items(), self.states.values
+        self._caches = [(n, result) for n, result in written if values[n].storage.is_in_place]
+        self._replaced = [(n, result) for n, result in written if not values[n].storage.is_in_place]
+        self._zeros = set(range(len(values))).difference(*(start.writes for start in description.starts))
+        self._beams: dict[int, list[int]] = defaultdict(list)
+        for n, state in enumerate(description.states):
+            if state.beams is not None:
+                self._beams[state.beams].append(n)
 
     def start(self) -> None:
-        """Enqueues a call. If it refuses the shapes, the states are as they were."""
-        self._started, self.timed = time.perf_counter(), []
+        """Enqueues a call. The one before must be finished."""
+        self._started = time.perf_counter()
         try:
-            shapes = [slot.current_shape() for slot in self.inputs]
-            with self._device.lock:
-                if self.states.has_fresh:
-                    self._initialise(shapes)
-                self._enqueue(shapes)
+            self._begin(_Call([slot.current_shape() for slot in self.inputs]))
         except cl.Error as error:
             raise DeviceError(f"{self._device.label} failed: {error}") from None
         finally:
             for slot in self.inputs:
                 slot.keep()
 
+    def _begin(self, call: _Call) -> None:
+        self._call, self.timed, states = call, [], self.states
+        with self._device.lock:
+            step, *starts = self._loaded.runners
+            states.roll_back()
+            if states.types is not self._loaded.state_types:
+                states.store_as(self._loaded.state_types)
+            if any(value.is_fresh for value in states.values):
+                self._initialise(call, starts)
+            call.values = self._enqueue(call, step)
+            self._staged = []
+
     @property
     def is_done(self) -> bool:
-        return not self._events or self._events[-1].command_execution_status <= cl.command_execution_status.COMPLETE
+        call = self._call
+        return not (call and call.events) or call.events[-1].command_execution_status <= _COMPLETE
+
+    def _abandon(self) -> None:
+        """The call in flight, if any, won't change the states."""
+        if self._call is not None:
+            self._call.values = None
 
     def finish(self) -> None:
-        """Waits for the call in flight, if any, and brings its results into the user's tensors."""
-        if not self._events:
+        """Waits for the call in flight, if any, brings its results into the user's tensors, and commits its states."""
+        if self._call is None:
             return
-        events, self._events, arriving, self._arriving = self._events, [], self._arriving, {}
+        with self._abandoning_on_error():
+            while (call := self._call).values is not None and (cause := _out_of_range(call)):
+                cl.wait_for_events(call.events)
+                self._loaded.widen(cause)
+                self._begin(_Call(call.shapes, call.sent))
+            if call.values is None:
+                with suppress(cl.Error):  # what it enqueued may still read our pinned memory
+                    self._device.queue.finish()
+                self.states.roll_back()
+            else:
+                for slot, download in call.arriving.items():
+                    slot.deliver(download)
+                cl.wait_for_events(call.events[-1:] if self._device.is_in_order else call.events)
+                self._complete()
+                self.states.commit(call.values)
+                self.seconds = time.perf_counter() - self._started
+        self._call = None
+
+    def _complete(self) -> None:
+        """For a subclass's work on the kernels' results."""
+
+    @contextmanager
+    def _abandoning_on_error(self) -> Iterator[None]:
         try:
-            for slot, download in arriving.items():
-                slot.deliver(download)
-            cl.wait_for_events(events[-1:] if self._device.is_in_order else events)
-        except cl.Error as error:
-            raise DeviceError(f"{self._device.label} failed: {error}") from None
-        self.seconds = time.perf_counter() - self._started
+            yield
+        except Exception as error:
+            self._abandon()
+            if isinstance(error, cl.Error):
+                raise DeviceError(f"{self._device.label} failed: {error}") from None
+            raise
+
+    def run(self, is_shared: bool) -> list[np.ndarray]:
+        """A whole call. After Ctrl-C, the states are as before unless only copying the results was left."""
+        try:
+            self.start()
+            return self.results(is_shared)
+        except BaseException:
+            self._abandon()
+            raise
 
     def results(self, is_shared: bool) -> list[np.ndarray]:
         """Finishes the call. A large result that isn't shared is copied while the rest of it arrives."""
-        copies = {}
-        try:
-            for slot, download in self._arriving.items():
-                if not is_shared and slot.tensor is None and slot.array.nbytes > PIECE:
+        copies, call = {}, self._call
+        for slot, download in call.arriving.items() if call and not is_shared else ():
+            if slot.tensor is None and slot.array.nbytes > PIECE:
+                with self._abandoning_on_error():
                     copies[slot] = download.copy()
-        except cl.Error as error:
-            raise DeviceError(f"{self._device.label} failed: {error}") from None
-        finally:
-            self.finish()
+        if copies and call and _out_of_range(call):
+            copies = {}
+        self.finish()
         if is_shared:
             return [slot.on_host() for slot in self.outputs]
         return [copies[slot] if slot in copies else slot.on_host().copy() for slot in self.outputs]
+
+    def set_state(self, number: int, numbers: np.ndarray) -> None:
+        storage, loaded = self.states.values[number].storage, self._loaded
+        if storage.dtype is DType.F16 and numbers.dtype != np.float16 and not fits_f16(numbers):
+            loaded.widen(f"the value that the state {storage.state.name!r} was set to")
+            self.states.store_as(loaded.state_types)
+        self.states.write(number, numbers)
 
     def _plan(self, runner: Runner, shapes: list[Shape], states: list[Shape]) -> Plan:
         try:
@@ -115,109 +179,129 @@ class Inference:
             kept = f"; shapes of states: {_listed(dict.fromkeys(states))}" if states else ""
             raise RunError(f"{error} (input shapes: {_listed(shapes)}{kept})") from None
 
-    def _initialise(self, shapes: list[Shape]) -> None:
-        """They stay fresh until the call is accepted, so a refused one leaves nothing of its inputs in them."""
+    def _initialise(self, call: _Call, starts: Sequence[Runner]) -> None:
+        """They stay fresh until the call is committed, so a refused one leaves nothing of its inputs in them."""
         states, values = self.states, self.states.values
-        for value in self._zeros:
-            if value.is_fresh:
-                states.clear(value)
-        for runner in self._starts:
+        for n in self._zeros:
+            if values[n].is_fresh:
+                states.clear(n)
+        for runner in starts:
             function = runner.function
             if not any(values[n].is_fresh for n in function.writes):
                 continue
-            plan = self._plan(runner, shapes, [values[n].shape for _, n in function.states])
-            runner.prepare(plan)
+            plan = self._plan(runner, call.shapes, [values[n].shape for _, n in function.states])
             buffers = [
-                states.renew(values[n], shape) if values[n].is_fresh else self._device.allocate(size)
+                states.renew(n, shape) if values[n].is_fresh else self._device.allocate(size)
                 for n, shape, size in zip(function.writes, plan.shapes, plan.result_bytes, strict=True)
             ]
             if runner.launches:
+                runner.prepare(plan)
                 for number, buffer in zip(runner.program.outputs, buffers, strict=True):
                     runner.point(number, buffer)
-                self._point_at_states(runner)
-                self._feed(runner, plan, [])
-                self.timed.append((runner, runner.launch()))
+                for argument, n in function.states:
+                    runner.point(argument, values[n].buffer)
+                self._launch(call, runner, plan, [])
+                runner.release()
 
-    def _enqueue(self, shapes: list[Shape]) -> None:
-        runner, states = self._step, self.states
-        reorders = self._reorders()
-        rows = {value: len(order) for values, order in reorders for value in values}
-        kept = [(rows[v], *v.shape[1:]) if v in rows else v.shape for v in self._read]
-        plan = self._plan(runner, shapes, kept)
+    def _enqueue(self, call: _Call, runner: Runner) -> list[Value]:
+        """Returns the states' next values."""
+        before, orders = self.states.values, self._orders()
+        read = (n for _, n in runner.function.states)
+        kept = [(len(orders[n]), *before[n].shape[1:]) if n in orders else before[n].shape for n in read]
+        plan = self._plan(runner, call.shapes, kept)
         for slot, shape in zip(self._of_kernels, plan.shapes, strict=False):
             slot.fit(shape)
         runner.prepare(plan)
-        received = self._place_outputs(plan)
-        for reorder in reorders:
-            states.reorder(*reorder)
-        sizes = plan.result_bytes
-        for value, result in self._caches:
-            if sizes[result] > value.room or value.is_fresh:
-                states.make_room(value, sizes[result])
-        for value, result in self._replaced:
-            runner.point(runner.program.outputs[result], states.spare(value, sizes[result]))
-        if runner.owner is not states.version:
-            self._point_at_states(runner)
-            for value, result in self._caches:
-                runner.point(runner.program.outputs[result], value.buffer)
-            runner.owner = states.version
-        self._feed(runner, plan, [array for _, _, array in received])
-        self.timed.append((runner, runner.launch()))
-        self._receive(received)
-        for value, _ in self._replaced:
-            states.swap(value)
-        for value, result in self._written:
-            value.shape = plan.shapes[result]
-        if states.has_fresh:
-            states.has_fresh = False
-            for value in states.values:
-                value.is_fresh = False
+        received = self._place_outputs(runner, plan)
+        values = self._place_states(runner, plan, orders)
+        self._launch(call, runner, plan, [array for _, _, array in received])
+        self._receive(call, received)
+        runner.release()
+        after = [value._replace(is_fresh=False) if value.is_fresh else value for value in values]
+        for n, result in self._caches:
+            after[n] = after[n]._replace(shape=plan.shapes[result])
+        for n, result in self._replaced:
+            value, spare = after[n], after[n].spare
+            assert spare is not None
+            after[n] = value.in_buffer(spare)._replace(shape=plan.shapes[result], spare=value.buffer, common=None)
+        return after
 
-    def _reorders(self) -> list[Reorder]:
-        """The caches whose rows change in this call, with the new order."""
-        found: list[Reorder] = []
-        for number, values in self._beams.items():
+    def _orders(self) -> dict[int, list[int]]:
+        """For each cache whose rows change in this call, the new order."""
+        found: dict[int, list[int]] = {}
+        for number, caches in self._beams.items():
             order = self.inputs[number].on_host().tolist()
             count, is_in_order = len(order), order == list(range(len(order)))
-            moved: dict[int, list[Value]] = defaultdict(list)
-            for value in values:
-                if not is_in_order or value.shape[0] != count:
-                    moved[value.shape[0] if value.size else -1].append(value)
-            for rows, alike in moved.items():
-                if rows >= 0 and not all(-rows <= row < rows for row in order):
-                    port = self.inputs[number].port
-                    raise RunError(f"the input {port} is {order}, but the cache has only {rows} rows")
-                found.append((alike, [row % abs(rows) for row in order]))
+            by_rows: dict[int, list[int]] = {}
+            for n in caches:
+                value = self.states.values[n]
+                if is_in_order and value.shape[0] == count:
+                    continue
+                if rows.has_no_positions(value):
+                    found[n] = order
+                    continue
+                if (held := value.shape[0]) not in by_rows:
+                    if not all(-held <= row < held for row in order):
+                        port = self.inputs[number].port
+                        raise RunError(f"the input {port} is {order}, but the cache has only {held} rows")
+                    by_rows[held] = [row % held for row in order]
+                found[n] = by_rows[held]
         return found
 
-    def _point_at_states(self, runner: Runner) -> None:
-        for argument, n in runner.function.states:
-            runner.point(argument, self.states.values[n].buffer)
+    def _place_states(self, runner: Runner, plan: Plan, orders: Mapping[int, list[int]]) -> list[Value]:
+        """Makes room for the new values, and reorders the old ones. Returns those as the kernels will read them."""
+        states, values, sizes = self.states, self.states.values, plan.result_bytes
+        for n, result in self._caches:
+            is_unfit = sizes[result] > values[n].room or values[n].is_fresh
+            if is_unfit and not (n in orders and rows.moves_to_a_new_buffer(values[n], orders[n])):
+                states.make_room(n, sizes[result])
+        for n, result in self._replaced:
+            states.make_spare(n, sizes[result])
+            runner.point(runner.program.outputs[result], values[n].spare)
+        if orders:
+            values = rows.reordered(states, orders, {n: sizes[result] for n, result in self._caches})
+        if runner.owner != (buffers := [weakref.ref(value.buffer) for value in values]):
+            for argument, n in runner.function.states:
+                runner.point(argument, values[n].buffer)
+            for n, result in self._caches:
+                runner.point(runner.program.outputs[result], values[n].buffer)
+            runner.owner = buffers
+        return values
 
-    def _feed(self, runner: Runner, plan: Plan, results: Sequence[np.ndarray]) -> None:
-        letter, device = self._letters[runner], self._device
+    def _launch(self, call: _Call, runner: Runner, plan: Plan, results: Sequence[np.ndarray]) -> None:
+        """Sends the inputs, launches the kernels, and asks for their notes."""
+        device = self._device
+        letter = self._letters.get(runner) or self._letters.setdefault(
+            runner, Letter(runner.mailbox, runner.note_bytes)
+        )
         device.keep_order()
         for argument, n in runner.inputs:
             slot = self.inputs[n]
             if slot.memory is not None:
                 runner.point_at_tensor(argument, slot.memory, slot.version)
                 continue
-            source = slot.on_host()
+            source = call.sent[n] if n in call.sent else slot.on_host()
             if (copy := letter.put(argument, source, slot.dtype)) is not None:
-                place = runner.mailbox.inputs[argument]
+                runner.keep_pointing(argument, *runner.mailbox.inputs[argument])
             elif device.shares_host_memory and not slot.is_borrowed and (buffer := slot.viewed(source, results)):
-                place = Place(buffer)
-                self._events.append(cl.enqueue_copy(device.queue, buffer, source, is_blocking=False))
+                runner.keep_pointing(argument, buffer)
+                call.events.append(cl.enqueue_copy(device.queue, buffer, source, is_blocking=False))
             else:
-                place = Place(buffer := self._staging(slot, -1 - n, source.size * slot.dtype.itemsize))
-                copy = slot.pinned.send(source, slot.dtype, buffer, self._events)
-            runner.keep_pointing(argument, place)
+                runner.keep_pointing(argument, buffer := self._staging(slot, -1 - n, source.size * slot.dtype.itemsize))
+                copy = slot.pinned.send(source, slot.dtype, buffer, call.events)
+            call.sent[n] = source if copy is None else copy
             slot.keep(copy)
-        letter.send(plan.sizes, self._events)
+        letter.send(plan.sizes, call.events)
+        self.timed.append((runner.function, runner.launch()))
+        if runner.note_bytes:
+            call.events.append(arrival := runner.fetch_notes(letter.notes))
+            call.noted.append((runner, letter, arrival))
 
-    def _place_outputs(self, plan: Plan) -> list[tuple[Output, cl.Buffer, np.ndarray]]:
-        """Returns the results that come to the host. So does one whose remote tensor is also another port's."""
-        runner, received = self._step, []
+    def _place_outputs(self, runner: Runner, plan: Plan) -> _Received:
+        """Binds each result's buffer, and returns those that must be copied to the host. A remote tensor that two ports
+        share is written through the host too.
+        """
+        received = []
         taken = {slot.memory.int_ptr for slot in self.inputs if slot.memory is not None}
         for n, slot in enumerate(self._of_kernels):
             if slot.memory is not None and slot.memory.int_ptr not in taken:
@@ -229,27 +313,40 @@ class Inference:
             if own is None or not (buffer := slot.viewed(own, others)):
                 buffer = self._staging(slot, -1 - len(self.inputs) - n, plan.result_bytes[n])
                 own = slot.pinned.array(plan.shapes[n], slot.dtype)
-            runner.keep_pointing(runner.program.outputs[n], Place(buffer))
+            runner.keep_pointing(runner.program.outputs[n], buffer)
             received.append((slot, buffer, own))
         return received
 
-    def _staging(self, slot: Slot, number: int, size: int) -> cl.Buffer:
+    def _staging(self, slot: Slot, number: int, size: int) -> Buffer:
         """The buffer that is copied to or from the slot's pinned memory."""
-        is_shared = size and self._device.shares_host_memory
-        return slot.pinned.buffer(size) if is_shared else self._device.scratch(number, size)
+        if size and self._device.shares_host_memory:
+            return slot.pinned.buffer(size)
+        self._staged.append(buffer := self._device.scratch.take(number, size, self._loaded))
+        return buffer
 
-    def _receive(self, received: list[tuple[Output, cl.Buffer, np.ndarray]]) -> None:
-        queue, before, arriving = self._device.queue, len(self._events), {}
+    def _receive(self, call: _Call, received: _Received) -> None:
+        queue = self._device.queue
         for slot, buffer, array in received:
             slot.array = array
             if array.size:
-                arriving[slot] = Download(queue, buffer, array)
-                self._events += arriving[slot].events
-        if len(self._events) == before or not self._device.is_in_order:
-            self._events.append(cl.enqueue_marker(queue))
+                call.arriving[slot] = Download(queue, buffer, array)
+                call.events += call.arriving[slot].events
+        ends_with_a_copy = call.arriving or self._loaded.runners[0].note_bytes
+        if not (ends_with_a_copy and self._device.is_in_order):
+            call.events.append(cl.enqueue_marker(queue))
         self._device.keep_order()
         queue.flush()
-        self._arriving = arriving
+
+
+def _out_of_range(call: _Call) -> str | None:
+    """Waits for the call's notes. Names the values that have left f16's range, if any."""
+    for runner, letter, arrival in call.noted:
+        arrival.wait()
+        if (flags := letter.notes.tobytes()) != letter.harmless_notes:
+            if (number := first_out_of_range(letter.notes)) is not None:
+                return f"the values at {''.join(runner.nodes_at_note(number)[-1:])!r}"
+            letter.harmless_notes = flags
+    return None
 
 
 def _listed(shapes: Iterable[Shape]) -> str:

@@ -22,8 +22,8 @@ class Mailbox:
         starts = starts_of([*(length * _WORD.itemsize for length in lengths), *rooms.values()])
         self.size, self.end_of_sizes = starts[-1], starts[len(lengths)]
         self.device, self.rooms, self.buffer = device, rooms, device.allocate(self.size)
-        places = [Place(self.buffer, start) for start in starts[:-1]]
-        self.size_lists, self.inputs = places[: len(lengths)], dict(zip(rooms, places[len(lengths) :], strict=True))
+        self.size_lists = [Place(self.buffer, start) for start in starts[: len(lengths)]]
+        self.inputs = {n: (self.buffer, start) for n, start in zip(rooms, starts[len(lengths) :], strict=False)}
         words = (
             start // _WORD.itemsize + n for start, length in zip(starts, lengths, strict=False) for n in range(length)
         )
@@ -31,9 +31,14 @@ class Mailbox:
 
 
 class Letter:
-    """One request's copy of a mailbox, in pinned memory. The next request can fill its own while this one travels."""
+    """One request's copy of a mailbox, in pinned memory. The next request can fill its own while this one travels.
 
-    def __init__(self, mailbox: Mailbox) -> None:
+    The call's `notes` of f16's range come back into it.
+    """
+
+    def __init__(self, mailbox: Mailbox, note_bytes: int) -> None:
+        self.notes = Pinned(mailbox.device).array((note_bytes,), _BYTE)
+        self.harmless_notes = b""  # most calls repeat them, and comparing is quicker than reading
         self._mailbox, self._bytes = mailbox, Pinned(mailbox.device).array((mailbox.size,), _BYTE)
         self._words, self._end = self._bytes.view(_WORD), mailbox.end_of_sizes
 
@@ -42,7 +47,7 @@ class Letter:
         size, mailbox = source.size * dtype.itemsize, self._mailbox
         if size > mailbox.rooms.get(number, -1):
             return None
-        start = mailbox.inputs[number].offset
+        _, start = mailbox.inputs[number]
         copy: np.ndarray = np.ndarray(source.shape, dtype, self._bytes, start)
         copy[...] = source
         self._end = max(self._end, start + size)

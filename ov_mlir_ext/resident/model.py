@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import openvino as ov
 
-from ov_mlir_ext.base.errors import RunError
+from ov_mlir_ext.base.errors import ConfigError, RunError
 from ov_mlir_ext.converters.elements import numbers_in
 from ov_mlir_ext.op.lifetime import editing_graphs
 from ov_mlir_ext.op.openvino_patches import patch_infer_queue
@@ -87,15 +87,18 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
         return model
 
     def export_model(self, model_stream: io.BytesIO | None = None) -> io.BytesIO | None:
-        if model_stream is None:
-            blob.write(self._loaded, made := io.BytesIO())
-            made.seek(0)
-            return made
-        if not isinstance(model_stream, io.BytesIO):
+        if not isinstance(model_stream, io.BytesIO | None):
             raise TypeError(f"`model_stream` must be an io.BytesIO, not {type(model_stream).__name__}")
-        blob.write(self._loaded, model_stream)
-        model_stream.seek(0)
-        return None
+        if self._gpu.wants_weightless_blobs:
+            raise ConfigError(
+                "a resident model's blob holds its weights, but CACHE_MODE or ENABLE_WEIGHTLESS asks for one without. "
+                "CACHE_DIR stores none"
+            )
+        stream = io.BytesIO() if model_stream is None else model_stream
+        with self._loaded.device.lock:  # a call may be about to widen the weights
+            blob.write(self._loaded, stream, self._gpu.cipher)
+        stream.seek(0)
+        return stream if model_stream is None else None
 
 
 def _refuse(*_: object) -> NoReturn:

@@ -19,14 +19,15 @@ _CACHE_TYPES = {name: DType(name) for name in ("f32", "f16", "bf16")} | dict.fro
 )
 
 
-def _options(function: Function, target: Target) -> Options:
-    return replace(function.stored.options(target, function.weights), is_resident=True)
+def _options(description: Description, function: Function, target: Target) -> Options:
+    return replace(function.stored.options(target, function.weights), is_resident=True, f16_range=description.f16_range)
 
 
 def step_options(description: Description, target: Target) -> Options:
     step, written = description.step, description.step.written
     states = tuple(StatePorts(argument, written.get(n), description.states[n].axis) for argument, n in step.states)
-    return replace(_options(step, target), states=states, cache_type=_CACHE_TYPES.get(description.cache_precision))
+    cache_type = _CACHE_TYPES.get(description.cache_precision)
+    return replace(_options(description, step, target), states=states, cache_type=cache_type)
 
 
 def storage_of_states(description: Description, step: Program) -> list[DType]:
@@ -47,6 +48,6 @@ def compile_programs(description: Description, device: Device) -> list[Program]:
         states, ports = dict(start.states), start.stored.interface.inputs
         inputs = tuple(stored[states[n]] if n in states else port.dtype for n, port in enumerate(ports))
         outputs = tuple(stored[n] for n in start.writes)
-        options = replace(_options(start, target), input_types=inputs, output_types=outputs)
+        options = replace(_options(description, start, target), input_types=inputs, output_types=outputs)
         programs.append(tuned_program(device, start.stored, options))
     return programs

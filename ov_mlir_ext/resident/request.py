@@ -8,7 +8,8 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,14 +17,28 @@ import openvino as ov
 from openvino.utils.data_helpers import OVDict, _data_dispatch
 
 from ov_mlir_ext.base.errors import MLIRError, RunError
+from ov_mlir_ext.base.worker import Workers
+from ov_mlir_ext.op.remote_tensors import numbers_of
 from ov_mlir_ext.program.mlir_text import identifier
 from ov_mlir_ext.resident.inference import Inference
 from ov_mlir_ext.resident.ports import Ports
-from ov_mlir_ext.resident.states import Value
 from ov_mlir_ext.resident.tensors import Slot, Tensor
 
 S = TypeVar("S", bound=Slot)
 _POLLING_SECONDS = 2e-4
+
+
+@dataclass
+class _Notification:
+    """The wait for an asynchronous call, and then its callback, on the request's own thread."""
+
+    done: futures.Future[None] = field(init=False)
+    thread: int | None = None
+    is_in_callback: bool = False
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return self.thread != threading.get_ident()
 
 
 class Request(ov.InferRequest):  # type: ignore[misc]
@@ -34,8 +49,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         self._model, self._ports, self._inference, self._lock = model, ports, inference, threading.RLock()
         self._callback: Callable[[Any], object] | None = None
         self._userdata: Any = None
-        self._notifying: futures.Future[None] | None = None
-        self._notifier_thread: int | None = None
+        self._notification: _Notification | None = None
         self._failure: Exception | None = None
 
     # Inference
@@ -48,29 +62,46 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         *,
         decode_strings: bool = True,
     ) -> OVDict:
+        self._await_callback()
         with self._lock:
             self._take(inputs, share_inputs)
-            self._inference.start()
-            return self._results(share_outputs)
+            return self._by_port(self._inference.run(share_outputs))
 
     def start_async(self, inputs: Any = None, userdata: Any = None, share_inputs: bool = False) -> None:
-        with self._lock:
-            self._start(inputs, share_inputs)
-            if userdata is not None and self._callback is None:
-                warnings.warn("There is no callback function to pass `userdata` into!", RuntimeWarning, stacklevel=2)
-            elif userdata is not None:
-                self._userdata = userdata
-            self._notifying = None
-            if self._callback is not None:
-                self._notifying = self._notifier.submit(self._notify, self._callback, self._userdata)
+        if userdata is not None and self._callback is None:
+            warnings.warn("There is no callback function to pass `userdata` into!", RuntimeWarning, stacklevel=2)
+        self._await_callback()
+        if userdata is not None and self._callback is not None:
+            self._userdata = userdata
+        self._start(inputs, share_inputs, self._callback and partial(self._callback, self._userdata))
 
-    def _start(self, inputs: Any, share_inputs: bool) -> None:
-        """A tensor that doesn't fit its port raises here, and any other failure in `_finish`, as in the plugins."""
-        self._take(inputs, share_inputs)
-        try:
-            self._inference.start()
-        except (MLIRError, RuntimeError) as error:
-            self._failure = error.with_traceback(None)
+    def _start(
+        self,
+        inputs: Any,
+        share_inputs: bool,
+        callback: Callable[[], object] | None,
+        on_end: Callable[[BaseException | None], None] | None = None,
+    ) -> None:
+        """A tensor that doesn't fit its port raises here, and any other failure in `wait`, as in the plugins.
+
+        `on_end` gets what the call or its callback raised, in place of `wait`.
+        """
+        with self._lock:
+            self._take(inputs, share_inputs)
+            try:
+                self._inference.start()
+            except (MLIRError, RuntimeError) as error:
+                self._failure = error.with_traceback(None)
+            if callback is not None:
+                notification = _Notification()
+                notification.done = self._notifier.submit(partial(self._notify, notification, callback, on_end))
+                self._notification = notification
+
+    def _await_callback(self) -> None:
+        """Lets a callback that is still to come see its own call. One that has begun may be waiting for our caller."""
+        pending = self._notification
+        if pending is not None and not pending.is_in_callback and pending.is_elsewhere:
+            futures.wait([pending.done])
 
     def _finish(self) -> None:
         with self._lock:
@@ -80,25 +111,38 @@ class Request(ov.InferRequest):  # type: ignore[misc]
             raise failure
 
     @cached_property
-    def _notifier(self) -> futures.ThreadPoolExecutor:
-        return futures.ThreadPoolExecutor(1, "ov_mlir_ext")
+    def _notifier(self) -> Workers:
+        return Workers(1, "ov_mlir_ext")
 
-    def _notify(self, callback: Callable[[Any], object], userdata: Any) -> None:
-        self._notifier_thread = threading.get_ident()
-        self._finish()
-        callback(userdata)
+    def _notify(
+        self,
+        notification: _Notification,
+        callback: Callable[[], object],
+        on_end: Callable[[BaseException | None], None] | None,
+    ) -> None:
+        notification.thread, failure = threading.get_ident(), None
+        try:
+            self._finish()
+            notification.is_in_callback = True
+            callback()
+        except BaseException as error:
+            if on_end is None:
+                raise
+            failure = error
+        if on_end is not None:
+            on_end(failure)
 
     def wait(self) -> None:
         super().wait()  # it raises if someone started the base request, which holds none of our tensors
-        notifying = self._notifying
-        if notifying is None or threading.get_ident() == self._notifier_thread:
-            self._finish()
+        pending = self._notification
+        if pending is not None and pending.is_elsewhere:
+            pending.done.result()
         else:
-            notifying.result()
+            self._finish()
 
     def wait_for(self, timeout: int) -> bool:
-        deadline = time.monotonic() + timeout / 1e3
-        if self._notifying is not None and futures.wait([self._notifying], timeout / 1e3).not_done:
+        deadline, pending = time.monotonic() + timeout / 1e3, self._notification
+        if pending is not None and pending.is_elsewhere and futures.wait([pending.done], timeout / 1e3).not_done:
             return False
         while not self._inference.is_done:
             if time.monotonic() >= deadline:
@@ -133,10 +177,19 @@ class Request(ov.InferRequest):  # type: ignore[misc]
     # Tensors
 
     def _take(self, inputs: Any, is_shared: bool) -> None:
+        """Readies the request for a new call, with these inputs."""
+        slots, self._failure, self._notification = self._settled.inputs, None, None
+        try:
+            if inputs is not None:
+                self._give(inputs, is_shared)
+        except BaseException:
+            for slot in slots:
+                slot.keep()
+            raise
+
+    def _give(self, inputs: Any, is_shared: bool) -> None:
         """Arrays go straight to their slots. OpenVINO converts anything else, through the methods below."""
-        slots, self._failure = self._settled.inputs, None
-        if inputs is None:
-            return
+        slots = self._inference.inputs
         given = {0: inputs} if isinstance(inputs, np.ndarray) and len(slots) == 1 else inputs
         if isinstance(given, list | tuple) and all(isinstance(value, np.ndarray) for value in given):
             given = dict(enumerate(given))
@@ -161,13 +214,13 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         slot.give(value, is_shared)
         return True
 
-    def _results(self, is_shared: bool) -> OVDict:
-        return OVDict(dict(zip(self._ports.outputs, self._inference.results(is_shared), strict=True)))
+    def _by_port(self, results: list[np.ndarray]) -> OVDict:
+        return OVDict(dict(zip(self._ports.outputs, results, strict=True)))
 
     @property
     def results(self) -> OVDict:
         with self._lock:
-            return self._results(is_shared=False)
+            return self._by_port(self._inference.results(is_shared=False))
 
     def _slot(self, key: object) -> Slot:
         inference = self._settled
@@ -237,22 +290,22 @@ class Request(ov.InferRequest):  # type: ignore[misc]
     # States and profiling
 
     def query_state(self) -> list[VariableState]:
-        return [VariableState(self, value) for value in self._inference.states.values]
+        return [VariableState(self, n) for n in range(len(self._inference.states.values))]
 
     def reset_state(self) -> None:
-        states = self._settled.states
-        for value in states.values:
-            states.reset(value)
+        with self._lock:
+            states = self._settled.states
+            states.reset(range(len(states.values)))
 
     def get_profiling_info(self) -> list[ov.ProfilingInfo]:
         """A line for each launch of the last call, under the name of the last node whose work it does."""
         lines = []
-        for runner, timed in self._settled.timed:
-            pattern = identifier(runner.program.interface.name)
+        for function, timed in self._settled.timed:
+            pattern = identifier(function.signature.name)
             for launch, event in timed:
                 lines.append(line := ov.ProfilingInfo())
                 line.status, line.node_type = ov.ProfilingInfo.Status.EXECUTED, "MLIROp"
-                line.node_name = "".join(runner.function.stored.nodes_of(launch)[-1:]) or launch.kernel.kind
+                line.node_name = "".join(function.stored.nodes_of(launch)[-1:]) or launch.kernel.kind
                 line.exec_type = f"mlir_{pattern}_{launch.kernel.kind}__{launch.kernel.digest[:12]}"
                 line.real_time = datetime.timedelta(microseconds=(event.profile.end - event.profile.start) / 1e3)
         return lines
@@ -273,23 +326,33 @@ def _numbered(slots: Sequence[S], index: int | None, kind: str) -> S:
 class VariableState:
     """As OpenVINO's, which can't be subclassed. Reading `state` gives a copy."""
 
-    def __init__(self, request: Request, value: Value) -> None:
-        self._request, self._value = request, value
+    def __init__(self, request: Request, number: int) -> None:
+        self._request, self._number = request, number
+        self._state = request._inference.states.values[number].storage.state
 
     @property
     def name(self) -> str:
-        return self._value.state.name
+        return self._state.name
 
     @property
     def state(self) -> ov.Tensor:
-        return self._request._settled.states.read(self._value)
+        with self._request._lock:
+            numbers = self._request._settled.states.read(self._number)
+        tensor = ov.Tensor(self._state.type.element.ov_type, ov.Shape(numbers.shape))
+        tensor.data[...] = numbers.view(self._state.type.dtype)
+        return tensor
 
     @state.setter
-    def state(self, tensor: ov.Tensor) -> None:
-        self._request._settled.states.write(self._value, tensor)
+    def state(self, tensor: Tensor) -> None:
+        type_, numbers = self._state.type, numbers_of(tensor)
+        if not type_.allows(numbers.shape):
+            raise RunError(f"the state {self.name!r} has the shape {type_.partial_shape}, not {list(numbers.shape)}")
+        with self._request._lock:
+            self._request._settled.set_state(self._number, numbers.astype(type_.number_type, copy=False))
 
     def reset(self) -> None:
-        self._request._settled.states.reset(self._value)
+        with self._request._lock:
+            self._request._settled.states.reset([self._number])
 
     def __repr__(self) -> str:
         return f"<VariableState: {self.name!r}>"

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import operator
+import weakref
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import c_size_t
 from typing import NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import RunError
+from ov_mlir_ext.program.f16_range import NOTE_BYTES
 from ov_mlir_ext.program.formulas import formulas_of_shapes
 from ov_mlir_ext.program.program import ARENA_UNIT, NARROW_INDEX_LIMIT, Launch
 from ov_mlir_ext.program.shapes import SizeValues
-from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, from_atom
+from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, expr, from_atom
 from ov_mlir_ext.resident.arenas import Layout, Place, Weights, padded, starts_of
 from ov_mlir_ext.resident.description import Shape
 from ov_mlir_ext.resident.mailbox import Mailbox
 from ov_mlir_ext.runtime.dispatch import Batch, Dispatch, set_number
 from ov_mlir_ext.runtime.executable import Data, set_argument
 from ov_mlir_ext.runtime.memory_plan import assign_slots
+from ov_mlir_ext.runtime.scratch import Buffer
 
 _TYPICAL_SIZE = 64  # of a dynamic dimension, for choosing which buffers share memory
+_ZERO = np.zeros(NOTE_BYTES, np.uint8)
 _LEAST_HEADROOM = 1.125  # of the scratch arena, so that a growing KV cache seldom moves the tensors in it
 
 
@@ -52,7 +58,10 @@ class _Argument(NamedTuple):
 
 
 class Runner:
-    """All requests share it. Hold the device's lock from `prepare` until the call's last command is enqueued."""
+    """All requests share it. Hold the device's lock from `prepare` until `release`, and enqueue the call in between.
+
+    The notes of f16's range lie at the start of the scratch memory, which nearly every kernel gets anyway.
+    """
 
     def __init__(self, layout: Layout, weights: Weights) -> None:
         function, program, device = layout.function, layout.program, layout.device
@@ -60,8 +69,12 @@ class Runner:
         self._layout, self.launches, self.inputs, self.weights = layout, layout.launches, layout.inputs, weights
         self.owner: object = None  # stands for the states that the kernels point to
         typical = SizeValues(dict.fromkeys((source.symbol for source in program.interface.sizes), _TYPICAL_SIZE))
-        self._slots, _ = assign_slots(self.launches, {n: program.byte_size(n, typical) for n in layout.inner}, ())
-        self._needs = list(dict.fromkeys((slot, layout.bytes_of(n)) for n, slot in self._slots.items()))
+        slots, _ = assign_slots(self.launches, {n: program.byte_size(n, typical) for n in layout.inner}, ())
+        self.note_bytes = layout.notes * NOTE_BYTES
+        self._slots = {n: slot + bool(self.note_bytes) for n, slot in slots.items()}
+        self._needs = [(0, expr(self.note_bytes))] * bool(self.note_bytes)
+        self._needs += dict.fromkeys((slot, layout.bytes_of(n)) for n, slot in self._slots.items())
+        self._token, self._held = object(), list[Buffer]()
         self._size_lists = list(dict.fromkeys(launch.sizes for launch in self.launches if launch.sizes))
         self._items = {_items(launch): c_size_t() for launch in self.launches}
         self.mailbox = Mailbox(device, [*map(len, self._size_lists)], layout.small_inputs)
@@ -82,6 +95,7 @@ class Runner:
         self._is_wide = any((extent.constant or 0) > NARROW_INDEX_LIMIT for extent in program.index_ranges)
         self._packs_scratch = True
         self._make_kernels()
+        self._is_in_a_call = False
 
     def _make_kernels(self) -> None:
         device, forms = self.device, [self._layout.kernel_of(launch, self._packs_scratch) for launch in self.launches]
@@ -91,12 +105,18 @@ class Runner:
         )
         self._uses: dict[int, list[_Argument]] = defaultdict(list)
         self._dispatches: list[Dispatch] = []
-        for launch, form in zip(self.launches, forms, strict=True):
+        self._takers_of_notes: list[tuple[cl.Kernel, int]] = []
+        for launch, form, first_note in zip(self.launches, forms, self._layout.first_notes, strict=True):
             kernel = device.copy_of(built[form])
             arguments = [
                 _Argument(kernel, n, None if arena is None else len(form.arenas) + arena)
                 for n, arena in enumerate(form.arenas)
             ]
+            if form.notes:
+                _, position, arena = arguments.pop()
+                assert arena is not None
+                set_number(kernel, position, first_note)
+                self._takers_of_notes.append((kernel, arena))
             if launch.sizes:
                 arguments.pop(len(launch.inputs)).set(size_lists[launch.sizes])
             for n, argument in zip((*launch.inputs, *launch.outputs), arguments, strict=True):
@@ -106,7 +126,7 @@ class Runner:
             )
         self._batches: dict[tuple[bool, ...], tuple[list[Launch], Batch]] = {}
         self._lasting: dict[int, object] = {}
-        self._rooms, self._scratch_changes = [0] * len(self._needs), -1
+        self._rooms, self._scratch = [-1] * len(self._needs), list[weakref.ref[Buffer]]()
         self._prepared: Plan | None = None
         self.owner = None
         for n, place in self.weights.places.items():
@@ -129,14 +149,22 @@ class Runner:
 
     def prepare(self, plan: Plan) -> None:
         """Gives the intermediate buffers room for this call, and chooses its launches."""
-        if plan is self._prepared and self._scratch_changes == self.device.scratch_changes:
-            return
+        was_abandoned, self._is_in_a_call = self._is_in_a_call, True
+        if was_abandoned:  # by an error or by Ctrl-C, so any argument may be half set
+            self._make_kernels()
+        self._held = [buffer for reference in self._scratch if (buffer := reference()) is not None]
+        if plan is not self._prepared or len(self._held) < len(self._scratch):
+            self._fit(plan)
+        if self._held:
+            if self.note_bytes and self._held[0].prepared_for is not self._token:
+                self._clear_notes()
+            self._held[0].prepared_for = None
+
+    def _fit(self, plan: Plan) -> None:
         if not self._is_wide and max(plan.index_ranges) > NARROW_INDEX_LIMIT:
             self._is_wide = True
             self._make_kernels()
-        if self._scratch_changes != self.device.scratch_changes or any(
-            map(operator.gt, plan.scratch_bytes, self._rooms)
-        ):
+        if len(self._held) < len(self._scratch) or any(map(operator.gt, plan.scratch_bytes, self._rooms)):
             self._place_in_scratch(plan)
         for items, count in zip(self._items.values(), plan.items, strict=True):
             items.value = count
@@ -146,7 +174,7 @@ class Runner:
         self._chosen, self._prepared = self._batches[runs], plan
 
     def _place_in_scratch(self, plan: Plan) -> None:
-        device, needs = self.device, [0] * len({*self._slots.values()})
+        device, needs = self.device, [0] * len({slot for slot, _ in self._needs})
         for (slot, _), size in zip(self._needs, plan.scratch_bytes, strict=True):
             needs[slot] = max(needs[slot], padded(size))
         if self._packs_scratch and sum(needs) > device.largest_buffer:
@@ -154,15 +182,36 @@ class Runner:
             self._make_kernels()
         if self._packs_scratch:
             wanted = sum(needs) * (_LEAST_HEADROOM if self.program.interface.sizes else 1)
-            arena = device.scratch(0, min(int(wanted), device.largest_buffer))
+            self._held = [arena := device.scratch.take(0, min(int(wanted), device.largest_buffer), self)]
             rooms = _shared_out(arena.size, needs)
-            places = [Place(arena, start) for start in starts_of(rooms)]
+            places = [(arena, start) for start in starts_of(rooms)]
         else:
-            places = [Place(device.scratch(slot, size)) for slot, size in enumerate(needs)]
-            rooms = [place.memory.size for place in places]
+            self._held = [device.scratch.take(slot, size, self) for slot, size in enumerate(needs)]
+            places, rooms = [(buffer, 0) for buffer in self._held], [buffer.size for buffer in self._held]
         for n, slot in self._slots.items():
-            self.keep_pointing(n, places[slot])
-        self._rooms, self._scratch_changes = [rooms[slot] for slot, _ in self._needs], device.scratch_changes
+            self.keep_pointing(n, *places[slot])
+        for kernel, arena_position in self._takers_of_notes:
+            set_argument(kernel, arena_position, self._held[0])
+        self._rooms, self._scratch = [rooms[slot] for slot, _ in self._needs], [*map(weakref.ref, self._held)]
+
+    def _clear_notes(self) -> None:
+        self.device.keep_order()
+        cl.enqueue_fill_buffer(self.device.queue, self._held[0], _ZERO, 0, self.note_bytes)
+
+    def fetch_notes(self, into: np.ndarray) -> cl.Event:
+        """Starts their copy to the host, after `launch`."""
+        return cl.enqueue_copy(self.device.queue, into, self._held[0], is_blocking=False)
+
+    def release(self) -> None:
+        """Clears the notes for the next call now, behind all that this call waits for."""
+        if self.note_bytes:
+            self._clear_notes()
+            self._held[0].prepared_for = self._token
+        self._held, self._is_in_a_call = [], False
+
+    def nodes_at_note(self, number: int) -> list[str]:
+        launch = self.launches[bisect_right(self._layout.first_notes, number) - 1]
+        return self.function.stored.nodes_of(launch)
 
     def point(self, number: int, memory: Data, offset: int = 0) -> None:
         """Sets a buffer as its kernels' argument. The runner doesn't keep it alive."""
@@ -170,11 +219,11 @@ class Runner:
         for argument in self._uses[number]:
             argument.set(Place(memory, offset))
 
-    def keep_pointing(self, number: int, place: Place) -> None:
-        """For memory of the runner's or the device's, which is mostly the same as in the last call."""
-        if self._lasting.get(number) != place:
-            self.point(number, *place)
-            self._lasting[number] = place
+    def keep_pointing(self, number: int, memory: Buffer, offset: int = 0) -> None:
+        """For memory that is mostly the same as in the last call."""
+        if self._lasting.get(number) != (key := (weakref.ref(memory), offset)):
+            self.point(number, memory, offset)
+            self._lasting[number] = key
 
     def point_at_tensor(self, number: int, memory: Data, version: object) -> None:
         """For a user's remote tensor. `version` stands for it, since the runner mustn't keep it alive."""

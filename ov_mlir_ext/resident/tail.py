@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 import numpy as np
 
 from ov_mlir_ext.resident.gpu import Gpu
@@ -18,21 +16,13 @@ class InferenceWithTail(Inference):
         tail, heads = loaded.description.tail, self._of_kernels
         assert tail is not None
         assert loaded.tail is not None
-        self._request, self._is_due = loaded.tail.create_infer_request(), False
+        self._request = loaded.tail.create_infer_request()
         self._handed = [slot.get() for slot in heads[: len(loaded.tail.inputs)]]
         pairs = zip(tail.outputs, tail.places, strict=True)
         self._of_tail = {n - len(heads): Output(port, loaded.device, gpu) for port, n in pairs if n >= len(heads)}
         self.outputs = [heads[n] if n < len(heads) else self._of_tail[n - len(heads)] for n in tail.places]
 
-    def start(self) -> None:
-        super().start()
-        self._is_due = True
-
-    def finish(self) -> None:
-        is_due, self._is_due = self._is_due, False
-        super().finish()
-        if is_due:
-            results = self._request.infer(self._handed)
-            for n, slot in self._of_tail.items():
-                slot.fill(np.asarray(results[n]))
-            self.seconds = time.perf_counter() - self._started
+    def _complete(self) -> None:
+        results = self._request.infer(self._handed)
+        for n, slot in self._of_tail.items():
+            slot.fill(np.asarray(results[n]))

@@ -17,6 +17,7 @@ from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.host_views import HostView, can_be_viewed
 from ov_mlir_ext.runtime.pinned import Download, Pinned
+from ov_mlir_ext.runtime.scratch import Buffer
 from ov_mlir_ext.runtime.usm import UsmPointer
 
 Tensor: TypeAlias = ov.Tensor | ov.RemoteTensor
@@ -67,7 +68,7 @@ class Slot:
             self.tensor.data[...] = self.array
         return self.tensor
 
-    def viewed(self, own: np.ndarray, others: Iterable[np.ndarray]) -> cl.Buffer | None:
+    def viewed(self, own: np.ndarray, others: Iterable[np.ndarray]) -> Buffer | None:
         """A buffer over the user's memory, if kernels can use that in place. It mustn't overlap any of the `others`."""
         if not can_be_viewed(own, self.dtype) or any(np.may_share_memory(own, x) for x in others):
             return None
@@ -88,19 +89,26 @@ def _data_of(tensor: Tensor) -> np.ndarray:
 
 
 class Input(Slot):
-    """An `array` that `is_borrowed` is the caller's, and may change once the call has started."""
+    """An `array` that `is_borrowed` is the caller's, and may change once the call has started.
 
-    is_borrowed = False
+    A shared one is the caller's too, and each call reads it anew.
+    """
+
+    is_borrowed = _is_shared = False
     _batch: Sequence[Tensor] = ()
 
     def give(self, array: np.ndarray, is_shared: bool) -> None:
+        """OpenVINO shares only an array that it needn't convert."""
         self.check(array.shape)
-        self.array, self.is_borrowed = array, not is_shared or array.dtype != self.dtype
+        self._is_shared = (
+            is_shared and array.dtype == self.dtype and (flags := array.flags).c_contiguous and flags.writeable
+        )
+        self.array, self.is_borrowed = np.asarray(array), not self._is_shared
         self.tensor, self.memory, self._batch = None, None, ()
 
     def set(self, tensor: Tensor) -> None:
         super().set(tensor)
-        self.is_borrowed, self._batch = False, ()
+        self.is_borrowed, self._is_shared, self._batch = False, False, ()
 
     def set_batch(self, tensors: Sequence[Tensor]) -> None:
         """One tensor for each element of the batch."""
@@ -114,11 +122,13 @@ class Input(Slot):
         if not layout.has_name("N") or layout.get_index_by_name("N") or [shape[:1] for shape in shapes] != [(1,)]:
             raise RunError(f"{self.port} needs a layout that starts with N, and tensors of one shape, of batch 1")
         self.check((len(tensors), *shapes.pop()[1:]))
-        self.tensor, self.memory, self.is_borrowed, self._batch = None, None, False, tensors
+        self.tensor, self.memory, self.is_borrowed, self._is_shared, self._batch = None, None, False, False, tensors
 
     def get(self) -> Tensor:
         if self._batch:
             raise RunError(f"the port {self.port} has a batch of tensors, so there is no one tensor to get")
+        if self.tensor is None and self._is_shared and self.array.size:
+            self.tensor = ov.Tensor(self.array, ov.Shape(self.array.shape), self.port.type.element.ov_type)
         return super().get()
 
     def current_shape(self) -> Shape:

@@ -26,6 +26,7 @@ from ov_mlir_ext.op.properties import activation_scale
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.route import Whole, choose_route
+from ov_mlir_ext.rewrite.rt_info import plain_rt_info
 from ov_mlir_ext.runtime.device import Bytes
 
 _CHUNK_BYTES = 2**30  # the plugin spends time on each input in each call, so many weights share one
@@ -111,6 +112,8 @@ def _named_like(old: ov.Node, new: ov.Node) -> ov.Node:
     new.set_friendly_name(old.get_friendly_name())
     new.output(0).get_tensor().set_names(old.output(0).get_names())
     new.set_layout(old.get_layout())
+    for key, value in plain_rt_info(old.output(0)).items():
+        new.output(0).set_rt_info(value, key)
     return new
 
 

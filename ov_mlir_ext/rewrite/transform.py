@@ -23,6 +23,7 @@ from ov_mlir_ext.patterns.graph import Partition
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import as_model, match, read_patterns
+from ov_mlir_ext.rewrite.rt_info import plain_rt_info
 from ov_mlir_ext.runtime.device import Bytes, Device
 
 
@@ -80,7 +81,8 @@ def rewrite(
         last = survey.nodes[ports[-1][0]]
         op.set_friendly_name(last.get_friendly_name())
         for member in partition.members:
-            _copy_rt_info(survey.nodes[member], op)
+            for key, value in plain_rt_info(survey.nodes[member]).items():
+                op.set_rt_info(value, key)
         replacements += [(survey.output(port), op.output(n)) for n, port in enumerate(ports)]
         settings.log.debug("matched %r: %s", partition.name, ", ".join(map(repr, names)))
     for old, new in replacements:  # last, since this also reconnects the ops that read one another
@@ -111,20 +113,11 @@ def replace_output(old: ov.Output, new: ov.Output) -> None:
         converted = ops.convert(new, old.get_element_type())
         converted.set_friendly_name(f"{new.get_node().get_friendly_name()}/convert{new.get_index()}")
         new = converted.output(0)
-    names = old.get_names()
+    names, notes = old.get_names(), plain_rt_info(old)
     old.replace(new)
     new.add_names(names)
-
-
-def _copy_rt_info(source: ov.Node, destination: ov.Node) -> None:
-    """Plain values. The rest are the marks of OpenVINO's own passes, which Python can't copy."""
-    for key, entry in source.get_rt_info().items():
-        try:
-            value = entry.value if isinstance(entry, ov.OVAny) else entry
-        except TypeError:
-            continue
-        if isinstance(value, str | int | float | list | dict):
-            destination.set_rt_info(value, key)
+    for key, value in notes.items():
+        new.set_rt_info(value, key)
 
 
 def words_constant(data: Bytes) -> ov.op.Constant:

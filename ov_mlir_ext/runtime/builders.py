@@ -7,13 +7,17 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 import pyopencl as cl
 
 from ov_mlir_ext.base.child import Child, ChildError
+from ov_mlir_ext.base.worker import Workers
 from ov_mlir_ext.runtime.build_helper import build_binary
 
 T = TypeVar("T")
@@ -24,6 +28,7 @@ _USUAL_HELPERS, _BUILDS_A_HELPER = 5, 6  # their contexts are made in turns, so 
 _BYTES_A_HELPER = 4 * 2**30  # of the card's memory, which leaves most of it: a context takes up to 0.5 GB
 _SECONDS_OF_REST = 5
 _thread = threading.local()
+_most_threads = ContextVar[int | None]("most_threads", default=None)
 
 
 class _Helper(Child):
@@ -79,25 +84,35 @@ class _Resting:
 _resting = _Resting()
 
 
+@contextmanager
+def threads_limited_to(count: int | None) -> Iterator[None]:
+    """For the builds that this thread starts meanwhile."""
+    token = _most_threads.set(count)
+    try:
+        yield
+    finally:
+        _most_threads.reset(token)
+
+
 def in_parallel(device: cl.Device, build: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    threads, helpers = os.cpu_count() or 1, list[_Helper]()
+    threads, helpers = min(_most_threads.get() or os.cpu_count() or 1, len(items)), list[_Helper]()
     wanted = max(_USUAL_HELPERS, len(items) // _BUILDS_A_HELPER)
-    most = min(threads, len(items), wanted, _MOST_HELPERS, device.global_mem_size // _BYTES_A_HELPER)
+    most = min(threads, wanted, _MOST_HELPERS, device.global_mem_size // _BYTES_A_HELPER)
     is_worth_it = most >= _FEWEST_WORTH_HELPERS or 1 < most <= _resting.count(device)
     has_helpers = is_worth_it and "cl_nv_device_attribute_query" in device.extensions
 
-    def give_helper() -> None:
-        if has_helpers:
+    def build_with_helper(item: T) -> R:
+        if has_helpers and not hasattr(_thread, "helper"):
             _thread.helper = _resting.take(device)
             helpers.append(_thread.helper)
+        return build(item)
 
-    try:
-        with (
-            warnings.catch_warnings(),
-            ThreadPoolExecutor(most if has_helpers else threads, initializer=give_helper) as pool,
-        ):
-            warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log every success
-            return list(pool.map(build, items))
-    finally:
-        for helper in helpers:
-            _resting.add(helper) if helper.is_running else helper.stop()
+    workers, started = Workers(most if has_helpers else threads, "ov_mlir_ext builds"), list[futures.Future[R]]()
+    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers log every success
+        try:
+            started += (workers.submit(partial(build_with_helper, item)) for item in items)
+            return [done.result() for done in started]
+        finally:
+            futures.wait([done for done in started if not done.cancel()])
+            for helper in helpers:
+                _resting.add(helper) if helper.is_running else helper.stop()

@@ -21,13 +21,15 @@ from ov_mlir_ext.program.program import WIDE_INDEX_OPTION, Kernel
 from ov_mlir_ext.runtime import bundled_pocl
 from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
 from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label
+from ov_mlir_ext.runtime.scratch import Buffer, Scratch
 from ov_mlir_ext.runtime.usm import UsmPointer
 
 Bytes = npt.NDArray[np.uint8]
 
 CACHE_LINE = 64  # bytes
 _SMALLEST_BUFFER = 64  # OpenCL has no empty buffers
-_HEADROOM = 1.5
+_QUEUE_HINTS = {"cl_khr_priority_hints": 0x1096, "cl_khr_throttle_hints": 0x1097}  # and their property's key
+_HINT_LEVELS = {"HIGH": 1, "LOW": 4}
 _NVIDIAS_LARGEST_FILL = 2**31 - 1  # bytes; with more, clEnqueueFillBuffer faults and the context is lost
 
 
@@ -54,8 +56,7 @@ class Device:
         self.largest_fill = _NVIDIAS_LARGEST_FILL if self.info.nvidia_capability else math.inf
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
         self._programs: dict[int, cl.Program] = {}  # on Intel's runtime, a kernel can't give its own back
-        self._scratch: dict[int, cl.Buffer] = {}
-        self.scratch_changes = 0
+        self.scratch = Scratch(self)
         self.sizes = lru_cache(maxsize=256)(partial(_sizes_buffer, self.context))
 
     @classmethod
@@ -77,7 +78,19 @@ class Device:
 
     def with_profiling(self) -> Device:
         """The same device, on a new queue that times its commands."""
-        return Device.of(cl.CommandQueue(self.context, self.queue.device, cl.command_queue_properties.PROFILING_ENABLE))
+        return self.on_new_queue(has_profiling=True)
+
+    def on_new_queue(self, has_profiling: bool, priority: str = "MEDIUM", throttle: str = "MEDIUM") -> Device:
+        """The levels are LOW, MEDIUM or HIGH. As in the GPU plugin, a driver that has no such hint isn't given it."""
+        flags = cl.command_queue_properties.PROFILING_ENABLE if has_profiling else 0
+        hints = [
+            number
+            for (extension, key), level in zip(_QUEUE_HINTS.items(), (priority, throttle), strict=True)
+            if extension in self.info.extensions and level != "MEDIUM"
+            for number in (key, _HINT_LEVELS[level])
+        ]
+        properties = [cl.queue_properties.PROPERTIES, flags, *hints] if hints else flags
+        return Device.of(cl.CommandQueue(self.context, self.queue.device, properties))
 
     def binaries(self, kernels: Iterable[Kernel]) -> dict[str, bytes]:
         """By the kernels' digests."""
@@ -144,27 +157,18 @@ class Device:
     def binary_of(self, program: cl.Program) -> bytes:
         return bytes(program.get_info(cl.program_info.BINARIES)[program.devices.index(self.queue.device)])
 
-    def allocate(self, size: int, flags: int = 0) -> cl.Buffer:
+    def allocate(self, size: int, flags: int = 0) -> Buffer:
         if size > self.largest_buffer:
             raise DeviceError(
                 f"a buffer of {size} bytes is needed, but {self.label} allows at most {self.largest_buffer}"
             )
-        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | flags, max(size, _SMALLEST_BUFFER))
+        return Buffer(self.context, cl.mem_flags.READ_WRITE | flags, max(size, _SMALLEST_BUFFER))
 
-    def upload(self, data: Bytes) -> cl.Buffer:
+    def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.nbytes)
         if data.nbytes:
             cl.enqueue_copy(self.queue, buffer, data, is_blocking=True)
         return buffer
-
-    def scratch(self, slot: int, size: int) -> cl.Buffer:
-        """A slot that has had to grow once gets headroom, since sizes that grow tend to keep growing."""
-        current = self._scratch.get(slot)
-        if current is None or current.size < size:
-            roomy = max(size, min(int(current.size * _HEADROOM), self.largest_buffer)) if current else size
-            current = self._scratch[slot] = self.allocate(roomy)
-            self.scratch_changes += 1
-        return current
 
     def keep_order(self) -> None:
         """Makes the next command wait for all before it."""

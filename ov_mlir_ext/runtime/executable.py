@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from ctypes import c_size_t
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from typing import TypeAlias
 import numpy as np
 import pyopencl as cl
 
-from ov_mlir_ext.base.errors import InputError
+from ov_mlir_ext.base.errors import InputError, MLIRError
+from ov_mlir_ext.program.f16_range import NOTE_BYTES, first_out_of_range
 from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import CACHE_LINE, Bytes, Device
@@ -23,12 +25,17 @@ Data: TypeAlias = Bytes | cl.Buffer | UsmPointer
 Shapes = tuple[tuple[int, ...], ...]
 
 
+class WeightOutOfRangeError(MLIRError):
+    """A launch of a watched program's setup has found a weight that f16 can't hold."""
+
+
 @dataclass(frozen=True)
 class Step:
     kernel: cl.Kernel
     inputs: tuple[int, ...]
     sizes: tuple[cl.Buffer, ...]
     outputs: tuple[int, ...]
+    notes: tuple[cl.Buffer, ...]
     global_size: tuple[int]
     local_size: tuple[int]
 
@@ -54,12 +61,17 @@ def steps_of(device: Device, launches: Sequence[Launch], values: SizeValues, wid
             launch.inputs,
             (device.sizes(tuple(map(values, launch.sizes))),) if launch.sizes else (),
             launch.outputs,
+            (device.upload(_blank_notes(launch)),) if launch.kernel.notes else (),
             (groups * launch.kernel.group_size,),
             (launch.kernel.group_size,),
         )
         for launch in launches
         if (groups := values(launch.groups))
     )
+
+
+def _blank_notes(launch: Launch) -> Bytes:
+    return np.zeros(launch.kernel.notes * NOTE_BYTES, np.uint8)
 
 
 def set_argument(kernel: cl.Kernel, position: int, memory: Data) -> None:
@@ -71,7 +83,7 @@ def set_argument(kernel: cl.Kernel, position: int, memory: Data) -> None:
 
 def _set_arguments(kernel: cl.Kernel, step: Step, buffers: Mapping[int, Data]) -> None:
     for position, memory in enumerate(
-        [*[buffers[n] for n in step.inputs], *step.sizes, *[buffers[n] for n in step.outputs]]
+        [*[buffers[n] for n in step.inputs], *step.sizes, *[buffers[n] for n in step.outputs], *step.notes]
     ):
         set_argument(kernel, position, memory)
 
@@ -98,6 +110,10 @@ def constants_in_turn(
         with device.lock:
             for step in steps_of(device, [launch], values, is_wide):
                 enqueue_step(device, step, buffers).wait()
+                for buffer in step.notes:
+                    cl.enqueue_copy(device.queue, notes := _blank_notes(launch), buffer)
+                    if first_out_of_range(notes) is not None:
+                        raise WeightOutOfRangeError
         for n in (n for n in {*launch.inputs, launch.output} if last_use[n] == position):
             if n in wanted:
                 yield n, buffers[n]
@@ -164,7 +180,6 @@ class Executable:
         self._read = {n for launch in program.launches for n in launch.inputs} - program.resident
         self._read_inputs = sorted(self._read.intersection(range(len(program.interface.inputs))))
         self.plan = lru_cache(maxsize=64)(partial(_plan, program, device))
-        self._ports = [*self._read_inputs, *program.outputs]
         self._binding = _Binding()
 
     def run(
@@ -185,31 +200,31 @@ class Executable:
             (n, data[: plan.byte_sizes[n]]) for n, data in ports.items() if isinstance(data, np.ndarray) and data.size
         ]
         with device.lock:
-            staged = self._bind(plan, buffers)
+            slots, scratch = self._bind(plan, buffers)
             if wait_for:
                 cl.enqueue_barrier(device.queue, wait_for=list(wait_for))
-            events = [self._copy(staged[n], data) for n, data in copies if n < len(inputs)]
+            events = [self._copy(scratch[slots[n]], data) for n, data in copies if n < len(inputs)]
             for launch in self._binding.launches:
                 device.keep_order()
                 if device.has_profiling or launch is self._binding.launches[-1]:
                     events.append(launch.with_event())
                 else:
                     launch.without_event()
-            events += [self._copy(data, staged[n]) for n, data in copies if n >= len(inputs)]
+            events += [self._copy(data, scratch[slots[n]]) for n, data in copies if n >= len(inputs)]
         return events
 
-    def _bind(self, plan: Plan, buffers: Mapping[int, Data]) -> Mapping[int, cl.Buffer]:
-        """Sets the kernels' arguments, and returns the scratch memory for the ports that have no buffer."""
+    def _bind(self, plan: Plan, buffers: Mapping[int, Data]) -> tuple[Mapping[int, int], Sequence[cl.Buffer]]:
+        """Sets the kernels' arguments. Returns the buffers' slots, and those must be kept until it has launched."""
         device, binding, given = self.device, self._binding, frozenset(buffers)
         slots, capacities = self._slots(plan, given)
-        scratch = [device.scratch(slot, size) for slot, size in enumerate(capacities)]
-        if binding.state == (state := (plan, given, device.scratch_changes)):
+        scratch = [device.scratch.take(slot, size, self) for slot, size in enumerate(capacities)]
+        if binding.state == (state := (plan, given, [*map(weakref.ref, scratch)])):
             binding.set_given(buffers)
         else:
             placed = {n: scratch[slot] for n, slot in slots.items()}
             binding.set_all(device, plan, {**buffers, **self._resident, **placed}, given)
             binding.state = state
-        return {n: scratch[slots[n]] for n in self._ports if n in slots}
+        return slots, scratch
 
     def _copy(self, destination: Data, source: Data) -> cl.Event:
         self.device.keep_order()

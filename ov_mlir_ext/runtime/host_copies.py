@@ -3,38 +3,24 @@
 from __future__ import annotations
 
 import os
-import threading
 from concurrent.futures import Future
-from functools import cache
-from queue import SimpleQueue
+from functools import cache, partial
 
 import numpy as np
 
+from ov_mlir_ext.base.worker import Workers
+
 _MOST_THREADS = 8
-_Task = tuple[np.ndarray, np.ndarray, "Future[np.ndarray]"]
 
 
-def _copy(destination: np.ndarray, source: np.ndarray, done: Future[np.ndarray]) -> None:
-    try:
-        np.copyto(destination, source, casting="unsafe")
-    except Exception as error:
-        done.set_exception(error)
-    else:
-        done.set_result(destination)
-
-
-def _serve(tasks: SimpleQueue[_Task]) -> None:
-    while True:
-        _copy(*tasks.get())
+def _copy(destination: np.ndarray, source: np.ndarray) -> np.ndarray:
+    np.copyto(destination, source, casting="unsafe")
+    return destination
 
 
 @cache
-def _tasks() -> SimpleQueue[_Task]:
-    """A ThreadPoolExecutor refuses work once the main thread has ended, while a server's threads may go on calling."""
-    tasks = SimpleQueue[_Task]()
-    for _ in range(min(os.cpu_count() or 1, _MOST_THREADS)):
-        threading.Thread(target=_serve, args=(tasks,), name="ov_mlir_ext copies", daemon=True).start()
-    return tasks
+def _workers() -> Workers:
+    return Workers(min(os.cpu_count() or 1, _MOST_THREADS), "ov_mlir_ext copies")
 
 
 class Copies:
@@ -45,11 +31,11 @@ class Copies:
 
     def start(self, destination: np.ndarray, source: np.ndarray) -> Future[np.ndarray]:
         """The future's result is `destination`."""
-        done = Future[np.ndarray]()
         if self._is_parallel:
-            _tasks().put((destination, source, done))
+            done = _workers().submit(partial(_copy, destination, source))
         else:
-            _copy(destination, source, done)
+            done = Future[np.ndarray]()
+            done.set_result(_copy(destination, source))
         self._started.append(done)
         return done
 

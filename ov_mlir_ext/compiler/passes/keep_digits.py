@@ -52,7 +52,9 @@ def _holds_positions(job: Job, fixed: Container[Tensor], exact: Container[Tensor
     kernel = job.computation
     if isinstance(kernel, Contraction):
         terms = (term for part in kernel.ranges for store in part.stores for term in _terms(store.value))
-        return any(x.op == "load" and x.detail in fixed and x.depends_on(kernel.row) and job.result.is_image for x in terms)
+        return any(
+            x.op == "load" and x.detail in fixed and x.depends_on(kernel.row) and job.result.is_image for x in terms
+        )
     if isinstance(kernel, Map):
         return any(_is_count(x) or (x.op == "load" and x.detail in exact) for x in _terms(kernel.store.value))
     return isinstance(kernel, Lines) and kernel.op == "scan" and job.result.dtype.is_float
