@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -13,7 +13,9 @@ from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.emit.kernel import emit
 from ov_mlir_ext.compiler.ir import graph
 from ov_mlir_ext.compiler.ir.function import Function
+from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import Job, products_in
+from ov_mlir_ext.compiler.ir.rounding import results_to_watch
 from ov_mlir_ext.compiler.ir.verifier import verify
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.passes import PASSES
@@ -102,11 +104,11 @@ def _launch(
     return Launch(kernel, inputs, outputs[0], _groups(groups, sizes, only_if), sizes, origins, outputs[1:])
 
 
-def _watched(job: Job, function: Function) -> tuple[bool, ...]:
-    """For each result, whether it is stored in f16 by our choice. Empty if the job rounds nothing."""
-    rounded = tuple(map(function.is_rounded_to_f16, job.results))
+def _watched(job: Job, results: Container[Tensor]) -> tuple[bool, ...]:
+    """The job's `KernelSpec.watched`."""
+    watched = tuple(result in results for result in job.results)
     multiplies_in_f16 = any(kernel.operand_type is DType.F16 for kernel in products_in(job.computation))
-    return rounded if multiplies_in_f16 or any(rounded) else ()
+    return watched if multiplies_in_f16 or any(watched) else ()
 
 
 def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[Program, Variants]:
@@ -117,11 +119,12 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
     setup: list[Launch] = []
     launches: list[Launch] = []
     variants, tuned = Variants(), dict(options.variants)
+    to_watch = results_to_watch(function) if options.f16_range is F16Range.WATCHED else None
     for position, job in enumerate(function.jobs):
         # Our own launcher tests the job's condition. In the GPU plugin, the kernel has to.
         bound, only_if = (replace(job, only_if=ONE), job.only_if) if options.is_resident else (job, ONE)
         spec, sources, sizes = bind_arguments(bound, storage, job.result in unsigned)
-        spec = replace(spec, watched=_watched(job, function)) if options.f16_range is F16Range.WATCHED else spec
+        spec = replace(spec, watched=_watched(job, to_watch)) if to_watch is not None else spec
         inputs, outputs = (tuple(numbers.setdefault(t, len(numbers)) for t in side) for side in (sources, job.results))
         for case in _cases(spec, options):
             make = partial(_launch, case, options.target, inputs, outputs, sizes, only_if, job.origins)

@@ -115,8 +115,8 @@ class Kernel:
     `arenas` may give each input and output the number of a larger buffer that holds it. Its argument is then an offset,
     counted in `ARENA_UNIT`, and those buffers are the last arguments.
 
-    A kernel that takes `notes` of f16's range has one more argument for them, behind the outputs. In an arena, its
-    offset counts notes.
+    A kernel that takes `notes` of f16's range has two more arguments behind the outputs: the notes, whose offset in an
+    arena counts notes, and the size of their `sample`.
     """
 
     kind: str
@@ -161,7 +161,7 @@ class Kernel:
                 arenas[arena] = f"__global {access}char* restrict arena{arena}"
                 unit = NOTE_BYTES if name == "notes" else ARENA_UNIT
                 pointers += f"  {type_} {name} = ({type_})(arena{arena} + (ulong){name}_at * {unit});\n"
-        parameters += [arenas[n] for n in range(len(arenas))]
+        parameters += [*["uint sample"] * bool(self.notes), *(arenas[n] for n in range(len(arenas)))]
         signature = f"__kernel {self.attributes}\nvoid {self.kind}(\n    " + ",\n    ".join(parameters)
         flag = "#define MLIR_HAS_ARENAS\n" if arenas else ""
         return f"{flag}{self.prelude}\n{macros}\n{signature}) {{\n{pointers}{self.body}}}\n"

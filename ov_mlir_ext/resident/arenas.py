@@ -53,7 +53,6 @@ class Layout:
         self.small_inputs = {n: min(int(self.bytes_of(n).bounds[1]), LARGEST_SMALL_INPUT) for n in small}
         self.weight_bytes = {n: program.byte_size(n, SizeValues({})) for n in sorted(program.resident)}
         fits = starts_of(self.weight_bytes.values())[-1] <= device.largest_buffer
-        *self.first_notes, self.notes = accumulate((launch.kernel.notes for launch in self.launches), initial=0)
         self.packs_weights = fits and not device.shares_host_memory  # there a repacked weight stays where it was made
 
     def bytes_of(self, buffer: int) -> Expr:

@@ -23,7 +23,7 @@ from ov_mlir_ext.resident import rows
 from ov_mlir_ext.resident.describe import describe_kept
 from ov_mlir_ext.resident.inference import Inference
 from ov_mlir_ext.resident.loaded import layouts_of, load
-from ov_mlir_ext.resident.states import States
+from ov_mlir_ext.resident.states import Snapshot, States
 from ov_mlir_ext.runtime.device import Device
 
 # We never see a reset, so old conversations are dropped by age.
@@ -61,11 +61,11 @@ class _Conversation:
     @contextmanager
     def becoming(self, table: Callable[[], np.ndarray]) -> Iterator[None]:
         """The block commits new values. If it is interrupted just then, the conversation is lost, and never wrong."""
-        values, before, self.table = self.states.values, self.table, _NO_SLOTS
+        origin, before, self.table = self.states.now.origin, self.table, _NO_SLOTS
         try:
             yield
         except BaseException:
-            self.table = before if self.states.values is values else _NO_SLOTS
+            self.table = before if self.states.now.origin is origin else _NO_SLOTS
             raise
         self.table = table()
 
@@ -89,7 +89,7 @@ class Conversations:
             inference.states = conversation.states
             for slot, array in zip(inference.inputs, [*arrays, order], strict=True):
                 slot.give(array, is_shared=True)
-            with conversation.becoming(lambda: self._extended(table, conversation.states.values[0].length)):
+            with conversation.becoming(lambda: self._extended(table, self._length_of(conversation))):
                 pairs = zip(inference.run(is_shared=True), inference.outputs, strict=True)
             self._remember(conversation)
             results = [numbers_in(array, slot.port.type.element) for array, slot in pairs]
@@ -97,6 +97,9 @@ class Conversations:
             for tensor, result in zip(outputs, [*results, slots], strict=True):
                 tensor.shape = ov.Shape(result.shape)
                 tensor.data[...] = result
+
+    def _length_of(self, conversation: _Conversation) -> int:
+        return conversation.states.now.shapes[0][self._loaded.description.states[0].axis or 0]
 
     def _extended(self, table: np.ndarray, length: int) -> np.ndarray:
         shape = len(table), length - table.shape[1]
@@ -113,12 +116,12 @@ class Conversations:
             if (order := conversation.rows_for(table)) is not None:
                 if length < conversation.table.shape[1]:
                     with conversation.becoming(conversation.table[:, :length].copy):
-                        conversation.states.commit(rows.trimmed(conversation.states.values, length))
+                        conversation.states.commit(Snapshot(rows.trimmed(conversation.states.values, length)))
                 return conversation, order
         for conversation in self._recent:
             if places := conversation.places_of(table):
                 with conversation.becoming(table.copy), self.device.lock:
-                    conversation.states.commit(rows.gathered(conversation.states, *places))
+                    conversation.states.commit(Snapshot(rows.gathered(conversation.states, *places)))
                 return conversation, in_order
         raise RunError(_LOST)
 
@@ -126,6 +129,6 @@ class Conversations:
         if self._recent[:1] == [newest]:
             return
         self._recent = [newest, *(other for other in self._recent if other is not newest)][:_MOST_KEPT]
-        sizes = np.cumsum([sum(value.room for value in each.states.values) for each in self._recent])
+        sizes = np.cumsum([sum(each.states.now.rooms) for each in self._recent])
         fitting = int(np.searchsorted(sizes, _SHARE_OF_MEMORY * self.device.queue.device.global_mem_size))
         del self._recent[max(fitting, _ALWAYS_KEPT) :]

@@ -6,19 +6,20 @@ there. A call that fails, is interrupted, or finds f16 too narrow leaves the sta
 
 from __future__ import annotations
 
+import operator
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
 
 import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import DeviceError, RunError
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.f16_range import first_out_of_range, fits_f16
+from ov_mlir_ext.program.f16_range import fits_f16
 from ov_mlir_ext.program.program import Launch
 from ov_mlir_ext.resident import rows
 from ov_mlir_ext.resident.description import Function, Shape
@@ -26,8 +27,9 @@ from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.loaded import Loaded
 from ov_mlir_ext.resident.mailbox import Letter
 from ov_mlir_ext.resident.runner import Plan, Runner
-from ov_mlir_ext.resident.states import Value
+from ov_mlir_ext.resident.states import Snapshot
 from ov_mlir_ext.resident.tensors import Input, Output, Slot
+from ov_mlir_ext.resident.watch import Scrutiny
 from ov_mlir_ext.runtime.pinned import PIECE, Download
 from ov_mlir_ext.runtime.scratch import Buffer
 
@@ -35,19 +37,21 @@ _COMPLETE = cl.command_execution_status.COMPLETE
 _Received = list[tuple[Output, Buffer, np.ndarray]]
 
 
-@dataclass
 class _Call:
     """`sent` are our copies of the host's inputs, which a repetition reads, since the results may overwrite those.
 
-    `values` are the states after the call. They are None until all of it is enqueued, and once it has failed.
+    `after` are the states once it is committed. That is None until all of it is enqueued, and once it has failed.
     """
 
-    shapes: list[Shape]
-    sent: dict[int, np.ndarray] = field(default_factory=dict)
-    events: list[cl.Event] = field(default_factory=list)
-    noted: list[tuple[Runner, Letter, cl.Event]] = field(default_factory=list)
-    arriving: dict[Output, Download] = field(default_factory=dict)
-    values: list[Value] | None = None
+    __slots__ = ("after", "arriving", "events", "is_void", "noted", "sent", "shapes")
+
+    def __init__(self, shapes: list[Shape], sent: dict[int, np.ndarray]) -> None:
+        self.shapes, self.sent = shapes, sent
+        self.events: list[cl.Event] = []
+        self.noted: list[tuple[Runner, np.ndarray, cl.Event, Scrutiny]] = []
+        self.arriving: dict[Output, Download] = {}
+        self.after: Snapshot | None = None
+        self.is_void = False  # since it had to be repeated
 
 
 class Inference:
@@ -66,8 +70,9 @@ class Inference:
         self._call: _Call | None = None
         self._staged: list[Buffer] = []
         written, values = description.step.written.items(), self.states.values
-        self._caches = [(n, result) for n, result in written if values[n].storage.is_in_place]
-        self._replaced = [(n, result) for n, result in written if not values[n].storage.is_in_place]
+        self._caches = {n: result for n, result in written if values[n].storage.is_in_place}
+        self._replaced = {n: result for n, result in written if not values[n].storage.is_in_place}
+        self._read, self._has_states = [n for _, n in description.step.states], bool(values)
         self._zeros = set(range(len(values))).difference(*(start.writes for start in description.starts))
         self._beams: dict[int, list[int]] = defaultdict(list)
         for n, state in enumerate(description.states):
@@ -78,9 +83,9 @@ class Inference:
         """Enqueues a call. The one before must be finished."""
         self._started = time.perf_counter()
         try:
-            self._begin(_Call([slot.current_shape() for slot in self.inputs]))
+            self._begin(_Call([slot.current_shape() for slot in self.inputs], {}))
         except cl.Error as error:
-            raise DeviceError(f"{self._device.label} failed: {error}") from None
+            self._fail(error)
         finally:
             for slot in self.inputs:
                 slot.keep()
@@ -88,13 +93,14 @@ class Inference:
     def _begin(self, call: _Call) -> None:
         self._call, self.timed, states = call, [], self.states
         with self._device.lock:
-            step, *starts = self._loaded.runners
-            states.roll_back()
-            if states.types is not self._loaded.state_types:
-                states.store_as(self._loaded.state_types)
-            if any(value.is_fresh for value in states.values):
-                self._initialise(call, starts)
-            call.values = self._enqueue(call, step)
+            runners = self._loaded.runners
+            if self._has_states:
+                states.roll_back()
+                if states.types is not self._loaded.state_types:
+                    states.store_as(self._loaded.state_types)
+                if states.now.has_fresh:
+                    self._initialise(call, runners[1:])
+            call.after = self._enqueue(call, runners[0])
             self._staged = []
 
     @property
@@ -105,42 +111,50 @@ class Inference:
     def _abandon(self) -> None:
         """The call in flight, if any, won't change the states."""
         if self._call is not None:
-            self._call.values = None
+            self._call.after = None
 
     def finish(self) -> None:
         """Waits for the call in flight, if any, brings its results into the user's tensors, and commits its states."""
-        if self._call is None:
+        if (call := self._call) is None:
             return
-        with self._abandoning_on_error():
-            while (call := self._call).values is not None and (cause := _out_of_range(call)):
+        try:
+            while call.after is not None and call.noted and self._must_repeat(call):
+                call.is_void = True
                 cl.wait_for_events(call.events)
-                self._loaded.widen(cause)
-                self._begin(_Call(call.shapes, call.sent))
-            if call.values is None:
+                self._begin(call := _Call(call.shapes, call.sent))
+            if call.after is None:
                 with suppress(cl.Error):  # what it enqueued may still read our pinned memory
                     self._device.queue.finish()
                 self.states.roll_back()
             else:
                 for slot, download in call.arriving.items():
                     slot.deliver(download)
-                cl.wait_for_events(call.events[-1:] if self._device.is_in_order else call.events)
+                call.events[-1].wait()
                 self._complete()
-                self.states.commit(call.values)
+                self.states.commit(call.after)
                 self.seconds = time.perf_counter() - self._started
+        except Exception as error:
+            self._fail(error)
         self._call = None
+
+    def _must_repeat(self, call: _Call) -> bool:
+        """Waits for the call's notes. If values have left f16's range, it widens the model."""
+        for runner, notes, arrival, scrutiny in call.noted:
+            arrival.wait()
+            if verdict := runner.watch.verdict(notes, scrutiny):
+                if isinstance(verdict, Launch):
+                    self._loaded.widen(f"the values at {''.join(runner.function.stored.nodes_of(verdict)[-1:])!r}")
+                return True
+        return False
 
     def _complete(self) -> None:
         """For a subclass's work on the kernels' results."""
 
-    @contextmanager
-    def _abandoning_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._abandon()
-            if isinstance(error, cl.Error):
-                raise DeviceError(f"{self._device.label} failed: {error}") from None
-            raise
+    def _fail(self, error: Exception) -> NoReturn:
+        self._abandon()
+        if isinstance(error, cl.Error):
+            raise DeviceError(f"{self._device.label} failed: {error}") from None
+        raise error
 
     def run(self, is_shared: bool) -> list[np.ndarray]:
         """A whole call. After Ctrl-C, the states are as before unless only copying the results was left."""
@@ -156,11 +170,12 @@ class Inference:
         copies, call = {}, self._call
         for slot, download in call.arriving.items() if call and not is_shared else ():
             if slot.tensor is None and slot.array.nbytes > PIECE:
-                with self._abandoning_on_error():
+                try:
                     copies[slot] = download.copy()
-        if copies and call and _out_of_range(call):
-            copies = {}
+                except cl.Error as error:
+                    self._fail(error)
         self.finish()
+        copies = {} if call and call.is_void else copies
         if is_shared:
             return [slot.on_host() for slot in self.outputs]
         return [copies[slot] if slot in copies else slot.on_host().copy() for slot in self.outputs]
@@ -181,20 +196,18 @@ class Inference:
 
     def _initialise(self, call: _Call, starts: Sequence[Runner]) -> None:
         """They stay fresh until the call is committed, so a refused one leaves nothing of its inputs in them."""
-        states, values = self.states, self.states.values
-        for n in self._zeros:
-            if values[n].is_fresh:
-                states.clear(n)
+        states = self.states
+        if self._zeros:
+            states.clear(self._zeros)
         for runner in starts:
-            function = runner.function
+            function, values = runner.function, states.values
             if not any(values[n].is_fresh for n in function.writes):
                 continue
             plan = self._plan(runner, call.shapes, [values[n].shape for _, n in function.states])
-            buffers = [
-                states.renew(n, shape) if values[n].is_fresh else self._device.allocate(size)
-                for n, shape, size in zip(function.writes, plan.shapes, plan.result_bytes, strict=True)
-            ]
+            states.renew(dict(zip(function.writes, plan.shapes, strict=True)))
             if runner.launches:
+                pairs = zip(map(states.values.__getitem__, function.writes), plan.result_bytes, strict=True)
+                buffers = [value.buffer if value.is_fresh else self._device.allocate(size) for value, size in pairs]
                 runner.prepare(plan)
                 for number, buffer in zip(runner.program.outputs, buffers, strict=True):
                     runner.point(number, buffer)
@@ -203,38 +216,45 @@ class Inference:
                 self._launch(call, runner, plan, [])
                 runner.release()
 
-    def _enqueue(self, call: _Call, runner: Runner) -> list[Value]:
-        """Returns the states' next values."""
-        before, orders = self.states.values, self._orders()
-        read = (n for _, n in runner.function.states)
-        kept = [(len(orders[n]), *before[n].shape[1:]) if n in orders else before[n].shape for n in read]
-        plan = self._plan(runner, call.shapes, kept)
+    def _enqueue(self, call: _Call, runner: Runner) -> Snapshot:
+        """Returns the states after the call."""
+        before = self.states.now
+        orders, shapes = self._orders(before), before.shapes
+        if orders:
+            shapes = [(len(orders[n]), *shape[1:]) if n in orders else shape for n, shape in enumerate(shapes)]
+        plan = self._plan(runner, call.shapes, [*map(shapes.__getitem__, self._read)])
         for slot, shape in zip(self._of_kernels, plan.shapes, strict=False):
             slot.fit(shape)
         runner.prepare(plan)
         received = self._place_outputs(runner, plan)
-        values = self._place_states(runner, plan, orders)
-        self._launch(call, runner, plan, [array for _, _, array in received])
-        self._receive(call, received)
+        during = self._place_states(runner, plan, orders) if self._has_states else before
+        self._launch(call, runner, plan, received)
+        self._receive(call, received, bool(runner.watch.size))
         runner.release()
-        after = [value._replace(is_fresh=False) if value.is_fresh else value for value in values]
-        for n, result in self._caches:
-            after[n] = after[n]._replace(shape=plan.shapes[result])
-        for n, result in self._replaced:
-            value, spare = after[n], after[n].spare
-            assert spare is not None
-            after[n] = value.in_buffer(spare)._replace(shape=plan.shapes[result], spare=value.buffer, common=None)
-        return after
+        return self._after(during, plan) if self._has_states else before
 
-    def _orders(self) -> dict[int, list[int]]:
+    def _after(self, during: Snapshot, plan: Plan) -> Snapshot:
+        shapes = during.shapes.copy()
+        for n, result in self._caches.items():
+            shapes[n] = plan.shapes[result]
+        if not (during.has_fresh or self._replaced):
+            return during.grown_to(shapes)
+        values = [x._replace(shape=shape, is_fresh=False) for x, shape in zip(during.values, shapes, strict=True)]
+        for n, result in self._replaced.items():
+            value, spare = values[n], values[n].spare
+            assert spare is not None
+            values[n] = value.in_buffer(spare)._replace(shape=plan.shapes[result], spare=value.buffer, common=None)
+        return Snapshot(values)
+
+    def _orders(self, before: Snapshot) -> dict[int, list[int]]:
         """For each cache whose rows change in this call, the new order."""
         found: dict[int, list[int]] = {}
         for number, caches in self._beams.items():
             order = self.inputs[number].on_host().tolist()
             count, is_in_order = len(order), order == list(range(len(order)))
             by_rows: dict[int, list[int]] = {}
-            for n in caches:
-                value = self.states.values[n]
+            for n in () if is_in_order and before.rows == count else caches:
+                value = before.values[n]
                 if is_in_order and value.shape[0] == count:
                     continue
                 if rows.has_no_positions(value):
@@ -248,31 +268,32 @@ class Inference:
                 found[n] = by_rows[held]
         return found
 
-    def _place_states(self, runner: Runner, plan: Plan, orders: Mapping[int, list[int]]) -> list[Value]:
+    def _place_states(self, runner: Runner, plan: Plan, orders: Mapping[int, list[int]]) -> Snapshot:
         """Makes room for the new values, and reorders the old ones. Returns those as the kernels will read them."""
-        states, values, sizes = self.states, self.states.values, plan.result_bytes
-        for n, result in self._caches:
-            is_unfit = sizes[result] > values[n].room or values[n].is_fresh
-            if is_unfit and not (n in orders and rows.moves_to_a_new_buffer(values[n], orders[n])):
+        states, sizes, caches = self.states, plan.result_bytes, self._caches
+        needs, rooms = map(sizes.__getitem__, caches.values()), map(states.now.rooms.__getitem__, caches)
+        for n, result in caches.items() if states.now.has_fresh or any(map(operator.gt, needs, rooms)) else ():
+            if not (n in orders and rows.moves_to_a_new_buffer(states.values[n], orders[n])):
                 states.make_room(n, sizes[result])
-        for n, result in self._replaced:
+        for n, result in self._replaced.items():
             states.make_spare(n, sizes[result])
-            runner.point(runner.program.outputs[result], values[n].spare)
+            runner.point(runner.program.outputs[result], states.values[n].spare)
+        during = states.now
         if orders:
-            values = rows.reordered(states, orders, {n: sizes[result] for n, result in self._caches})
-        if runner.owner != (buffers := [weakref.ref(value.buffer) for value in values]):
+            during = Snapshot(rows.reordered(states, orders, {n: sizes[result] for n, result in caches.items()}))
+        if runner.owner != during.buffers:
             for argument, n in runner.function.states:
-                runner.point(argument, values[n].buffer)
-            for n, result in self._caches:
-                runner.point(runner.program.outputs[result], values[n].buffer)
-            runner.owner = buffers
-        return values
+                runner.point(argument, during.values[n].buffer)
+            for n, result in caches.items():
+                runner.point(runner.program.outputs[result], during.values[n].buffer)
+            runner.owner = during.buffers
+        return during
 
-    def _launch(self, call: _Call, runner: Runner, plan: Plan, results: Sequence[np.ndarray]) -> None:
+    def _launch(self, call: _Call, runner: Runner, plan: Plan, received: _Received) -> None:
         """Sends the inputs, launches the kernels, and asks for their notes."""
         device = self._device
         letter = self._letters.get(runner) or self._letters.setdefault(
-            runner, Letter(runner.mailbox, runner.note_bytes)
+            runner, Letter(runner.mailbox, runner.watch.size)
         )
         device.keep_order()
         for argument, n in runner.inputs:
@@ -283,7 +304,11 @@ class Inference:
             source = call.sent[n] if n in call.sent else slot.on_host()
             if (copy := letter.put(argument, source, slot.dtype)) is not None:
                 runner.keep_pointing(argument, *runner.mailbox.inputs[argument])
-            elif device.shares_host_memory and not slot.is_borrowed and (buffer := slot.viewed(source, results)):
+            elif (
+                device.shares_host_memory
+                and not slot.is_borrowed
+                and (buffer := slot.viewed(source, (array for _, _, array in received)))
+            ):
                 runner.keep_pointing(argument, buffer)
                 call.events.append(cl.enqueue_copy(device.queue, buffer, source, is_blocking=False))
             else:
@@ -293,9 +318,10 @@ class Inference:
             slot.keep(copy)
         letter.send(plan.sizes, call.events)
         self.timed.append((runner.function, runner.launch()))
-        if runner.note_bytes:
-            call.events.append(arrival := runner.fetch_notes(letter.notes))
-            call.noted.append((runner, letter, arrival))
+        if runner.watch.size:
+            arrival, scrutiny = runner.fetch_notes(letter.notes)
+            call.events.append(arrival)
+            call.noted.append((runner, letter.notes, arrival, scrutiny))
 
     def _place_outputs(self, runner: Runner, plan: Plan) -> _Received:
         """Binds each result's buffer, and returns those that must be copied to the host. A remote tensor that two ports
@@ -324,29 +350,17 @@ class Inference:
         self._staged.append(buffer := self._device.scratch.take(number, size, self._loaded))
         return buffer
 
-    def _receive(self, call: _Call, received: _Received) -> None:
+    def _receive(self, call: _Call, received: _Received, has_notes: bool) -> None:
         queue = self._device.queue
         for slot, buffer, array in received:
             slot.array = array
             if array.size:
                 call.arriving[slot] = Download(queue, buffer, array)
                 call.events += call.arriving[slot].events
-        ends_with_a_copy = call.arriving or self._loaded.runners[0].note_bytes
-        if not (ends_with_a_copy and self._device.is_in_order):
+        if not ((call.arriving or has_notes) and self._device.is_in_order):
             call.events.append(cl.enqueue_marker(queue))
         self._device.keep_order()
         queue.flush()
-
-
-def _out_of_range(call: _Call) -> str | None:
-    """Waits for the call's notes. Names the values that have left f16's range, if any."""
-    for runner, letter, arrival in call.noted:
-        arrival.wait()
-        if (flags := letter.notes.tobytes()) != letter.harmless_notes:
-            if (number := first_out_of_range(letter.notes)) is not None:
-                return f"the values at {''.join(runner.nodes_at_note(number)[-1:])!r}"
-            letter.harmless_notes = flags
-    return None
 
 
 def _listed(shapes: Iterable[Shape]) -> str:

@@ -38,7 +38,6 @@ class Letter:
 
     def __init__(self, mailbox: Mailbox, note_bytes: int) -> None:
         self.notes = Pinned(mailbox.device).array((note_bytes,), _BYTE)
-        self.harmless_notes = b""  # most calls repeat them, and comparing is quicker than reading
         self._mailbox, self._bytes = mailbox, Pinned(mailbox.device).array((mailbox.size,), _BYTE)
         self._words, self._end = self._bytes.view(_WORD), mailbox.end_of_sizes
 

@@ -194,9 +194,9 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         if isinstance(given, list | tuple) and all(isinstance(value, np.ndarray) for value in given):
             given = dict(enumerate(given))
         if isinstance(given, dict):
-            inputs = {
-                key: value for key, value in given.items() if not self._takes_array(key, value, is_shared)
-            } or None
+            inputs = {key: value for key, value in given.items() if not self._takes_array(key, value, is_shared)}
+            if not inputs:
+                return
         converted = _data_dispatch(self, inputs, is_shared)
         if isinstance(converted, dict):
             self.set_tensors(converted)
@@ -290,7 +290,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
     # States and profiling
 
     def query_state(self) -> list[VariableState]:
-        return [VariableState(self, n) for n in range(len(self._inference.states.values))]
+        return [VariableState(self, n) for n in range(len(self._inference.states.now.shapes))]
 
     def reset_state(self) -> None:
         with self._lock:

@@ -39,7 +39,7 @@ def reordered(states: States, orders: Mapping[int, list[int]], needs: Mapping[in
 
     With as many rows as before, only the positions since two rows parted are copied, in place. They are saved first.
     """
-    device, values = states.device, states.values.copy()
+    device, values = states.device, list(states.values)
     histories: dict[tuple[int, int, int], tuple[np.ndarray, int]] = {}
     in_place: list[tuple[Value, list[int], int, Copy]] = []
     for n, order in orders.items():

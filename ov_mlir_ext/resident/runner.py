@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import weakref
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import c_size_t
@@ -22,6 +21,7 @@ from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, expr, from_atom
 from ov_mlir_ext.resident.arenas import Layout, Place, Weights, padded, starts_of
 from ov_mlir_ext.resident.description import Shape
 from ov_mlir_ext.resident.mailbox import Mailbox
+from ov_mlir_ext.resident.watch import Scrutiny, Watch
 from ov_mlir_ext.runtime.dispatch import Batch, Dispatch, set_number
 from ov_mlir_ext.runtime.executable import Data, set_argument
 from ov_mlir_ext.runtime.memory_plan import assign_slots
@@ -70,11 +70,11 @@ class Runner:
         self.owner: object = None  # stands for the states that the kernels point to
         typical = SizeValues(dict.fromkeys((source.symbol for source in program.interface.sizes), _TYPICAL_SIZE))
         slots, _ = assign_slots(self.launches, {n: program.byte_size(n, typical) for n in layout.inner}, ())
-        self.note_bytes = layout.notes * NOTE_BYTES
-        self._slots = {n: slot + bool(self.note_bytes) for n, slot in slots.items()}
-        self._needs = [(0, expr(self.note_bytes))] * bool(self.note_bytes)
+        self.watch = Watch(self.launches)
+        self._slots = {n: slot + bool(self.watch.size) for n, slot in slots.items()}
+        self._needs = [(0, expr(self.watch.size))] * bool(self.watch.size)
         self._needs += dict.fromkeys((slot, layout.bytes_of(n)) for n, slot in self._slots.items())
-        self._token, self._held = object(), list[Buffer]()
+        self._held = list[Buffer]()
         self._size_lists = list(dict.fromkeys(launch.sizes for launch in self.launches if launch.sizes))
         self._items = {_items(launch): c_size_t() for launch in self.launches}
         self.mailbox = Mailbox(device, [*map(len, self._size_lists)], layout.small_inputs)
@@ -105,18 +105,17 @@ class Runner:
         )
         self._uses: dict[int, list[_Argument]] = defaultdict(list)
         self._dispatches: list[Dispatch] = []
-        self._takers_of_notes: list[tuple[cl.Kernel, int]] = []
-        for launch, form, first_note in zip(self.launches, forms, self._layout.first_notes, strict=True):
+        self._takers_of_notes: dict[int, _Argument] = {}
+        self._scrutiny: Scrutiny | None = None
+        for number, (launch, form) in enumerate(zip(self.launches, forms, strict=True)):
             kernel = device.copy_of(built[form])
             arguments = [
-                _Argument(kernel, n, None if arena is None else len(form.arenas) + arena)
+                _Argument(kernel, n, None if arena is None else len(form.arenas) + bool(form.notes) + arena)
                 for n, arena in enumerate(form.arenas)
             ]
             if form.notes:
-                _, position, arena = arguments.pop()
-                assert arena is not None
-                set_number(kernel, position, first_note)
-                self._takers_of_notes.append((kernel, arena))
+                self._takers_of_notes[number] = notes = arguments.pop()
+                set_number(kernel, notes.position, self.watch.first_notes[number])
             if launch.sizes:
                 arguments.pop(len(launch.inputs)).set(size_lists[launch.sizes])
             for n, argument in zip((*launch.inputs, *launch.outputs), arguments, strict=True):
@@ -152,13 +151,21 @@ class Runner:
         was_abandoned, self._is_in_a_call = self._is_in_a_call, True
         if was_abandoned:  # by an error or by Ctrl-C, so any argument may be half set
             self._make_kernels()
-        self._held = [buffer for reference in self._scratch if (buffer := reference()) is not None]
+        self._held = [*filter(None, map(operator.call, self._scratch))]
         if plan is not self._prepared or len(self._held) < len(self._scratch):
             self._fit(plan)
+        if self.watch.size:
+            self._prepare_notes()
         if self._held:
-            if self.note_bytes and self._held[0].prepared_for is not self._token:
-                self._clear_notes()
             self._held[0].prepared_for = None
+
+    def _prepare_notes(self) -> None:
+        if self._scrutiny is not (wanted := self.watch.scrutiny):
+            for number, (kernel, position, _) in self._takers_of_notes.items():
+                set_number(kernel, position + 1, wanted.samples[number])
+            self._scrutiny = wanted
+        if self._held[0].prepared_for is not wanted:
+            self._clear_notes()
 
     def _fit(self, plan: Plan) -> None:
         if not self._is_wide and max(plan.index_ranges) > NARROW_INDEX_LIMIT:
@@ -190,28 +197,27 @@ class Runner:
             places, rooms = [(buffer, 0) for buffer in self._held], [buffer.size for buffer in self._held]
         for n, slot in self._slots.items():
             self.keep_pointing(n, *places[slot])
-        for kernel, arena_position in self._takers_of_notes:
-            set_argument(kernel, arena_position, self._held[0])
+        for kernel, _, position in self._takers_of_notes.values():
+            assert position is not None
+            set_argument(kernel, position, self._held[0])
         self._rooms, self._scratch = [rooms[slot] for slot, _ in self._needs], [*map(weakref.ref, self._held)]
 
     def _clear_notes(self) -> None:
         self.device.keep_order()
-        cl.enqueue_fill_buffer(self.device.queue, self._held[0], _ZERO, 0, self.note_bytes)
+        cl.enqueue_fill_buffer(self.device.queue, self._held[0], _ZERO, 0, self.watch.size)
 
-    def fetch_notes(self, into: np.ndarray) -> cl.Event:
-        """Starts their copy to the host, after `launch`."""
-        return cl.enqueue_copy(self.device.queue, into, self._held[0], is_blocking=False)
+    def fetch_notes(self, into: np.ndarray) -> tuple[cl.Event, Scrutiny]:
+        """Starts their copy to the host, after `launch`. Also returns how closely the kernels looked."""
+        assert self._scrutiny is not None
+        return cl.enqueue_copy(self.device.queue, into, self._held[0], is_blocking=False), self._scrutiny
 
     def release(self) -> None:
-        """Clears the notes for the next call now, behind all that this call waits for."""
-        if self.note_bytes:
-            self._clear_notes()
-            self._held[0].prepared_for = self._token
+        """Readies the notes for the next call now, behind all that this call waits for."""
+        if self._scrutiny is not None:
+            if self._scrutiny.clears:
+                self._clear_notes()
+            self._held[0].prepared_for = self._scrutiny
         self._held, self._is_in_a_call = [], False
-
-    def nodes_at_note(self, number: int) -> list[str]:
-        launch = self.launches[bisect_right(self._layout.first_notes, number) - 1]
-        return self.function.stored.nodes_of(launch)
 
     def point(self, number: int, memory: Data, offset: int = 0) -> None:
         """Sets a buffer as its kernels' argument. The runner doesn't keep it alive."""

@@ -3,14 +3,15 @@
 A KV cache lies with its positions outermost, as [position, row, …]. So it grows at its end, in a buffer with room to
 spare, and the positions in which two beams differ are one block.
 
-A call works on a copy of the list of values, and `commit` makes that the request's in one assignment. Until then the
+A call makes a new snapshot of the values, and `commit` makes that the request's in one assignment. Until then the
 old values stay whole: appends lie behind them, other results go to spare buffers, and a reordering can be undone.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -117,50 +118,103 @@ class Copy(NamedTuple):
         device.keep_order()
 
 
+class Snapshot:
+    """All of a request's values. It never changes.
+
+    A decoding step changes only the shapes, and both sides of it are so quick that a loop over the caches would show.
+    So the lists that a call reads are kept, and `values` is brought up to date only when it is asked for.
+    """
+
+    def __init__(self, values: Sequence[Value], origin: object = None) -> None:
+        self._values, self._is_behind = values, False
+        self.origin = origin or object()  # the same for snapshots that no call can tell apart
+        self.shapes = [value.shape for value in values]
+
+    @property
+    def values(self) -> Sequence[Value]:
+        if self._is_behind:
+            self._values = [x._replace(shape=shape) for x, shape in zip(self._values, self.shapes, strict=True)]
+            self._is_behind = False
+        return self._values
+
+    @cached_property
+    def has_fresh(self) -> bool:
+        return any(value.is_fresh for value in self._values)
+
+    @cached_property
+    def rooms(self) -> list[int]:
+        return [value.room for value in self._values]
+
+    @cached_property
+    def buffers(self) -> list[weakref.ref[Buffer] | None]:
+        return [value.buffer and weakref.ref(value.buffer) for value in self._values]
+
+    @cached_property
+    def rows(self) -> int | None:
+        """Of the states that beams reorder, if those agree."""
+        rows = {value.shape[0] for value in self.values if value.storage.state.beams is not None}
+        return rows.pop() if len(rows) == 1 else None
+
+    def grown_to(self, shapes: list[Shape]) -> Snapshot:
+        """With more positions in the same buffers."""
+        grown = Snapshot(())
+        grown.__dict__ |= self.__dict__ | {"shapes": shapes, "_is_behind": True, "origin": grown.origin}
+        return grown
+
+
 class States:
     """The methods that take a number change that one value, in one step."""
 
     def __init__(self, device: Device, states: Sequence[State], types: Sequence[DType], in_place: set[int]) -> None:
         self.device, self.types = device, types
         growths = np.linspace(*_GROWTH, len(states)).tolist()
-        self.values = [Value(Storage(state, types[n], n in in_place, growths[n])) for n, state in enumerate(states)]
-        self._undo: tuple[list[Value], Sequence[Copy]] | None = None
+        self.now = Snapshot([Value(Storage(x, types[n], n in in_place, growths[n])) for n, x in enumerate(states)])
+        self._undo: tuple[Snapshot, Sequence[Copy]] | None = None
+
+    @property
+    def values(self) -> Sequence[Value]:
+        return self.now.values
+
+    def _set(self, number: int, value: Value) -> None:
+        self.now = Snapshot([*self.values[:number], value, *self.values[number + 1 :]], self.now.origin)
 
     # The transaction
 
     def undo_unless_committed(self, copies: Sequence[Copy]) -> None:
         """Call it before overwriting the present values. The copies bring them back."""
-        self._undo = self.values, copies
+        self._undo = self.now, copies
 
-    def commit(self, values: list[Value]) -> None:
-        self.values = values
+    def commit(self, snapshot: Snapshot) -> None:
+        self.now = snapshot
         self._undo = None
 
     def roll_back(self) -> None:
         """Undoes what a call that failed has overwritten. It must come before any other use of the values."""
         if self._undo is not None:
             with self.device.lock:
-                for copy in self._undo[1] if self._undo[0] is self.values else ():
+                for copy in self._undo[1] if self._undo[0] is self.now else ():
                     copy.enqueue(self.device)
             self._undo = None
 
     # Changes that no call can observe
 
-    def renew(self, number: int, shape: Shape) -> Buffer:
-        """The buffer for a fresh state's initial value. An empty cache keeps its old one until `make_room`."""
-        value = self.values[number]._replace(shape=shape, common=None, saved=None)
-        if value.buffer is None or (value.size and not value.size <= value.room <= _most_room(value.size)):
-            value = value.in_buffer(self.device.allocate(value.size))
-        self.values[number] = value
-        assert value.buffer is not None
-        return value.buffer
+    def renew(self, shapes: Mapping[int, Shape]) -> None:
+        """Gives these states, if fresh, room for initial values. An empty cache keeps its buffer until `make_room`."""
+        values = list(self.values)
+        for n, shape in shapes.items():
+            if (old := values[n]).is_fresh:
+                values[n] = value = Value(old.storage, shape, old.buffer, old.room, old.spare)
+                if old.buffer is None or (0 not in shape and not value.size <= old.room <= _most_room(value.size)):
+                    values[n] = value.in_buffer(self.device.allocate(value.size))
+        self.now = Snapshot(values, self.now.origin)
 
-    def clear(self, number: int) -> None:
-        """For a fresh state with no initial value, which is zeros."""
-        buffer = self.renew(number, self.values[number].storage.state.type.first_shape)
-        if size := self.values[number].size:
-            self.device.keep_order()
-            cl.enqueue_copy(self.device.queue, buffer, np.zeros(size, np.uint8))
+    def clear(self, numbers: Collection[int]) -> None:
+        """For the states with no initial value, which are zeros while they are fresh."""
+        self.renew({n: self.values[n].storage.state.type.first_shape for n in numbers})
+        for value in map(self.values.__getitem__, numbers):
+            if value.is_fresh and value.size:
+                self.device.keep_order()
+                cl.enqueue_copy(self.device.queue, value.buffer, np.zeros(value.size, np.uint8))
 
     def roomy(self, value: Value, size: int) -> Buffer:
         room = min(max(int(size * value.storage.growth), LEAST_ROOM), self.device.largest_buffer)
@@ -173,28 +227,26 @@ class States:
             buffer = self.roomy(value, max(size, value.size))
             if value.size and value.buffer:
                 Copy(buffer, value.buffer, value.size).enqueue(self.device)
-            self.values[number] = value.in_buffer(buffer)
+            self._set(number, value.in_buffer(buffer))
 
     def make_spare(self, number: int, size: int) -> None:
         value = self.values[number]
         if value.spare is None or not size <= value.spare.size <= _most_room(size):
             is_cache = value.storage.state.axis is not None
-            self.values[number] = value._replace(
-                spare=self.roomy(value, size) if is_cache else self.device.allocate(size)
-            )
+            self._set(number, value._replace(spare=self.roomy(value, size) if is_cache else self.device.allocate(size)))
 
     def store_as(self, types: Sequence[DType]) -> None:
         """Converts the values for a model that has been widened."""
         for n, (value, dtype) in enumerate(zip(self.values, types, strict=True)):
             if value.storage.dtype is not dtype:
                 storage = replace(value.storage, dtype=dtype)
-                self.values[n] = Value(storage) if value.is_fresh else self._uploaded(storage, self.read(n))
+                self._set(n, Value(storage) if value.is_fresh else self._uploaded(storage, self.read(n)))
         self.types = types
 
     # What users do
 
     def reset(self, numbers: Sequence[int]) -> None:
-        self.values = [value._replace(is_fresh=True) if n in numbers else value for n, value in enumerate(self.values)]
+        self.commit(Snapshot([x._replace(is_fresh=True) if n in numbers else x for n, x in enumerate(self.values)]))
 
     def read(self, number: int) -> np.ndarray:
         """A copy. A state that was reset is zeros, or empty, as in the plugins."""
@@ -209,7 +261,7 @@ class States:
         return value.storage.decoded(stored, value.shape)
 
     def write(self, number: int, numbers: np.ndarray) -> None:
-        self.values[number] = self._uploaded(self.values[number].storage, numbers)
+        self._set(number, self._uploaded(self.values[number].storage, numbers))
 
     def _uploaded(self, storage: Storage, numbers: np.ndarray) -> Value:
         with self.device.lock:

@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext.base.errors import InputError, MLIRError
-from ov_mlir_ext.program.f16_range import NOTE_BYTES, first_out_of_range
+from ov_mlir_ext.program.f16_range import ALL_WARPS, FEW_WARPS, NOTE_BYTES, overflowed, without_normal_values
 from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import CACHE_LINE, Bytes, Device
@@ -35,7 +35,7 @@ class Step:
     inputs: tuple[int, ...]
     sizes: tuple[cl.Buffer, ...]
     outputs: tuple[int, ...]
-    notes: tuple[cl.Buffer, ...]
+    notes: tuple[cl.Buffer, np.uint32] | tuple[()]
     global_size: tuple[int]
     local_size: tuple[int]
 
@@ -50,7 +50,9 @@ class Plan:
     slots: dict[frozenset[int], tuple[dict[int, int], list[int]]]
 
 
-def steps_of(device: Device, launches: Sequence[Launch], values: SizeValues, wide_index: bool) -> tuple[Step, ...]:
+def steps_of(
+    device: Device, launches: Sequence[Launch], values: SizeValues, wide_index: bool, sample: int = FEW_WARPS
+) -> tuple[Step, ...]:
     """The launches that have work at these sizes. It builds the others too, so that no later shape waits for
     a build.
     """
@@ -61,7 +63,7 @@ def steps_of(device: Device, launches: Sequence[Launch], values: SizeValues, wid
             launch.inputs,
             (device.sizes(tuple(map(values, launch.sizes))),) if launch.sizes else (),
             launch.outputs,
-            (device.upload(_blank_notes(launch)),) if launch.kernel.notes else (),
+            (device.upload(_blank_notes(launch)), np.uint32(sample)) if launch.kernel.notes else (),
             (groups * launch.kernel.group_size,),
             (launch.kernel.group_size,),
         )
@@ -108,11 +110,11 @@ def constants_in_turn(
         buffers |= {n: _on_device(device, sources[n], n in wanted) for n in launch.inputs if n not in buffers}
         buffers[launch.output] = device.allocate(program.byte_size(launch.output, values))
         with device.lock:
-            for step in steps_of(device, [launch], values, is_wide):
+            for step in steps_of(device, [launch], values, is_wide, ALL_WARPS):
                 enqueue_step(device, step, buffers).wait()
-                for buffer in step.notes:
+                for buffer in step.notes[:1]:
                     cl.enqueue_copy(device.queue, notes := _blank_notes(launch), buffer)
-                    if first_out_of_range(notes) is not None:
+                    if overflowed(notes) or without_normal_values(notes):
                         raise WeightOutOfRangeError
         for n in (n for n in {*launch.inputs, launch.output} if last_use[n] == position):
             if n in wanted:

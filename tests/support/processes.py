@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 PREAMBLE = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits an ignored one
 import os, sys, numpy as np, openvino as ov, ov_mlir_ext
 from support.models import *
 from support.routes import *

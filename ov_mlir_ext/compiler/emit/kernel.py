@@ -281,7 +281,7 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
     names = [f"in{n}" for n in range(len(scheduled.inputs))]
     place = len(names) - scheduled.reads_sizes
     names[place:place] = [f"out{n or ''}" for n in range(1 + len(scheduled.more_outputs))]
-    names += ["notes"] * bool(scheduled.notes)
+    names += ["notes", "sample"] * bool(scheduled.notes)
     for argument, name in zip(block.arguments, names, strict=True):
         printer.name(argument, name)
     if scheduled.local_bytes:

@@ -111,7 +111,7 @@ class Builder(OpBuilder):
         self._variants: list[str] = []
         self._cases, self._is_launched = 1, ONE
         self._sizes: Memory | None = None
-        self._notes: Memory | None = None
+        self._notes: tuple[Memory, Val] | None = None
         self._noted: dict[Hashable, int] = {}
         self.module = ir.Module.create()
         self._function = self._declare(kind, ir.FunctionType.get([], []), "public")
@@ -331,12 +331,13 @@ class Builder(OpBuilder):
 
     # Memory
 
-    def note_for(self, tensor: Hashable) -> tuple[Memory, int]:
-        """The kernel's notes of f16's range, and the number of this tensor's among them."""
+    def note_for(self, tensor: Hashable) -> tuple[Memory, Val, int]:
+        """The kernel's notes of f16's range, the size of their sample, and the number of this tensor's note."""
         if self._notes is None:
-            argument = self._entry.add_argument(self._buffer_type(DType.I8), ir.Location.current)
-            self._notes = Memory(self, argument, DType.I8)
-        return self._notes, self._noted.setdefault(tensor, len(self._noted))
+            types = self._buffer_type(DType.I8), self._type(DType.I32)
+            flags, sample = (self._entry.add_argument(type_, ir.Location.current) for type_ in types)
+            self._notes = Memory(self, flags, DType.I8), Val(self, sample, DType.I32)
+        return *self._notes, self._noted.setdefault(tensor, len(self._noted))
 
     def registers(self, *shape: int, dtype: DType = DType.F32, width: int = 1) -> Registers:
         type_ = ir.MemRefType.get([math.prod(shape)], self._type(dtype, width))

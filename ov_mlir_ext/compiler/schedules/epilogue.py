@@ -14,8 +14,6 @@ from ov_mlir_ext.compiler.schedules.ops import Val
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ONE, Expr, less
 
-_SAMPLED_GEMV_TASKS = 512  # each has only a few results, and a ReLU may make most of them 0
-
 
 def store_epilogue(
     b: KernelBuilder, kernel: Contraction, batch: Expr, row: Expr, column: Expr, products: Sequence[Val]
@@ -26,8 +24,6 @@ def store_epilogue(
     epilogue for each range of columns.
     """
     rows, width = kernel.row.extent, products[0].width
-    if b.range_notes and kernel.is_gemv:
-        b.range_notes.sampled = _SAMPLED_GEMV_TASKS
     with relaxed(b, kernel):
         for part in kernel.ranges:
             run, runs = (column - part.first) // width, part.column.extent // width

@@ -108,7 +108,7 @@ class KernelBuilder(Builder):
         if dtype.is_float:
             run = self.evaluate(value, width)
             if self.range_notes and self.spec.watched[number := self.outputs.index(self.output)]:
-                self.range_notes.watch(number, run, is_result=True)
+                self.range_notes.watch(number, run)
             return self.convert_float(run, dtype)
         return self.evaluate(resize(value, dtype, self.spec.output_is_unsigned), width)
 

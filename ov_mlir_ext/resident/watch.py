@@ -1,0 +1,53 @@
+"""Reads the notes that a program's kernels take of f16's range, and decides how closely they look in the next call."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from ov_mlir_ext.program import f16_range
+from ov_mlir_ext.program.program import Launch
+
+
+class Scrutiny(NamedTuple):
+    """`samples` has each launch's. Clearing the notes between calls takes a launch, so it starts only once it matters:
+    an earlier call's NORMAL flag can mislead only beside a SUBNORMAL one.
+    """
+
+    samples: tuple[int, ...]
+    clears: bool = False
+
+
+class Watch:
+    """`first_notes` has the number of each launch's first note."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        *self.first_notes, count = accumulate((launch.kernel.notes for launch in launches), initial=0)
+        self.size, self._launches = count * f16_range.NOTE_BYTES, launches
+        self.scrutiny = Scrutiny((f16_range.FEW_WARPS,) * len(launches))
+        self._harmless = b""  # most calls repeat these notes, and comparing is quicker than reading
+
+    def verdict(self, notes: np.ndarray, used: Scrutiny) -> Launch | bool:
+        """The launch that has left the range, or else whether the call must be repeated with a closer look."""
+        if (flags := notes.tobytes()) == self._harmless and used is self.scrutiny:
+            return False
+        if overflows := f16_range.overflowed(notes):
+            return self._launches[self._launch_at(overflows[0])]
+        doubtful = {self._launch_at(note) for note in f16_range.without_normal_values(notes)}
+        if proven := [n for n in doubtful if used.samples[n] == f16_range.ALL_WARPS]:
+            return self._launches[min(proven)]
+        if doubtful or (f16_range.has_subnormal_values(notes) and not used.clears):
+            samples = list(self.scrutiny.samples)
+            for n in doubtful:
+                samples[n] = max(samples[n], next(x for x in f16_range.SAMPLES if x > used.samples[n]))
+            self.scrutiny = Scrutiny(tuple(samples), clears=True)
+            return True
+        self._harmless = flags
+        return False
+
+    def _launch_at(self, note: int) -> int:
+        return bisect_right(self.first_notes, note) - 1
