@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from openvino import Node
 
-from ov_mlir_ext.converters.linalg import contract, generate, loop_names, permuted, require_shape, reshape, sliced
+from ov_mlir_ext.converters.linalg import (
+    contract,
+    filled,
+    generate,
+    joined,
+    loop_names,
+    permuted,
+    require_shape,
+    reshape,
+    sliced,
+)
 from ov_mlir_ext.converters.numbers import Number
 from ov_mlir_ext.converters.padding import NONE, Padding, given_padding, padded, padding_of
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import FLOAT, FROM_SHAPES, attribute, converts, mode_of
 from ov_mlir_ext.converters.values import Value
 from ov_mlir_ext.program.shapes import Indices
-from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, equal, less, maximum, product
+from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, less, maximum, product
 
 _STATIC_GROUPS = "Each group's number of channels is static."
 
@@ -73,39 +85,84 @@ def _kept_part(node: Node, whole: Sequence[Expr], wanted: Value | None) -> list[
     return [(t - t // 2 if mode == "same_upper" else t // 2, size) for t, size in zip(totals, sizes, strict=True)]
 
 
-def _weights_of_phases(weights: Value, strides: Sequence[int], dilations: Sequence[int], taps: Sequence[Expr]) -> Value:
-    """[groups, channels, features, window…] become [groups, phases × features, channels, taps…], mirrored."""
-    (groups, channels, features, *window), count = weights.shape, len(strides)
-    shape = [groups, *(ONE * stride for stride in strides), features, channels, *taps]
+class _Phases(NamedTuple):
+    """Along one axis, neighbouring phases whose element q is a sum over the inputs q - `lags`."""
 
-    def element(at: Indices) -> Number:
+    first: int
+    size: int
+    lags: tuple[int, ...]
+
+    @property
+    def step(self) -> int:
+        return self.lags[1] - self.lags[0] if len(self.lags) > 1 else 1
+
+
+def _phases_of(window: Expr, stride: int, dilation: int) -> list[_Phases]:
+    if window.constant is None:
+        raise Refusal("the size of its kernel is dynamic")
+    reaches = range(0, window.constant * dilation, dilation)
+
+    def lags(phase: int) -> tuple[int, ...]:
+        return tuple(reach // stride for reach in reaches if reach % stride == phase)
+
+    runs = [(own, list(run)) for own, run in itertools.groupby(range(stride), lags)]
+    return [_Phases(run[0], len(run), own) for own, run in runs]
+
+
+def _convolved_in_phases(
+    x: Value,
+    weights: Value,
+    chosen: Sequence[_Phases],
+    ranges: Sequence[tuple[Expr, Expr]],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> Value:
+    """[batch, groups, phases…, features, places…]. `weights` are [groups, channels, features, window…]."""
+    (groups, channels, features, *_), count = weights.shape, len(chosen)
+    outer = [groups, *(ONE * axis.size for axis in chosen), features]
+    shape = [x.shape[0], *outer, *(end - first for first, end in ranges)]
+    if not all(axis.lags for axis in chosen):
+        return filled(shape, Number.constant(x.writer, 0, x.element))
+
+    def mirrored(at: Indices) -> Number:
         (group, *phases), (feature, channel, *steps) = at[: 1 + count], at[1 + count :]
-        spread = [p + (n - 1 - t) * s for p, n, t, s in zip(phases, taps, steps, strides, strict=True)]
-        parts = list(zip(spread, dilations, window, strict=True))
-        exists = product(equal(index % dilation, 0) * less(index // dilation, size) for index, dilation, size in parts)
-        value = weights.at(group, channel, feature, *(index // dilation for index, dilation, _ in parts))
-        return value.where(Number.truth(weights.writer, exists), 0)
+        parts = zip(chosen, phases, steps, strides, dilations, strict=True)
+        taps = ((axis.first + p + (axis.lags[-1] - n * axis.step) * s) // d for axis, p, n, s, d in parts)
+        return weights.at(group, channel, feature, *taps)
 
-    phased = generate([weights], shape, weights.element, element)
-    return reshape(phased, [groups, product(shape[1 : 2 + count]), channels, *taps])
+    taps = [ONE * len(axis.lags) for axis in chosen]
+    filters = generate([weights], [*outer, channels, *taps], weights.element, mirrored)
+    filters = reshape(filters, [groups, product(outer[1:]), channels, *taps])
+    spans = zip(chosen, ranges, x.shape[2:], strict=True)
+    padding = [(axis.lags[-1] - first, end - axis.lags[0] - extent) for axis, (first, end), extent in spans]
+    return reshape(_convolved(x, filters, padding, [1] * count, [axis.step for axis in chosen]), shape)
 
 
-@converts("ConvolutionBackpropData", types=FLOAT, limits=f"The output shape {FROM_SHAPES}")
-@converts("GroupConvolutionBackpropData", types=FLOAT, limits=f"{_STATIC_GROUPS} The output shape {FROM_SHAPES}")
+_STATIC_KERNEL = f"The kernel's size is static. The output shape {FROM_SHAPES}"
+
+
+@converts("ConvolutionBackpropData", types=FLOAT, limits=_STATIC_KERNEL)
+@converts("GroupConvolutionBackpropData", types=FLOAT, limits=f"{_STATIC_GROUPS} {_STATIC_KERNEL}")
 def transposed_convolution(node: Node, x: Value, weights: Value, wanted: Value | None = None) -> Value:
     """The pixels with one remainder by the stride, a phase, are an ordinary convolution with a part of the weights.
 
-    One convolution computes all phases as channels, which are then interleaved. No zeros are put between the inputs.
+    Phases that read the same inputs are channels of one convolution, and all are then interleaved. No input is
+    multiplied by a tap that doesn't exist, which would spread a NaN too far.
     """
     weights, strides, dilations = _in_groups(node, weights), attribute(node, "strides"), attribute(node, "dilations")
     spans, extents, count = _spans(weights, dilations), x.shape[2:], len(strides)
     kept = _kept_part(node, [(n - 1) * s + k for n, s, k in zip(extents, strides, spans, strict=True)], wanted)
-    taps = [ceil_divide(span, stride) for span, stride in zip(spans, strides, strict=True)]
     ranges = [(first // s, ceil_divide(first + size, s)) for (first, size), s in zip(kept, strides, strict=True)]
-    padding = [(n - 1 - first, end - extent) for n, (first, end), extent in zip(taps, ranges, extents, strict=True)]
-    phases = _convolved(x, _weights_of_phases(weights, strides, dilations, taps), padding, [1] * count, [1] * count)
-    (groups, _, features), batch, sizes = weights.shape[:3], x.shape[0], phases.shape[2:]
-    split = reshape(phases, [batch, groups, *(ONE * stride for stride in strides), features, *sizes])
+    phases = [*map(_phases_of, weights.shape[3:], strides, dilations)]
+
+    def with_phases(*chosen: _Phases) -> Value:
+        if len(chosen) == count:
+            return _convolved_in_phases(x, weights, chosen, ranges, strides, dilations)
+        parts = [with_phases(*chosen, run) for run in phases[len(chosen)]]
+        return joined(parts, 2 + len(chosen)) if len(parts) > 1 else parts[0]
+
+    split = with_phases()
     woven = permuted(split, [0, 1, 2 + count, *(axis for n in range(count) for axis in (3 + count + n, 2 + n))])
-    whole = reshape(woven, [batch, groups * features, *(n * stride for n, stride in zip(sizes, strides, strict=True))])
+    sizes = (n * stride for n, stride in zip(split.shape[-count:], strides, strict=True))
+    whole = reshape(woven, [x.shape[0], weights.shape[0] * weights.shape[2], *sizes])
     return sliced(whole, {2 + n: (first % strides[n], size, 1) for n, (first, size) in enumerate(kept)})

@@ -16,7 +16,7 @@ from ov_mlir_ext.converters.elements import F32, I64, Element
 from ov_mlir_ext.converters.filters import cubic, floor_of, triangle
 from ov_mlir_ext.converters.linalg import elementwise, generate, reduce_generated, retyped
 from ov_mlir_ext.converters.numbers import Number
-from ov_mlir_ext.converters.padding import given_padding, padded
+from ov_mlir_ext.converters.padding import NONE, given_padding, padded
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import FLOAT, FROM_SHAPES, attribute, converts, mode_of
 from ov_mlir_ext.converters.values import Value
@@ -25,6 +25,7 @@ from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, equal, expr, less, maximum
 
 _SCALE_SLACK = 1e-6  # OpenVINO adds this to a scale before it computes a size
+_PILLOWS_COEFFICIENT = -0.5  # also the CPU plugin's. Front ends leave `cube_coeff` at another default.
 # Enlarging by a whole factor just repeats each element, with these coordinates and roundings.
 _REPEATS = {
     *(
@@ -183,12 +184,20 @@ def _scaled(writer: Writer, extent: Expr, scale: float) -> Expr:
     return extent * ratio.numerator // ratio.denominator
 
 
+def _first_version_coordinates(node: Node, rank: int) -> str:
+    """Interpolate-1 has no such attribute. These are what the plugins choose when they turn it into Interpolate-4."""
+    if attribute(node, "align_corners"):
+        return "align_corners"
+    is_padded = any(pair != NONE for pair in given_padding(node, rank))
+    is_an_image = rank == 4 and sorted(attribute(node, "axes")) == [2, 3]
+    return "half_pixel" if "linear" in mode_of(node, "mode") and not (is_padded or is_an_image) else "asymmetric"
+
+
 def _axes(node: Node, x: Value, given: Sequence[Value]) -> list[_Axis]:
     version, by_scales = node.get_type_info().version_id, mode_of(node, "shape_calculation_mode") == "scales"
     coordinates = mode_of(node, "coordinate_transformation_mode")
     if version == "opset1":
-        aligns = attribute(node, "align_corners")
-        numbers, coordinates = sorted(attribute(node, "axes")), "align_corners" if aligns else "asymmetric"
+        numbers, coordinates = sorted(attribute(node, "axes")), _first_version_coordinates(node, x.rank)
     else:
         given = [given[by_scales], *given[2:]] if version == "opset4" else given
         numbers = given[1].axes(x.rank) if len(given) > 1 else list(range(x.rank))
@@ -217,15 +226,16 @@ def interpolate(node: Node, x: Value, *given: Value) -> Value:
     if mode == "nearest":
         return reduce(partial(_nearest, rounding=mode_of(node, "nearest_mode") or "simple"), axes, x)
     any_shrinks = reduce(maximum, (axis.shrinks for axis in axes), ZERO)
-    weight, reach = (
-        (partial(cubic, a=float(attribute(node, "cube_coeff", -0.75))), 2) if "cubic" in mode else (triangle, 1)
-    )
+    coefficient = _PILLOWS_COEFFICIENT if mode == "bicubic_pillow" else float(attribute(node, "cube_coeff", -0.75))
+    weight, reach = (partial(cubic, a=coefficient), 2) if "cubic" in mode else (triangle, 1)
+    # Below rank 5, the plugins run a linear Interpolate-1 as linear_onnx, which has no antialiasing.
+    antialiases = attribute(node, "antialias") and (node.get_type_info().version_id != "opset1" or x.rank >= 5)
     x = retyped(x, F32)
     for axis in sorted(axes, key=lambda axis: -axis.number):
         if mode.endswith("pillow"):
             x = _filtered(x, axis, weight, reach * axis.shrinking + 1, partial(_pillow_lens, axis))
             x = x if element.is_float else _rounded(x, element)
-        elif mode == "linear" and attribute(node, "antialias") and any_shrinks is not ZERO:
+        elif mode == "linear" and antialiases and any_shrinks is not ZERO:
             x = _filtered(x, axis, weight, axis.shrinking + 1, partial(_antialiasing_lens, axis, any_shrinks))
         else:
             x = _from_neighbours(x, axis, weight, reach)

@@ -15,6 +15,7 @@ import openvino as ov
 import openvino.opset13 as ops
 from openvino import Node, Output
 
+from ov_mlir_ext.base import settings
 from ov_mlir_ext.converters.convert import convert_node, entry_for
 from ov_mlir_ext.converters.elements import element_of, numbers_in
 from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
@@ -29,6 +30,7 @@ from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, expr, size
 PortKey = tuple[int, int]  # a node's position, and the number of its output
 ShapeRule = Callable[[Node, list[Shape]], list[Shape] | None]
 
+CONVERTER_FAILED = "its converter failed"
 _MOST_SYMBOLS = 8
 
 
@@ -122,9 +124,11 @@ def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None, owns_states
         try:
             role, outputs = _visit(result, writer, node, sources)
             result.values.update({(position, n): value for n, value in enumerate(outputs)})
-        except (Refusal, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except Exception as error:
             # Every node passes through here, so a form that a converter didn't foresee mustn't stop the model.
-            reason = str(error) if isinstance(error, Refusal) else f"its converter failed: {error!r}"
+            if not isinstance(error, Refusal) and settings.switch("OV_MLIR_STRICT"):
+                raise
+            reason = str(error) if isinstance(error, Refusal) else f"{CONVERTER_FAILED}: {error!r}"
             role, result.refusals[position] = Role.NATIVE, reason
             _declare_outputs(result, writer, position, shape_rule)
         if role is Role.COMPUTES and position in result.caches:

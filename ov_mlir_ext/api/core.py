@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -15,13 +14,15 @@ from openvino._offline_transformations import apply_moc_transformations
 from ov_mlir_ext.api import report
 from ov_mlir_ext.api.comparison import time_both_ways
 from ov_mlir_ext.api.execution import Execution, RunningPartition, record, running, summary
-from ov_mlir_ext.api.fallback import with_native_fallback
+from ov_mlir_ext.api.fallback import Setbacks, can_fall_back, with_native_fallback
 from ov_mlir_ext.api.routes import keeping_caches, on_either_route, resident_execution
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.collector import collector_paused
-from ov_mlir_ext.base.errors import ConfigError, RunError, UnusableDeviceError
+from ov_mlir_ext.base.errors import ConfigError, RunError, gist
+from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.engine import tuning_records
-from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, plugins_device
+from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, plugins_device, precision_inside
+from ov_mlir_ext.gpu_plugin.config_file import types_in
 from ov_mlir_ext.op import ir_file, properties
 from ov_mlir_ext.op.builds import check_builds
 from ov_mlir_ext.op.devices import default_device, device_named
@@ -36,6 +37,7 @@ from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import as_model
 from ov_mlir_ext.rewrite.route import patterns_for
 from ov_mlir_ext.rewrite.transform import rewrite
+from ov_mlir_ext.runtime.builders import threads_limited_to
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning.model import DEFAULT_SECONDS, Tuner
 
@@ -129,13 +131,37 @@ class Core(ov.Core):  # type: ignore[misc]
             is_on = settings.parse_switch(config["GPU_ENABLE_MLIR"], "GPU_ENABLE_MLIR")
         else:
             is_on = on_gpu and settings.switch("OV_GPU_ENABLE_MLIR")
+        as_stock = partial(super().compile_model, model, device, stock, weights=weights)
         if not is_on and not ir_file.holds_our_op(model):
             reason = "the switch is off" if on_gpu or "GPU_ENABLE_MLIR" in config else "the switch affects only GPUs"
-            return super().compile_model(model, device, stock, weights=weights), Execution(reason=reason)
+            return as_stock(), Execution(reason=reason)
         if self._is_adopted:
             config = properties.set_before_adoption(self, name) | config
+        setbacks = Setbacks()
+        try:
+            with editing_graphs(), threads_limited_to(properties.count(config, "COMPILATION_NUM_THREADS")):
+                outcome = self._with_mlir(self._load(model, weights), device, config, stock, is_on, setbacks)
+        except Exception as error:
+            must_be_ours = ir_file.holds_our_op(model) or (on_gpu and properties.route(config) == "resident")
+            if must_be_ours or not can_fall_back(error):
+                raise
+            outcome = setbacks.to_stock(error)
+        compiled, execution = (as_stock(), outcome) if isinstance(outcome, Execution) else outcome
+        setbacks.warn()
+        weakref.finalize(compiled, sweep).atexit = False
+        return compiled, execution
 
-        wanted = properties.route(config)
+    def _with_mlir(
+        self, model: ov.Model, device: Any, config: Config, stock: Config, is_on: bool, setbacks: Setbacks
+    ) -> tuple[ov.CompiledModel, Execution] | Execution:
+        """An `Execution` alone leaves the model to stock OpenVINO."""
+        on_gpu, name, wanted = is_gpu(device), properties.name_of(device), properties.route(config)
+        replaced = types_in(properties.text(config.get("CONFIG_FILE", ""))) & REGISTRY.keys() if on_gpu else set()
+        if is_on and (used := replaced & {node.get_type_name() for node in model.get_ops() if replaced}):
+            reason = f"CONFIG_FILE replaces the kernel of {min(used)}, and ours would take its place"
+            if wanted == "resident" or mlir_ops(model):
+                raise ConfigError(reason)
+            return Execution(reason=reason)
         patterns = patterns_for(wanted if on_gpu else "auto", config.get("MLIR_PATTERNS")) if is_on else []
         our_device = cache(lambda: self._device(device, config)[0])  # not looked for unless something matches
 
@@ -159,24 +185,21 @@ class Core(ov.Core):  # type: ignore[misc]
             verdict = tuning_records.verdict_on(our_device(), "GPU" if on_gpu else name, op._stored)
             return verdict is not None and verdict.is_native
 
-        with editing_graphs():
-            source, precision = (
-                canonical(self._load(model, weights), patterns),
-                properties.precision(config, on_gpu),
-            )
-            if is_on and (seconds := settings.tuning_seconds(config, DEFAULT_SECONDS)) is not None:
-                with suppress(UnusableDeviceError):  # the attempt below meets it again, and falls back
-                    self._tune(source, device, config, seconds)
-            rewriter = partial(rewrite, source, patterns, precision, None, properties.activation_scale(source, config))
-            inside_plugin = partial(with_native_fallback, rewriter, attempt, is_faster_native)
-            if on_gpu:
-                gpu = partial(Gpu, self, device, properties.flattened(stock, name), config)
-                compiled, execution = on_either_route(self, source, patterns, config, gpu, inside_plugin)
-            else:
-                compiled, execution = inside_plugin()
-            del source, rewriter, inside_plugin
-        weakref.finalize(compiled, sweep).atexit = False
-        return compiled, execution
+        source = canonical(model, patterns)
+        scale = properties.activation_scale(source, config)
+        if is_on and (seconds := settings.tuning_seconds(config, DEFAULT_SECONDS)) is not None:
+            self._tune(source, device, config, seconds, setbacks)
+
+        def inside_plugin() -> tuple[ov.CompiledModel, Execution]:
+            precision = properties.precision(config, on_gpu)
+            precision = precision_inside(config, *self._device(device, config), scale) if on_gpu else precision
+            rewriter = partial(rewrite, source, patterns, precision, None, scale)
+            return with_native_fallback(rewriter, attempt, is_faster_native, setbacks)
+
+        if not on_gpu:
+            return inside_plugin()
+        gpu = partial(Gpu, self, device, properties.flattened(stock, name), config)
+        return on_either_route(self, source, patterns, config, gpu, inside_plugin, setbacks)
 
     def _device(self, device: Any, config: Config) -> tuple[Device, bool]:
         """Where our kernels run, and whether their host computes in f16."""
@@ -198,12 +221,17 @@ class Core(ov.Core):  # type: ignore[misc]
                 inputs,
             )
 
-    def _tune(self, model: ov.Model, device: Any, config: Config, seconds: float) -> None:
-        if any(port.get_partial_shape().is_dynamic for port in model.inputs):
-            settings.log.warning("MLIR_TUNE needs static shapes; `ov-mlir tune --inputs` tunes a dynamic model")
-        elif not (tuner := self._tuner(model, device, config)).is_finished:
-            settings.log.info("tuning for up to %g s", seconds)
-            tuner.run(seconds)
+    def _tune(self, model: ov.Model, device: Any, config: Config, seconds: float, setbacks: Setbacks) -> None:
+        try:
+            if any(port.get_partial_shape().is_dynamic for port in model.inputs):
+                setbacks.append("MLIR_TUNE needs static shapes; `ov-mlir tune --inputs` tunes a dynamic model")
+            elif not (tuner := self._tuner(model, device, config)).is_finished:
+                settings.log.info("tuning for up to %g s", seconds)
+                tuner.run(seconds)
+        except Exception as error:
+            if not can_fall_back(error):
+                raise
+            setbacks.append(f"the model isn't tuned, since that failed ({gist(error)})")
 
     def _load(self, model: Any, weights: bytes | None) -> ov.Model:
         if weights is not None:

@@ -8,8 +8,9 @@ from dataclasses import replace
 import openvino as ov
 
 from ov_mlir_ext.api.execution import Execution, RunningPartition, running
+from ov_mlir_ext.api.fallback import Setbacks, can_fall_back
 from ov_mlir_ext.base import settings
-from ov_mlir_ext.base.errors import BuildError, CompileError, DeviceError, gist
+from ov_mlir_ext.base.errors import ConfigError, gist
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.devices import default_device
@@ -33,28 +34,41 @@ def on_either_route(
     config: Config,
     open_gpu: Callable[[], Gpu],
     inside_plugin: Callable[[], Compiled],
+    setbacks: Setbacks,
 ) -> Compiled:
-    wanted = properties.route(config)
-    route = choose_route(model, patterns, wanted)
-    reason, has_failed = route.reason, False
-    if route.whole is not None:
-        (description, weights), gpu = describe_as_configured(model, route.whole, config), open_gpu()
-        try:
-            verdict = tuning_records.verdict_on(gpu.device, "GPU", description.step.stored)
-            if wanted == "auto" and isinstance(route.whole, Whole) and verdict is not None and verdict.is_native:
-                return gpu.compile_natively(model), Execution(reason="tuning found what matches faster native")
-            compiled = compile_resident(core, description, weights, gpu, route.split)
-            return compiled, resident_execution(compiled, reason)
-        except (RuntimeError, CompileError) as error:  # OpenVINO reports everything as a RuntimeError
-            plugin_fails_too = isinstance(error, DeviceError) and not isinstance(error, BuildError)
-            if plugin_fails_too or wanted == "resident" or settings.switch("OV_MLIR_STRICT"):
-                raise
-            reason, has_failed = f"the resident route failed ({gist(error)})", True
-    del route
+    try:
+        outcome = _if_resident(core, model, patterns, config, open_gpu)
+        if not isinstance(outcome, str):
+            return outcome
+    except Exception as error:
+        if not can_fall_back(error) or properties.route(config) == "resident":
+            raise
+        settings.log.debug("%s", error, exc_info=error)
+        outcome = f"the resident route failed ({gist(error)})"
+        setbacks.append(f"the model runs inside the GPU plugin, since {outcome}")
     inside, execution = inside_plugin()
-    if execution and has_failed:  # otherwise the fallback has warned
-        settings.log.warning("the model runs inside the GPU plugin, since %s", reason)
-    return inside, replace(execution, route_reason=reason if execution else None)
+    return inside, replace(execution, route_reason=outcome if execution else None)
+
+
+def _if_resident(
+    core: ov.Core, model: ov.Model, patterns: list[Pattern], config: Config, open_gpu: Callable[[], Gpu]
+) -> Compiled | str:
+    """The compiled model, or the reason why it can't be resident."""
+    wanted = properties.route(config)
+    if properties.count(config, "OFFLOAD_RATIO"):
+        reason = "only the plugin can leave weights on the disk, as OFFLOAD_RATIO asks"
+        if wanted == "resident":
+            raise ConfigError(f"MLIR_ROUTE is resident, but {reason}")
+        return reason
+    route = choose_route(model, patterns, wanted)
+    if route.whole is None:
+        return route.reason
+    (description, weights), gpu = describe_as_configured(model, route.whole, config), open_gpu()
+    verdict = tuning_records.verdict_on(gpu.device, "GPU", description.step.stored)
+    if wanted == "auto" and isinstance(route.whole, Whole) and verdict is not None and verdict.is_native:
+        return gpu.compile_natively(model), Execution(reason="tuning found what matches faster native")
+    compiled = compile_resident(core, description, weights, gpu, route.split)
+    return compiled, resident_execution(compiled, route.reason)
 
 
 def resident_execution(compiled: ResidentModel, reason: str) -> Execution:

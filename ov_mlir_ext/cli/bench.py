@@ -10,18 +10,21 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import TextIO
 
 import click
 import openvino as ov
 
+from ov_mlir_ext.api.execution import summary, what_runs
 from ov_mlir_ext.base.difference import relative_error
 from ov_mlir_ext.cli import options
-from ov_mlir_ext.cli.sides import Sides, inputs_option, read_inputs, run_once
+from ov_mlir_ext.cli.sides import Sides, inputs_option, read_inputs, run_once, tolerance_for
 from ov_mlir_ext.rewrite.explain import table
 from ov_mlir_ext.tuning.sample_inputs import as_float64
 
 _LEAST_RUNS = 3
+_SIDES = {"mlir": "MLIR", "stock": "stock"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class _Timing:
 @options.model_argument
 @options.shape_option
 @options.patterns_option
+@options.route_option
 @options.precision_option
 @options.device_option
 @inputs_option
@@ -59,6 +63,7 @@ def bench(
     model: str,
     shape: str | None,
     patterns: str | None,
+    route: str | None,
     precision: str | None,
     device: str | None,
     inputs_file: str | None,
@@ -71,19 +76,42 @@ def bench(
     MODEL is an IR or ONNX file. The latency is the median, with host inputs and outputs, and states reset.
     """
     source, sides = options.read_model(model, shape), Sides.on(device, patterns, precision)
-    options.matching_of(source, patterns)
-    inputs, timings, results = read_inputs(source, inputs_file), {}, {}
+    options.refuse_converted(source)
+    inputs, timings, requests = read_inputs(source, inputs_file), {}, {}
     with options.progress(4, "Timing") as bar, options.variable_set("OV_MLIR_STRICT", "1"):
-        for name, compile_ in (("mlir", sides.ours), ("stock", sides.stock)):
-            timings[name], results[name] = _time(compile_, source, inputs, seconds, top, lambda: bar.update(1))
-    error = max(map(relative_error, *([*map(as_float64, results[name])] for name in ("mlir", "stock"))), default=0.0)
+        for name, compile_ in (("mlir", partial(sides.ours, MLIR_ROUTE=route)), ("stock", sides.stock)):
+            timings[name], requests[name] = _time(compile_, source, inputs, seconds, top, lambda: bar.update(1))
+            taken = options.route_of(requests["mlir"].get_compiled_model())
+    difference, tolerance = _error(requests["mlir"], requests["stock"]), tolerance_for(source, precision)
+    errors: dict[str, float] = {}
+    if difference > tolerance:
+        reference = run_once(sides.reference(source), inputs)
+        errors = {name: _error(request, reference) for name, request in requests.items()}
+    wrong = [name for name, error in errors.items() if error > tolerance]
     speedup = timings["stock"].latency_ms / timings["mlir"].latency_ms
     if json_file:
-        found = {"device": sides.host, "speedup": speedup, "difference": error if math.isfinite(error) else None}
+        found = {"device": sides.host, "route": taken, "speedup": speedup, "difference": _finite(difference)}
+        found |= {"errors": {name: _finite(error) for name, error in errors.items()}, "wrong": wrong}
         json.dump(found | {name: asdict(timing) for name, timing in timings.items()}, json_file, indent=1)
-    else:
-        click.echo(_report(timings, sides.host))
-        click.echo(f"\nMLIR is {speedup:.2f}× as fast as stock, and its results differ by {error:.1e}")
+        return
+    click.echo(f"{sides.host}: {summary(what_runs(requests['mlir'].get_compiled_model()))}\n")
+    click.echo(_report(timings, sides.host))
+    click.echo(f"\nMLIR is {speedup:.2f}× as fast as stock, and its results differ by {difference:.1e}")
+    if errors:
+        verdict = (
+            f"{_SIDES[wrong[0]]} is wrong" if len(wrong) == 1 else f"{'both are' if wrong else 'neither is'} wrong"
+        )
+        listed = " and ".join(f"{_SIDES[name]}'s is {error:.1e}" for name, error in errors.items())
+        click.echo(f"{verdict}: against the reference in f32, the error may be {tolerance:g}; {listed}")
+
+
+def _error(request: ov.InferRequest, reference: ov.InferRequest) -> float:
+    actual, expected = ([*map(as_float64, side.output_tensors)] for side in (request, reference))
+    return max(map(relative_error, actual, expected), default=0.0)
+
+
+def _finite(error: float) -> float | None:
+    return error if math.isfinite(error) else None
 
 
 def _time(
@@ -93,7 +121,7 @@ def _time(
     seconds: float,
     top: int,
     advance: Callable[[], None],
-) -> tuple[_Timing, list[ov.Tensor]]:
+) -> tuple[_Timing, ov.InferRequest]:
     start = time.perf_counter()
     request = compile_(model).create_infer_request()
     compile_time, times = time.perf_counter() - start, list[float]()
@@ -107,7 +135,7 @@ def _time(
     kernels = _kernel_times(compile_(model, PERF_COUNT=True), inputs)[:top] if top else []  # profiling costs time
     advance()
     timing = _Timing(compile_time, times[0] * 1e3, statistics.median(times[1:]) * 1e3, len(times) - 1, kernels)
-    return timing, request.output_tensors
+    return timing, request
 
 
 def _kernel_times(compiled: ov.CompiledModel, inputs: list[ov.Tensor]) -> list[_KernelTime]:

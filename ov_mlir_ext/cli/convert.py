@@ -11,6 +11,7 @@ import openvino as ov
 
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.cli import options
+from ov_mlir_ext.cli.model_files import refuse_to_overwrite
 from ov_mlir_ext.rewrite.keep_caches import with_kept_caches
 from ov_mlir_ext.rewrite.last_token import with_last_token_only
 from ov_mlir_ext.rewrite.matching import read_patterns
@@ -41,8 +42,7 @@ def convert(
     """
     if out.suffix != ".xml":
         raise click.UsageError(f"--out must end in .xml, but is {str(out)!r}")
-    if out.with_suffix(".bin").resolve() == Path(model).with_suffix(".bin").resolve() and model.endswith(".xml"):
-        raise click.UsageError("--out would overwrite the model, whose nodes couldn't be recovered")
+    refuse_to_overwrite(model, [out, out.with_suffix(".bin")])
     source, wanted = options.read_model(model, shape), settings.route(route)
     source = with_last_token_only(source) if last_token else source
     kept = None if wanted == "plugin" else with_kept_caches(source, read_patterns(patterns), precision)

@@ -12,11 +12,12 @@ import click
 import openvino as ov
 
 from ov_mlir_ext.api.core import Core, load_model
+from ov_mlir_ext.api.execution import what_runs
 from ov_mlir_ext.base.settings import ROUTES
+from ov_mlir_ext.cli.model_files import refuse_to_overwrite
 from ov_mlir_ext.cli.shapes import parse_shapes, reshape
 from ov_mlir_ext.compiler.targets import TARGETS
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
-from ov_mlir_ext.rewrite.matching import Matching, match, read_patterns
 
 F = TypeVar("F", bound=Callable[..., Any])
 NO_MATCH = "nothing in the model matches the patterns; `ov-mlir explain` says why"
@@ -51,7 +52,7 @@ target_option = click.option(
 json_option = click.option(
     "--json",
     "json_file",
-    type=click.File("w", encoding="utf-8", lazy=False),
+    type=click.File("w", encoding="utf-8", lazy=True),  # opening it empties it, even if it is the model
     help="Write the report to this file, or - for standard output.",
 )
 
@@ -61,6 +62,9 @@ def examples(*commands: str) -> str:
 
 
 def read_model(path: str, shape: str | None) -> ov.Model:
+    """It refuses if the command's report would replace the model."""
+    flags = context.params if (context := click.get_current_context(silent=True)) else {}
+    refuse_to_overwrite(path, filter(None, [flags.get("html"), getattr(flags.get("json_file"), "name", None)]))
     shapes = None if shape is None else parse_shapes(shape)
     try:
         model = load_model(Core(), path)
@@ -77,14 +81,16 @@ def matched_ops(model: ov.Model) -> list[MLIROp]:
     raise click.ClickException(NO_MATCH)
 
 
-def matching_of(model: ov.Model, patterns: str | None) -> Matching:
+def refuse_converted(model: ov.Model) -> None:
     """For the commands that compare with stock OpenVINO."""
     if mlir_ops(model):
         raise click.UsageError("this model is already converted, so stock OpenVINO can't run it: give the original")
-    matching = match(model, read_patterns(patterns))
-    if not matching.partitions:
-        raise click.ClickException(NO_MATCH)
-    return matching
+
+
+def route_of(compiled: ov.CompiledModel) -> str:
+    if not (execution := what_runs(compiled)):
+        raise click.ClickException(NO_MATCH if "nothing matches" in str(execution) else str(execution))
+    return execution.partitions[0].route
 
 
 def progress(steps: int, label: str) -> Any:

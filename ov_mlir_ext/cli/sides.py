@@ -71,6 +71,11 @@ class Sides:
         return {"INFERENCE_PRECISION_HINT": self.precision} if self.precision else {"EXECUTION_MODE_HINT": "ACCURACY"}
 
 
+def tolerance_for(model: ov.Model, precision: str | None) -> float:
+    types = {port.get_element_type().get_type_name() for node in model.get_ops() for port in node.outputs()}
+    return TOLERANCES[precision or ("f32" if types.isdisjoint(("f16", "bf16")) else "f16")]
+
+
 def read_inputs(model: ov.Model, path: str | None) -> list[ov.Tensor]:
     if path is None:
         return sample_inputs(model)

@@ -8,8 +8,9 @@ from typing import Any
 
 import openvino as ov
 
-from ov_mlir_ext.base.errors import DeviceError, MLIRError
-from ov_mlir_ext.base.settings import log
+from ov_mlir_ext.base.errors import HarmfulModelError
+from ov_mlir_ext.base.settings import log, variable
+from ov_mlir_ext.compiler.targets import choose_target
 from ov_mlir_ext.gpu_plugin.config_file import write_config_file
 from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer
 from ov_mlir_ext.gpu_plugin.dynamic_model import DynamicModel
@@ -20,6 +21,7 @@ from ov_mlir_ext.op.devices import default_context, device_of_context
 from ov_mlir_ext.op.evaluate import refuse_kept_caches
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.properties import Config
+from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.runtime.device import Device
 
 _STOCK_COMPILE = ov.Core.compile_model
@@ -33,6 +35,15 @@ def plugins_device(core: ov.Core, device: Any, config: Config) -> tuple[Device, 
     return device_of_context(context), has_f16 and properties.precision(config, True) == "f16"
 
 
+def precision_inside(config: Config, device: Device, runs_in_f16: bool, scale: float | None) -> str | None:
+    """The precision of our layers. A call inside the plugin can't be repeated, so unless the user has chosen, they have
+    the range of the plugin's own nodes from the start.
+    """
+    if runs_in_f16 or scale or not properties.is_f16_our_choice(config):
+        return properties.precision(config, on_gpu=True)
+    return "bf16" if DType.BF16 in choose_target(device.info, variable("OV_MLIR_TARGET")).matrix_types else None
+
+
 def _check_static_buffers(lowering: Lowering) -> None:
     """Refuses a buffer that NVIDIA's driver would fault on when the plugin clears it.
 
@@ -44,7 +55,7 @@ def _check_static_buffers(lowering: Lowering) -> None:
         shape, name = node.get_output_partial_shape(0), node.get_friendly_name()
         size = math.prod(shape.to_shape()) * node.get_output_element_type(0).bitwidth // 8 if shape.is_static else 0
         if size > device.largest_fill:
-            raise DeviceError(
+            raise HarmfulModelError(
                 f"{lowering.origins.get(name, name)!r} needs a buffer of {size} bytes, which the GPU plugin would "
                 f"clear, but the driver of {device.label} can clear at most {device.largest_fill}. "
                 "Use a smaller batch, or an unbounded dynamic dimension, or MLIROp.evaluate"
@@ -85,7 +96,7 @@ def compile_for_gpu(
             log.info("CACHE_DIR is bypassed: the GPU plugin can't cache custom layers with dynamic shapes")
             added["CACHE_DIR"] = ""
         compiled = _STOCK_COMPILE(core, model, device, stock | added)
-    except (MLIRError, RuntimeError):
+    except Exception:
         lowering.check_builds()  # the plugin's own message has neither the node nor the build log
         raise
     compiled = DynamicModel(compiled, lowering.sizes.failures) if is_dynamic else compiled

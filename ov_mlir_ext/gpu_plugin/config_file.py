@@ -88,6 +88,12 @@ def _element(layer: Description, source_file: str) -> Element:
     return root
 
 
+def types_in(users_file: str) -> set[str]:
+    """The ops that the user's own layers stand for. Those may be OpenVINO's, whose kernels they then replace."""
+    layers = _users_layers(Path(users_file), lambda _: "") if users_file else []
+    return {layer.get("name", "") for layer in layers}
+
+
 def _users_layers(path: Path, add: Callable[[bytes], str]) -> list[Element]:
     """Sources are named relative to the XML file, so they are copied beside ours."""
     try:

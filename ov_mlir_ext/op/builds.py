@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from ov_mlir_ext.base.errors import BuildError, CompileError, MLIRError
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import default_device
@@ -19,7 +18,7 @@ Built = tuple[MLIROp, Program, Device]
 class UnbuildableError(Exception):
     """`errors` are by the ops' instance ids."""
 
-    def __init__(self, errors: dict[int, MLIRError]) -> None:
+    def __init__(self, errors: dict[int, Exception]) -> None:
         self.errors = errors
 
 
@@ -34,14 +33,14 @@ def check_builds(
 ) -> list[Built]:
     """Builds each op's kernels. `evaluate` then finds them in memory."""
     built: list[Built] = []
-    errors: dict[int, MLIRError] = {}
+    errors: dict[int, Exception] = {}
     for op in ops:
         chosen = device or op._device or default_device()
         try:
             program = program_of(op, chosen)
             chosen.build((launch.kernel for launch in (*program.setup, *program.launches)), wide_index=False)
             built.append((op, program, chosen))
-        except (BuildError, CompileError) as error:
+        except Exception as error:
             errors[op.get_instance_id()] = error
     if errors:
         raise UnbuildableError(errors)

@@ -1,4 +1,4 @@
-"""Everything that this package changes in OpenVINO, and why. `install()` aside, other code leaves it alone.
+"""Everything that we change in OpenVINO, and why. `install()` and `api/genai.py` aside, other code leaves it alone.
 
 On import:
 - `Core.add_extension` and `OpExtension` notice our op. OpenVINO offers an extension no hook into `compile_model`.
@@ -9,9 +9,9 @@ Once one of our ops exists, because OpenVINO's threads then call into Python:
 - `Core.compile_model` keeps AUTO from compiling such a model in the background.
 - The plugins stay loaded, and requests in flight are awaited at exit.
 
-Once a model takes the resident route:
+Once a model takes the resident route, or has dynamic layers inside the plugin:
 - An `AsyncInferQueue` for such a model becomes one of ours. The stock one makes its requests in C++, where remote
-  tensors and states wouldn't reach us.
+  tensors and states wouldn't reach us, and our errors wouldn't reach the user.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _CORES = (ov.Core,)  # in a tuple, since `install` replaces each global that hol
 partial_remote_tensors: weakref.WeakSet[ov.RemoteTensor] = weakref.WeakSet()
 
 
-def _wraps_method(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
+def wraps_method(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
     """The decorated function takes the method's place, and gets the old method as its first argument."""
 
     def replace(wrapper: Callable[..., Any]) -> None:
@@ -55,20 +55,21 @@ def _extended(users: type, ours: type) -> type:
     return type(users)(users.__name__, (users, ours), {"__module__": users.__module__})
 
 
-def patch_on_import(op: type, adopt: Callable[[ov.Core], None]) -> None:
-    """`adopt` is called with each Core that is given `op` as an extension."""
+def patch_on_import(op: type, adopt: Callable[[ov.Core], None], on_extension: Callable[[], None]) -> None:
+    """`adopt` is called with each Core that is given `op`, and `on_extension` when an `OpExtension` is made of it."""
     extensions: weakref.WeakSet[ov.OpExtension] = weakref.WeakSet()
 
     def is_op(value: object) -> bool:
         return isinstance(value, type) and issubclass(value, op)
 
-    @_wraps_method(ov.OpExtension, "__init__")
+    @wraps_method(ov.OpExtension, "__init__")
     def remember_extension(stock: Any, self: ov.OpExtension, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
         if any(map(is_op, (*args, *kwargs.values()))):
             extensions.add(self)
+            on_extension()
 
-    @_wraps_method(*_CORES, "add_extension")
+    @wraps_method(*_CORES, "add_extension")
     def add_extension(stock: Any, self: ov.Core, *args: Any, **kwargs: Any) -> None:
         values = (*args, *kwargs.values())
         given = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
@@ -79,7 +80,7 @@ def patch_on_import(op: type, adopt: Callable[[ov.Core], None]) -> None:
             stock(self, item)
         adopt(self)
 
-    @_wraps_method(ov.RemoteTensor, "__init__")
+    @wraps_method(ov.RemoteTensor, "__init__")
     def remember_part(stock: Any, self: ov.RemoteTensor, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)  # whole tensors come from a context, and don't pass through here
         partial_remote_tensors.add(self)
@@ -87,7 +88,7 @@ def patch_on_import(op: type, adopt: Callable[[ov.Core], None]) -> None:
 
 @cache
 def patch_for_python_ops(op: type) -> None:
-    @_wraps_method(*_CORES, "compile_model")
+    @wraps_method(*_CORES, "compile_model")
     def compile_model(
         stock: Any, self: ov.Core, model: Any, device_name: Any = None, config: Any = None, **kwargs: Any
     ) -> ov.CompiledModel:
@@ -103,10 +104,12 @@ def patch_for_python_ops(op: type) -> None:
 
 
 @cache
-def patch_infer_queue(our_model: type, our_queue: type, open_: Callable[[Any, Any, int], None]) -> None:
-    @_wraps_method(ov.AsyncInferQueue, "__init__")
+def patch_infer_queue(
+    our_model: type, our_queue: type, open_: Callable[[Any, Any, int], None], has_own_requests: bool = False
+) -> None:
+    @wraps_method(ov.AsyncInferQueue, "__init__")
     def make_queue(stock: Any, self: ov.AsyncInferQueue, model: ov.CompiledModel, jobs: int = 0) -> None:
-        stock(self, model, min(jobs, 1) if isinstance(model, our_model) else jobs)
+        stock(self, model, min(jobs, 1) if has_own_requests and isinstance(model, our_model) else jobs)
         if isinstance(model, our_model):
             extend(self, our_queue)
             open_(self, model, jobs)

@@ -39,7 +39,7 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
         self._ports = Ports(base)  # a port keeps the object that gave it alive
         self._properties = {"NETWORK_NAME": loaded.description.name, "LOADED_FROM_CACHE": is_from_cache}
         self._making_request = threading.Lock()
-        patch_infer_queue(ResidentModel, InferQueue, InferQueue._open)
+        patch_infer_queue(ResidentModel, InferQueue, InferQueue._open, has_own_requests=True)
 
     def create_infer_request(self) -> ov.InferRequest:
         return self._request_of(self)

@@ -13,7 +13,7 @@ import pyopencl as cl
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.converters.function import Argument, convert_partition
-from ov_mlir_ext.converters.survey import PortKey, Survey
+from ov_mlir_ext.converters.survey import CONVERTER_FAILED, PortKey, Survey
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.op.devices import device_of_context
 from ov_mlir_ext.op.lifetime import editing_graphs
@@ -49,11 +49,14 @@ def transform(
 
 @dataclass(frozen=True)
 class Rewritten:
-    """`partitions` has the match behind each new op, by the op's instance id."""
+    """`partitions` has the match behind each new op, by the op's instance id. `faults` name the nodes on which
+    a converter has raised.
+    """
 
     model: ov.Model
     partitions: dict[int, Partition]
     why_nothing_matches: str
+    faults: list[str]
 
 
 def rewrite(
@@ -93,9 +96,11 @@ def rewrite(
     for op in mlir_ops(result):
         _avoid_converts_to_boolean(op)
     result.validate_nodes_and_infer_types()
-    hints = (f": {node.get_type_name()} stays native, as {reason}" for node, reason in refused)
-    hint = next(hints, "; OV_MLIR_PATTERNS=* takes every supported op")
-    return Rewritten(result, partitions, f"nothing matches the patterns{hint}")
+    hints = list(dict.fromkeys(f"{node.get_type_name()} stays native, as {reason}" for node, reason in refused))
+    hint = f": {hints[0]}" if hints else "; OV_MLIR_PATTERNS=* takes every supported op"
+    return Rewritten(
+        result, partitions, f"nothing matches the patterns{hint}", [x for x in hints if CONVERTER_FAILED in x]
+    )
 
 
 def _avoid_converts_to_boolean(op: MLIROp) -> None:

@@ -11,7 +11,7 @@ import openvino as ov
 from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.engine.self_check import target_for
-from ov_mlir_ext.gpu_plugin.compile import needs_f32_edges
+from ov_mlir_ext.gpu_plugin.compile import needs_f32_edges, precision_inside
 from ov_mlir_ext.gpu_plugin.lower import Lowering
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.evaluate import hosted_options
@@ -82,8 +82,13 @@ class Tuner:
 
     def _take_partitions(self, patterns: list[Pattern], config: Config, runs_in_f16: bool) -> None:
         model, host, device, inputs = self._model, self._host, self._device, self._inputs
-        precision = properties.precision(config, is_gpu(host))
-        result = rewrite(model, patterns, precision, None, properties.activation_scale(model, config))
+        scale = properties.activation_scale(model, config)
+        precision = (
+            precision_inside(config, device, runs_in_f16, scale)
+            if is_gpu(host)
+            else properties.precision(config, False)
+        )
+        result = rewrite(model, patterns, precision, None, scale)
         rewritten, partitions = result.model, result.partitions
         ops = mlir_ops(rewritten)
         if is_gpu(host):

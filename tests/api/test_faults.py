@@ -112,8 +112,9 @@ model, arrays, expected = small_attention()
 compiled = ov.Core().compile_model(ov_mlir_ext.transform(model), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 no_gpu = mock.patch.object(ov.Core, "get_default_context", side_effect=RuntimeError)
 with mock.patch("ov_mlir_ext.runtime.discovery.all_devices", dict), no_gpu:
-    with pytest.raises(ov_mlir_ext.DeviceError, match="no OpenCL device"):
-        core().compile_model(model, "CPU", ON)
+    native = core().compile_model(model, "CPU", ON)
+    assert "no OpenCL device" in ov_mlir_ext.what_runs(native).reason
+    EVALUATE.check(native(arrays)[0], expected)
     with pytest.raises(RuntimeError, match="no OpenCL device"):
         compiled(arrays)
 EVALUATE.check(compiled(arrays)[0], expected)

@@ -22,6 +22,7 @@ from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.f16_range import F16Range
 from ov_mlir_ext.program.program import StatePorts
 from ov_mlir_ext.samples.llama import compressed
 from support.models import integers, normal, sdpa
@@ -109,6 +110,10 @@ CASES = {
     "specialise": Case(lambda x: [linear(x)], [[-1, 64]], options=RESIDENT),
     "fuse_norms": Case(lambda x: [linear(normalised(x))], [[1, 64]], options=RESIDENT),
     "find_visible_keys": Case(lambda *x: [sdpa(*x)], [[4, 32, 16], *[[4, 256, 16]] * 2, [32, 256]], options=RESIDENT),
+    "keep_digits": Case(lambda x: [ops.sin(ops.softmax(linear(x), -1))], [[32, 64]], options=F16),
+    "widen_range": Case(
+        lambda x: [linear(ops.relu(linear(x)))], [[32, 64]], options=F16 | {"f16_range": F16Range.WIDENED}
+    ),
     "assign_storage": Case(lambda x: [ops.negative(x)], [[8]], options={"output_types": (DType.F16,)}),
     "narrow_operands": Case(lambda x: [linear(ops.relu(linear(x, 64)), 4096)], [[512, 64]], options=F16),
     "join_kv_copies": Case(lambda *qkv: [sdpa(*qkv)], [[2, -1, 64], [2, 1024, 64], [2, 1024, 64]], options=F16),
@@ -116,7 +121,7 @@ CASES = {
     "pack_weights": Case(lambda x: [linear(x)], [[32, 64]], target="cpu"),
     "channels_last": Case(lambda x: [convolved(x)], [[1, 8, 16, 16]]),
     "narrow_images": Case(
-        lambda x: [ops.avg_pool(ops.relu(convolved(x)), [2, 2], [0, 0], [0, 0], [2, 2], True)],
+        lambda x: [convolved(ops.avg_pool(ops.relu(convolved(x)), [2, 2], [0, 0], [0, 0], [2, 2], True))],
         [[1, 8, 16, 16]],
         options=F16,
     ),

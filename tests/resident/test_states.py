@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -11,6 +12,7 @@ import pyopencl as cl
 import pytest
 from openvino.op.util import Variable, VariableInfo
 
+from ov_mlir_ext.conformance.run import tensor_of
 from ov_mlir_ext.runtime.device import Device
 from support.models import attention, integers, normal, sdpa
 from support.routes import RESIDENT, Route, core, launches
@@ -68,7 +70,7 @@ class Beams:
 
     @property
     def room(self):
-        return self.request._inference.states.values[0].room
+        return self.request._inference.states.now.rooms[0]
 
 
 def test_any_order_of_beams_while_the_cache_grows():
@@ -132,10 +134,24 @@ def test_a_refused_call_leaves_the_state_as_it_was():
         beams.request.infer([normal(3, HEADS, 1, HEAD), np.array([1, 0], np.int32)])
     with pytest.raises(RuntimeError, match="'beams' is \\[0, 2\\], but the cache has only 2 rows"):
         beams.request.infer([normal(2, HEADS, 1, HEAD), np.array([0, 2], np.int32)])
-    for wrong in (normal(2, HEADS, 3, HEAD + 1), normal(2, HEADS, 3, HEAD, dtype=np.float16)):
-        with pytest.raises(RuntimeError, match="the state 'cache' is f32"):
-            beams.state.state = ov.Tensor(wrong)
+    with pytest.raises(RuntimeError, match=r"the state 'cache' has the shape \[\?,2,\?,16\]"):
+        beams.state.state = ov.Tensor(normal(2, HEADS, 3, HEAD + 1))
     beams.add(1)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int32, ml_dtypes.bfloat16])
+def test_setting_a_state_converts_its_type(dtype):
+    beams, given = Beams(2), (normal(2, HEADS, 3, HEAD) * 9).astype(dtype)
+    beams.state.state, beams.kept = tensor_of(given), given.astype(np.float32)
+    beams.add(1, [1, 0])
+
+
+def test_a_cache_with_no_rows_has_none_to_give():
+    beams = Beams(2)
+    beams.add(3)
+    assert beams.request.infer(beams.feed(1, np.zeros(0, int)))[0].shape == (0, HEADS, 4, HEAD)
+    with pytest.raises(RuntimeError, match="the cache has only 0 rows"):
+        beams.request.infer([normal(2, HEADS, 1, HEAD), np.arange(2, dtype=np.int32)])
 
 
 def test_requests_on_several_threads_keep_their_states_apart():
@@ -190,7 +206,7 @@ def test_a_cache_of_8_bits(target, monkeypatch):
         route.check(beams.state.state.data, rounded(beams.kept), tolerance=1e-4)
         if count == 2:
             beams.state.state = ov.Tensor(beams.kept)
-    assert beams.state._value.size == beams.kept[..., 0].size * (beams.kept.shape[-1] + 8)
+    assert beams.request._inference.states.values[0].size == beams.kept[..., 0].size * (beams.kept.shape[-1] + 8)
 
 
 @pytest.mark.parametrize("start", [None, np.full((2, 3), 5, np.float32)], ids=["zeros", "a constant"])
