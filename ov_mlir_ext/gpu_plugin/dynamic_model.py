@@ -68,7 +68,8 @@ class _Request(ov.InferRequest):  # type: ignore[misc]
 
     def infer(self, *args: Any, **kwargs: Any) -> Any:
         results = super().infer(*args, **kwargs)
-        self._failures.raise_for(self)
+        if self._failures:
+            self._failures.raise_for(self)
         return results
 
     def set_callback(self, callback: Callable[[Any], object], userdata: Any) -> None:

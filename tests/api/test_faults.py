@@ -141,6 +141,21 @@ def test_shapes_that_disagree_leave_the_model_usable(route):
     route.check(session(*arrays)[0], expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("gpu_route")
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_a_queue_raises_for_shapes_that_disagree(has_callback):
+    x, seen = np.ones(3, np.int32), []
+    model = model_of(lambda a, b: ops.reduce_sum(a * b, [0], True), x, x, dynamic=[0])
+    queue = ov.AsyncInferQueue(core().compile_model(model, "GPU", ON | {"MLIR_PATTERNS": "*"}), 1)
+    if has_callback:
+        queue.set_callback(lambda request, _: seen.append(request.get_output_tensor().data[0]))
+    with pytest.raises(RuntimeError, match=r"differ|broadcast"):
+        queue.start_async([x, np.ones(4, np.int32)]), queue.wait_all()
+    queue.start_async([x, x]), queue.wait_all()
+    assert (queue[0].results[0][0], seen) == (3, [3] * has_callback)
+
+
 WILD = np.array([0, 4, 5, -6, 2**31 - 1, -(2**31), 10**6, -1], np.int32)
 
 

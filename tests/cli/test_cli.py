@@ -96,6 +96,34 @@ def test_convert_refuses_and_writes_nothing(saved, monkeypatch, flags, status, c
     assert {path: path.read_bytes() for path in saved.parent.iterdir()} == before
 
 
+def protobuf(**fields):
+    """Short fields of a message, as `_3=b"text"`."""
+    return b"".join(bytes([int(key[1:]) << 3 | 2, len(value)]) + value for key, value in fields.items())
+
+
+@pytest.mark.parametrize(
+    ("source", "flags"),
+    [
+        ("model.XML", ["convert", "-o", "model.xml"]),
+        ("model.xml", ["convert", "-o", "link.xml"]),
+        ("a.onnx", ["convert", "-o", "model.xml"]),
+        ("model.xml", ["explain", "--json", "model.bin"]),
+    ],
+)
+def test_no_command_writes_over_its_model(saved, source, flags, monkeypatch):
+    monkeypatch.chdir(saved.parent)
+    os.link("model.bin", "link.bin")
+    saved.rename(source)
+    if source == "a.onnx":  # a graph's initializer with external data
+        (saved.parent / source).write_bytes(
+            protobuf(_7=protobuf(_5=protobuf(_13=protobuf(_1=b"location", _2=b"model.bin"))))
+        )
+    before = {path: path.read_bytes() for path in saved.parent.iterdir()}
+    result = command(flags[0], source, *flags[1:])
+    assert (result.exit_code, "would overwrite the model" in result.stderr) == (2, True)
+    assert {path: path.read_bytes() for path in saved.parent.iterdir()} == before
+
+
 @pytest.fixture
 def two_partitions(tmp_path):
     def build(x):
@@ -112,18 +140,21 @@ on_both_hosts = pytest.mark.parametrize(
 )
 
 
+def convert_wrongly(monkeypatch):
+    def wrongly(*arguments):
+        converted = convert(*arguments)
+        return dataclasses.replace(converted, text=converted.text.replace("arith.negf", "math.absf"))
+
+    convert = transform.convert_partition
+    monkeypatch.setattr(transform, "convert_partition", wrongly)
+
+
 @on_both_hosts
 def test_check_names_the_first_partition_that_differs(two_partitions, device, monkeypatch):
     flags = [*two_partitions, "--device", device, "--shape", "[4,16]"]
     result = command("check", *flags)
     assert (result.exit_code, result.stdout.splitlines()[-1]) == (0, "nothing differs by more than 0.0001")
-    convert = transform.convert_partition
-
-    def wrongly(*arguments):
-        converted = convert(*arguments)
-        return dataclasses.replace(converted, text=converted.text.replace("arith.negf", "math.absf"))
-
-    monkeypatch.setattr(transform, "convert_partition", wrongly)
+    convert_wrongly(monkeypatch)
     result = command("check", *flags, "--json", "-")
     first = json.loads(result.stdout)["first_difference"]
     assert (result.exit_code, first["partition"], first["pattern"], first["node"]) == (1, 1, "n", "<second>")
@@ -155,6 +186,24 @@ def test_bench_reports_both_sides(two_partitions, device):
     assert found["speedup"] == found["stock"]["latency_ms"] / found["mlir"]["latency_ms"]
     assert "first" in [kernel["slowest_node"] for kernel in found["mlir"]["top_kernels"]]
     assert "as fast as stock" in command("bench", *two_partitions, *flags).stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["check", "bench"])
+@pytest.mark.parametrize(("flags", "route"), [([], "resident"), (["--route", "plugin"], "plugin")])
+def test_the_route_that_ran_is_named(two_partitions, name, flags, route):
+    flags = [*two_partitions, "--patterns", "*", "--device", "GPU", "--shape", "[4,16]", *flags]
+    flags += ["--seconds", "0", "--top", "0"] * (name == "bench")
+    assert json.loads(command(name, *flags, "--json", "-").stdout)["route"] == route
+    assert route in command(name, *flags).stdout.splitlines()[0]
+
+
+@pytest.mark.cpu_plugin
+def test_bench_says_which_side_is_wrong(two_partitions, monkeypatch):
+    convert_wrongly(monkeypatch)
+    flags = [*two_partitions, "--device", "cpu", "--shape", "[4,16]", "--seconds", "0", "--top", "0"]
+    assert json.loads(command("bench", *flags, "--json", "-").stdout)["wrong"] == ["mlir"]
+    assert "MLIR is wrong" in command("bench", *flags).stdout
 
 
 def test_a_device_that_is_missing_is_wrong_usage(two_partitions):

@@ -6,6 +6,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset16 as ops
 import pytest
+from openvino.preprocess import PrePostProcessor, ResizeAlgorithm
 from openvino.utils.node_factory import NodeFactory
 
 from support.models import integers, model_of, normal
@@ -124,9 +125,10 @@ sweep(
 sweep("antialias", lambda x, target: resized(x, "linear", target, antialias=True), [*TARGETS, [3, 2]])
 sweep(
     "pillow",
-    lambda x, mode, t: resized(x, mode, t, cube_coeff=-0.5),
+    lambda x, mode, target, coefficient: resized(x, mode, target, cube_coeff=coefficient),
     ["bilinear_pillow", "bicubic_pillow"],
     TARGETS[2:],
+    [-0.5, -0.75],
 )
 sweep("padded", lambda x: resized(x, "linear_onnx", TARGETS[0], pads_begin=[0, 0, 1, 2], pads_end=[0, 0, 0, 1]))
 sweep(
@@ -138,8 +140,10 @@ sweep(
 )
 sweep(
     "Interpolate-1",
-    lambda x, mode, aligns: node("opset1", "Interpolate", x, [9, 4], axes=[2, 3], mode=mode, align_corners=aligns),
-    ["nearest", "linear", "cubic"], [True, False],
+    lambda x, mode, aligns, antialias: node(
+        "opset1", "Interpolate", x, [9, 4], axes=[2, 3], mode=mode, align_corners=aligns, antialias=antialias
+    ),
+    ["nearest", "cubic", "linear"], [True, False], [False, True],
 )  # fmt: skip
 sweep(
     "sizes from floats",
@@ -295,6 +299,27 @@ def check(route, name):
         "Constant",
         "Convert",
     }
+
+
+@pytest.mark.cpu_plugin
+def test_bicubic_pillow_as_the_preprocessor_writes_it():
+    image, steps = normal(1, 3, 20, 17), PrePostProcessor(model_of(ops.negative, normal(1, 3, 9, 8)))
+    steps.input().tensor().set_layout(ov.Layout("NCHW")).set_spatial_static_shape(20, 17)
+    steps.input().preprocess().resize(ResizeAlgorithm.RESIZE_BICUBIC_PILLOW)
+    EVALUATE.check(EVALUATE.run(model := steps.build(), image)[0], *stock("", model, [image]))
+
+
+@pytest.mark.cpu_plugin
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 2, 1), (5, 3, 1), (1, 2, 1), (2, 2, 3)])
+def test_a_nan_reaches_only_the_pixels_of_its_own_taps(taps, stride, dilation):
+    def build(x):
+        return ops.convolution_backprop_data(x, normal(5, 6, taps, taps), [stride] * 2, dilations=[dilation] * 2)
+
+    image = normal(1, 5, 7, 7)
+    image[0, 1, 3, 3] = np.nan
+    (actual,) = EVALUATE.run(model := model_of(build, image), image)
+    assert np.isnan(actual).sum() == 6 * taps * taps
+    EVALUATE.check(actual, *stock("", model, [image]))
 
 
 ONE_OF_EACH = [*{name.partition("-")[0]: name for name in SWEEPS}.values()]

@@ -76,6 +76,22 @@ def test_beams_trimming_and_a_second_request(compiled):
     Conversation(second.session, WEIGHTS, (0,)).add(2)
 
 
+@pytest.mark.parametrize("kept", [[4, 5, 6, 7, 8, 9], [0, 1, 6, 7, 8, 9], [3, 2, 2]], ids=str)
+def test_any_positions_can_be_kept(compiled, kept):
+    exact, results = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}, []
+
+    def step(request, start, end):
+        places = np.arange(start, end)[None]
+        return request.infer([places + 3, np.ones((1, end), np.int64), places, np.zeros(1, np.int32)])[0]
+
+    for model in (compiled, ov.Core().compile_model(MODEL, "CPU", exact)):
+        step(request := model.create_infer_request(), 0, 10)
+        for state in request.query_state():
+            state.state = ov.Tensor(np.ascontiguousarray(state.state.data[:, :, kept]))
+        results.append([step(request, n, n + 1) for n in (len(kept), len(kept) + 1)])
+    EVALUATE.check(*map(np.array, results))
+
+
 def test_a_cache_that_is_gone_raises(compiled, monkeypatch):
     first, copy = talk(compiled), talk(compiled)
     first.add(3)

@@ -145,7 +145,7 @@ def test_weights_and_scratch_that_no_one_buffer_can_hold(monkeypatch):
     for weight in weights:
         y = ops.tanh(ops.matmul(y, weight, False, False))
     held = core().compile_model(model_of(ops.negative, X), "GPU", ON)._loaded.device.with_profiling()
-    monkeypatch.setattr(Device, "with_profiling", lambda _: held)
+    monkeypatch.setattr(Device, "on_new_queue", lambda *_: held)
     held.largest_buffer = 40_000
     compiled = core().compile_model(ov.Model([y], [x]), "GPU", ON | {"PERF_COUNT": True})
     (own,) = compiled._loaded.runners
@@ -292,6 +292,19 @@ def test_dropping_a_model_frees_its_weights_at_once():
         assert loaded() is None
     finally:
         gc.enable()
+
+
+@gpu
+def test_scratch_memory_goes_with_the_model_that_needed_it():
+    model = model_of(lambda x: ops.reduce_sum(ops.cum_sum(ops.cum_sum(x, 1), 0), 1), X, dynamic=[0])
+    dropped, kept = (core().compile_model(model, "GPU", ON) for _ in range(2))
+    made, allocate = weakref.WeakSet(), Device.allocate
+    with mock.patch.object(Device, "allocate", lambda *given: (made.add(buffer := allocate(*given)), buffer)[1]):
+        kept(X), dropped(normal(300_007, 8)), kept(X)
+    assert max(buffer.size for buffer in made) > 2**23
+    del dropped
+    check(kept(X)[0], X.astype(np.float64).cumsum(1).cumsum(0).sum(1))
+    assert all(buffer.size < 2**23 for buffer in made)
 
 
 @gpu

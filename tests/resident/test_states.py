@@ -10,22 +10,15 @@ import openvino as ov
 import openvino.opset13 as ops
 import pyopencl as cl
 import pytest
-from openvino.op.util import Variable, VariableInfo
 
 from ov_mlir_ext.conformance.run import tensor_of
 from ov_mlir_ext.runtime.device import Device
-from support.models import attention, integers, normal, sdpa
+from support.models import attention, cache_of, integers, normal, sdpa, variable
 from support.routes import RESIDENT, Route, core, launches
 
 pytestmark = pytest.mark.gpu
 HEADS, HEAD = 2, 16
 check = RESIDENT.check
-
-
-def variable(name, shape):
-    info = VariableInfo()
-    info.variable_id, info.data_type, info.data_shape = name, ov.Type.f32, ov.PartialShape(shape)
-    return Variable(info)
 
 
 def compile_resident(model, route=RESIDENT, **more):
@@ -35,11 +28,8 @@ def compile_resident(model, route=RESIDENT, **more):
 def with_cache(result):
     """Appends `new` to the state "cache", after reordering its rows."""
     new, beams = ops.parameter([-1, HEADS, -1, HEAD], np.float32), ops.parameter([-1], np.int32, name="beams")
-    cache_ = variable("cache", [-1, HEADS, -1, HEAD])
-    batch = ops.gather(ops.shape_of(new), integers(0), 0)
-    empty = ops.broadcast(np.float32(0), ops.concat([batch, ops.constant(integers(HEADS, 0, HEAD))], 0))
-    present = ops.concat([ops.gather(ops.read_value(empty, cache_), beams, 0), new], 2)
-    return ov.Model([ops.result(result(new, present))], [ops.assign(present, cache_)], [new, beams])
+    present, keeps = cache_of("cache", new, beams)
+    return ov.Model([ops.result(result(new, present))], [keeps], [new, beams])
 
 
 @cache

@@ -3,6 +3,7 @@
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from openvino.op.util import Variable, VariableInfo
 from openvino.utils.node_factory import NodeFactory
 
 from ov_mlir_ext.conformance.run import tensor_of
@@ -30,6 +31,21 @@ def model_of(build, *arrays, dynamic=()):
 def sdpa(*inputs, causal=False):
     """opset13's own builder has no sink."""
     return NodeFactory("opset13").create("ScaledDotProductAttention", [x.output(0) for x in inputs], {"causal": causal})
+
+
+def variable(name, shape):
+    info = VariableInfo()
+    info.variable_id, info.data_type, info.data_shape = name, ov.Type.f32, ov.PartialShape(shape)
+    return Variable(info)
+
+
+def cache_of(name, new, beams):
+    """A KV cache with `new` appended after its rows are reordered, and the Assign that keeps it."""
+    heads, head = (new.get_output_partial_shape(0)[axis].get_length() for axis in (1, 3))
+    state, batch = variable(name, [-1, heads, -1, head]), ops.gather(ops.shape_of(new), integers(0), 0)
+    empty = ops.broadcast(np.float32(0), ops.concat([batch, ops.constant(integers(heads, 0, head))], 0))
+    present = ops.concat([ops.gather(ops.read_value(empty, state), beams, 0), new], 2)
+    return present, ops.assign(present, state)
 
 
 def softmax(x, axis=-1):

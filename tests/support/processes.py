@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+# A shell's background job inherits an ignored SIGINT.
+HEEDS_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
 PREAMBLE = """
-import signal
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits an ignored one
 import os, sys, numpy as np, openvino as ov, ov_mlir_ext
 from support.models import *
 from support.routes import *
@@ -19,7 +19,7 @@ def start(code, *arguments, before="", **variables):
     """`before` runs ahead of our import."""
     folders = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
-        [sys.executable, "-c", before + PREAMBLE + code, *map(str, arguments)],
+        [sys.executable, "-c", HEEDS_CTRL_C + before + PREAMBLE + code, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": folders} | {name: str(value) for name, value in variables.items()},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

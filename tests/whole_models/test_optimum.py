@@ -231,6 +231,24 @@ def test_genai_gives_stocks_tokens_with_the_caches_on_the_device(request, tmp_pa
     assert in_a_child(with_genai, ours) == (in_a_child(with_genai, stock)[0], True)
 
 
+def test_genai_cannot_ignore_an_adapter(request, tmp_path):
+    genai, safetensors = pytest.importorskip("openvino_genai"), pytest.importorskip("safetensors.numpy")
+    stock, layer = exported(request, "int4", MODEL, "text-generation-with-past", *FORMATS["int4"]), "model.layers.0"
+    ours = shutil.copytree(stock, tmp_path / "ours")
+    convert = ["convert", stock / "openvino_model.xml", "--patterns", "*", "-o", ours / "openvino_model.xml"]
+    assert CliRunner().invoke(main, [*map(str, convert)]).exit_code == 0
+    sides = {"A": np.ones((4, 576), np.float32), "B": np.ones((576, 4), np.float32)}
+    tensors = {f"base_model.model.{layer}.self_attn.q_proj.lora_{side}.weight": x for side, x in sides.items()}
+    safetensors.save_file(tensors, tmp_path / "lora.safetensors")
+    config = {
+        "adapters": genai.AdapterConfig(genai.Adapter(tmp_path / "lora.safetensors")),
+        "ATTENTION_BACKEND": "SDPA",
+    }
+    with pytest.raises(RuntimeError, match="LoRA adapter can't be applied"):
+        genai.LLMPipeline(ours, "CPU", extensions=[ov.OpExtension(ov_mlir_ext.MLIROp)], **config)
+    assert genai.LLMPipeline(stock, "CPU", **config).generate(PROMPTS[0], max_new_tokens=1)
+
+
 def test_the_chat_example(tmp_path):
     pytest.importorskip("optimum.intel"), pytest.importorskip("openvino_genai")
     command = [sys.executable, EXAMPLES / "chat.py", "--folder", tmp_path, "--most-tokens", "12"]
