@@ -215,7 +215,8 @@ def _axes(node: Node, x: Value, given: Sequence[Value]) -> list[_Axis]:
 @converts(
     "Interpolate",
     types=(*FLOAT, "i8", "u8", "i32", "i64"),
-    limits=f"Axes and scales are constant, and each size {FROM_SHAPES} Only `nearest` keeps integers beyond 24 bits.",
+    limits=f"Axes and scales are constant, and each size {FROM_SHAPES} Only `nearest` keeps integers beyond 24 bits. "
+    "As in the CPU plugin, `bicubic_pillow` ignores `cube_coeff`.",
 )
 def interpolate(node: Node, x: Value, *given: Value) -> Value:
     mode, element = mode_of(node, "mode"), x.element

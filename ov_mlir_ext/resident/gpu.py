@@ -47,7 +47,8 @@ class Gpu:
         self.cipher = None if callbacks is None else Cipher(*callbacks)
         is_profiling = properties.is_profiling(config)
         hints = [properties.text(self.configured.get_property(f"GPU_QUEUE_{x}")) for x in ("PRIORITY", "THROTTLE")]
-        if (is_profiling or hints != ["MEDIUM"] * 2) and not handle_in(self.context.get_params(), "OCL_QUEUE"):
+        self.has_users_queue = bool(handle_in(self.context.get_params(), "OCL_QUEUE"))
+        if (is_profiling or hints != ["MEDIUM"] * 2) and not self.has_users_queue:
             self.device = self.device.on_new_queue(is_profiling, *hints)
         self._core, self._lock, self._given = core, threading.Lock(), (device, stock)
         self._identities: dict[tuple[str, int], ov.CompiledModel] = {}

@@ -68,6 +68,7 @@ class Inference:
         self.states = loaded.new_states()
         self._letters = weakref.WeakKeyDictionary[Runner, Letter]()
         self._call: _Call | None = None
+        self._is_on_users_queue = gpu is not None and gpu.has_users_queue
         self._staged: list[Buffer] = []
         written, values = description.step.written.items(), self.states.values
         self._caches = {n: result for n, result in written if values[n].storage.is_in_place}
@@ -83,7 +84,9 @@ class Inference:
         """Enqueues a call. The one before must be finished."""
         self._started = time.perf_counter()
         try:
-            self._begin(_Call([slot.current_shape() for slot in self.inputs], {}))
+            self._begin(call := _Call([slot.current_shape() for slot in self.inputs], {}))
+            if self._is_on_users_queue and any(slot.memory is not None for slot in (*self.inputs, *self._of_kernels)):
+                self._settled(call)  # the user's next kernel may read the results, or overwrite the inputs
         except cl.Error as error:
             self._fail(error)
         finally:
@@ -118,11 +121,7 @@ class Inference:
         if (call := self._call) is None:
             return
         try:
-            while call.after is not None and call.noted and self._must_repeat(call):
-                call.is_void = True
-                cl.wait_for_events(call.events)
-                self._begin(call := _Call(call.shapes, call.sent))
-            if call.after is None:
+            if (call := self._settled(call)).after is None:
                 with suppress(cl.Error):  # what it enqueued may still read our pinned memory
                     self._device.queue.finish()
                 self.states.roll_back()
@@ -136,6 +135,15 @@ class Inference:
         except Exception as error:
             self._fail(error)
         self._call = None
+
+    def _settled(self, call: _Call) -> _Call:
+        """The call, or a repetition of it, whose values are known to be in range."""
+        while call.after is not None and call.noted and self._must_repeat(call):
+            call.is_void = True
+            cl.wait_for_events(call.events)
+            self._begin(call := _Call(call.shapes, call.sent))
+        call.noted = []
+        return call
 
     def _must_repeat(self, call: _Call) -> bool:
         """Waits for the call's notes. If values have left f16's range, it widens the model."""

@@ -201,6 +201,22 @@ def test_a_model_runs_on_a_users_queue(own_context, order, gpu_route):
     assert bool(layers_in(compiled)) == (gpu_route == "plugin")
 
 
+def test_a_call_that_leaves_the_range_of_f16_is_repeated_before_the_users_next_kernel(own_context, monkeypatch):
+    monkeypatch.setenv("OV_MLIR_TARGET", "nvidia")
+    x, weights, queue = normal(32, 64) * 1e5, normal(64, 64), cl.CommandQueue(own_context)
+    remote = shared(own_context, OCL_QUEUE=spell(queue.int_ptr))
+    model = model_of(lambda p: ov.opset13.matmul(p, weights, False, False), x)
+    compiled = core().compile_model(model, remote, {"GPU_ENABLE_MLIR": True, "MLIR_ROUTE": "resident"})
+    request, actual = compiled.create_infer_request(), np.empty_like(x)
+    source, result = (cl.Buffer(own_context, cl.mem_flags.COPY_HOST_PTR, hostbuf=x) for _ in range(2))
+    for port, buffer in ((compiled.input(), source), (compiled.output(), result)):
+        request.set_tensor(port.any_name, wrap(remote, buffer, x.shape))
+    assert "contraction" in kernels_run_by(compiled, request.start_async)
+    cl.enqueue_copy(queue, actual, result)
+    PLUGIN.check(actual, x.astype(np.float64) @ weights, 1.6e-2)
+    assert not kernels_run_by(compiled, request.wait)
+
+
 @pytest.mark.parametrize("launcher", ["evaluate", "plugin", "resident"])
 @pytest.mark.parametrize("kind", ["USM_DEVICE_BUFFER", "USM_HOST_BUFFER", "USM_USER_BUFFER"])
 def test_usm_tensors_are_used_in_place(plugins, kind, launcher):
