@@ -21,7 +21,7 @@ from ov_mlir_ext.base.collector import collector_paused
 from ov_mlir_ext.base.errors import ConfigError, RunError, gist
 from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.engine import tuning_records
-from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, plugins_device, precision_inside
+from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, has_sub_groups, plugins_device, precision_inside
 from ov_mlir_ext.gpu_plugin.config_file import types_in
 from ov_mlir_ext.op import ir_file, properties
 from ov_mlir_ext.op.builds import check_builds
@@ -35,6 +35,7 @@ from ov_mlir_ext.resident.compile import import_resident
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import as_model
+from ov_mlir_ext.rewrite.nonzeros import without_nonzeros
 from ov_mlir_ext.rewrite.route import patterns_for
 from ov_mlir_ext.rewrite.transform import rewrite
 from ov_mlir_ext.runtime.builders import threads_limited_to
@@ -191,9 +192,11 @@ class Core(ov.Core):  # type: ignore[misc]
             self._tune(source, device, config, seconds, setbacks)
 
         def inside_plugin() -> tuple[ov.CompiledModel, Execution]:
-            precision = properties.precision(config, on_gpu)
-            precision = precision_inside(config, *self._device(device, config), scale) if on_gpu else precision
-            rewriter = partial(rewrite, source, patterns, precision, None, scale)
+            given, precision = source, properties.precision(config, on_gpu)
+            if on_gpu:
+                precision = precision_inside(config, *self._device(device, config), scale)
+                given = source if has_sub_groups(our_device()) else without_nonzeros(source)
+            rewriter = partial(rewrite, given, patterns, precision, None, scale)
             return with_native_fallback(rewriter, attempt, is_faster_native, setbacks)
 
         if not on_gpu:

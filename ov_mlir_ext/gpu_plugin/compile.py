@@ -35,6 +35,10 @@ def plugins_device(core: ov.Core, device: Any, config: Config) -> tuple[Device, 
     return device_of_context(context), has_f16 and properties.precision(config, True) == "f16"
 
 
+def has_sub_groups(device: Device) -> bool:
+    return not device.info.extensions.isdisjoint(("cl_khr_subgroups", "cl_intel_subgroups"))
+
+
 def precision_inside(config: Config, device: Device, runs_in_f16: bool, scale: float | None) -> str | None:
     """The precision of our layers. A call inside the plugin can't be repeated, so unless the user has chosen, they have
     the range of the plugin's own nodes from the start.

@@ -93,3 +93,12 @@ def test_a_capacity_is_at_most_twice_the_need_and_only_a_large_padded_one_shrink
         found.append(sizes[capacity.room.symbol])
     assert found == rooms
     assert "at most 2**30 elements" in capacity.define({positions.symbol: 2**22}, is_needed=True)
+
+
+@pytest.mark.parametrize("dynamic", [(), (1,)])
+@pytest.mark.parametrize("dtype", [np.float32, bool])
+def test_nonzero_runs_though_the_plugin_has_no_kernel_for_it(dtype, dynamic):
+    x = (np.maximum(normal(2, 7, 3), 0) / 10).astype(dtype)
+    session = PLUGIN.open(model_of(lambda p: ops.negative(ops.non_zero(p)), x, dynamic=dynamic))
+    for given in [x, np.ones_like(x), *[x[:, :4].copy()] * bool(dynamic), np.zeros_like(x)]:
+        PLUGIN.check(session(given)[0], -np.array(np.nonzero(given)))

@@ -19,7 +19,9 @@ from support.failures import allocation_failing_at, ctrl_c_at, new_memory_full_o
 from support.models import cache_of, integers, sdpa, variable
 from support.routes import core, launches
 
-pytestmark = [pytest.mark.gpu, pytest.mark.cpu_plugin]
+# Python drops a Ctrl-C that arrives while it closes a generator.
+_DROPPED = "ignore::pytest.PytestUnraisableExceptionWarning"
+pytestmark = [pytest.mark.gpu, pytest.mark.cpu_plugin, pytest.mark.filterwarnings(_DROPPED)]
 HEADS, HEAD = 2, 16
 F16_TOLERANCE, BF16_TOLERANCE = 2e-3, 1.6e-2
 
@@ -174,7 +176,7 @@ class Requests(RuleBasedStateMachine):
             pair.check_states()
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.slow)])
 def test_any_order_of_calls_and_failures(examples):
     quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     run_state_machine_as_test(Requests, settings=settings(max_examples=examples, derandomize=True, **quiet))

@@ -10,12 +10,11 @@ from ov_mlir_ext.compiler.pipeline import compile_text
 from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.resident.programs import step_options
 from support import architectures
-from support.routes import core, kernels_run_by
+from support.routes import core, launches
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 ALL = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*"}
-INSIDE_THE_PLUGIN = {"deberta-v2"}  # it has an If
 
 
 @pytest.fixture(autouse=True)
@@ -40,19 +39,17 @@ def results_of(compiled, calls):
 @pytest.mark.parametrize("name", architectures.NAMES)
 def test_an_architecture(request, name):
     model = core().read_model(exported(request, name) / "openvino_model.xml")
-    calls, is_resident = architectures.calls(model), name not in INSIDE_THE_PLUGIN
+    calls = architectures.calls(model)
     expected = results_of(ov.Core().compile_model(model, "CPU", EXACT), calls)
-    for config, tolerance in [(EXACT, 1e-4), ({}, 1e-2)][: 1 + is_resident]:
-        compiled, found = core().compile_model(model, "GPU", ALL | config), []
-        assert {part.route for part in ov_mlir_ext.what_runs(compiled).partitions} == {
-            "resident" if is_resident else "plugin"
-        }
-        assert kernels_run_by(compiled, lambda: found.extend(results_of(compiled, calls)))  # noqa: B023
-        assert max(map(relative_error, found, expected)) < tolerance
-    if is_resident:
-        description = compiled._loaded.description
-        assert description.f16_range == "watched"
-        assert compile_text(description.step.stored.text, step_options(description, offline_target("nvidia"))).launches
+    for config, tolerance in [(EXACT, 1e-4), ({}, 1e-2)]:
+        compiled = core().compile_model(model, "GPU", ALL | config)
+        assert ov_mlir_ext.what_runs(compiled).partitions[0].route == "resident"
+        with launches() as seen:
+            assert max(map(relative_error, results_of(compiled, calls), expected)) < tolerance
+        assert seen
+    description = compiled._loaded.description
+    assert description.f16_range == "watched"
+    assert compile_text(description.step.stored.text, step_options(description, offline_target("nvidia"))).launches
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "granitemoe"])
