@@ -213,7 +213,11 @@ def _concat(reader: Reader, operation: Operation) -> Tensor:
 
     def join(parts: Sequence[Tensor]) -> Tensor:
         if len(parts) > _WIDEST_CONCAT:
-            return join([join(parts[n : n + _WIDEST_CONCAT]) for n in range(0, len(parts), _WIDEST_CONCAT)])
+            parts = [join(parts[n : n + _WIDEST_CONCAT]) for n in range(0, len(parts), _WIDEST_CONCAT)]
+            # Each part's offset is a sum of the sizes before it, so one kernel for all would grow quadratically.
+            for part in parts:
+                part.is_kept = len(part.shape[axis].symbols) >= _WIDEST_CONCAT
+            return join(parts)
         shape = [*common[:axis], total(part.shape[axis] for part in parts), *common[axis + 1 :]]
         return reader.define(operation, shape, partial(_joined, parts, axis))
 
