@@ -164,7 +164,10 @@ class Core(ov.Core):  # type: ignore[misc]
                 raise ConfigError(reason)
             return Execution(reason=reason)
         patterns = patterns_for(wanted if on_gpu else "auto", config.get("MLIR_PATTERNS")) if is_on else []
-        our_device = cache(lambda: self._device(device, config)[0])  # not looked for unless something matches
+        found = cache(partial(self._device, device, config))  # for the CPU plugin, only once something matches
+
+        def our_device() -> Device:
+            return found()[0]
 
         def attempt(rewritten: ov.Model) -> tuple[ov.CompiledModel, list[RunningPartition]]:
             ops = mlir_ops(rewritten)
@@ -194,7 +197,7 @@ class Core(ov.Core):  # type: ignore[misc]
         def inside_plugin() -> tuple[ov.CompiledModel, Execution]:
             given, precision = source, properties.precision(config, on_gpu)
             if on_gpu:
-                precision = precision_inside(config, *self._device(device, config), scale)
+                precision = precision_inside(config, *found(), scale)
                 given = source if has_sub_groups(our_device()) else without_nonzeros(source)
             rewriter = partial(rewrite, given, patterns, precision, None, scale)
             return with_native_fallback(rewriter, attempt, is_faster_native, setbacks)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import openvino as ov
 import openvino.opset13 as ops
 
+from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.devices import default_context, device_of_context, handle_in
 from ov_mlir_ext.op.properties import Config
@@ -16,6 +17,7 @@ from ov_mlir_ext.op.remote_tensors import type_of
 from ov_mlir_ext.resident.description import Shape
 
 _STOCK_COMPILE = ov.Core.compile_model
+_PORT = "ov_mlir_ext_port"
 
 
 class Cipher(NamedTuple):
@@ -27,7 +29,7 @@ class Cipher(NamedTuple):
 
 def _identity(shape: list[int], type_: ov.Type) -> ov.Model:
     parameter = ops.parameter(shape, type_)
-    parameter.output(0).set_names({"x"})
+    parameter.output(0).set_names({_PORT})
     return ov.Model([ops.result(parameter)], [parameter])
 
 
@@ -39,12 +41,12 @@ class Gpu:
         self.context = device if is_context else default_context(core, properties.chosen_name(device, config))
         self.device = device_of_context(self.context)
         self.cache_folder = properties.text(config.get("CACHE_DIR", ""))
-        self.wants_weightless_blobs = properties.wants_weightless_blobs(config)
         # The plugin checks the config on a model with no work in it, and then answers for it.
         added = {"CACHE_DIR": "", "ALLOW_AUTO_BATCHING": False}
         self.configured = _STOCK_COMPILE(core, _identity([1], ov.Type.f32), device, stock | added)
-        callbacks = config.get("CACHE_ENCRYPTION_CALLBACKS")
-        self.cipher = None if callbacks is None else Cipher(*callbacks)
+        self._callbacks = config.get("CACHE_ENCRYPTION_CALLBACKS")
+        is_weightless = self.configured.get_property("ENABLE_WEIGHTLESS")
+        self.wants_weightless_blobs = is_weightless or properties.wants_weightless_blobs(config)
         is_profiling = properties.is_profiling(config)
         hints = [properties.text(self.configured.get_property(f"GPU_QUEUE_{x}")) for x in ("PRIORITY", "THROTTLE")]
         self.has_users_queue = bool(handle_in(self.context.get_params(), "OCL_QUEUE"))
@@ -52,6 +54,18 @@ class Gpu:
             self.device = self.device.on_new_queue(is_profiling, *hints)
         self._core, self._lock, self._given = core, threading.Lock(), (device, stock)
         self._identities: dict[tuple[str, int], ov.CompiledModel] = {}
+
+    @property
+    def cipher(self) -> Cipher | None:
+        """Raises if the plugin encrypts with callbacks that we never saw, since it won't hand them back."""
+        if self._callbacks is not None:
+            return Cipher(*self._callbacks)
+        if _PORT.encode() not in self.configured.export_model().getvalue():
+            raise ConfigError(
+                "CACHE_ENCRYPTION_CALLBACKS were set before the Core got the extension, and can't be read back. "
+                "Set them after `add_extension`, or pass them to `compile_model` and `import_model`"
+            )
+        return None
 
     def compile_natively(self, model: ov.Model) -> ov.CompiledModel:
         return _STOCK_COMPILE(self._core, model, *self._given)
@@ -67,5 +81,5 @@ class Gpu:
                 model = _identity([-1] * rank, getattr(ov.Type, name))
                 self._identities[key] = _STOCK_COMPILE(self._core, model, self.context, {"CACHE_DIR": ""})
         request = self._identities[key].create_infer_request()
-        request.set_tensor("x", tensor)
-        request.get_tensor("x").shape = ov.Shape(shape)
+        request.set_tensor(_PORT, tensor)
+        request.get_tensor(_PORT).shape = ov.Shape(shape)

@@ -4,6 +4,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
@@ -48,6 +49,31 @@ def test_an_export_is_encrypted():
         core().import_model(blob, "GPU")
     with pytest.raises(RuntimeError, match="don't decrypt"):
         core().import_model(blob, "GPU", {"CACHE_ENCRYPTION_CALLBACKS": [bytes, bytes]})
+
+
+def adopted_after(properties):
+    stock = ov.Core()
+    stock.set_property("GPU", properties)
+    stock.add_extension(ov_mlir_ext.MLIROp)
+    return stock
+
+
+def test_callbacks_from_before_the_extension_never_give_a_plain_file(tmp_path):
+    adopted, model = adopted_after(CIPHER), model_of(lambda x: ops.tanh(x + BIAS), X)
+    check(compiled := adopted.compile_model(model, "GPU", ALL))
+    with pytest.raises(ov_mlir_ext.ConfigError, match="Set them after"):
+        compiled.export_model()
+    with pytest.raises(ov_mlir_ext.ConfigError, match="Set them after"):
+        adopted.compile_model(model, "GPU", ALL | {"CACHE_DIR": str(tmp_path)})
+    assert not list(tmp_path.glob("mlir-*"))
+    adopted.set_property("GPU", CIPHER)
+    assert BIAS.tobytes() not in adopted.compile_model(model, "GPU", ALL).export_model().getvalue()
+
+
+def test_weightless_blobs_from_before_the_extension_are_refused_too():
+    compiled = adopted_after({"ENABLE_WEIGHTLESS": True}).compile_model(model_of(ops.tanh, X), "GPU", ALL)
+    with pytest.raises(ov_mlir_ext.ConfigError, match="asks for one without"):
+        compiled.export_model()
 
 
 def test_cache_dir_is_encrypted(tmp_path):

@@ -50,7 +50,7 @@ class _Narrowing:
     def __init__(self, function: Function, options: Options) -> None:
         self.jobs: list[Job] = []
         self._options, self._storage = options, function.storage
-        self._ports, self._fixed = function.ports() | function.exact, function.fixed_tensors()
+        self._keeping_their_type, self._fixed = function.ports() | function.exact, function.fixed_tensors()
         self._shared_weights = function.shared_weights(options.shared)
         self._copies: dict[tuple[Tensor, DType, Expr], Tensor] = {}
 
@@ -72,7 +72,10 @@ class _Narrowing:
                 reuse = 0 if kernel.split else kernel.row.extent.bounds[1]
                 key, value = (narrow(operand, dtype, reuse) for operand in (kernel.key, kernel.value))
                 # Each query is read once, so it never gets a copy.
-                is_ours = kernel.query.unwidened.op == "load" and kernel.query.unwidened.detail not in self._ports
+                is_ours = (
+                    kernel.query.unwidened.op == "load"
+                    and kernel.query.unwidened.detail not in self._keeping_their_type
+                )
                 query = narrow(kernel.query, dtype, 1) if is_ours else kernel.query
                 return dataclasses.replace(kernel, query=query, key=key, value=value, operand_type=dtype)
         return kernel
@@ -83,7 +86,7 @@ class _Narrowing:
         if load is None or storage[load.detail] is dtype:
             return operand
         source: Tensor = load.detail
-        if source not in self._ports and storage[source] is DType.F32:
+        if source not in self._keeping_their_type and storage[source] is DType.F32:
             storage[source] = dtype
             return operand
         is_weight = source in self._fixed  # its copy is made once, at load time

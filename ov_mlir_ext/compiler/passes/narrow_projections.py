@@ -22,12 +22,12 @@ def narrow_projections(function: Function, options: Options) -> None:
     narrow, storage = options.narrow_type, function.storage
     if narrow is None or options.activation_scale:  # a scaled model's projections may not fit f16
         return
-    ports, fixed = function.ports() | function.exact, function.fixed_tensors()
+    keeping_their_type, fixed = function.ports() | function.exact, function.fixed_tensors()
     readers = (job for job in function.jobs if isinstance(job.computation, Map | RowReduction))
     feeds_an_operand = {source for job in readers if storage[job.result] is narrow for source in job.sources}
     for job in function.jobs:
         gemm = job.computation
-        if isinstance(gemm, Contraction) and job.result in feeds_an_operand and job.result not in ports:
+        if isinstance(gemm, Contraction) and job.result in feeds_an_operand and job.result not in keeping_their_type:
             epilogues = (store.value for part in gemm.ranges for store in part.stores)
             reads_only_weights = all(load.detail in fixed for value in epilogues for load in value.find("load"))
             if reads_only_weights and gemm.operand_type is narrow and storage[job.result] is DType.F32:

@@ -126,7 +126,7 @@ class _Fusion:
 
     def _require(self, group: Group, value: Scalar, use: Use) -> None:
         # A reduction runs before the branch around its use, at an index that may be valid only inside that branch.
-        guarded = {inner for choice in value.find("choose") for inner in choice.find("load")}
+        guarded = value.guarded_loads()
         for scalar in value.walk():
             group.nodes += 1
             if scalar.op == "load":
