@@ -17,13 +17,15 @@ import torch
 
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import choose_target
-from ov_mlir_ext.converters.elements import raw_bytes
+from ov_mlir_ext.engine.instance import Instance
+from ov_mlir_ext.engine.loaded import CompiledSpec
 from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.tensors import DeviceArray
 from ov_mlir_ext.op.devices import default_device
-from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import mlir_ops
+from ov_mlir_ext.op.spec import spec_of_node, weight_bytes
 from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.runtime.executable import Executable
+from ov_mlir_ext.runtime.dispatch import Batch
 
 Shapes = Sequence[Sequence[int]]
 REPEATS = 30
@@ -114,45 +116,45 @@ class Kernels:
     ) -> None:
         device, rewritten = profiling_device(), ov_mlir_ext.transform(model, "*", precision)
         (op,) = mlir_ops(rewritten)
-        constants = {n: raw_bytes(constant) for n, constant in constant_inputs(op).items()}
-        own = choose_target(device.info, target) if target else target_for(device)
-        self._executable = executable = Executable(op._stored.compile(own, frozenset(constants)), device, constants)
+        spec = spec_of_node(op, op.function, [port.get_element_type() for port in (*op.inputs(), *op.outputs())])
+        compiled = CompiledSpec(spec, device, choose_target(device.info, target) if target else target_for(device))
+        loaded = compiled.load([weight_bytes(op, op.function)])
+        (self._runner,), self._instance = loaded.runners, Instance(loaded)
         given = {p.get_friendly_name(): array for p, array in zip(rewritten.get_parameters(), inputs, strict=True)}
-        arrays = [given.get(value.get_node().get_friendly_name()) for value in op.input_values()]
-        ports = zip(executable.program.interface.inputs, arrays, strict=True)
-        plan = executable.plan(
-            tuple(tuple(d.constant or 0 for d in p.shape) if a is None else a.shape for p, a in ports)
-        )
-        buffers = [None if array is None else device.upload(array.reshape(-1).view(np.uint8)) for array in arrays]
-        self._outputs = [device.allocate(plan.byte_sizes[n]) for n in executable.program.outputs]
-        self._run = partial(executable.run, plan, buffers, self._outputs)
-        self._result = np.empty(plan.output_shapes[0], model.get_output_element_type(0).to_dtype())
+        arrays = [given[op.input_value(argument).get_node().get_friendly_name()] for argument, _ in spec.step.inputs]
+        for slot, array in zip(self._instance.inputs, arrays, strict=True):
+            slot.set(DeviceArray.of(device, array))
+        shapes = self._runner.plan([*(array.shape for array in arrays), ()]).shapes
+        for result, shape in zip(self._instance.outputs, shapes, strict=True):
+            result.set(DeviceArray.of(device, np.zeros(shape, result.dtype)))
+
+    def _run(self) -> list[cl.Event]:
+        self._instance.enqueue(())
+        return [event for _, timed in self._instance.timed for _, event in timed]
 
     def times(self, before_each: Callable[[], None] = lambda: None) -> list[float]:
-        """Each kernel's own, by its event. That includes about 3 µs in which the device starts it."""
+        """Each kernel's time, by its event. That includes about 3 µs in which the device starts it."""
         runs = [before_each() or self._run() for _ in range(5 + REPEATS)][5:]
         runs[-1][-1].wait()
         kernels = zip(*runs, strict=True)
         return [statistics.median((e.profile.end - e.profile.start) / 1e6 for e in events) for events in kernels]
 
     def queued_time(self, calls: int) -> float:
-        """Of a whole call, among several that the host has queued while the device was busy, as in a CUDA graph."""
+        """The time of one call among several that the host has queued while the device was busy, as in a CUDA graph."""
         self._run()
-        *launches, last = self._executable._binding.launches * calls
-        scratch = profiling_device().allocate(4)
+        *launches, last = [*self._runner.chosen[1].dispatches] * calls
+        scratch, batch = profiling_device().allocate(4), Batch(launches)
 
         def once() -> float:
             start = _busy_kernel()(last.queue, [1], [1], scratch)
-            for launch in launches:
-                launch.without_event()
+            batch.enqueue()
             (end := last.with_event()).wait()
             return (end.profile.end - start.profile.end) / 1e6 / calls
 
         return statistics.median(once() for _ in range(REPEATS))
 
     def result(self) -> np.ndarray:
-        cl.enqueue_copy(profiling_device().queue, self._result, self._outputs[0])
-        return self._result
+        return self._instance.outputs[0].on_host()
 
 
 def kernel_times(
@@ -255,18 +257,16 @@ class DirectRun:
         return results[self._first]
 
     def host_microseconds_a_kernel(self) -> list[float]:
-        """All of a call that doesn't wait for the device, and its launches alone. They take turns."""
-        (executable,) = self.op._evaluator._executables.values()
-        *launches, last = executable._binding.launches
+        """The host's time for each kernel, in a call that doesn't wait for the device and in its launches alone."""
+        (model,) = self.op._evaluator.models.values()
+        launches, batch = model.loaded.runners[0].chosen
 
         def launch_alone(*_: object) -> None:
-            for launch in launches:
-                launch.without_event()
-            last.with_event()
+            batch.enqueue()
             self.device.queue.flush()
 
         rounds = [[self._timed(call) for call in (self.op.enqueue, launch_alone)] for _ in range(5 * REPEATS)]
-        return [statistics.median(own) * 1e3 / (len(launches) + 1) for own in zip(*rounds, strict=True)]
+        return [statistics.median(own) * 1e3 / len(launches) for own in zip(*rounds, strict=True)]
 
     def _timed(self, call: Callable[..., object]) -> float:
         self.device.queue.finish()

@@ -34,13 +34,13 @@ TOLERANCE, BF16_TOLERANCE = 2e-2, 1.5e-1
 
 
 @torch.inference_mode()
-def expected_logits(shape: llama.Shape, lengths: list[int]) -> dict[int, torch.Tensor]:
+def expected_logits(shape: llama.Sizes, lengths: list[int]) -> dict[int, torch.Tensor]:
     network = (MixtureReference if shape is QWEN3_MOE else Reference)(shape, random_weights(shape), max(lengths))
     return {n: network(torch.from_numpy(TEXT[:, :n]).cuda(), torch.arange(n).cuda()) for n in lengths}
 
 
 class Ours:
-    def __init__(self, shape: llama.Shape, store: llama.Store, pasts: list[int]) -> None:
+    def __init__(self, shape: llama.Sizes, store: llama.Store, pasts: list[int]) -> None:
         self._expected = expected_logits(shape, [PROMPT, *(past + n + 1 for past in pasts for n in range(CHECKED))])
         torch.cuda.empty_cache()
         weights, self._shape = random_weights(shape), shape

@@ -16,8 +16,8 @@ from torch.nn import functional
 from ov_mlir_ext.samples import llama
 
 GROUP, EXPERTS, CHOSEN = 128, 128, 8
-LLAMA_8B = llama.Shape(layers=32, width=4096, heads=32, key_heads=8, hidden=14336, vocabulary=128256)
-QWEN3_MOE = llama.Shape(layers=12, width=2048, heads=32, key_heads=4, hidden=768, vocabulary=151936, head_size=128)
+LLAMA_8B = llama.Sizes(layers=32, width=4096, heads=32, key_heads=8, hidden=14336, vocabulary=128256)
+QWEN3_MOE = llama.Sizes(layers=12, width=2048, heads=32, key_heads=4, hidden=768, vocabulary=151936, head_size=128)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Int4:
         return ops.convert(ops.constant(self.values().cpu().numpy(), shared_memory=True), np.float32)
 
 
-def random_weights(shape: llama.Shape) -> dict[str, Any]:
+def random_weights(shape: llama.Sizes) -> dict[str, Any]:
     """By their names in transformers. Gains are tensors, and matrices are `Int4`."""
     torch.manual_seed(0)
     sizes = llama.weight_sizes(shape)
@@ -83,7 +83,7 @@ def bytes_a_token(weights: dict[str, Any]) -> int:
     return sum(x.nbytes * CHOSEN // EXPERTS if x.codes.ndim == 4 else x.nbytes for x in matrices)
 
 
-class MixtureBuilder(llama.Builder):
+class MixtureBuilder(llama.LlamaBuilder):
     """Qwen3-MoE, as optimum-intel exports it: every expert runs on every token."""
 
     def heads(self, x: ov.Node, name: str, count: int) -> ov.Node:
@@ -102,9 +102,9 @@ class MixtureBuilder(llama.Builder):
         return ops.reshape(mixed, ops.shape_of(x), False)
 
 
-def in_openvino(shape: llama.Shape, weights: dict[str, Any], store: llama.Store) -> ov.Model:
+def in_openvino(shape: llama.Sizes, weights: dict[str, Any], store: llama.Store) -> ov.Model:
     on_host = {name: x if isinstance(x, Int4) else x.cpu().numpy() for name, x in weights.items()}
-    return (MixtureBuilder if shape is QWEN3_MOE else llama.Builder)(shape, on_host, store).model(last_only=True)
+    return (MixtureBuilder if shape is QWEN3_MOE else llama.LlamaBuilder)(shape, on_host, store).model(last_only=True)
 
 
 class Reference(FixedCacheLlama):
@@ -121,7 +121,7 @@ class Reference(FixedCacheLlama):
 
 
 class MixtureReference(Reference):
-    def __init__(self, shape: llama.Shape, weights: dict[str, Any], positions: int) -> None:
+    def __init__(self, shape: llama.Sizes, weights: dict[str, Any], positions: int) -> None:
         super().__init__(shape, weights, positions)
         self._weights = weights
 
@@ -140,7 +140,7 @@ class MixtureReference(Reference):
 class Int4Peer(Reference):
     """With PyTorch's own int4 kernel, which takes only bf16."""
 
-    def __init__(self, shape: llama.Shape, weights: dict[str, Any], positions: int) -> None:
+    def __init__(self, shape: llama.Sizes, weights: dict[str, Any], positions: int) -> None:
         super().__init__(shape, {k: x if isinstance(x, Int4) else x.bfloat16() for k, x in weights.items()}, positions)
 
     def joined(self, parts: list[Any]) -> Any:

@@ -19,7 +19,7 @@ import openvino.opset13 as ops
 
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import Target, choose_target
-from ov_mlir_ext.op.evaluate import constant_inputs
+from ov_mlir_ext.op.spec import constant_inputs
 from ov_mlir_ext.program.program import DeviceInfo, Kernel
 
 OCLOC = Path(__file__).parents[1] / ".venv" / "ocloc" / "ocloc"
@@ -81,7 +81,7 @@ def kernel_for(case: str, target: Target) -> Kernel:
     (op,) = (
         node for node in ov_mlir_ext.transform(model_for(case), "*").get_ops() if isinstance(node, ov_mlir_ext.MLIROp)
     )
-    return op._stored.compile(target, frozenset(constant_inputs(op))).launches[-1].kernel
+    return op.function.compile_with(op.function.options(target, frozenset(constant_inputs(op)))).launches[-1].kernel
 
 
 def assemble(source: str, options: str, device: str) -> str:

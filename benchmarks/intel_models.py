@@ -16,16 +16,16 @@ from intel_assembly import PRODUCTS, Product, device_info, mix_of
 
 from ov_mlir_ext.compiler.pipeline import compile_text
 from ov_mlir_ext.compiler.targets import choose_target
+from ov_mlir_ext.engine.programs import step_options
+from ov_mlir_ext.engine.spec import ModelSpec
 from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.resident.compile import describe_as_configured
-from ov_mlir_ext.resident.description import Description
-from ov_mlir_ext.resident.programs import step_options
 from ov_mlir_ext.rewrite.route import choose_route, patterns_for
 from ov_mlir_ext.samples import llama
 
 LARGEST_ALLOCATION = 4 * 2**30 - 8192  # Arc A's, which is also the most that the integrated GPUs allow
-LLAMA_8B = llama.Shape(2, 4096, 32, 8, 14336, 128256)
+LLAMA_8B = llama.Sizes(2, 4096, 32, 8, 14336, 128256)
 LONGEST_PROMPT = 4096
 
 
@@ -52,13 +52,13 @@ MODELS: dict[str, Callable[[], ov.Model]] = {
 }
 
 
-def described(model: ov.Model) -> Description:
+def described(model: ov.Model) -> ModelSpec:
     route = choose_route(model, patterns_for("resident", "*"), "resident")
     return describe_as_configured(model, route.whole, {})[0]
 
 
-def program_for(description: Description, product: Product) -> Program:
-    return compile_text(description.step.stored.text, step_options(description, choose_target(device_info(product))))
+def program_for(spec: ModelSpec, product: Product) -> Program:
+    return compile_text(spec.step.stored.text, step_options(spec, choose_target(device_info(product))))
 
 
 def largest_buffer(program: Program) -> int:
@@ -73,9 +73,9 @@ def main() -> None:
     )
     all_fit = True
     for name, make in MODELS.items():
-        description = described(make())
+        spec = described(make())
         for product in PRODUCTS:
-            program = program_for(description, product)
+            program = program_for(spec, product)
             kernels = {launch.kernel for launch in (*program.setup, *program.launches)}
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 mixes = list(pool.map(partial(mix_of, product=product), kernels))

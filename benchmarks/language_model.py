@@ -24,8 +24,8 @@ from together import measure_in_turn
 
 from ov_mlir_ext.samples import llama
 
-SHAPE = llama.Shape(layers=16, width=2048, heads=32, key_heads=8, hidden=8192, vocabulary=128256)
-OTHER_SHAPE = llama.Shape(layers=28, width=1536, heads=12, key_heads=2, hidden=8960, vocabulary=151936)
+SHAPE = llama.Sizes(layers=16, width=2048, heads=32, key_heads=8, hidden=8192, vocabulary=128256)
+OTHER_SHAPE = llama.Sizes(layers=28, width=1536, heads=12, key_heads=2, hidden=8960, vocabulary=151936)
 SHORT_PROMPT, PAST, TOKENS, LONG_TALK, ROUNDS = 16, 1000, 16, 4000, 7
 TEXT = np.random.default_rng(0).integers(0, SHAPE.vocabulary, (1, SHORT_PROMPT + LONG_TALK))
 TOLERANCE = 2e-2
@@ -36,7 +36,7 @@ class Job:
     """A call that reads the positions from `start` to `end`: a prompt, or one token."""
 
     name: str
-    shape: llama.Shape
+    shape: llama.Sizes
     start: int
     end: int
 
@@ -49,7 +49,7 @@ JOBS = [
 ]
 
 
-def reference_model(shape: llama.Shape) -> transformers.LlamaForCausalLM:
+def reference_model(shape: llama.Sizes) -> transformers.LlamaForCausalLM:
     config = transformers.LlamaConfig(
         vocab_size=shape.vocabulary,
         hidden_size=shape.width,
@@ -74,7 +74,7 @@ def expected_logits(reference: transformers.LlamaForCausalLM, length: int) -> to
 class Llama:
     """One set of random weights, in transformers and in OpenVINO."""
 
-    def __init__(self, shape: llama.Shape, store: llama.Store = llama.in_f16) -> None:
+    def __init__(self, shape: llama.Sizes, store: llama.Store = llama.in_f16) -> None:
         self.shape, self.reference = shape, reference_model(shape)
         weights = {name: weight.cpu().numpy() for name, weight in self.reference.state_dict().items()}
         self.model = llama.stateful_llama(shape, weights, store, last_only=True)
@@ -128,7 +128,7 @@ def prepare_peer(job: Job) -> Callable[[], PeerTimes]:
     return lambda: peer.times(expected_logits(reference, job.end), TOLERANCE)
 
 
-def prepare_ours(shape: llama.Shape) -> Callable[[], dict[Job, tuple[float, float, float]]]:
+def prepare_ours(shape: llama.Sizes) -> Callable[[], dict[Job, tuple[float, float, float]]]:
     """For each job, the times on remote tensors, with NumPy, and of reading the weights once."""
     ours = Decoder(network := Llama(shape), OURS)
     return lambda: {
@@ -138,7 +138,7 @@ def prepare_ours(shape: llama.Shape) -> Callable[[], dict[Job, tuple[float, floa
     }
 
 
-def prepare_stock(shape: llama.Shape) -> Callable[[], float]:
+def prepare_stock(shape: llama.Sizes) -> Callable[[], float]:
     network = Llama(shape, lambda w: ov.opset13.constant(w.astype(np.float32)))  # on NVIDIA it can't read f16 weights
     stock = Decoder(network, {})
     network.check(stock.read(SHORT_PROMPT, 8)[1], SHORT_PROMPT + 8)
@@ -174,7 +174,7 @@ def prepare_start(case: tuple[str, str]) -> Callable[[], list[list[str]]]:
     return lambda: list(rows())
 
 
-def prepare_profile(shape: llama.Shape) -> Callable[[], None]:
+def prepare_profile(shape: llama.Sizes) -> Callable[[], None]:
     ours = Decoder(Llama(shape), OURS | {"PERF_COUNT": True})
 
     def show() -> None:

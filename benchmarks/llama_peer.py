@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ov_mlir_ext.samples.llama import Shape
+from ov_mlir_ext.samples.llama import Sizes
 
 
 def norm(x: Tensor, gain: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def norm(x: Tensor, gain: Tensor) -> Tensor:
 class FixedCacheLlama(torch.nn.Module):
     """For batch 1. Query, key and value are one projection, and so are the gate and its partner."""
 
-    def __init__(self, shape: Shape, weights: Mapping[str, Any], positions: int) -> None:
+    def __init__(self, shape: Sizes, weights: Mapping[str, Any], positions: int) -> None:
         super().__init__()
         self.shape, self.gain = shape, weights["model.norm.weight"]
         self.embedding, device = weights["model.embed_tokens.weight"], self.gain.device

@@ -84,7 +84,7 @@ def model_of(kind: str, sizes: tuple[int, ...]) -> ov.Model:
 def compiled(case: Case, target: str | None = None) -> tuple[Program, Variants]:
     (op,) = mlir_ops(ov_mlir_ext.transform(model_of(*case), "*"))
     own = choose_target(default_device().info, target) if target else target_for(default_device())
-    return compile_with_variants(op._stored.text, Options(own))
+    return compile_with_variants(op.function.text, Options(own))
 
 
 def candidates(case: Case) -> tuple[Program, tuple[str, ...]]:

@@ -1,20 +1,14 @@
 """From OpenVINO nodes to MLIR linalg text. Private. Importing the op modules fills the registry."""
 
-from ov_mlir_ext.converters import (  # noqa: F401
+# ruff: noqa: F401
+from ov_mlir_ext.converters.arithmetic import (
     activations,
     attention,
-    convolutions,
     elementwise,
-    gathering,
-    grid_sample,
-    interpolate,
     matrices,
-    movement,
     normalisations,
-    ordering,
-    pooling,
     quantising,
-    rearranging,
     reductions,
-    scattering,
 )
+from ov_mlir_ext.converters.images import convolutions, grid_sample, interpolate, pooling
+from ov_mlir_ext.converters.indexing import gathering, movement, ordering, rearranging, scattering

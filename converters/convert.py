@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from openvino import Node
 
 from ov_mlir_ext.converters.elements import element_of, type_name
-from ov_mlir_ext.converters.linalg import require_shape
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import REGISTRY, Entry
-from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.converters.writing.linalg import require_shape
+from ov_mlir_ext.converters.writing.values import Value
 from ov_mlir_ext.program.symbolic import Expr, expr
 
 

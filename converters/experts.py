@@ -13,7 +13,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from ov_mlir_ext.converters.elements import F32, I32, I64
-from ov_mlir_ext.converters.linalg import (
+from ov_mlir_ext.converters.mixtures import Mixture
+from ov_mlir_ext.converters.registry import REGISTRY
+from ov_mlir_ext.converters.survey import PortKey, Survey
+from ov_mlir_ext.converters.writing.linalg import (
     filled,
     generate,
     joined,
@@ -23,12 +26,9 @@ from ov_mlir_ext.converters.linalg import (
     reshape,
     retyped,
 )
-from ov_mlir_ext.converters.lines import scan, scatter
-from ov_mlir_ext.converters.mixtures import Mixture
-from ov_mlir_ext.converters.numbers import Number
-from ov_mlir_ext.converters.registry import REGISTRY
-from ov_mlir_ext.converters.survey import PortKey, Survey
-from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.converters.writing.lines import scan, scatter
+from ov_mlir_ext.converters.writing.numbers import Number
+from ov_mlir_ext.converters.writing.values import Value
 from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, less, minimum
 

@@ -11,7 +11,7 @@ from openvino import Node
 
 from ov_mlir_ext.converters.elements import BOOL, Element, element_of, numbers_in
 from ov_mlir_ext.converters.registry import attribute
-from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.converters.writing.values import Value
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import Expr, equal, expr, less, maximum, minimum, select, truncating_divide
 

@@ -10,18 +10,18 @@ import numpy as np
 from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
 from ov_mlir_ext.converters.elements import BOOL, I32, Element
 from ov_mlir_ext.converters.experts import summed_experts
-from ov_mlir_ext.converters.linalg import reshape
 from ov_mlir_ext.converters.mixtures import mixture_summed_by
-from ov_mlir_ext.converters.states import Cache
+from ov_mlir_ext.converters.states import StateNodes
 from ov_mlir_ext.converters.survey import PortKey, Role, Survey
-from ov_mlir_ext.converters.values import Value, known_value
-from ov_mlir_ext.converters.writer import Writer
+from ov_mlir_ext.converters.writing.linalg import reshape
+from ov_mlir_ext.converters.writing.values import Value, known_value
+from ov_mlir_ext.converters.writing.writer import Writer
 from ov_mlir_ext.program.mlir_text import quoted
 from ov_mlir_ext.program.symbolic import Expr, Symbol, broadcast, call, equal, expr, from_atom, product, size, total
 
 
 @dataclass(frozen=True)
-class Argument:
+class FunctionArgument:
     """A packed argument is a constant that enters as i32 words, so that no plugin changes its type."""
 
     port: PortKey
@@ -34,7 +34,7 @@ class ConvertedFunction:
     """Locations in the text are numbers into `nodes`, so that equal layers have equal text."""
 
     text: str
-    arguments: list[Argument]
+    arguments: list[FunctionArgument]
     nodes: list[int]
 
 
@@ -60,7 +60,7 @@ def convert_partition(
 
 
 def convert_whole(
-    survey: Survey, name: str, results: Sequence[PortKey], caches: Sequence[Cache] = ()
+    survey: Survey, name: str, results: Sequence[PortKey], states: Sequence[StateNodes] = ()
 ) -> ConvertedFunction:
     """All that `results` need. The arguments are the model's inputs and states that it reaches, and the weights."""
     conversion, needed = _Conversion(survey, has_wide_inputs=True), sorted(survey.needed_for(results))
@@ -69,17 +69,19 @@ def convert_whole(
         if survey.roles[position] is Role.COMPUTES:
             conversion.convert(position)
     conversion.writer.location = ""
-    _tie_lengths(conversion, caches)
+    _tie_lengths(conversion, states)
     return _finished(conversion, name, results)
 
 
-def _tie_lengths(conversion: _Conversion, caches: Sequence[Cache]) -> None:
+def _tie_lengths(conversion: _Conversion, states: Sequence[StateNodes]) -> None:
     """Asserts that caches which grow by the same amount have one length. All layers can then share their kernels.
 
     Amounts also count as the same if one is a broadcast of the other, as that of tokens and their positions is.
     """
     families: list[tuple[Expr, Expr]] = []
-    for cache in caches:
+    for cache in states:
+        if cache.concat is None or cache.is_window:
+            continue
         past, added = (conversion.values[port].shape[cache.axis] for port in conversion.survey.sources[cache.concat])
         family = next((pair for pair in families if are_related(added, pair[1])), None)
         if family is None:
@@ -111,12 +113,12 @@ class _Conversion:
     def __init__(self, survey: Survey, has_wide_inputs: bool = False) -> None:
         self.survey, self.writer = survey, Writer(has_wide_inputs)
         self.values: dict[PortKey, Value] = {}
-        self.arguments: list[Argument] = []
+        self.arguments: list[FunctionArgument] = []
         self.parameters: list[str] = []
         self.converted: list[int] = []
         self._sizes: dict[Expr, Expr] = {}
 
-    def _add_argument(self, argument: Argument) -> str:
+    def _add_argument(self, argument: FunctionArgument) -> str:
         surveyed, name = self.survey.values[argument.port], f"%arg{len(self.arguments)}"
         self.arguments.append(argument)
         self.parameters.append(f"{name}: {surveyed.type}{_marks(surveyed.element, argument.is_packed)}")
@@ -124,7 +126,7 @@ class _Conversion:
 
     def declare(self, ports: Sequence[PortKey]) -> None:
         writer, fresh = self.writer, dict[Expr, Expr]()
-        names = [self._add_argument(Argument(port, is_constant=False, is_packed=False)) for port in ports]
+        names = [self._add_argument(FunctionArgument(port, is_constant=False, is_packed=False)) for port in ports]
         values = [self.survey.values[port] for port in ports]
         for name, surveyed in zip(names, values, strict=True):
             for axis, extent in enumerate(surveyed.shape):
@@ -167,7 +169,7 @@ class _Conversion:
         elif known is not None and known.size <= 1:
             self.values[port] = known_value(self.writer, known, surveyed.element)
         elif known is not None or self.survey.nodes[port[0]].get_type_name() == "Constant":
-            argument = Argument(port, is_constant=True, is_packed=self._would_be_changed(port))
+            argument = FunctionArgument(port, is_constant=True, is_packed=self._would_be_changed(port))
             self.values[port] = Value(
                 self.writer, surveyed.element, surveyed.shape, lambda: self._add_argument(argument), known
             )

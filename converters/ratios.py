@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from openvino import Node
 
-from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.converters.writing.values import Value
 from ov_mlir_ext.program.symbolic import Expr, ceil_divide, expr, maximum, minimum, truncating_divide
 
 _FINEST = 256  # denominator of a constant

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ov_mlir_ext.converters.values import Value
+from ov_mlir_ext.converters.writing.values import Value
 
 FLOAT = ("f32", "f16", "bf16")
 INTEGER = ("i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64")

@@ -1,4 +1,7 @@
-"""Finds a model's states, and the KV caches among them: ReadValue, perhaps a Gather of beams, Concat, Assign."""
+"""Finds a model's states, and the KV caches among them.
+
+ReadValue ─ Gather of beams (optional) ─ Concat ─ Slice of a sliding window (optional) ─ Assign
+"""
 
 from __future__ import annotations
 
@@ -11,26 +14,39 @@ from openvino import Dimension, Model, Node
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import attribute
 
+Feeds = Sequence[Sequence[int]]  # for each node, the positions of the nodes that it reads
+_SLICES = ("Slice", "StridedSlice")
+
 
 @dataclass(frozen=True)
-class Cache:
-    """Nodes by their positions. The Concat appends along `axis`."""
+class StateNodes:
+    """Where a state lies in the graph, as positions of nodes. A cache has a `concat`, which appends along `axis`."""
 
-    start: int | None
+    name: str
     read: int
-    gather: int | None
-    concat: int
-    axis: int
+    assign: int
+    concat: int | None = None
+    axis: int = 0
+    gather: int | None = None
+    start: int | None = None  # the Broadcast that gives a cache its empty first value
+    is_window: bool = False
 
     @property
-    def nodes(self) -> list[int]:
-        """The GPU plugin turns these into an append in place, so they stay native."""
+    def source(self) -> int:
+        """The node that gives the model the state's value. Beams are reordered before that, in place."""
+        return self.read if self.gather is None else self.gather
+
+    @property
+    def updating_nodes(self) -> list[int]:
+        """The nodes that the GPU plugin turns into an append in place, and which so stay native there."""
         return [node for node in (self.start, self.gather, self.concat) if node is not None]
 
 
-def find_caches(nodes: Sequence[Node], feeds: Sequence[Sequence[int]]) -> Iterator[Cache]:
+def find_caches(nodes: Sequence[Node], feeds: Feeds) -> Iterator[StateNodes]:
     types = [node.get_type_name() for node in nodes]
-    for concat in (feeds[n][0] for n, type_ in enumerate(types) if type_ == "Assign"):
+    for assign in (n for n, type_ in enumerate(types) if type_ == "Assign"):
+        is_window = types[kept := feeds[assign][0]] in _SLICES
+        concat = feeds[kept][0] if is_window else kept
         rank = nodes[concat].get_output_partial_shape(0).rank
         if types[concat] != "Concat" or rank.is_dynamic:
             continue
@@ -38,44 +54,31 @@ def find_caches(nodes: Sequence[Node], feeds: Sequence[Sequence[int]]) -> Iterat
         gather, read = (past, feeds[past][0]) if types[past] == "Gather" else (None, past)
         if types[read] == "ReadValue":
             start = next((node for node in feeds[read] if types[node] == "Broadcast"), None)
-            yield Cache(start, read, gather, concat, attribute(nodes[concat], "axis") % rank.get_length())
+            axis = attribute(nodes[concat], "axis") % rank.get_length()
+            yield StateNodes(nodes[read].get_variable_id(), read, assign, concat, axis, gather, start, is_window)
 
 
-@dataclass(frozen=True)
-class Variable:
-    """A state, with its nodes by their positions. It has a `cache` if it can grow in place."""
-
-    name: str
-    read: int
-    assign: int
-    cache: Cache | None
-
-    @property
-    def source(self) -> int:
-        """The node that gives the model the state's value. Beams are reordered before that, in place."""
-        return self.read if self.cache is None or self.cache.gather is None else self.cache.gather
-
-
-def find_variables(nodes: Sequence[Node], feeds: Sequence[Sequence[int]]) -> list[Variable]:
+def find_states(nodes: Sequence[Node], feeds: Feeds) -> list[StateNodes]:
+    """All states. Only those that can grow in place count as caches."""
     found: dict[str, dict[str, list[int]]] = defaultdict(lambda: {"ReadValue": [], "Assign": []})
     for position, node in enumerate(nodes):
         if node.get_type_name() in ("ReadValue", "Assign"):
             found[node.get_variable_id()][node.get_type_name()].append(position)
-    caches = {(c.read, c.concat): c for c in find_caches(nodes, feeds) if _grows_in_place(c, nodes, feeds)}
-    variables = []
+    caches = {(c.read, c.assign): c for c in find_caches(nodes, feeds) if _grows_in_place(c, nodes, feeds)}
+    states = []
     for name, uses in found.items():
         if any(len(positions) != 1 for positions in uses.values()):
             raise Refusal(f"the state {name!r} doesn't have just one ReadValue and one Assign")
         (read,), (assign,) = uses.values()
-        variables.append(Variable(name, read, assign, caches.get((read, feeds[assign][0]))))
-    return variables
+        states.append(caches.get((read, assign)) or StateNodes(name, read, assign))
+    return states
 
 
-def _grows_in_place(cache: Cache, nodes: Sequence[Node], feeds: Sequence[Sequence[int]]) -> bool:
+def _grows_in_place(cache: StateNodes, nodes: Sequence[Node], feeds: Feeds) -> bool:
     """Whether it starts empty, and any Gather is the ReadValue's one reader and picks whole rows by a model input."""
     read = nodes[cache.read]
     shapes = [read.get_output_partial_shape(0), *(port.get_partial_shape() for port in read.inputs())]
-    if any(shape.rank.is_dynamic for shape in shapes) or len(feeds[cache.concat]) != 2:
+    if cache.concat is None or len(feeds[cache.concat]) != 2 or any(shape.rank.is_dynamic for shape in shapes):
         return False
     length, *initial = (shape[cache.axis] for shape in shapes)
     if length.is_static or length.get_min_length() or any(size.get_max_length() for size in initial):

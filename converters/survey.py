@@ -21,9 +21,9 @@ from ov_mlir_ext.converters.elements import element_of, numbers_in
 from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
 from ov_mlir_ext.converters.ratios import ratios_of, rounded
 from ov_mlir_ext.converters.refusal import Refusal
-from ov_mlir_ext.converters.states import Cache, Variable, find_caches, find_variables
-from ov_mlir_ext.converters.values import Value, known_value
-from ov_mlir_ext.converters.writer import Writer
+from ov_mlir_ext.converters.states import StateNodes, find_caches, find_states
+from ov_mlir_ext.converters.writing.values import Value, known_value
+from ov_mlir_ext.converters.writing.writer import Writer
 from ov_mlir_ext.program.shapes import Shape
 from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, expr, size
 
@@ -52,8 +52,8 @@ class Survey:
     values: dict[PortKey, Value] = field(default_factory=dict)
     ratios: dict[PortKey, np.ndarray] = field(default_factory=dict)  # of floats that follow from sizes
     size_origins: dict[Symbol, PortKey] = field(default_factory=dict)
-    caches: dict[int, Cache] = field(default_factory=dict)  # by each of its nodes
-    variables: list[Variable] = field(default_factory=list)
+    caches: dict[int, StateNodes] = field(default_factory=dict)  # by each of its nodes
+    states: list[StateNodes] = field(default_factory=list)
 
     def output(self, port: PortKey) -> Output:
         return self.nodes[port[0]].output(port[1])
@@ -102,23 +102,38 @@ class Survey:
         return [self.new_size(port, n) if len(e.symbols) > _MOST_SYMBOLS else e for n, e in enumerate(shape)]
 
 
+def graph_of(model: ov.Model) -> tuple[list[Node], list[list[PortKey]]]:
+    """The nodes in topological order, and the ports that each one reads."""
+    nodes = list(model.get_ordered_ops())
+    positions = {node.get_instance_id(): n for n, node in enumerate(nodes)}
+    return nodes, [
+        [(positions[source.get_node().get_instance_id()], source.get_index()) for source in node.input_values()]
+        for node in nodes
+    ]
+
+
+def _feeds(sources: Sequence[Sequence[PortKey]]) -> list[list[int]]:
+    return [[position for position, _ in ports] for ports in sources]
+
+
+def plugins_caches(nodes: Sequence[Node], sources: Sequence[Sequence[PortKey]]) -> dict[int, StateNodes]:
+    """The KV caches that the GPU plugin appends to in place, by the position of each node that updates one."""
+    caches = (cache for cache in find_caches(nodes, _feeds(sources)) if not cache.is_window)
+    return {node: cache for cache in caches for node in cache.updating_nodes}
+
+
 def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None, owns_states: bool = False) -> Survey:
     """`shape_rule` may give the shapes of a node that has no converter.
 
-    If the caller `owns_states`, the result has `variables`. Otherwise it has `caches`, which a plugin keeps.
+    If the caller `owns_states`, the result has `states`. Otherwise it has `caches`, which a plugin keeps.
     """
-    result, writer = Survey(list(model.get_ordered_ops())), Writer(has_wide_inputs=owns_states)
-    positions = {node.get_instance_id(): n for n, node in enumerate(result.nodes)}
-    result.sources = [
-        [(positions[source.get_node().get_instance_id()], source.get_index()) for source in node.input_values()]
-        for node in result.nodes
-    ]
-    feeds = [[port[0] for port in sources] for sources in result.sources]
+    nodes, all_sources = graph_of(model)
+    result, writer = Survey(nodes, sources=all_sources), Writer(has_wide_inputs=owns_states)
     if owns_states:
-        result.variables = find_variables(result.nodes, feeds)
+        result.states = find_states(nodes, _feeds(all_sources))
     else:
-        result.caches = {node: cache for cache in find_caches(result.nodes, feeds) for node in cache.nodes}
-    reordered = {variable.source: variable.read for variable in result.variables if variable.source != variable.read}
+        result.caches = plugins_caches(nodes, all_sources)
+    reordered = {state.source: state.read for state in result.states if state.source != state.read}
     cache_lengths: dict[Expr, Expr] = {}
     for position, (node, sources) in enumerate(zip(result.nodes, result.sources, strict=True)):
         try:

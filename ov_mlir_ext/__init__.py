@@ -12,7 +12,6 @@ from ov_mlir_ext.api.install import install
 from ov_mlir_ext.base.errors import CompileError, ConfigError, DeviceError, InputError, MLIRError
 from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.openvino_patches import patch_on_import as _patch_on_import
-from ov_mlir_ext.resident.conversations import Conversations as _Conversations
 from ov_mlir_ext.rewrite.explain import Explanation, explain
 from ov_mlir_ext.rewrite.transform import transform
 
@@ -35,4 +34,3 @@ __all__ = [
 ]
 
 _patch_on_import(MLIROp, _adopt, _guard_genai)
-MLIROp._keeper = _Conversations

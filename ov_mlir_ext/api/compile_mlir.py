@@ -11,16 +11,17 @@ import pyopencl.array as cl_array
 
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import InputError
-from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.read.screening import screen
+from ov_mlir_ext.engine.loaded import CompiledSpec
 from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.spec import spec_of_function
+from ov_mlir_ext.engine.stateless import StatelessModel
 from ov_mlir_ext.engine.stored_function import StoredFunction
-from ov_mlir_ext.engine.tuning_records import tuned_program
+from ov_mlir_ext.engine.tensors import CallerTensor, DeviceArray, HostArray
 from ov_mlir_ext.op.devices import default_device
-from ov_mlir_ext.program.dtypes import DType, numpy_type
-from ov_mlir_ext.program.program import Port
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.tensor_type import Dims
 from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.runtime.executable import Data, Executable
 
 
 def compile_mlir(
@@ -35,54 +36,55 @@ def compile_mlir(
     settings.apply_debug_switch()
     screen(text)
     device = default_device() if queue is None else Device.of(queue)
-    program = tuned_program(device, StoredFunction(text, precision), Options(target_for(device), precision))
-    return _Function(Executable(program, device, {}))
+    compiled = CompiledSpec(spec_of_function(StoredFunction(text, precision)), device, target_for(device))
+    return _Callable(StatelessModel(compiled.load([{}])))
 
 
-def _numpy_type(port: Port) -> np.dtype[Any]:
-    return numpy_type(port.dtype, port.unsigned)
+class _DeviceResult(DeviceArray):
+    """A pyopencl array that is made once the result's shape is known."""
+
+    def __init__(self, device: Device, dtype: np.dtype[Any]) -> None:
+        super().__init__(device, None, (-1,), dtype)
+
+    def resize(self, shape: Dims) -> None:
+        self.array = cl_array.empty(self._device.queue, shape, self._dtype)
+        self.memory, self._shape = self.array.base_data if self.array.size else None, shape
 
 
-class _Function:
-    def __init__(self, executable: Executable) -> None:
-        self._executable, self._interface = executable, executable.program.interface
+class _Callable:
+    def __init__(self, model: StatelessModel) -> None:
+        self._model, self._spec, self._device = model, model.loaded.spec, model.loaded.device
 
     def __call__(self, *arguments: Any) -> Any:
-        executable, queue = self._executable, self._executable.device.queue
-        arrays = [a if isinstance(a, cl_array.Array) else np.asarray(a) for a in arguments]
-        plan = executable.plan(tuple(array.shape for array in arrays))
+        spec, arrays = self._spec, [a if isinstance(a, cl_array.Array) else np.asarray(a) for a in arguments]
+        if len(arrays) != len(spec.inputs):
+            raise InputError(f"{spec.name} takes {len(spec.inputs)} inputs, but got {len(arrays)}")
         inputs = [self._checked(n, array) for n, array in enumerate(arrays)]
         on_device = [array for array in arrays if isinstance(array, cl_array.Array)]
-        layouts = [
-            (shape, _numpy_type(port)) for shape, port in zip(plan.output_shapes, self._interface.outputs, strict=True)
-        ]
-        results: list[Any] = [cl_array.empty(queue, *layout) if on_device else np.empty(*layout) for layout in layouts]
-        pending = [event for array in on_device for event in array.events]
-        events = executable.run(plan, inputs, [_data(result) for result in results], pending)
-        if events and len(on_device) < max(len(arrays), 1):
-            events[-1].wait()
-        elif events:
-            for result in results:
-                result.add_event(events[-1])
-        return results[0] if len(results) == 1 else tuple(results)
+        types, pending = [x.type.numpy_type for x in spec.results], [e for array in on_device for e in array.events]
+        outputs = [_DeviceResult(self._device, t) if on_device else HostArray(np.empty(0, t)) for t in types]
+        if on_device and len(on_device) == len(arrays):
+            done = self._model.enqueue(inputs, outputs, pending)
+            for output in outputs:
+                assert isinstance(output.array, cl_array.Array)
+                output.array.add_event(done)
+        else:
+            self._model.run(inputs, outputs, pending)
+        return outputs[0].array if len(outputs) == 1 else tuple(output.array for output in outputs)
 
-    def _checked(self, position: int, array: Any) -> Data:
-        port, what = self._interface.inputs[position], f"{self._interface.name}: argument {position}"
-        wanted = _numpy_type(port)
+    def _checked(self, position: int, array: Any) -> CallerTensor:
+        type_, what = self._spec.inputs[position].type, f"{self._spec.name}: argument {position}"
+        wanted = type_.numpy_type
         is_same_integer = array.dtype.kind in "iu" and wanted.kind in "iu" and array.dtype.itemsize == wanted.itemsize
-        if port.dtype is DType.I4:
+        if type_.dtype is DType.I4:
             raise InputError(f"{what} has 4-bit elements, which no array type holds")
         if not array.dtype.isnative or (array.dtype != wanted and not is_same_integer):
             raise InputError(f"{what} must have the type {wanted}, not {array.dtype}")
-        if isinstance(array, cl_array.Array) and array.size:
-            if array.context != self._executable.device.context:
-                raise InputError(f"{what} belongs to another OpenCL context: pass its queue to compile_mlir")
-            if array.offset or not array.flags.c_contiguous or not isinstance(array.base_data, cl.MemoryObjectHolder):
-                raise InputError(f"{what} must be contiguous, and start where its buffer does")
-        return _data(array)
-
-
-def _data(array: Any) -> Data:
-    if isinstance(array, cl_array.Array):
-        return array.base_data if array.size else np.empty(0, np.uint8)
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if not isinstance(array, cl_array.Array):
+            return HostArray(array.view(wanted))
+        if array.size and array.context != self._device.context:
+            raise InputError(f"{what} belongs to another OpenCL context: pass its queue to compile_mlir")
+        is_whole = not array.offset and array.flags.c_contiguous and isinstance(array.base_data, cl.MemoryObjectHolder)
+        if array.size and not is_whole:
+            raise InputError(f"{what} must be contiguous, and start where its buffer does")
+        return DeviceArray(self._device, array.base_data if array.size else None, array.shape, wanted)

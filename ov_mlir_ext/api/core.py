@@ -15,16 +15,15 @@ from ov_mlir_ext.api import report
 from ov_mlir_ext.api.comparison import time_both_ways
 from ov_mlir_ext.api.execution import Execution, RunningPartition, record, running, summary
 from ov_mlir_ext.api.fallback import Setbacks, can_fall_back, with_native_fallback
-from ov_mlir_ext.api.routes import keeping_caches, on_either_route, resident_execution
+from ov_mlir_ext.api.routes import on_either_route, resident_execution
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.collector import collector_paused
 from ov_mlir_ext.base.errors import ConfigError, RunError, gist
 from ov_mlir_ext.converters.registry import REGISTRY
-from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.gpu_plugin.compile import compile_for_gpu, has_sub_groups, plugins_device, precision_inside
 from ov_mlir_ext.gpu_plugin.config_file import types_in
 from ov_mlir_ext.op import ir_file, properties
-from ov_mlir_ext.op.builds import check_builds
+from ov_mlir_ext.op.builds import build_each, build_for_evaluate
 from ov_mlir_ext.op.devices import default_device, device_named
 from ov_mlir_ext.op.lifetime import editing_graphs, sweep
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
@@ -41,6 +40,7 @@ from ov_mlir_ext.rewrite.transform import rewrite
 from ov_mlir_ext.runtime.builders import threads_limited_to
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning.model import DEFAULT_SECONDS, Tuner
+from ov_mlir_ext.tuning.partitions import ops_faster_native
 
 
 class Core(ov.Core):  # type: ignore[misc]
@@ -173,21 +173,19 @@ class Core(ov.Core):  # type: ignore[misc]
             ops = mlir_ops(rewritten)
             if ops and on_gpu:
                 compiled, built = compile_for_gpu(self, rewritten, device, properties.flattened(stock, name), config)
-                return compiled, [running(op._stored, [program], on, "plugin") for op, program, on in built]
+                return compiled, [running(op.function.node_names, [own], our_device(), "plugin") for op, own in built]
             if ops:
                 _check_host(name)
             for op in ops if config.get("MLIR_DEVICE") else ():
-                op._device = op._device or our_device()
-            plain = [op for op in ops if not op._stored.kept]
-            partitions = [running(op._stored, [program], on, "evaluate") for op, program, on in check_builds(plain)]
-            partitions += [keeping_caches(op) for op in ops if op._stored.kept]
+                op.device = op.device or our_device()
+            pairs = zip(ops, build_each(ops, build_for_evaluate), strict=True)
+            partitions = [running(op.function.node_names, x.programs, x.device, "evaluate") for op, x in pairs]
             # A model from the cache would have lost its device.
-            uncached = {"CACHE_DIR": ""} if config.get("CACHE_DIR") and any(op._device for op in ops) else {}
+            uncached = {"CACHE_DIR": ""} if config.get("CACHE_DIR") and any(op.device for op in ops) else {}
             return super(Core, self).compile_model(rewritten, device, stock | uncached), partitions
 
-        def is_faster_native(op: MLIROp) -> bool:
-            verdict = tuning_records.verdict_on(our_device(), "GPU" if on_gpu else name, op._stored)
-            return verdict is not None and verdict.is_native
+        def faster_native(rewritten: ov.Model) -> list[MLIROp]:
+            return ops_faster_native(rewritten, name, *found(), config)
 
         source = canonical(model, patterns)
         scale = properties.activation_scale(source, config)
@@ -200,7 +198,7 @@ class Core(ov.Core):  # type: ignore[misc]
                 precision = precision_inside(config, *found(), scale)
                 given = source if has_sub_groups(our_device()) else without_nonzeros(source)
             rewriter = partial(rewrite, given, patterns, precision, None, scale)
-            return with_native_fallback(rewriter, attempt, is_faster_native, setbacks)
+            return with_native_fallback(rewriter, attempt, faster_native, setbacks)
 
         if not on_gpu:
             return inside_plugin()

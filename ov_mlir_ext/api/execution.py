@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
+import msgspec
 import openvino as ov
 
 from ov_mlir_ext.base.errors import ConfigError
-from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.runtime.device import Device
 
@@ -73,15 +73,15 @@ def summary(execution: Execution) -> str:
     return f"{len(nodes)} nodes on MLIR, as {_counted(list(execution.partitions))}, {route}"
 
 
-def running(function: StoredFunction, programs: Sequence[Program], device: Device, route: str) -> RunningPartition:
+def running(nodes: Sequence[str], programs: Sequence[Program], device: Device, route: str) -> RunningPartition:
     kinds, first = tuple(launch.kernel.kind for program in programs for launch in program.launches), programs[0]
-    return RunningPartition(first.interface.name, function.node_names, kinds, device.label, first.target, route)
+    return RunningPartition(first.interface.name, tuple(nodes), kinds, device.label, first.target, route)
 
 
 def record(compiled: ov.CompiledModel, execution: Execution) -> None:
     """On an output's node, which all Python objects for this model share, such as `request.get_compiled_model()`."""
     for port in compiled.outputs[:1]:
-        port.get_node().get_rt_info()[_KEY] = json.dumps(asdict(execution))
+        port.get_node().get_rt_info()[_KEY] = json.dumps(msgspec.to_builtins(execution))
 
 
 def what_runs(compiled: ov.CompiledModel) -> Execution:
@@ -91,6 +91,4 @@ def what_runs(compiled: ov.CompiledModel) -> Execution:
     notes = compiled.outputs[0].get_node().get_rt_info() if compiled.outputs else {}
     if _KEY not in notes:
         raise ConfigError("this model doesn't come from `compile_model` of a Core that has the extension MLIROp")
-    fields = json.loads(notes[_KEY].astype(str))
-    parts = (part | {"nodes": (*part["nodes"],), "kernels": (*part["kernels"],)} for part in fields["partitions"])
-    return Execution(tuple(RunningPartition(**part) for part in parts), fields["reason"], fields["route_reason"])
+    return msgspec.convert(json.loads(notes[_KEY].astype(str)), Execution)

@@ -11,7 +11,7 @@ from ov_mlir_ext.api.execution import Execution, RunningPartition
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import BuildError, CompileError, ConfigError, DeviceError, HarmfulModelError, gist
 from ov_mlir_ext.op.builds import UnbuildableError
-from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
+from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.patterns.graph import Partition
 from ov_mlir_ext.rewrite.transform import Rewritten
 
@@ -43,7 +43,7 @@ def can_fall_back(error: Exception) -> bool:
 def with_native_fallback(
     rewrite: Callable[[Collection[Partition]], Rewritten],
     attempt: Attempt,
-    is_faster_native: Callable[[MLIROp], bool],
+    faster_native: Callable[[ov.Model], Sequence[MLIROp]],
     setbacks: Setbacks,
 ) -> tuple[ov.CompiledModel, Execution]:
     """Calls `attempt` on the rewritten model, and again without the partitions that failed.
@@ -55,8 +55,8 @@ def with_native_fallback(
         rewritten = rewrite({*slower, *failed})
         partitions = rewritten.partitions
         try:
-            ops = (op for op in mlir_ops(rewritten.model) if op.get_instance_id() in partitions)
-            if losers := [partitions[op.get_instance_id()] for op in ops if is_faster_native(op)]:
+            slow = [op.get_instance_id() for op in faster_native(rewritten.model)] if partitions else []
+            if losers := [partitions[op] for op in slow if op in partitions]:
                 settings.log.info("%d partitions stay native, since tuning found them faster so", len(losers))
                 slower.update(losers)
                 continue

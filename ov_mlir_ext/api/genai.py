@@ -19,10 +19,10 @@ import wrapt
 
 from ov_mlir_ext.api.core import Core
 from ov_mlir_ext.base.errors import RunError
-from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.ir_file import holds_our_op
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.openvino_patches import wraps_method
+from ov_mlir_ext.op.spec import constant_inputs
 
 _made_from = weakref.WeakKeyDictionary[object, list[Any]]()  # image pipelines get their adapters later, in `compile`
 
@@ -63,7 +63,7 @@ def _ops_in(sources: list[Any], weights: ov.Tensor | None) -> Iterator[MLIROp]:
 
 
 def _hides_weights(op: MLIROp) -> bool:
-    interface = op._stored.interface
-    if op._stored.kept or interface.only_attends:
-        return bool(op._stored.kept)
+    interface = op.interface
+    if op.keeps_caches or interface.only_attends:
+        return op.keeps_caches
     return any(sum(size.constant != 1 for size in interface.inputs[n].shape) > 1 for n in constant_inputs(op))

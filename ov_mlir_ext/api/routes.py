@@ -7,21 +7,19 @@ from dataclasses import replace
 
 import openvino as ov
 
-from ov_mlir_ext.api.execution import Execution, RunningPartition, running
+from ov_mlir_ext.api.execution import Execution, running
 from ov_mlir_ext.api.fallback import Setbacks, can_fall_back
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import ConfigError, gist
 from ov_mlir_ext.engine import tuning_records
+from ov_mlir_ext.engine.programs import step_options
+from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op import properties
-from ov_mlir_ext.op.devices import default_device
-from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.resident.compile import compile_resident, describe_as_configured
-from ov_mlir_ext.resident.describe import describe_kept
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.model import ResidentModel
-from ov_mlir_ext.resident.programs import compile_programs
 from ov_mlir_ext.rewrite.route import Whole, choose_route
 
 Compiled = tuple[ov.CompiledModel, Execution]
@@ -63,24 +61,15 @@ def _if_resident(
     route = choose_route(model, patterns, wanted)
     if route.whole is None:
         return route.reason
-    (description, weights), gpu = describe_as_configured(model, route.whole, config), open_gpu()
-    verdict = tuning_records.verdict_on(gpu.device, "GPU", description.step.stored)
+    (spec, weights), gpu = describe_as_configured(model, route.whole, config), open_gpu()
+    verdict = tuning_records.verdict_on(gpu.device, "GPU", spec.step.stored, step_options(spec, target_for(gpu.device)))
     if wanted == "auto" and isinstance(route.whole, Whole) and verdict is not None and verdict.is_native:
         return gpu.compile_natively(model), Execution(reason="tuning found what matches faster native")
-    compiled = compile_resident(core, description, weights, gpu, route.split)
+    compiled = compile_resident(core, spec, weights, gpu, route.split)
     return compiled, resident_execution(compiled, route.reason)
 
 
-def resident_execution(compiled: ResidentModel, reason: str) -> Execution:
-    loaded = compiled._loaded
-    names = dict.fromkeys(name for function in loaded.description.functions for name in function.stored.node_names)
-    whole = running(
-        replace(loaded.description.step.stored, node_names=(*names,)), loaded.programs, loaded.device, "resident"
-    )
-    return Execution((whole,), route_reason=reason)
-
-
-def keeping_caches(op: MLIROp) -> RunningPartition:
-    """What an op that keeps its KV caches will run, when the CPU plugin calls it."""
-    device = op._device or default_device()
-    return running(op._stored, compile_programs(describe_kept(op)[0], device), device, "evaluate")
+def resident_execution(model: ResidentModel, reason: str) -> Execution:
+    compiled = model.loaded.compiled
+    names = dict.fromkeys(name for function in compiled.spec.functions for name in function.stored.node_names)
+    return Execution((running([*names], compiled.programs, compiled.device, "resident"),), route_reason=reason)

@@ -7,17 +7,17 @@ from typing import Any
 import click
 
 from ov_mlir_ext.base.errors import ConfigError, MLIRError
-from ov_mlir_ext.cli.bench import bench
-from ov_mlir_ext.cli.check import check
-from ov_mlir_ext.cli.conformance import conformance
-from ov_mlir_ext.cli.convert import convert
-from ov_mlir_ext.cli.doctor import doctor
-from ov_mlir_ext.cli.dump import dump
-from ov_mlir_ext.cli.explain import explain
+from ov_mlir_ext.cli.commands.bench import bench
+from ov_mlir_ext.cli.commands.check import check
+from ov_mlir_ext.cli.commands.conformance import conformance
+from ov_mlir_ext.cli.commands.convert import convert
+from ov_mlir_ext.cli.commands.doctor import doctor
+from ov_mlir_ext.cli.commands.dump import dump
+from ov_mlir_ext.cli.commands.explain import explain
+from ov_mlir_ext.cli.commands.report import report
+from ov_mlir_ext.cli.commands.run import run
+from ov_mlir_ext.cli.commands.tune import tune
 from ov_mlir_ext.cli.options import examples
-from ov_mlir_ext.cli.report import report
-from ov_mlir_ext.cli.run import run
-from ov_mlir_ext.cli.tune import tune
 
 
 class _Commands(click.Group):

@@ -1,4 +1,4 @@
-"""Keeps a command from writing over the model that it reads."""
+"""The files that make up a model, which no command may write over."""
 
 from __future__ import annotations
 
@@ -13,6 +13,16 @@ import click
 # In an ONNX file, the key "location", and then the length of its value as a varint.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 _IR_START = re.compile(rb"(\xef\xbb\xbf)?\s*<")
+
+
+def models_in(path: Path) -> dict[str, Path]:
+    """The model at `path`, or those in a folder that optimum-intel exported, by name. Tokenizers don't run on a GPU."""
+    if not path.is_dir():
+        return {path.name: path}
+    found = (x for x in sorted(path.rglob("openvino*.xml")) if "tokenizer" not in x.name)
+    if not (models := {x.relative_to(path).as_posix(): x for x in found}):
+        raise click.UsageError(f"the folder {str(path)!r} has no openvino*.xml, so optimum-intel didn't export it")
+    return models
 
 
 def files_of(model: Path) -> set[Path]:

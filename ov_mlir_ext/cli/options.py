@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -61,10 +62,14 @@ def examples(*commands: str) -> str:
     return "\b\nExamples:" + "".join(f"\n  ov-mlir {command}" for command in commands)
 
 
-def read_model(path: str, shape: str | None) -> ov.Model:
-    """It refuses if the command's report would replace the model."""
+def refuse_to_overwrite_with_reports(model: str, more: Sequence[Path] = ()) -> None:
+    """Refuses if the command's --html or --json, or one of the files in `more`, would replace the model."""
     flags = context.params if (context := click.get_current_context(silent=True)) else {}
-    refuse_to_overwrite(path, filter(None, [flags.get("html"), getattr(flags.get("json_file"), "name", None)]))
+    refuse_to_overwrite(model, filter(None, [flags.get("html"), getattr(flags.get("json_file"), "name", None), *more]))
+
+
+def read_model(path: str, shape: str | None) -> ov.Model:
+    refuse_to_overwrite_with_reports(path)
     shapes = None if shape is None else parse_shapes(shape)
     try:
         model = load_model(Core(), path)

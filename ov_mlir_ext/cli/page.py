@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict, deque
 from importlib import resources
 from typing import Any
 
@@ -11,64 +12,70 @@ import openvino as ov
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.layout import layout
+from ov_mlir_ext.cli.offline import Part, RoutedModel
 from ov_mlir_ext.compiler.targets import Target
-from ov_mlir_ext.op.evaluate import constant_inputs
-from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
-from ov_mlir_ext.op.properties import activation_scale
-from ov_mlir_ext.rewrite.explain import report
-from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, match, read_patterns
-from ov_mlir_ext.rewrite.transform import rewrite
+from ov_mlir_ext.converters.survey import graph_of
+from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.program.program import DeviceInfo
+from ov_mlir_ext.rewrite.explain import Explanation, NodeReport
 
 
-def page(title: str, model: ov.Model, patterns: str | None, precision: str | None, target: Target) -> str:
-    matching = match(model, read_patterns(patterns))
-    rewritten = rewrite(model, matching.patterns, precision, None, activation_scale(model))
-    partitions = rewritten.partitions
-    ops = {partitions[key]: op for op in mlir_ops(rewritten.model) if (key := op.get_instance_id()) in partitions}
+def page(
+    title: str, routed: RoutedModel, explanation: Explanation, precision: str | None, device: DeviceInfo, target: Target
+) -> str:
+    parts = routed.parts(precision, device, target)[: len(explanation.partitions)]
     texts, described = _Texts(), []
-    with options.progress(len(ops), "Compiling") as bar:
-        for partition in matching.partitions:
-            described.append(_partition(ops[partition], target, texts))
+    with options.progress(len(parts), "Compiling") as bar:
+        for part in parts:
+            described.append(_partition(part, texts))
             bar.update(1)
-    data = {"title": title, "target": target.name, "nodes": _nodes(matching), "partitions": described}
+    route = f"On a GPU it takes the {explanation.route} route, since {explanation.route_reason}."
+    nodes = _nodes(routed.source, explanation)
+    data = {"title": title, "target": target.name, "route": route, "nodes": nodes, "partitions": described}
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return template.replace("{{data}}", json.dumps(data | {"texts": list(texts)}).replace("<", "\\u003c"))
 
 
 class _Texts(dict[str, int]):
-    """Numbers them, since equal layers share their MLIR and kernels."""
+    """Gives each distinct text a number, since equal layers share their MLIR and kernels."""
 
     def __missing__(self, text: str) -> int:
         return self.setdefault(text, len(self))
 
 
-def _partition(op: MLIROp, target: Target, texts: _Texts) -> dict[str, Any]:
-    stored = op._stored
-    described = {"name": stored.interface.name, "mlir": texts[stored.text], "kernels": [], "failure": None}
+def _partition(part: Part, texts: _Texts) -> dict[str, Any]:
+    """The first function runs in every call, and any others after a reset of the states."""
+    functions, programs = part
+    step = functions[0]
+    described = {"name": step.interface.name, "mlir": texts[step.text], "kernels": [], "failure": None}
     try:
-        program = stored.compile(target, frozenset(constant_inputs(op)))
+        compiled = programs(StoredFunction.compile_with)
     except CompileError as error:
         return described | {"failure": str(error)}
     kernels = [
-        {
-            "kind": launch.kernel.kind + " (once, on the weights)" * (launch in program.setup),
-            "nodes": stored.nodes_of(launch),
-            "source": texts[launch.kernel.source],
-        }
-        for launch in (*program.launches, *program.setup)
+        {"kind": launch.kernel.kind + when, "nodes": function.nodes_of(launch), "source": texts[launch.kernel.source]}
+        for function, program in zip(functions, compiled, strict=True)
+        for launches, when in (
+            (program.launches, "" if function is step else " (after a reset)"),
+            (program.setup, " (once, on the weights)"),
+        )
+        for launch in launches
     ]
     return described | {"kernels": kernels}
 
 
-def _nodes(matching: Matching) -> list[dict[str, Any]]:
-    survey, reports = matching.survey, iter(report(matching).nodes)
-    shown = [n for n, node in enumerate(survey.nodes) if node.get_type_name() != "Constant"]
+def _nodes(model: ov.Model, explanation: Explanation) -> list[dict[str, Any]]:
+    (nodes, sources), reports = graph_of(model), defaultdict[tuple[str, str], deque[NodeReport]](deque)
+    for report in explanation.nodes:
+        reports[report.name, report.type].append(report)
+    shown = [n for n, node in enumerate(nodes) if node.get_type_name() != "Constant"]
     numbers = {position: n for n, position in enumerate(shown)}
-    feeds = [sorted({numbers[source] for source, _ in survey.sources[n] if source in numbers}) for n in shown]
+    feeds = [sorted({numbers[source] for source, _ in sources[n] if source in numbers}) for n in shown]
     described = []
     for position, inputs, (column, row) in zip(shown, feeds, layout(feeds), strict=True):
-        node = survey.nodes[position]
-        outcome = None if node.get_type_name() in PLUMBING else next(reports)
+        node = nodes[position]
+        alike = reports[node.get_friendly_name(), node.get_type_name()]
+        outcome = alike.popleft() if alike else None
         described.append(
             {
                 "name": node.get_friendly_name(),

@@ -36,7 +36,7 @@ class Dump:
         self.write(f"3-{next(self._stages):02}-{stage}.ir", self._printer.text(function))
 
     def write_summary(self, function: Function) -> None:
-        """A line for each kernel."""
+        """Writes a line for each kernel, and one for each fusion that was refused."""
         jobs, storage = function.jobs, function.storage
         lines = (
             f"{n}: {type(job.computation).__name__} -> {storage[job.result].value}{describe(job.result.shape)} "
@@ -44,6 +44,9 @@ class Dump:
             for n, job in enumerate(jobs)
         )
         self.write("3-fused.txt", "".join(lines))
+        self.write(
+            "3-refused.txt", "".join(f"{x.rule} at {_quoted(x.origins)}: {x.reason}\n" for x in function.refusals)
+        )
 
     def write_kernel(self, position: int, case: int | None, launch: Launch, scheduled: str) -> None:
         stem = f"{position:03}-{launch.kernel.kind}" + (f"-{case}" if case else "")

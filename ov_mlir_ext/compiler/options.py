@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.f16_range import F16Range
-from ov_mlir_ext.program.program import StatePorts
+from ov_mlir_ext.program.states import State
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class Options:
     - A `pitched` pair of input and axis has room for `pitch_of(input)` elements along that axis.
     - `variants` are tuning's choices, by the digest of the default kernel.
     - With an `activation_scale`, f16 GEMM operands are stored divided by it.
-    - `is_resident` says that we launch the kernels ourselves. A launch that the sizes rule out then costs nothing, and
-      a kernel may write several buffers.
-    - `states` are the ports whose values stay on the device. KV caches among them are stored in `cache_type`,
+    - Kernels that run `inside_plugin` are restricted: each writes one buffer, and all are launched in every call, so
+      one kernel must hold every schedule that the sizes may ask for.
+    - `states` are the arguments whose values stay on the device. KV caches among them are stored in `cache_type`,
       where i8 means quantised, or else in the precision's type.
     - `f16_range` says whether kernels check the f32 values that they round to f16.
     """
@@ -36,8 +36,8 @@ class Options:
     pitched: tuple[tuple[int, int], ...] = ()
     variants: tuple[tuple[str, int], ...] = ()
     activation_scale: float | None = None
-    is_resident: bool = False
-    states: tuple[StatePorts, ...] = ()
+    inside_plugin: bool = False
+    states: tuple[State, ...] = ()
     cache_type: DType | None = None
     f16_range: F16Range = F16Range.TRUSTED
 

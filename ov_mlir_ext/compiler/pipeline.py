@@ -21,12 +21,13 @@ from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.passes import PASSES
 from ov_mlir_ext.compiler.read import read, read_interface, simplify
 from ov_mlir_ext.compiler.schedules import schedule
-from ov_mlir_ext.compiler.schedules.size_names import size_argument
-from ov_mlir_ext.compiler.schedules.spec import KernelSpec, bind_arguments
+from ov_mlir_ext.compiler.schedules.building.size_names import size_argument
+from ov_mlir_ext.compiler.schedules.building.spec import KernelSpec, bind_arguments
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.f16_range import F16Range
 from ov_mlir_ext.program.program import Buffer, Interface, Kernel, Launch, Program
+from ov_mlir_ext.program.states import State, Update
 from ov_mlir_ext.program.symbolic import ONE, Expr
 
 Variants = dict[Launch, Callable[[int], Launch]]  # for each launch, a function that schedules it in another way
@@ -66,6 +67,9 @@ def run_passes(function: Function, options: Options) -> Iterator[str]:
     """Edits `function`. Yields "read" at the start, and then the name of each pass once it has run."""
     function.constants.update(function.inputs[n] for n in options.constants)
     function.constants.update(tensor for tensor in graph.in_order(function.outputs) if tensor.data is not None)
+    if options.inside_plugin:
+        reason = "inside the GPU plugin a kernel has one output, and is launched in every call"
+        function.refuse("fuse_norms, launch_together", (), reason)
     yield "read"
     for run in PASSES:
         run(function, options)
@@ -85,7 +89,7 @@ def _groups(groups: Expr, sizes: tuple[Expr, ...], only_if: Expr) -> Expr:
 
 
 def _cases(spec: KernelSpec, options: Options) -> list[KernelSpec]:
-    if not options.is_resident:
+    if options.inside_plugin:
         return [spec]
     return [replace(spec, case=n) for n in range(_kernel(replace(spec, case=0), options.target)[2])]
 
@@ -111,6 +115,14 @@ def _watched(job: Job, results: Container[Tensor]) -> tuple[bool, ...]:
     return watched if multiplies_in_f16 or any(watched) else ()
 
 
+def _as_compiled(state: State, function: Function) -> State:
+    if (argument := state.argument) is None:
+        return state
+    update = Update.APPEND if argument in function.appends else Update.REPLACE
+    stored_as = function.storage[function.inputs[argument]]
+    return replace(state, update=Update.WINDOW if argument in function.drops else update, stored_as=stored_as)
+
+
 def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[Program, Variants]:
     """Schedules and emits each job, and numbers the buffers."""
     interface, storage, fixed = function.interface, function.storage, function.fixed_tensors()
@@ -122,7 +134,7 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
     to_watch = results_to_watch(function) if options.f16_range is F16Range.WATCHED else None
     for position, job in enumerate(function.jobs):
         # Our own launcher tests the job's condition. In the GPU plugin, the kernel has to.
-        bound, only_if = (replace(job, only_if=ONE), job.only_if) if options.is_resident else (job, ONE)
+        bound, only_if = (job, ONE) if options.inside_plugin else (replace(job, only_if=ONE), job.only_if)
         spec, sources, sizes = bind_arguments(bound, storage, job.result in unsigned)
         spec = replace(spec, watched=_watched(job, to_watch)) if to_watch is not None else spec
         inputs, outputs = (tuple(numbers.setdefault(t, len(numbers)) for t in side) for side in (sources, job.results))
@@ -143,6 +155,8 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
         launches=tuple(launches),
         index_ranges=tuple({tensor.elements: None for tensor in [*numbers, *graph.in_order(function.outputs)]}),
         target=options.target.name,
-        appends=frozenset(function.appends),
+        states=tuple(_as_compiled(state, function) for state in options.states),
+        drops=tuple(function.drops.values()),
+        refusals=tuple(function.refusals),
     )
     return program, variants

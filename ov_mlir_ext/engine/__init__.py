@@ -1,1 +1,4 @@
-"""From MLIR text to a program that is built, tuned and checked on one device. It knows no OpenVINO."""
+"""Compiles, loads and runs MLIR functions on one device. It knows no OpenVINO.
+
+Every route but the GPU plugin's is an adapter over a `LoadedModel`, and over an `Instance` of it for each caller.
+"""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.program.program import Interface
@@ -21,14 +20,6 @@ class KeptCaches:
     inputs: tuple[int, ...]
     caches: tuple[tuple[str, int, int], ...]
     weights: tuple[tuple[int, int, int], ...]
-
-    @staticmethod
-    def from_json(fields: Any) -> KeptCaches:
-        return KeptCaches(
-            tuple(map(int, fields["inputs"])),
-            tuple((str(name), int(argument), int(axis)) for name, argument, axis in fields["caches"]),
-            tuple((int(argument), int(chunk), int(offset)) for argument, chunk, offset in fields["weights"]),
-        )
 
     def check(self, interface: Interface, chunk_bytes: list[int]) -> None:
         ports = interface.inputs

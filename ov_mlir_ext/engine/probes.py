@@ -9,9 +9,12 @@ import ml_dtypes
 import numpy as np
 
 from ov_mlir_ext.compiler.options import Options
+from ov_mlir_ext.compiler.pipeline import compile_cached
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.compiler.targets.description import Tiling, Tilings
 from ov_mlir_ext.program.dtypes import DType, numpy_type
+from ov_mlir_ext.program.f16_range import F16Range
+from ov_mlir_ext.program.program import Program
 
 # Relative L2 errors. A wrong lane layout or conversion gives errors near 1.
 _TOLERANCES = {DType.F32: 1e-4, DType.F16: 2e-3, DType.BF16: 1.6e-2}
@@ -27,11 +30,19 @@ class Probe:
     inputs: list[np.ndarray] = field(repr=False)
     expected: dict[str, tuple[np.ndarray, float]] = field(repr=False)
 
+    @property
+    def program(self) -> Program:
+        """The launches that have work at the probe's shapes. Building the others would only delay the first model."""
+        whole = compile_cached(self.text, self.options)
+        values = whole.bind(self.shapes)
+        return replace(whole, launches=tuple(launch for launch in whole.launches if values(launch.groups)))
+
 
 def probes_for(target: Target) -> list[Probe]:
     probes = [_conversions(target), _products(target, DType.F32)]
-    probes += [_compressed(target, rows, 4, 256) for rows in (3, 19) if target.matrix_unit == "mma.sync"]
-    probes += [_compressed(target, 1, bits, 1024) for bits in (4, 8) if target.fixed_sub_group]  # with block reads
+    probes += [_compressed(target, rows, 4, 256) for rows in (3, 19) if target.has_matrix_gemv]
+    probes += [_compressed(target, 1, bits, 1024) for bits in (4, 8) if target.has_block_reads]
+    probes += [_watched(target)] if DType.F16 in target.matrix_types else []
     probes += [_bytes(one) for one in _one_for_each_unit(target) if target.has_int8_products]
     probes += [_fp8(one) for one in _one_for_each_unit(target) if target.has_fp8_products]
     return probes + [_products(one, dtype) for one in _one_for_each_unit(target) for dtype in target.matrix_types]
@@ -185,6 +196,28 @@ def _compressed(target: Target, count: int, bits: int, depth: int) -> Probe:
 
 def _in_nibbles(values: np.ndarray) -> np.ndarray:
     return np.asarray(values[:, ::2] & 15 | (values[:, 1::2] & 15) << 4)
+
+
+# Two f32 GEMVs of one input. At the precision f16 they share a launch, and their weights are rounded under watch.
+_WATCHED = """
+!x = tensor<2x64xf32>
+!w = tensor<64x64xf32>
+func.func @self_check(%x: !x, %v: !w, %w: !w) -> (!x, !x) {
+  %zeros = arith.constant dense<0.0> : !x
+  %first = linalg.matmul ins(%x, %v : !x, !w) outs(%zeros : !x) -> !x
+  %second = linalg.matmul ins(%x, %w : !x, !w) outs(%zeros : !x) -> !x
+  return %first, %second : !x, !x
+}"""
+
+
+def _watched(target: Target) -> Probe:
+    rng, shapes = np.random.default_rng(0), ((2, 64), (64, 64), (64, 64))
+    x, *weights = inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    expected = {
+        f"watched MatMul {n}": (x.astype(np.float64) @ w, _TOLERANCES[DType.F16]) for n, w in enumerate(weights)
+    }
+    options = Options(target, "f16", frozenset([1, 2]), f16_range=F16Range.WATCHED)
+    return Probe(_WATCHED, options, shapes, inputs, expected)
 
 
 # Signed and unsigned bytes times signed ones.

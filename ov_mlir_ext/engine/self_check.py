@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
@@ -10,14 +11,15 @@ import pyopencl as cl
 from ov_mlir_ext.base import disk_cache, settings
 from ov_mlir_ext.base.difference import relative_error
 from ov_mlir_ext.base.errors import MLIRError, UnusableDeviceError, gist
-from ov_mlir_ext.compiler.pipeline import compile_cached
 from ov_mlir_ext.compiler.targets import Target, choose_target
+from ov_mlir_ext.engine.loaded import CompiledSpec
 from ov_mlir_ext.engine.probes import Probe, probes_for
-from ov_mlir_ext.program.dtypes import numpy_type
-from ov_mlir_ext.program.program import Program
+from ov_mlir_ext.engine.spec import spec_of_function
+from ov_mlir_ext.engine.stateless import StatelessModel
+from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.engine.tensors import DeviceArray, HostArray
 from ov_mlir_ext.runtime import intel_cpu
 from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.runtime.executable import Executable
 
 _PASSED = "passed"
 
@@ -54,14 +56,14 @@ def verdict_on(device: Device, target: Target) -> str:
 
 def _check(device: Device, target: Target) -> str:
     try:
-        programs = [(probe, compile_cached(probe.text, probe.options)) for probe in probes_for(target)]
-        device.build((launch.kernel for _, program in programs for launch in program.launches), wide_index=False)
+        checks = [(probe, _compiled(device, probe)) for probe in probes_for(target)]
+        device.build((kernel for _, compiled in checks for kernel in compiled.kernels), wide_index=False)
     except MLIRError as error:
         settings.log.debug("the self-check of %s: %s", target.name, error)
         return f"a kernel failed to build ({gist(error)})"
-    for probe, program in programs:
+    for probe, compiled in checks:
         try:
-            results = _run(device, probe, program)
+            results = _run(probe, compiled)
         except (MLIRError, cl.Error) as error:
             return f"a kernel failed to run ({gist(error)})"
         for (name, (expected, tolerance)), actual in zip(probe.expected.items(), results, strict=True):
@@ -70,17 +72,20 @@ def _check(device: Device, target: Target) -> str:
     return _PASSED
 
 
-def _run(device: Device, probe: Probe, program: Program) -> list[np.ndarray]:
-    inputs = [array.reshape(-1).view(np.uint8) for array in probe.inputs]
-    executable = Executable(program, device, {n: inputs[n] for n in probe.options.constants})
-    plan, ports = executable.plan(probe.shapes), program.interface.outputs
+def _compiled(device: Device, probe: Probe) -> CompiledSpec:
+    options = probe.options
+    spec = spec_of_function(StoredFunction(probe.text, options.precision), options.constants)
+    return CompiledSpec(replace(spec, f16_range=options.f16_range), device, options.target, [probe.program])
+
+
+def _run(probe: Probe, compiled: CompiledSpec) -> list[np.ndarray]:
+    weights = {n: probe.inputs[n].reshape(-1).view(np.uint8) for n in probe.options.constants}
+    spec = compiled.spec
+    inputs = [HostArray(probe.inputs[n].view(spec.inputs[own].type.numpy_type)) for n, own in spec.step.inputs]
     # Start from NaN. Scratch memory may hold an earlier probe's results, which would hide a kernel that writes nothing.
-    results = [
-        np.full(shape, np.nan, numpy_type(port.dtype)) for shape, port in zip(plan.output_shapes, ports, strict=True)
+    outputs = [
+        DeviceArray.of(compiled.device, np.full(expected.shape, np.nan, port.type.numpy_type))
+        for (expected, _), port in zip(probe.expected.values(), spec.results, strict=True)
     ]
-    views = [result.reshape(-1).view(np.uint8) for result in results]
-    buffers = [*map(device.upload, views)]
-    events = executable.run(plan, inputs, buffers)
-    for view, buffer in zip(views, buffers, strict=True):
-        cl.enqueue_copy(device.queue, view, buffer, wait_for=events[-1:])
-    return results
+    StatelessModel(compiled.load([weights])).run(inputs, outputs)
+    return [output.read() for output in outputs]

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+import msgspec
 
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import CompileError
@@ -18,7 +21,7 @@ from ov_mlir_ext.compiler.read.screening import screen
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.engine.kept_caches import KeptCaches
 from ov_mlir_ext.program.mlir_text import quoted
-from ov_mlir_ext.program.program import Interface, Launch, Program
+from ov_mlir_ext.program.program import Interface, Launch, Program, RefusedFusion
 
 _FORMATS = _PLAIN, _KEEPS_CACHES = "1", "2"
 
@@ -52,8 +55,8 @@ class StoredFunction:
             settings.check_precision(precision)
             if (scale := options.get("activation_scale")) is not None and not 0 < scale < math.inf:
                 raise ValueError(f"activation_scale is {scale}")
-            kept = KeptCaches.from_json(options) if attributes["format_version"] == _KEEPS_CACHES else None
-        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+            kept = msgspec.convert(options, KeptCaches) if attributes["format_version"] == _KEEPS_CACHES else None
+        except (msgspec.ValidationError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise CompileError(f"this MLIROp's options are damaged: {error!r}") from None
         screen(attributes["mlir"])
         return StoredFunction(attributes["mlir"], precision, names, scale, kept)
@@ -62,8 +65,8 @@ class StoredFunction:
     def interface(self) -> Interface:
         return pipeline.interface_of(self.text)
 
-    def nodes_of(self, launch: Launch) -> list[str]:
-        numbers = (int(match[1]) for origin in launch.origins if (match := re.fullmatch(r"node (\d{1,9})", origin)))
+    def nodes_of(self, work: Launch | RefusedFusion) -> list[str]:
+        numbers = (int(match[1]) for origin in work.origins if (match := re.fullmatch(r"node (\d{1,9})", origin)))
         return [self.node_names[n] for n in sorted(numbers) if n < len(self.node_names)]
 
     def _named_text(self) -> str:
@@ -77,13 +80,11 @@ class StoredFunction:
         scale = self.activation_scale if self.precision == "f16" else None
         return Options(target, self.precision, constants, activation_scale=scale)
 
-    def compile(
-        self, target: Target, constants: frozenset[int] = frozenset(), dump_folder: Path | None = None
-    ) -> Program:
-        return self.compile_with(self.options(target, constants), dump_folder)
-
     def compile_with(self, options: Options, dump_folder: Path | None = None) -> Program:
         if (folder := dump_folder or settings.dump_folder()) is None:
-            return pipeline.compile_cached(self.text, options)
+            program = pipeline.compile_cached(self.text, options)
+            for refusal in program.refusals if settings.log.isEnabledFor(logging.DEBUG) else ():
+                settings.log.debug("%s refused at %s: %s", refusal.rule, self.nodes_of(refusal), refusal.reason)
+            return program
         text = self._named_text()
         return pipeline.compile_text(text, options, Dump(folder, self.interface.name, text + repr(options)))

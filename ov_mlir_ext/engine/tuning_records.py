@@ -11,7 +11,6 @@ from typing import Any
 
 from ov_mlir_ext.base import disk_cache, settings
 from ov_mlir_ext.compiler.options import Options
-from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.program.program import Kernel, Program
 from ov_mlir_ext.runtime.device import Device
@@ -73,21 +72,21 @@ def partition_key(device: Device, host: str, function: StoredFunction) -> Key:
     return device.identity, host, function.text, function.precision, function.activation_scale
 
 
-def _kernel_digests(device: Device, function: StoredFunction) -> list[str]:
-    return [launch.kernel.digest for launch in function.compile(target_for(device)).launches]
+def _kernel_digests(function: StoredFunction, options: Options) -> list[str]:
+    return [launch.kernel.digest for launch in function.compile_with(options).launches]
 
 
-def verdict_on(device: Device, host: str, function: StoredFunction) -> Verdict | None:
-    """None unless the partition was timed with the kernels that this release generates."""
+def verdict_on(device: Device, host: str, function: StoredFunction, options: Options) -> Verdict | None:
+    """What tuning found for a partition, or None unless it timed the very kernels that these options give."""
     key = partition_key(device, host, function)
     if key in _assumed:
         return _assumed[key]
     fields, digests = _load(*key) or (None, None)
-    return Verdict(*fields) if fields and digests == _kernel_digests(device, function) else None
+    return Verdict(*fields) if fields and digests == _kernel_digests(function, options) else None
 
 
-def keep_verdict(device: Device, host: str, function: StoredFunction, verdict: Verdict) -> None:
-    _store((astuple(verdict), _kernel_digests(device, function)), *partition_key(device, host, function))
+def keep_verdict(device: Device, host: str, function: StoredFunction, options: Options, verdict: Verdict) -> None:
+    _store((astuple(verdict), _kernel_digests(function, options)), *partition_key(device, host, function))
 
 
 def assume(key: Key, is_native: bool) -> None:

@@ -10,18 +10,20 @@ import openvino as ov
 
 from ov_mlir_ext.base.errors import HarmfulModelError
 from ov_mlir_ext.base.settings import log, variable
+from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.targets import choose_target
+from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.gpu_plugin.config_file import write_config_file
 from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer
 from ov_mlir_ext.gpu_plugin.dynamic_model import DynamicModel
 from ov_mlir_ext.gpu_plugin.lower import Lowering
+from ov_mlir_ext.gpu_plugin.options import plugin_options
 from ov_mlir_ext.op import properties
-from ov_mlir_ext.op.builds import Built
 from ov_mlir_ext.op.devices import default_context, device_of_context
-from ov_mlir_ext.op.evaluate import refuse_kept_caches
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.runtime.device import Device
 
 _STOCK_COMPILE = ov.Core.compile_model
@@ -72,16 +74,19 @@ def needs_f32_edges(ops: Sequence[MLIROp], config: Config) -> bool:
     The plugin's activation scaling can't see into our layers. That is harmless for attention, which it leaves
     unscaled anyway. Custom layers have no bf16 ports.
     """
-    is_scaled = any(op._stored.activation_scale and not op._stored.interface.only_attends for op in ops)
-    return is_scaled or "bf16" in (properties.precision(config, True), *(op._stored.precision for op in ops))
+    is_scaled = any(op.function.activation_scale and not op.interface.only_attends for op in ops)
+    return is_scaled or "bf16" in (properties.precision(config, True), *(op.function.precision for op in ops))
+
+
+def options_inside(model: ov.Model, device: Device, runs_in_f16: bool, config: Config) -> dict[int, Options]:
+    """The options that `compile_for_gpu` would give each op, by its instance id."""
+    return plugin_options(model, target_for(device), runs_in_f16 and not needs_f32_edges(mlir_ops(model), config))
 
 
 def compile_for_gpu(
     core: ov.Core, model: ov.Model, device: Any, stock: Config, config: Config
-) -> tuple[ov.CompiledModel, list[Built]]:
+) -> tuple[ov.CompiledModel, list[tuple[MLIROp, Program]]]:
     """Changes `model`. `stock` goes to the plugin, and `config` also has what `set_property` was given."""
-    for op in mlir_ops(model):
-        refuse_kept_caches(op._stored)
     if needs_f32_edges(mlir_ops(model), config):
         log.info("native nodes compute in f32, so that large activations reach our kernels unharmed")
         stock, config = ({**given, "INFERENCE_PRECISION_HINT": "f32"} for given in (stock, config))
@@ -105,4 +110,4 @@ def compile_for_gpu(
         raise
     compiled = DynamicModel(compiled, lowering.sizes.failures) if is_dynamic else compiled
     compiled._origins = lowering.origins  # for `ov-mlir bench`
-    return compiled, [(op.node, op.program, lowering.device) for op in lowering.ops.values()]
+    return compiled, [(op.node, op.program) for op in lowering.ops.values()]

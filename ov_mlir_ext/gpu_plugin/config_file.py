@@ -21,7 +21,7 @@ from ov_mlir_ext.base.folders import cache_root, temporary_folders, write_atomic
 
 
 @dataclass(frozen=True)
-class Description:
+class LayerEntry:
     """A custom layer, as the plugin is told of it. `outputs` are their formats."""
 
     type_name: str
@@ -34,7 +34,7 @@ class Description:
     group_size: int = 1
 
 
-def write_config_file(layers: Iterable[Description], users_file: str) -> Path:
+def write_config_file(layers: Iterable[LayerEntry], users_file: str) -> Path:
     """The plugin takes one CONFIG_FILE, so the layers of the user's own go in as well."""
     files: dict[str, bytes] = {}
 
@@ -73,7 +73,7 @@ def _write(path: Path, content: bytes) -> int:
     return len(content)
 
 
-def _element(layer: Description, source_file: str) -> Element:
+def _element(layer: LayerEntry, source_file: str) -> Element:
     """An input in the format ANY needs no node in front of it. Ours are flat, so every format is the same."""
     root = Element("CustomLayer", name=layer.type_name, type="SimpleGPU", version="1")
     SubElement(SubElement(root, "Kernel", entry=layer.entry), "Source", filename=source_file)

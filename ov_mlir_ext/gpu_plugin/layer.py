@@ -8,7 +8,7 @@ from functools import cached_property
 
 import openvino as ov
 
-from ov_mlir_ext.gpu_plugin.config_file import Description
+from ov_mlir_ext.gpu_plugin.config_file import LayerEntry
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.mlir_text import identifier
 from ov_mlir_ext.program.program import C_STORAGE, WIDE_INDEX_OPTION, Kernel
@@ -126,7 +126,7 @@ class Layer:
         digest = hashlib.sha256("\n".join([self.source, self.options, self.global_size]).encode()).hexdigest()
         return f"{self.entry}_{digest[:20]}"
 
-    def copy(self, number: int, copies: int) -> tuple[str, Description]:
+    def copy(self, number: int, copies: int) -> tuple[str, LayerEntry]:
         """The node name and the layer description for one of `copies` nodes that run this same layer.
 
         The plugin builds equal sources only once, but it starts each with the comment "Layer NODE using Custom Layer
@@ -138,7 +138,7 @@ class Layer:
         inputs, size = len(self.kernel.inputs) + self.grows, self.kernel.group_size
         # The plugin would copy a dynamic output to give it a format, and confuses a static one's axes without.
         formats = ("ANY" if self.grows else "BFYX",)
-        description = Description(
+        description = LayerEntry(
             type_name, self.entry, self.source, inputs, formats, self.options, self.global_size, size
         )
         return f"{self.name}_{family}{_TITLE_JOINT * place}", description

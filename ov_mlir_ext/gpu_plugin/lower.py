@@ -14,22 +14,23 @@ import openvino as ov
 import openvino.opset13 as ops
 import pyopencl as cl
 
-from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.converters.elements import raw_bytes, type_name
 from ov_mlir_ext.converters.survey import PortKey
+from ov_mlir_ext.engine.launching.weights import on_device, weights_in_turn
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.engine.tuning_records import tuned_program
 from ov_mlir_ext.gpu_plugin import edges, readers
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
-from ov_mlir_ext.gpu_plugin.config_file import Description
+from ov_mlir_ext.gpu_plugin.config_file import LayerEntry
 from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer, op_class
 from ov_mlir_ext.gpu_plugin.layer import Layer, OutputRule
+from ov_mlir_ext.gpu_plugin.options import plugin_options
 from ov_mlir_ext.gpu_plugin.precompiled import prebuild
 from ov_mlir_ext.gpu_plugin.sizes import ModelSizes, OpSizes
-from ov_mlir_ext.op.builds import check_builds
-from ov_mlir_ext.op.evaluate import constant_inputs, hosted_options, hosted_output_types
+from ov_mlir_ext.op.builds import build_each
 from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.ports import plugin_type
+from ov_mlir_ext.op.spec import constant_inputs, hosted_types
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.mlir_text import identifier
 from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Kernel, Launch, Program, pitch_of
@@ -38,7 +39,6 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, product
 from ov_mlir_ext.rewrite.matching import PLUMBING
 from ov_mlir_ext.rewrite.transform import replace_output, words_constant
 from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.runtime.executable import prepare_constants
 
 _LARGE_SIZE = 4096  # for estimating how many elements a work-group writes
 # The least and most work-groups that a dynamic layer launches for each compute unit. They loop over the work.
@@ -50,6 +50,7 @@ class Lowering:
 
     def __init__(self, model: ov.Model, device: Device, runs_in_f16: bool) -> None:
         self.model, self.device, self.runs_in_f16 = model, device, runs_in_f16
+        self.options = plugin_options(model, target_for(device), runs_in_f16)
         self.sizes = ModelSizes(model, device.largest_buffer)
         self.survey = self.sizes.survey
         # The plugin pads a static layer's shape to rank 4, and restores it only in a static graph with no native ops.
@@ -61,19 +62,22 @@ class Lowering:
         self.origins: dict[str, str] = {}  # for each layer's name, that of the last node whose work it does
         self._uses = Counter[Kernel]()
         self._made = Counter[str]()
-        self._described: list[tuple[Layer, Description, bool]] = []
+        self._described: list[tuple[Layer, LayerEntry, bool]] = []
 
     @property
     def reorders_a_cache(self) -> bool:
         return any(self.survey.nodes[n].get_type_name() == "Gather" for n in self.survey.caches)
 
     def check_builds(self) -> None:
-        programs = {op.node.get_instance_id(): op for op in self.ops.values()}
-        check_builds(
-            (op.node for op in self.ops.values()), self.device, lambda n, _: programs[n.get_instance_id()].program
-        )
+        lowerings = {op.node.get_instance_id(): op for op in self.ops.values()}
 
-    def run(self) -> list[Description]:
+        def build(op: MLIROp) -> None:
+            program = lowerings[op.get_instance_id()].program
+            self.device.build((launch.kernel for launch in (*program.setup, *program.launches)), wide_index=False)
+
+        build_each((op.node for op in self.ops.values()), build)
+
+    def run(self) -> list[LayerEntry]:
         """Changes the model, and returns the layers that the plugin must be told about."""
         self._uses.update(launch.kernel for op in self.ops.values() for launch in op.program.launches)
         for position, op in self.ops.items():
@@ -119,7 +123,7 @@ class Lowering:
 
 def _with_constant_results_folded(program: Program) -> Program:
     """The plugin can't build a layer that reads only constants, so such a result is computed with the weights."""
-    fixed, folded = set(program.resident), []
+    fixed, folded = set(program.weights), []
     for launch in program.launches:
         if not launch.sizes and fixed.issuperset(launch.inputs):
             fixed.add(launch.output)
@@ -135,23 +139,15 @@ class _OpLowering:
         self.model: Lowering = weakref.proxy(model)  # a cycle would keep the weights until the next collection
         self.position, self.node = position, model.survey.nodes[position]
         self.sources, self.constants = model.survey.sources[position], constant_inputs(self.node)
-        interface, caches = self.node._stored.interface, model.survey.caches
-        self.output_types = hosted_output_types(interface, model.runs_in_f16)
-        appended = (
-            (n, caches[p].axis) for n, (p, _) in enumerate(self.sources) if p in caches and caches[p].concat == p
-        )
-        self.pitched = {n: axis for n, axis in appended if axis and interface.inputs[n].shape[axis].constant is None}
+        interface, self.options = self.node.interface, model.options[self.node.get_instance_id()]
+        self.output_types = hosted_types(self.node, interface, model.runs_in_f16)[len(interface.inputs) :]
+        self.pitched = dict(self.options.pitched)
         self.buffers: dict[int, ov.Output] = {}
         self._rooms: dict[int, Expr] = {}  # the elements of the buffers that grow
 
     @cached_property
-    def options(self) -> Options:
-        target = target_for(self.model.device)
-        return hosted_options(self.node, self.node._stored, target, self.model.runs_in_f16, tuple(self.pitched.items()))
-
-    @cached_property
     def program(self) -> Program:
-        return _with_constant_results_folded(tuned_program(self.model.device, self.node._stored, self.options))
+        return _with_constant_results_folded(tuned_program(self.model.device, self.node.function, self.options))
 
     def run(self) -> None:
         self.sizes = OpSizes(self.model.sizes, self.position, self.program.interface)
@@ -166,8 +162,8 @@ class _OpLowering:
         """What `setup` makes of the weights is computed here, once, and enters the model as constants."""
         program, device = self.program, self.model.device
         given = {n: raw_bytes(constant) for n, constant in self.constants.items()}
-        wanted = program.resident | {launch.output for launch in program.setup if launch.output in program.outputs}
-        prepared = prepare_constants(program, device, given, wanted - given.keys())
+        wanted = program.weights | {launch.output for launch in program.setup if launch.output in program.outputs}
+        prepared = {n: on_device(device, x) for n, x in weights_in_turn(program, device, given, wanted - given.keys())}
         for n in sorted(prepared):
             data = np.empty(program.byte_size(n, SizeValues({})), np.uint8)
             if data.size:
@@ -244,7 +240,7 @@ class _OpLowering:
         layer = Layer(launch.kernel, program.interface.name, port_types, groups.constant, is_wide, rule.grows, places)
         name_if_unique = f"{identifier(self.node.get_friendly_name())}_{self.position}_{number}_{launch.kernel.kind}"
         node = self.model.node(layer, inputs, rule, name_if_unique)
-        origin = ", ".join(self.node._stored.nodes_of(launch)[-1:]) or name_if_unique
+        origin = ", ".join(self.node.function.nodes_of(launch)[-1:]) or name_if_unique
         self.model.origins |= dict.fromkeys([node.get_friendly_name(), f"{name_if_unique}_result"], origin)
         # The plugin retypes what reads a float, but not our output, so it needs a Convert to work on.
         return (ops.convert(node, ov.Type.f32, name=f"{name_if_unique}_result") if type_.is_real() else node).output(0)

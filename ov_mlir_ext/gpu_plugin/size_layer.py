@@ -22,7 +22,7 @@ import openvino.opset13 as ops
 
 from ov_mlir_ext.base.settings import log
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
-from ov_mlir_ext.gpu_plugin.config_file import Description
+from ov_mlir_ext.gpu_plugin.config_file import LayerEntry
 from ov_mlir_ext.gpu_plugin.custom_op import op_class
 from ov_mlir_ext.gpu_plugin.dynamic_model import Failures
 from ov_mlir_ext.program.formulas import Formulas, formulas
@@ -126,7 +126,7 @@ class SizeLayer:
             ).output(0)
         return self._capacity_tensors[capacity]
 
-    def finish(self, name: str) -> list[Description]:
+    def finish(self, name: str) -> list[LayerEntry]:
         inputs, outputs = len(self.inputs), len(self._placeholders)
         if not outputs:
             return []
@@ -135,7 +135,7 @@ class SizeLayer:
         node.set_friendly_name(name)
         for n, (placeholder, _) in enumerate(self._placeholders.values()):
             placeholder.output(0).replace(node.output(n))
-        return [Description(type_name, _TYPE_NAME, f"__kernel void {_TYPE_NAME}() {{}}\n", inputs, ("ANY",) * outputs)]
+        return [LayerEntry(type_name, _TYPE_NAME, f"__kernel void {_TYPE_NAME}() {{}}\n", inputs, ("ANY",) * outputs)]
 
 
 def without_first(vector: ov.Node) -> ov.Node:

@@ -13,7 +13,7 @@ import openvino.opset13 as ops
 from ov_mlir_ext.base.errors import CompileError, InputError
 from ov_mlir_ext.converters.survey import PortKey, survey
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
-from ov_mlir_ext.gpu_plugin.config_file import Description
+from ov_mlir_ext.gpu_plugin.config_file import LayerEntry
 from ov_mlir_ext.gpu_plugin.dynamic_model import Failures
 from ov_mlir_ext.gpu_plugin.size_layer import SHAPES_AGREE, SizeLayer, SizeQueries, integers
 from ov_mlir_ext.op.mlir_op import MLIROp
@@ -62,7 +62,7 @@ def _with_broadcasts(value: Expr, checks: list[Expr]) -> Expr:
 def _output_shapes(node: ov.Node, shapes: list[Shape]) -> list[Shape] | None:
     if not isinstance(node, MLIROp):
         return None
-    interface = node._stored.interface
+    interface = node.interface
     values = _binding(interface, shapes)
     return [
         tuple(_with_broadcasts(extent, []).substitute(values) for extent in port.shape) for port in interface.outputs
@@ -133,7 +133,7 @@ class ModelSizes:
             self._size_layers[roots] = SizeLayer(list(map(self.in_32_bits, ports)), queries)
         return self._size_layers[roots]
 
-    def finish(self) -> list[Description]:
+    def finish(self) -> list[LayerEntry]:
         for size_layer in self._size_layers.values():
             queries = size_layer.queries
             queries.checks = {

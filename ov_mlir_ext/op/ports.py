@@ -12,18 +12,21 @@ import openvino as ov
 from ov_mlir_ext.base.errors import InputError
 from ov_mlir_ext.converters.elements import ELEMENTS, type_name
 from ov_mlir_ext.engine.kept_caches import KeptCaches
-from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.dtypes import DType, type_name_of
 from ov_mlir_ext.program.program import Interface, Port
 from ov_mlir_ext.program.shapes import describe
 from ov_mlir_ext.program.symbolic import LARGEST_SIZE, ONE, ZERO, Expr, Symbol, expr, size, variable
+from ov_mlir_ext.program.tensor_type import TensorType
 
 _KEPT_BY_PLUGINS = (ov.Type.f32, ov.Type.i32, ov.Type.i8, ov.Type.u8)
 
 
-def declared_type(port: Port) -> ov.Type:
-    unsigned = port.unsigned and not port.dtype.is_float
-    name = "boolean" if port.dtype is DType.BOOL else f"u{port.dtype.bits}" if unsigned else port.dtype.value
-    return ELEMENTS[name].ov_type
+def declared_type(port: Port | TensorType) -> ov.Type:
+    return ELEMENTS[type_name_of(port.dtype, port.unsigned)].ov_type
+
+
+def partial_shape(type_: TensorType) -> ov.PartialShape:
+    return ov.PartialShape([ov.Dimension(*limit) for limit in type_.limits])
 
 
 def plugin_type(port: Port) -> ov.Type:

@@ -43,3 +43,8 @@ _NUMPY_TYPES = {DType.F32: np.float32, DType.F16: np.float16, DType.BF16: ml_dty
 
 def numpy_type(dtype: DType, unsigned: bool = False) -> np.dtype[Any]:
     return np.dtype(_NUMPY_TYPES.get(dtype) or f"{'u' if unsigned else 'i'}{max(dtype.bits // 8, 1)}")
+
+
+def type_name_of(dtype: DType, unsigned: bool) -> str:
+    """The type as OpenVINO and its users spell it, such as u8 or boolean."""
+    return "boolean" if dtype is DType.BOOL else f"u{dtype.bits}" if unsigned and not dtype.is_float else dtype.value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -12,6 +12,7 @@ from ov_mlir_ext.base.errors import InputError
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.f16_range import NOTE_BYTES
 from ov_mlir_ext.program.shapes import Shape, SizeValues, describe
+from ov_mlir_ext.program.states import State, Update, dropped_of
 from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, Symbol, size
 
 C_STORAGE = {
@@ -85,7 +86,7 @@ class Interface:
     checks: tuple[Check, ...]
     only_attends: bool = False
 
-    def bind(self, shapes: Sequence[Sequence[int]]) -> SizeValues:
+    def bind(self, shapes: Sequence[Sequence[int]], more: Mapping[Symbol, int] | None = None) -> SizeValues:
         """The sizes for inputs of these shapes, after checking that the shapes fit together."""
         if len(shapes) != len(self.inputs):
             raise InputError(f"{self.name} takes {len(self.inputs)} inputs, but got {len(shapes)}")
@@ -96,7 +97,7 @@ class Interface:
         sizes = {source.symbol: shapes[source.input][source.axis] for source in self.sizes}
         if max(sizes.values(), default=0) > LARGEST_SIZE:
             raise InputError(f"{self.name}: a dynamic dimension may be at most {LARGEST_SIZE}")
-        values = SizeValues(sizes)
+        values = SizeValues({**sizes, **(more or {})})
         for check in self.checks:
             if not values(check.holds):
                 given = ", ".join(str(list(s)) for s, p in zip(shapes, self.inputs, strict=True) if not p.packed)
@@ -198,24 +199,23 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class StatePorts:
-    """The `input` that brings a state's value, and the `output` that gives its next one, unless it stays as it is.
+class RefusedFusion:
+    """Work that the pass `rule` left in a kernel of its own. `origins` are the locations of that work."""
 
-    With an `axis`, the state is a cache: that output is the input with more elements appended along the axis.
-    """
-
-    input: int
-    output: int | None = None
-    axis: int | None = None
+    rule: str
+    origins: tuple[str, ...]
+    reason: str
 
 
 @dataclass(frozen=True)
 class Program:
-    """A compiled function. Its first buffers are its inputs. `setup` reads only constants, so it runs once, at load
-    time.
+    """A compiled function. Its first buffers are its inputs.
 
-    `appends` are the inputs whose cache grows in place. Such an input and its output must be given one buffer, in which
-    the cache's axis is the outermost.
+    - `setup` reads only constants, so it runs once, at load time.
+    - `states` are those of the options, with the compiler's decisions. The argument and the result of one that grows in
+      place must be given the same buffer.
+    - `drops` has, for each of the `windows`, how many more of its first positions a call drops.
+    - `refusals` say which fusions the compiler considered, and why it didn't make them.
     """
 
     interface: Interface
@@ -226,20 +226,30 @@ class Program:
     launches: tuple[Launch, ...]
     index_ranges: tuple[Expr, ...]
     target: str
-    appends: frozenset[int] = frozenset()
+    states: tuple[State, ...] = ()
+    drops: tuple[Expr, ...] = ()
+    refusals: tuple[RefusedFusion, ...] = ()
+
+    @property
+    def windows(self) -> list[int]:
+        """The arguments whose state is a window."""
+        return [x.argument for x in self.states if x.update is Update.WINDOW and x.argument is not None]
+
+    def bind(self, shapes: Sequence[Sequence[int]]) -> SizeValues:
+        """The run-time sizes for inputs of these shapes, before any window has dropped a position."""
+        return self.interface.bind(shapes, {dropped_of(argument).symbol: 0 for argument in self.windows})
 
     def byte_size(self, buffer: int, values: SizeValues) -> int:
         described = self.buffers[buffer]
         count = described.dtype.bytes_for(values(described.elements))
-        return (
-            -(-count // 4) * 4 if described.dtype is DType.I4 else count
-        )  # kernels read 4-bit values a word at a time
+        is_read_in_words = described.dtype is DType.I4
+        return -(-count // 4) * 4 if is_read_in_words else count
 
     def needs_wide_index(self, values: SizeValues) -> bool:
         return any(values(extent) > NARROW_INDEX_LIMIT for extent in self.index_ranges)
 
     @cached_property
-    def resident(self) -> frozenset[int]:
+    def weights(self) -> frozenset[int]:
         """The constants and results of `setup` that `launches` read. The others needn't stay on the device."""
         fixed = self.constants | {launch.output for launch in self.setup}
         return frozenset(n for launch in self.launches for n in launch.inputs if n in fixed)

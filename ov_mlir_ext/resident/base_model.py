@@ -12,8 +12,9 @@ from typing import Any
 import openvino as ov
 import openvino.opset13 as ops
 
+from ov_mlir_ext.engine.spec import ModelSpec
 from ov_mlir_ext.op.lifetime import ReleasableOp
-from ov_mlir_ext.resident.description import Description
+from ov_mlir_ext.op.ports import declared_type, partial_shape
 
 Evaluate = Callable[[Sequence[ov.Tensor], Sequence[ov.Tensor]], None]
 
@@ -22,25 +23,25 @@ _CONFIG = {"INFERENCE_PRECISION_HINT": "f32", "CACHE_DIR": "", "NUM_STREAMS": "1
 
 
 class _WholeModelOp(ReleasableOp):
-    """The plugin would change narrow and wide types around it, so its results are f32 or i32."""
+    """The one op of the base model. Its results are f32 or i32, since the plugin would change other types."""
 
-    def __init__(self, inputs: Sequence[ov.Output], description: Description, evaluate: Evaluate) -> None:
-        self._description, self._evaluate = description, evaluate
+    def __init__(self, inputs: Sequence[ov.Output], spec: ModelSpec, evaluate: Evaluate) -> None:
+        self._spec, self._evaluate = spec, evaluate
         super().__init__(inputs)
 
     def get_type_info(self) -> ov.DiscreteTypeInfo:
         return ov.DiscreteTypeInfo("MLIROp", "ov_mlir_ext_resident")
 
     def validate_and_infer_types(self) -> None:
-        self.set_output_size(len(self._description.outputs))
-        for n, port in enumerate(self._description.outputs):
-            self.set_output_type(n, ov.Type.f32 if port.type.element.is_float else ov.Type.i32, port.type.partial_shape)
+        self.set_output_size(len(self._spec.outputs))
+        for n, port in enumerate(self._spec.outputs):
+            self.set_output_type(n, ov.Type.f32 if port.type.dtype.is_float else ov.Type.i32, partial_shape(port.type))
 
     def visit_attributes(self, visitor: ov.AttributeVisitor) -> bool:
         return True
 
     def clone_with_new_inputs(self, new_inputs: Sequence[ov.Output]) -> _WholeModelOp:
-        return _WholeModelOp(new_inputs, self._description, self._evaluate)
+        return _WholeModelOp(new_inputs, self._spec, self._evaluate)
 
     def has_evaluate(self) -> bool:
         return True
@@ -50,24 +51,24 @@ class _WholeModelOp(ReleasableOp):
         return True
 
 
-def compile_base(core: ov.Core, description: Description, evaluate: Evaluate) -> ov.CompiledModel:
-    parameters = [ops.parameter(port.type.partial_shape, port.type.element.ov_type) for port in description.inputs]
-    op = _WholeModelOp([parameter.output(0) for parameter in parameters], description, evaluate)
-    op.set_friendly_name(description.step.signature.name)
+def compile_base(core: ov.Core, spec: ModelSpec, evaluate: Evaluate) -> ov.CompiledModel:
+    parameters = [ops.parameter(partial_shape(port.type), declared_type(port.type)) for port in spec.inputs]
+    op = _WholeModelOp([parameter.output(0) for parameter in parameters], spec, evaluate)
+    op.set_friendly_name(spec.step.signature.name)
     results = []
-    for value, port in zip(op.outputs(), description.outputs, strict=True):
-        is_boolean, type_ = port.type.type_name == "boolean", port.type.element.ov_type
+    for value, port in zip(op.outputs(), spec.outputs, strict=True):
+        is_boolean, type_ = port.type.name == "boolean", declared_type(port.type)
         # The CPU plugin reconnects a Convert to boolean to the op's first output.
         results.append(
             ops.result(ops.not_equal(value, ops.constant(0, ov.Type.i32)) if is_boolean else ops.convert(value, type_))
         )
-    for node, port in zip([*parameters, *results], [*description.inputs, *description.outputs], strict=True):
-        node.set_friendly_name(port.name)
+    for node, port in zip([*parameters, *results], [*spec.inputs, *spec.outputs], strict=True):
+        node.set_friendly_name(port.node_name)
         node.output(0).get_tensor().set_names(set(port.names))
         node.set_layout(ov.Layout(port.layout))
         for key, value in port.rt_info.items():
             node.output(0).set_rt_info(value, key)
-    return compile_for_host(core, ov.Model(results, parameters, description.name))
+    return compile_for_host(core, ov.Model(results, parameters, spec.name))
 
 
 def compile_for_host(core: ov.Core, model: ov.Model) -> ov.CompiledModel:

@@ -1,4 +1,4 @@
-"""The format of `export_model`: a mark, and then a ZIP archive of the description, the weights and the binaries.
+"""The format of `export_model`: a mark, and then a ZIP archive of the spec, the weights and the binaries.
 
 Like a plugin's blob, it is for one kind of device and one release: the weights are in the form that the kernels read.
 A file in CACHE_DIR is the same, with the binaries alone. With a cipher, either is encrypted behind another mark.
@@ -8,27 +8,27 @@ from __future__ import annotations
 
 import hashlib
 import io
-import json
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+import msgspec
 import numpy as np
 import openvino as ov
 
 from ov_mlir_ext.base.errors import DeviceError, RunError
 from ov_mlir_ext.base.folders import write_atomically
-from ov_mlir_ext.engine.stored_function import StoredFunction
-from ov_mlir_ext.program.f16_range import F16Range
+from ov_mlir_ext.compiler.read.screening import screen
+from ov_mlir_ext.engine.launching.arenas import Placement
+from ov_mlir_ext.engine.launching.weights import Weights
+from ov_mlir_ext.engine.loaded import CompiledSpec, LoadedModel
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.spec import ModelSpec
 from ov_mlir_ext.program.program import Kernel, Program
-from ov_mlir_ext.resident.arenas import Layout, Weights, kernels_of
 from ov_mlir_ext.resident.base_model import import_for_host
-from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, Tail, TensorType
 from ov_mlir_ext.resident.gpu import Cipher
-from ov_mlir_ext.resident.loaded import Loaded, layouts_of
 from ov_mlir_ext.runtime.device import Bytes, Device
 
 _MARK, _ENCRYPTED_MARK = b"ov_mlir_ext resident model 1\n", b"ov_mlir_ext encrypted model\n\n"
@@ -46,7 +46,7 @@ def stream_of(source: object) -> io.BytesIO | None:
 def _weights_layout(programs: Sequence[Program]) -> str:
     """Equal for programs that want the same bytes in the same buffers."""
     setups = [[(step.kernel.digest, step.inputs, step.output) for step in program.setup] for program in programs]
-    return hashlib.sha256(repr((setups, [sorted(program.resident) for program in programs])).encode()).hexdigest()
+    return hashlib.sha256(repr((setups, [sorted(program.weights) for program in programs])).encode()).hexdigest()
 
 
 def _binaries_folder(device: Device) -> str:
@@ -83,73 +83,43 @@ def _load_binaries(archive: zipfile.ZipFile, device: Device, kernels: Sequence[K
     device.load_binaries(kernels, {name.removeprefix(folder): archive.read(name) for name in names})
 
 
-def write(loaded: Loaded, stream: IO[bytes], cipher: Cipher | None) -> None:
-    description, device = loaded.description, loaded.device
-    fields = asdict(description)
-    for function, written in zip(description.functions, (fields["step"], *fields["starts"]), strict=True):
-        written["stored"] = function.stored.to_attributes()
-    contents = {"description": fields, "layout": _weights_layout(loaded.programs)}
-    with _archive(stream, device, kernels_of(loaded.layouts), cipher) as archive:
-        archive.writestr("model.json", json.dumps(contents, default=str))
-        if loaded.tail is not None:
-            archive.writestr("tail", loaded.tail.export_model().getvalue())
+def write(loaded: LoadedModel, tail: ov.CompiledModel | None, stream: IO[bytes], cipher: Cipher | None) -> None:
+    with _archive(stream, loaded.device, loaded.compiled.kernels, cipher) as archive:
+        archive.writestr("model.json", msgspec.json.encode(loaded.spec, enc_hook=str))
+        archive.writestr("weights/layout", _weights_layout(loaded.compiled.programs))
+        if tail is not None:
+            archive.writestr("tail", tail.export_model().getvalue())
         for number, runner in enumerate(loaded.runners):
             for n in runner.weights.sizes:
                 archive.writestr(f"weights/{number}/{n}", runner.weights.read(n).data)
 
 
-def read(core: ov.Core, stream: io.BytesIO, device: Device, cipher: Cipher | None) -> Loaded:
+def read(
+    core: ov.Core, stream: io.BytesIO, device: Device, cipher: Cipher | None
+) -> tuple[LoadedModel, ov.CompiledModel | None]:
+    """The model on the device, and its tail on the CPU plugin."""
     try:
         with _opened(stream, cipher) as archive:
-            fields = json.loads(archive.read("model.json"))
-            description = _description(fields["description"])
-            layouts = layouts_of(description, device)
-            if fields["layout"] != _weights_layout([layout.program for layout in layouts]):
+            spec = msgspec.json.decode(archive.read("model.json"), type=ModelSpec)
+            for function in spec.functions:
+                screen(function.stored.text)
+            compiled = CompiledSpec(spec, device, target_for(device))
+            if archive.read("weights/layout").decode() != _weights_layout(compiled.programs):
                 raise ValueError("it was exported for another kind of device, or by another release of ov-mlir-ext")
-            _load_binaries(archive, device, kernels_of(layouts))
-            weights = [Weights(own, _weights(archive, f"weights/{n}", own)) for n, own in enumerate(layouts)]
-            tail = import_for_host(core, archive.read("tail")) if description.tail else None
-            return Loaded(description, layouts, weights, tail)
+            _load_binaries(archive, device, compiled.kernels)
+            weights = [Weights(x, _weights(archive, f"weights/{n}", x)) for n, x in enumerate(compiled.placements)]
+            return LoadedModel(compiled, weights), import_for_host(core, archive.read("tail")) if spec.tail else None
     except Exception as error:  # zipfile raises many kinds
         if isinstance(error, DeviceError):
             raise
         raise RunError(f"the exported model can't be imported: {error}") from None
 
 
-def _weights(archive: zipfile.ZipFile, folder: str, layout: Layout) -> Iterator[tuple[int, Bytes]]:
-    for n, size in layout.weight_bytes.items():
+def _weights(archive: zipfile.ZipFile, folder: str, placement: Placement) -> Iterator[tuple[int, Bytes]]:
+    for n, size in placement.weight_bytes.items():
         if len(data := archive.read(f"{folder}/{n}")) < size:
             raise ValueError("a weight is too short")
         yield n, np.frombuffer(data, np.uint8)
-
-
-def _description(fields: dict[str, Any]) -> Description:
-    def pairs(values: Any) -> tuple[tuple[int, int], ...]:
-        return tuple((int(first), int(second)) for first, second in values)
-
-    def type_of(owner: Any) -> TensorType:
-        return TensorType(owner["type"]["type_name"], pairs(owner["type"]["limits"]))
-
-    def port(each: Any) -> ModelPort:
-        return ModelPort(each["name"], tuple(each["names"]), type_of(each), each["layout"], each["rt_info"])
-
-    def function(each: Any) -> Function:
-        stored = StoredFunction.from_attributes(each["stored"])
-        return Function(
-            stored, Signature.of(stored), pairs(each["inputs"]), pairs(each["states"]), tuple(each["writes"])
-        )
-
-    return Description(
-        fields["name"],
-        tuple(map(port, fields["inputs"])),
-        tuple(map(port, fields["results"])),
-        tuple(State(each["name"], type_of(each), each["axis"], each["beams"]) for each in fields["states"]),
-        function(fields["step"]),
-        tuple(map(function, fields["starts"])),
-        fields["cache_precision"],
-        (tail := fields["tail"]) and Tail(tuple(map(port, tail["outputs"])), tuple(tail["places"])),
-        F16Range(fields["f16_range"]),
-    )
 
 
 def build_through_cache(folder: str, device: Device, kernels: Sequence[Kernel], cipher: Cipher | None) -> bool:

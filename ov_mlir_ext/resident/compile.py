@@ -9,45 +9,43 @@ from dataclasses import replace
 
 import openvino as ov
 
+from ov_mlir_ext.engine.launching.weights import WeightOutOfRangeError
+from ov_mlir_ext.engine.loaded import CompiledSpec, Constants, warn_of_bf16
+from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.spec import ModelSpec
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.properties import Config
 from ov_mlir_ext.program.f16_range import F16Range
 from ov_mlir_ext.resident import blob
-from ov_mlir_ext.resident.arenas import kernels_of
 from ov_mlir_ext.resident.base_model import compile_for_host
-from ov_mlir_ext.resident.describe import Constants, describe
-from ov_mlir_ext.resident.description import Description
+from ov_mlir_ext.resident.describe import describe
 from ov_mlir_ext.resident.gpu import Gpu
-from ov_mlir_ext.resident.loaded import layouts_of, load, warn_of_bf16
 from ov_mlir_ext.resident.model import ResidentModel
 from ov_mlir_ext.rewrite.route import Whole
-from ov_mlir_ext.rewrite.tail import Split
-from ov_mlir_ext.runtime.executable import WeightOutOfRangeError
+from ov_mlir_ext.rewrite.tail import HeadAndTail
 
 
-def describe_as_configured(
-    model: ov.Model, whole: Whole | MLIROp, config: Config
-) -> tuple[Description, list[Constants]]:
+def describe_as_configured(model: ov.Model, whole: Whole | MLIROp, config: Config) -> tuple[ModelSpec, list[Constants]]:
     scale = properties.activation_scale(model, config)
-    description, weights = describe(model, whole, properties.precision(config, on_gpu=True), scale)
+    spec, weights = describe(model, whole, properties.precision(config, on_gpu=True), scale)
     is_watched = isinstance(whole, Whole) and properties.is_f16_our_choice(config)
     cache_precision = properties.text(config.get("KV_CACHE_PRECISION", "")).lower()
     f16_range = F16Range.WATCHED if is_watched else F16Range.TRUSTED
-    return replace(description, cache_precision=cache_precision, f16_range=f16_range), weights
+    return replace(spec, cache_precision=cache_precision, f16_range=f16_range), weights
 
 
 def compile_resident(
-    core: ov.Core, description: Description, constants: Sequence[Constants], gpu: Gpu, split: Split | None
+    core: ov.Core, spec: ModelSpec, constants: Sequence[Constants], gpu: Gpu, split: HeadAndTail | None
 ) -> ResidentModel:
-    device, layouts, folder = gpu.device, layouts_of(description, gpu.device), gpu.cache_folder
-    is_from_cache = bool(folder) and blob.build_through_cache(folder, device, kernels_of(layouts), gpu.cipher)
+    compiled, folder = CompiledSpec(spec, gpu.device, target_for(gpu.device)), gpu.cache_folder
+    is_from_cache = bool(folder) and blob.build_through_cache(folder, gpu.device, compiled.kernels, gpu.cipher)
     tail = compile_for_host(core, split.tail) if split else None
     with suppress(WeightOutOfRangeError):
-        return ResidentModel(core, load(description, layouts, constants, tail), gpu, is_from_cache)
-    warn_of_bf16(description, "one of its weights")
-    return compile_resident(core, description.in_bf16(), constants, gpu, split)
+        return ResidentModel(core, compiled.load(constants), tail, gpu, is_from_cache)
+    warn_of_bf16(spec, "one of its weights")
+    return compile_resident(core, spec.in_bf16(), constants, gpu, split)
 
 
 def import_resident(core: ov.Core, stream: io.BytesIO, gpu: Gpu) -> ResidentModel:
-    return ResidentModel(core, blob.read(core, stream, gpu.device, gpu.cipher), gpu)
+    return ResidentModel(core, *blob.read(core, stream, gpu.device, gpu.cipher), gpu)

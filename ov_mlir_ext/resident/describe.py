@@ -1,124 +1,92 @@
-"""Turns a model that converts whole into a `Description`, and collects the weights of its functions."""
+"""Turns a model that converts whole into the engine's `ModelSpec`, and collects the weights of its functions."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import openvino as ov
 
-from ov_mlir_ext.base.errors import CompileError
-from ov_mlir_ext.converters.elements import raw_bytes, type_name
+from ov_mlir_ext.converters.elements import element_of, raw_bytes
 from ov_mlir_ext.converters.function import convert_whole
-from ov_mlir_ext.converters.states import Cache
+from ov_mlir_ext.converters.states import StateNodes
 from ov_mlir_ext.converters.survey import PortKey, Survey
+from ov_mlir_ext.engine.loaded import Constants
+from ov_mlir_ext.engine.spec import BoundFunction, ModelPort, ModelSpec, Signature, Tail, spec_of_function
 from ov_mlir_ext.engine.stored_function import StoredFunction
-from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import MLIROp
-from ov_mlir_ext.op.ports import declared_type, static_shape
-from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.program import Port
-from ov_mlir_ext.program.symbolic import size
-from ov_mlir_ext.resident.description import Description, Function, ModelPort, Signature, State, Tail, TensorType
+from ov_mlir_ext.op.spec import spec_around_caches, weight_bytes
+from ov_mlir_ext.program.states import State
+from ov_mlir_ext.program.tensor_type import TensorType
 from ov_mlir_ext.rewrite.route import Whole
 from ov_mlir_ext.rewrite.rt_info import plain_rt_info
-from ov_mlir_ext.runtime.device import Bytes
-
-Constants = dict[int, Bytes]  # by the argument's number
 
 
 def describe(
     model: ov.Model, whole: Whole | MLIROp, precision: str | None, scale: float | None
-) -> tuple[Description, list[Constants]]:
-    """The weights are in the order of `Description.functions`."""
+) -> tuple[ModelSpec, list[Constants]]:
+    """The model's spec, and the weights of each of its functions."""
     if isinstance(whole, Whole) and whole.split:
         head, weights = describe(whole.split.head, replace(whole, split=None), precision, scale)
         tail = Tail(tuple(map(_port, model.outputs)), whole.split.places)
         return replace(head, inputs=tuple(map(_port, model.inputs)), tail=tail), weights
     numbers = {parameter.get_instance_id(): n for n, parameter in enumerate(model.get_parameters())}
     ports = model.get_friendly_name(), tuple(map(_port, model.inputs)), tuple(map(_port, model.outputs))
-    if isinstance(whole, MLIROp) and (kept := whole._stored.kept):
-        own, constants = describe_kept(whole)
-        *read, table = (value.get_node() for value in whole.input_values()[: len(kept.inputs) + 1])
-        *places, beams = (numbers[node.get_instance_id()] for node in (*read, table.input_value(1).get_node()))
-        stored = replace(own.step.stored, activation_scale=scale) if scale else own.step.stored
-        step = replace(own.step, stored=stored, inputs=tuple(zip(kept.inputs, places, strict=True)))
-        return Description(*ports, tuple(replace(state, beams=beams) for state in own.states), step), [constants]
     if isinstance(whole, MLIROp):
-        sources = enumerate(value.get_node().get_instance_id() for value in whole.input_values())
-        stored = replace(whole._stored, activation_scale=scale) if scale else whole._stored
-        step = Function(
-            stored, Signature.of(stored), tuple((n, numbers[source]) for n, source in sources if source in numbers)
-        )
-        return Description(*ports, (), step), [{n: raw_bytes(c) for n, c in constant_inputs(whole).items()}]
+        constants = weight_bytes(whole, whole.function)
+        return ModelSpec(*ports, *_of_op(whole, constants, numbers, scale)), [constants]
 
     survey = whole.survey
     positions = {node.get_instance_id(): n for n, node in enumerate(survey.nodes)}
     inputs = {positions[instance]: n for instance, n in numbers.items()}
     convert = partial(_function, whole, inputs, precision, scale)
-    variables = survey.variables
     outputs = [survey.sources[positions[result.get_instance_id()]][0] for result in model.get_results()]
-    changed = {n: new for n, v in enumerate(variables) if (new := survey.sources[v.assign][0]) != (v.source, 0)}
-    made = [convert(outputs, changed, [variable.cache for variable in variables if variable.cache])]
-    made += [convert([], initial, []) for initial in _initial_values(survey)]
+    changed = {n: new for n, x in enumerate(survey.states) if (new := survey.sources[x.assign][0]) != (x.source, 0)}
+    made = [
+        convert(outputs, changed, survey.states),
+        *(convert([], initial, []) for initial in _initial_values(survey)),
+    ]
     states = tuple(
         State(
-            variable.name,
-            _type(survey.nodes[variable.read].output(0)),
-            variable.cache.axis if variable.cache else None,
-            None if variable.source == variable.read else inputs[survey.sources[variable.source][1][0]],
+            found.name,
+            _type(survey.nodes[found.read].output(0)),
+            axis=None if found.concat is None else found.axis,
+            beams=None if found.gather is None else inputs[survey.sources[found.gather][1][0]],
         )
-        for variable in variables
+        for found in survey.states
     )
     step, *starts = (function for function, _ in made)
-    return Description(*ports, states, step, tuple(starts)), [weights for _, weights in made]
+    return ModelSpec(*ports, states, step, tuple(starts)), [weights for _, weights in made]
 
 
-def describe_kept(op: MLIROp) -> tuple[Description, Constants]:
-    """For an op that keeps caches. The inputs are the op's, with the order of the rows in the place of the table."""
-    stored, kept = replace(op._stored, kept=None), op._stored.kept
-    assert kept is not None
-    arguments, results, count = stored.interface.inputs, stored.interface.outputs, len(kept.inputs)
-    chunks = {n - count - 1: raw_bytes(constant) for n, constant in constant_inputs(op).items() if n > count}
-    if len(chunks) != op.get_input_size() - count - 1:
-        raise CompileError("the weights of an MLIROp that keeps caches must be constants")
-
-    def type_of(port: Port) -> TensorType:
-        limits = ((0, -1) if n.constant is None else (n.constant, n.constant) for n in port.shape)
-        return TensorType(type_name(declared_type(port)), tuple(limits))
-
-    def numbered(kind: str, ports: Sequence[Port]) -> tuple[ModelPort, ...]:
-        return tuple(ModelPort(f"{kind} {n}", (), type_of(port), "") for n, port in enumerate(ports))
-
-    step = Function(
-        stored,
-        Signature.of(stored),
-        inputs=tuple((argument, n) for n, argument in enumerate(kept.inputs)),
-        states=tuple((argument, n) for n, (_, argument, _) in enumerate(kept.caches)),
-        writes=tuple(range(len(kept.caches))),
-    )
-    inputs = numbered("input", [*(arguments[n] for n in kept.inputs), Port(DType.I64, (size("rows"),))])
-    states = tuple(State(name, type_of(arguments[argument]), axis, count) for name, argument, axis in kept.caches)
-    weights = {
-        n: chunks[chunk][offset:][: arguments[n].dtype.bytes_for(math.prod(static_shape(arguments[n])))]
-        for n, chunk, offset in kept.weights
-    }
-    return Description(step.signature.name, inputs, numbered("output", results[: -len(states)]), states, step), weights
+def _of_op(
+    op: MLIROp, weights: Constants, numbers: dict[int, int], scale: float | None
+) -> tuple[tuple[State, ...], BoundFunction]:
+    """The states and the step of a model that is one op. `numbers` has each Parameter's, by its instance id."""
+    function = replace(op.function, activation_scale=scale) if scale else op.function
+    sources = [value.get_node() for value in op.input_values()]
+    if kept := function.kept:
+        own, order = spec_around_caches(function), sources[len(kept.inputs)].input_value(1).get_node()
+        states = tuple(replace(state, beams=numbers[order.get_instance_id()]) for state in own.states)
+        ports = own.step.inputs
+    else:
+        own, states = spec_of_function(function, weights), ()
+        ports = tuple((argument, argument) for argument, _ in own.step.inputs)
+    inputs = tuple((argument, numbers[sources[port].get_instance_id()]) for argument, port in ports)
+    return states, replace(own.step, inputs=inputs)
 
 
 def _type(port: ov.Output) -> TensorType:
+    element = element_of(port.get_element_type())
     limits = tuple((size.get_min_length(), size.get_max_length()) for size in port.get_partial_shape())
-    return TensorType(type_name(port.get_element_type()), limits)
+    return TensorType(element.dtype, element.unsigned, limits)
 
 
 def _port(port: ov.Output) -> ModelPort:
-    node = port.get_node()
-    layout = "" if node.get_layout().empty else str(node.get_layout())
-    return ModelPort(
-        node.get_friendly_name(), tuple(sorted(port.get_names())), _type(port), layout, plain_rt_info(port)
-    )
+    node, names = port.get_node(), tuple(sorted(port.get_names()))
+    label, layout = (*names, node.get_friendly_name())[0], "" if node.get_layout().empty else str(node.get_layout())
+    return ModelPort(f"the port {label!r}", _type(port), node.get_friendly_name(), names, layout, plain_rt_info(port))
 
 
 def _initial_values(survey: Survey) -> list[dict[int, PortKey]]:
@@ -127,9 +95,9 @@ def _initial_values(survey: Survey) -> list[dict[int, PortKey]]:
     for node, sources in zip(survey.nodes, survey.sources, strict=True):
         depths.append(max((depths[n] for n, _ in sources), default=0) + (node.get_type_name() == "ReadValue"))
     rounds: dict[int, dict[int, PortKey]] = {}
-    for n, variable in enumerate(survey.variables):
-        for start in survey.sources[variable.read]:
-            rounds.setdefault(depths[variable.read], {})[n] = start
+    for n, state in enumerate(survey.states):
+        for start in survey.sources[state.read]:
+            rounds.setdefault(depths[state.read], {})[n] = start
     return [rounds[depth] for depth in sorted(rounds)]
 
 
@@ -140,15 +108,18 @@ def _function(
     scale: float | None,
     outputs: Sequence[PortKey],
     written: dict[int, PortKey],
-    caches: Sequence[Cache],
-) -> tuple[Function, Constants]:
-    """`inputs` has each Parameter's number by its position, and `written` each new value by its state's number."""
+    caches: Sequence[StateNodes],
+) -> tuple[BoundFunction, Constants]:
+    """Converts what `outputs` and `written` need into one function, and collects its weights.
+
+    `inputs` has each Parameter's number by its position, and `written` each new value by its state's number.
+    """
     survey = whole.survey
     converted = convert_whole(survey, whole.name, [*outputs, *written.values()], caches)
     names = tuple(survey.nodes[n].get_friendly_name() for n in converted.nodes)
-    states = {variable.source: n for n, variable in enumerate(survey.variables)}
+    states = {state.source: n for n, state in enumerate(survey.states)}
     sources = {n: argument.port[0] for n, argument in enumerate(converted.arguments) if not argument.is_constant}
-    function = Function(
+    function = BoundFunction(
         StoredFunction(converted.text, precision, names, scale),
         Signature(whole.name, len(converted.arguments), len(outputs) + len(written)),
         inputs=tuple((n, inputs[source]) for n, source in sources.items() if source in inputs),

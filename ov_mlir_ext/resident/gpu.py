@@ -13,8 +13,8 @@ from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.devices import default_context, device_of_context, handle_in
 from ov_mlir_ext.op.properties import Config
-from ov_mlir_ext.op.remote_tensors import type_of
-from ov_mlir_ext.resident.description import Shape
+from ov_mlir_ext.op.tensors import type_of
+from ov_mlir_ext.program.tensor_type import Dims
 
 _STOCK_COMPILE = ov.Core.compile_model
 _PORT = "ov_mlir_ext_port"
@@ -73,7 +73,7 @@ class Gpu:
     def get_property(self, name: str) -> Any:
         return self.cache_folder if name == "CACHE_DIR" else self.configured.get_property(name)
 
-    def resize(self, tensor: ov.RemoteTensor, shape: Shape) -> None:
+    def resize(self, tensor: ov.RemoteTensor, shape: Dims) -> None:
         """Python's RemoteTensor can't change its shape, but a plugin's request hands it back as a Tensor that can."""
         key = name, rank = type_of(tensor), len(shape)
         with self._lock:

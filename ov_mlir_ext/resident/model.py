@@ -10,34 +10,38 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
 import openvino as ov
 
 from ov_mlir_ext.base.errors import ConfigError, RunError
-from ov_mlir_ext.converters.elements import numbers_in
+from ov_mlir_ext.engine.instance import Instance
+from ov_mlir_ext.engine.loaded import LoadedModel
+from ov_mlir_ext.op.evaluate import write_results
 from ov_mlir_ext.op.lifetime import editing_graphs
 from ov_mlir_ext.op.openvino_patches import patch_infer_queue
+from ov_mlir_ext.op.tensors import numbers_of
 from ov_mlir_ext.resident import blob
 from ov_mlir_ext.resident.base_model import compile_base
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.infer_queue import InferQueue
-from ov_mlir_ext.resident.inference import Inference
-from ov_mlir_ext.resident.loaded import Loaded
 from ov_mlir_ext.resident.ports import Ports
 from ov_mlir_ext.resident.request import Request
-from ov_mlir_ext.resident.tail import InferenceWithTail
+from ov_mlir_ext.resident.tail import InstanceWithTail
 
 
 class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
-    def __init__(self, core: ov.Core, loaded: Loaded, gpu: Gpu, is_from_cache: bool = False) -> None:
+    """An ov.CompiledModel over the engine's loaded model, and over the CPU plugin's `tail`, if it has one."""
+
+    def __init__(
+        self, core: ov.Core, loaded: LoadedModel, tail: ov.CompiledModel | None, gpu: Gpu, is_from_cache: bool = False
+    ) -> None:
         with editing_graphs():
-            base = compile_base(core, loaded.description, partial(_evaluate, weakref.ref(self)))
+            base = compile_base(core, loaded.spec, partial(_evaluate, weakref.ref(self)))
             # Our requests keep their tensors to themselves, so their bases must refuse to run.
-            self._refusing = compile_base(core, loaded.description, _refuse)
+            self._refusing = compile_base(core, loaded.spec, _refuse)
         super().__init__(base)
-        self._loaded, self._gpu = loaded, gpu
+        self.loaded, self._tail, self._gpu = loaded, tail, gpu
         self._ports = Ports(base)  # a port keeps the object that gave it alive
-        self._properties = {"NETWORK_NAME": loaded.description.name, "LOADED_FROM_CACHE": is_from_cache}
+        self._properties = {"NETWORK_NAME": loaded.spec.name, "LOADED_FROM_CACHE": is_from_cache}
         self._making_request = threading.Lock()
         patch_infer_queue(ResidentModel, InferQueue, InferQueue._open, has_own_requests=True)
 
@@ -45,12 +49,19 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
         return self._request_of(self)
 
     def _request_of(self, model: ov.CompiledModel) -> Request:
-        inference = (InferenceWithTail if self._loaded.description.tail else Inference)(self._loaded, self._gpu)
-        return Request(self._refusing.create_infer_request(), model, self._ports, inference)
+        return Request(self._refusing.create_infer_request(), model, self._ports, self.new_instance(), self._gpu)
+
+    def new_instance(self) -> Instance:
+        if self._tail is None:
+            return Instance(self.loaded, self._gpu.has_users_queue)
+        return InstanceWithTail(self.loaded, self._gpu.has_users_queue, self._tail)
 
     @property
     def _own_request(self) -> ov.InferRequest:
-        """Through a proxy, since a cycle would keep the weights on the device until the next collection."""
+        """The request that calling the model uses.
+
+        It knows the model through a proxy, since a cycle would keep the weights until the next collection.
+        """
         with self._making_request:
             if self._infer_request is None:  # type: ignore[has-type]
                 self._infer_request = self._request_of(weakref.proxy(self))
@@ -78,8 +89,8 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
         self._gpu.configured.set_property(*args, **kwargs)
 
     def get_runtime_model(self) -> ov.Model:
-        model, stored = super().get_runtime_model(), self._loaded.description.step.stored
-        kinds = Counter(launch.kernel.kind for runner in self._loaded.runners for launch in runner.launches)
+        model, stored = super().get_runtime_model(), self.loaded.spec.step.stored
+        kinds = Counter(launch.kernel.kind for runner in self.loaded.runners for launch in runner.launches)
         for notes in (node.get_rt_info() for node in model.get_ops()):
             if notes["layerType"].astype(str) in ("Reference", "MLIROp"):
                 notes["layerType"], notes["originalLayersNames"] = "MLIROp", ",".join(stored.node_names)
@@ -95,8 +106,8 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
                 "CACHE_DIR stores none"
             )
         stream = io.BytesIO() if model_stream is None else model_stream
-        with self._loaded.device.lock:  # a call may be about to widen the weights
-            blob.write(self._loaded, stream, self._gpu.cipher)
+        with self.loaded.device.lock:  # a call may be about to widen the weights
+            blob.write(self.loaded, self._tail, stream, self._gpu.cipher)
         stream.seek(0)
         return stream if model_stream is None else None
 
@@ -106,13 +117,13 @@ def _refuse(*_: object) -> NoReturn:
 
 
 def _evaluate(owner: weakref.ref[ResidentModel], outputs: Sequence[ov.Tensor], inputs: Sequence[ov.Tensor]) -> None:
-    """For a request that the CPU plugin made. It doesn't tell which request calls, so there can be no states."""
-    if (model := owner()) is None or model._loaded.description.states:
+    """Serves a request that the CPU plugin made. That doesn't tell which request calls, so there can be no states."""
+    if (model := owner()) is None or model.loaded.spec.states:
         raise RunError(
             "a resident model's requests must come from the object that `compile_model` returned, if that is gone or "
             "the model has states. MLIR_ROUTE=plugin has no such limit"
         )
-    results = model.create_infer_request().infer([np.asarray(tensor.data) for tensor in inputs], True, True)
-    for tensor, array, port in zip(outputs, results.values(), model._loaded.description.outputs, strict=True):
-        tensor.shape = ov.Shape(array.shape)
-        tensor.data[...] = numbers_in(array, port.type.element)
+    instance = model.new_instance()
+    for slot, tensor in zip(instance.inputs, inputs, strict=True):
+        slot.give(numbers_of(tensor), is_shared=True)
+    write_results(outputs, instance.run(is_shared=True))

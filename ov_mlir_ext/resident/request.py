@@ -18,11 +18,15 @@ from openvino.utils.data_helpers import OVDict, _data_dispatch
 
 from ov_mlir_ext.base.errors import MLIRError, RunError
 from ov_mlir_ext.base.worker import Workers
-from ov_mlir_ext.op.remote_tensors import numbers_of
+from ov_mlir_ext.engine.instance import Instance
+from ov_mlir_ext.engine.slots import Slot
+from ov_mlir_ext.op.ports import declared_type
+from ov_mlir_ext.op.tensors import AnyTensor, HostTensor, OpenVinoTensor, numbers_of
+from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.mlir_text import identifier
-from ov_mlir_ext.resident.inference import Inference
+from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.ports import Ports
-from ov_mlir_ext.resident.tensors import Slot, Tensor
+from ov_mlir_ext.resident.tensors import get_tensor, set_batch, set_tensor
 
 S = TypeVar("S", bound=Slot)
 _POLLING_SECONDS = 2e-4
@@ -44,9 +48,12 @@ class _Notification:
 class Request(ov.InferRequest):  # type: ignore[misc]
     """A method that is called while a call is in flight waits for it, where a plugin's request would be busy."""
 
-    def __init__(self, base: ov.InferRequest, model: ov.CompiledModel, ports: Ports, inference: Inference) -> None:
+    def __init__(
+        self, base: ov.InferRequest, model: ov.CompiledModel, ports: Ports, instance: Instance, gpu: Gpu
+    ) -> None:
         super().__init__(base)
-        self._model, self._ports, self._inference, self._lock = model, ports, inference, threading.RLock()
+        self._model, self._ports, self._instance, self._lock = model, ports, instance, threading.RLock()
+        self._gpu, self._in_bf16 = gpu, [n for n, x in enumerate(instance.outputs) if x.port.type.dtype is DType.BF16]
         self._callback: Callable[[Any], object] | None = None
         self._userdata: Any = None
         self._notification: _Notification | None = None
@@ -65,7 +72,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         self._await_callback()
         with self._lock:
             self._take(inputs, share_inputs)
-            return self._by_port(self._inference.run(share_outputs))
+            return self._by_port(self._instance.run(share_outputs))
 
     def start_async(self, inputs: Any = None, userdata: Any = None, share_inputs: bool = False) -> None:
         if userdata is not None and self._callback is None:
@@ -89,7 +96,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         with self._lock:
             self._take(inputs, share_inputs)
             try:
-                self._inference.start()
+                self._instance.start()
             except (MLIRError, RuntimeError) as error:
                 self._failure = error.with_traceback(None)
             if callback is not None:
@@ -105,7 +112,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
 
     def _finish(self) -> None:
         with self._lock:
-            self._inference.finish()
+            self._instance.finish()
             failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
@@ -144,7 +151,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         deadline, pending = time.monotonic() + timeout / 1e3, self._notification
         if pending is not None and pending.is_elsewhere and futures.wait([pending.done], timeout / 1e3).not_done:
             return False
-        while not self._inference.is_done:
+        while not self._instance.is_done:
             if time.monotonic() >= deadline:
                 return False
             time.sleep(_POLLING_SECONDS)
@@ -169,10 +176,10 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         return self._model
 
     @property
-    def _settled(self) -> Inference:
+    def _settled(self) -> Instance:
         with self._lock:
-            self._inference.finish()
-        return self._inference
+            self._instance.finish()
+        return self._instance
 
     # Tensors
 
@@ -189,7 +196,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
 
     def _give(self, inputs: Any, is_shared: bool) -> None:
         """Arrays go straight to their slots. OpenVINO converts anything else, through the methods below."""
-        slots = self._inference.inputs
+        slots = self._instance.inputs
         given = {0: inputs} if isinstance(inputs, np.ndarray) and len(slots) == 1 else inputs
         if isinstance(given, list | tuple) and all(isinstance(value, np.ndarray) for value in given):
             given = dict(enumerate(given))
@@ -208,49 +215,51 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         number = self._ports.inputs_by_key.get(key) if isinstance(key, str | int) else None
         if number is None or not isinstance(value, np.ndarray) or not value.ndim or value.dtype.kind not in "biuf":
             return False
-        slot = self._inference.inputs[number]
-        if slot.port.type.type_name == "bf16" or (slot.tensor is not None and not is_shared):
+        slot = self._instance.inputs[number]
+        if slot.port.type.dtype is DType.BF16 or (not is_shared and isinstance(slot.tensor, OpenVinoTensor)):
             return False
         slot.give(value, is_shared)
         return True
 
     def _by_port(self, results: list[np.ndarray]) -> OVDict:
+        for n in self._in_bf16:
+            results[n] = results[n].view(np.float16)  # as OpenVINO labels bf16
         return OVDict(dict(zip(self._ports.outputs, results, strict=True)))
 
     @property
     def results(self) -> OVDict:
         with self._lock:
-            return self._by_port(self._inference.results(is_shared=False))
+            return self._by_port(self._instance.results(is_shared=False))
 
     def _slot(self, key: object) -> Slot:
-        inference = self._settled
-        return [*inference.inputs, *inference.outputs][self._ports.number_of(key)]
+        instance = self._settled
+        return [*instance.inputs, *instance.outputs][self._ports.number_of(key)]
 
-    def get_tensor(self, name: object = None, *, port: object = None) -> Tensor:
-        return self._slot(name if port is None else port).get()
+    def get_tensor(self, name: object = None, *, port: object = None) -> AnyTensor:
+        return get_tensor(self._slot(name if port is None else port))
 
-    def set_tensor(self, name: object = None, tensor: Tensor = None, *, port: object = None) -> None:
-        self._slot(name if port is None else port).set(tensor)
+    def set_tensor(self, name: object = None, tensor: AnyTensor = None, *, port: object = None) -> None:
+        set_tensor(self._slot(name if port is None else port), tensor, self._gpu)
 
-    def get_input_tensor(self, index: int | None = None) -> Tensor:
-        return _numbered(self._settled.inputs, index, "input").get()
+    def get_input_tensor(self, index: int | None = None) -> AnyTensor:
+        return get_tensor(_numbered(self._settled.inputs, index, "input"))
 
-    def get_output_tensor(self, index: int | None = None) -> Tensor:
-        return _numbered(self._settled.outputs, index, "output").get()
+    def get_output_tensor(self, index: int | None = None) -> AnyTensor:
+        return get_tensor(_numbered(self._settled.outputs, index, "output"))
 
-    def set_input_tensor(self, index: Any = None, tensor: Tensor = None) -> None:
+    def set_input_tensor(self, index: Any = None, tensor: AnyTensor = None) -> None:
         index, tensor = (None, index) if tensor is None else (index, tensor)
-        _numbered(self._settled.inputs, index, "input").set(tensor)
+        set_tensor(_numbered(self._settled.inputs, index, "input"), tensor, self._gpu)
 
-    def set_output_tensor(self, index: Any = None, tensor: Tensor = None) -> None:
+    def set_output_tensor(self, index: Any = None, tensor: AnyTensor = None) -> None:
         index, tensor = (None, index) if tensor is None else (index, tensor)
-        _numbered(self._settled.outputs, index, "output").set(tensor)
+        set_tensor(_numbered(self._settled.outputs, index, "output"), tensor, self._gpu)
 
-    def set_tensors(self, inputs: Any = None, tensors: Sequence[Tensor] | None = None, **named: object) -> None:
+    def set_tensors(self, inputs: Any = None, tensors: Sequence[AnyTensor] | None = None, **named: object) -> None:
         """Takes a dict of tensors, or a port and a batch of tensors for it."""
         if tensors is not None:
             key = next(iter(named.values()), inputs)  # `port` or `tensor_name`
-            _numbered(self._settled.inputs, self._ports.number_of(key), "input").set_batch(list(tensors))
+            set_batch(_numbered(self._settled.inputs, self._ports.number_of(key), "input"), list(tensors), self._gpu)
             return
         for key, tensor in inputs.items():
             (self.set_input_tensor if isinstance(key, int) else self.set_tensor)(key, tensor)
@@ -262,19 +271,19 @@ class Request(ov.InferRequest):  # type: ignore[misc]
                 self.set_input_tensor(index, tensor)
             return
         index, batch = (None, inputs) if tensors is None else (inputs if idx is None else idx, tensors)
-        _numbered(self._settled.inputs, index, "input").set_batch(list(batch))
+        set_batch(_numbered(self._settled.inputs, index, "input"), list(batch), self._gpu)
 
-    def set_output_tensors(self, outputs: Mapping[int, Tensor]) -> None:
+    def set_output_tensors(self, outputs: Mapping[int, AnyTensor]) -> None:
         for index, tensor in outputs.items():
             self.set_output_tensor(index, tensor)
 
     @property
-    def input_tensors(self) -> list[Tensor]:
-        return [slot.get() for slot in self._settled.inputs]
+    def input_tensors(self) -> list[AnyTensor]:
+        return [*map(get_tensor, self._settled.inputs)]
 
     @property
-    def output_tensors(self) -> list[Tensor]:
-        return [slot.get() for slot in self._settled.outputs]
+    def output_tensors(self) -> list[AnyTensor]:
+        return [*map(get_tensor, self._settled.outputs)]
 
     @property
     def model_inputs(self) -> list[ov.ConstOutput]:
@@ -290,7 +299,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
     # States and profiling
 
     def query_state(self) -> list[VariableState]:
-        return [VariableState(self, n) for n in range(len(self._inference.states.now.shapes))]
+        return [VariableState(self, n) for n in range(len(self._instance.states.now.shapes))]
 
     def reset_state(self) -> None:
         with self._lock:
@@ -328,7 +337,7 @@ class VariableState:
 
     def __init__(self, request: Request, number: int) -> None:
         self._request, self._number = request, number
-        self._state = request._inference.states.values[number].storage.state
+        self._state = request._instance.states.values[number].state
 
     @property
     def name(self) -> str:
@@ -338,17 +347,17 @@ class VariableState:
     def state(self) -> ov.Tensor:
         with self._request._lock:
             numbers = self._request._settled.states.read(self._number)
-        tensor = ov.Tensor(self._state.type.element.ov_type, ov.Shape(numbers.shape))
-        tensor.data[...] = numbers.view(self._state.type.dtype)
+        tensor = ov.Tensor(declared_type(self._state.type), ov.Shape(numbers.shape))
+        HostTensor(tensor, numbers.dtype).write(numbers)
         return tensor
 
     @state.setter
-    def state(self, tensor: Tensor) -> None:
+    def state(self, tensor: AnyTensor) -> None:
         type_, numbers = self._state.type, numbers_of(tensor)
         if not type_.allows(numbers.shape):
-            raise RunError(f"the state {self.name!r} has the shape {type_.partial_shape}, not {list(numbers.shape)}")
+            raise RunError(f"the state {self.name!r} has the shape {type_.shape_text}, not {list(numbers.shape)}")
         with self._request._lock:
-            self._request._settled.set_state(self._number, numbers.astype(type_.number_type, copy=False))
+            self._request._settled.set_state(self._number, numbers.astype(type_.numpy_type, copy=False))
 
     def reset(self) -> None:
         with self._request._lock:

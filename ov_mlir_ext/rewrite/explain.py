@@ -11,9 +11,13 @@ from dataclasses import dataclass
 import openvino as ov
 
 from ov_mlir_ext.base import settings
+from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.converters.survey import survey
+from ov_mlir_ext.op.mlir_op import MLIROp
+from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, as_model, match
-from ov_mlir_ext.rewrite.route import Whole, choose_route, patterns_for
+from ov_mlir_ext.rewrite.route import Route, choose_route, obstacles, owners_in, patterns_for
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,15 @@ class NodeReport:
 class Explanation:
     """`nodes` leaves out parameters, results and constants. `partitions` holds each partition's pattern name.
 
-    `route` is the one that the model would take on a GPU, "resident" or "plugin".
+    `route` is the one that the model would take on a GPU, "resident" or "plugin". `obstacles` are the nodes that keep
+    it off the resident route. Other native nodes, such as those of states, are native only because of these.
     """
 
     nodes: tuple[NodeReport, ...]
     partitions: tuple[str, ...]
     route: str = "plugin"
     route_reason: str = ""
+    obstacles: tuple[NodeReport, ...] = ()
 
     @property
     def totals(self) -> dict[str, dict[str, int]]:
@@ -54,16 +60,15 @@ class Explanation:
                 return f"native: {node.reason}" if node.reason else "not needed"
             return f"partition {node.partition} ({self.partitions[node.partition]})"
 
-        converted = sum(node.reason is None for node in self.nodes)
-        totals = [(type_, str(count["converted"]), str(count["native"])) for type_, count in self.totals.items()]
-        return "\n\n".join(
-            [
-                table([("node", "op", "outcome"), *((node.name, node.type, outcome(node)) for node in self.nodes)]),
-                table([("op", "converted", "native"), *totals]),
-                f"On a GPU it takes the {self.route} route, since {self.route_reason}\n"
-                f"{converted} of {len(self.nodes)} nodes convert, into {len(self.partitions)} MLIROp nodes",
-            ]
-        )
+        converted = [node for node in self.nodes if node.reason is None]
+        shown = dataclasses.replace(self, nodes=(*converted, *self.obstacles)) if self.obstacles else self
+        totals = [(type_, str(count["converted"]), str(count["native"])) for type_, count in shown.totals.items()]
+        lines = [f"On a GPU it takes the {self.route} route, since {self.route_reason}"]
+        if (others := len(self.nodes) - len(shown.nodes)) > 0:
+            lines.append(f"The native nodes above keep it off the resident route, and so {others} more stay native")
+        lines.append(f"{len(converted)} of {len(self.nodes)} nodes convert, into {len(self.partitions)} MLIROp nodes")
+        nodes = table([("node", "op", "outcome"), *((node.name, node.type, outcome(node)) for node in shown.nodes)])
+        return "\n\n".join([nodes, table([("op", "converted", "native"), *totals]), "\n".join(lines)])
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -80,14 +85,32 @@ def explain(model: ov.Model, patterns: str | None = None, route: str | None = No
     wanted = settings.route(route)
     chosen = patterns_for(wanted, patterns)
     source = canonical(as_model(model), chosen)
-    taken = choose_route(source, chosen, wanted)
-    if isinstance(taken.whole, Whole) and (source.get_sinks() or taken.split):
-        reports = _alike(taken.whole.survey.nodes, 0, None)
-        if taken.split:
-            reason = f"it is in the model's tail, which starts at a {taken.split.cause}"
-            reports += _alike(taken.split.tail.get_ordered_ops(), None, reason)
-        return Explanation(reports, (taken.whole.name,), taken.name, taken.reason)
-    return dataclasses.replace(report(match(source, chosen)), route=taken.name, route_reason=taken.reason)
+    return explanation_of(source, chosen, choose_route(source, chosen, wanted), wanted)
+
+
+def explanation_of(source: ov.Model, patterns: list[Pattern], taken: Route, wanted: str) -> Explanation:
+    """Explains a canonical model that takes this route. `wanted` is the value of MLIR_ROUTE."""
+    if taken.whole is None:
+        obstacles = () if wanted == "plugin" else _obstacles(source, patterns)
+        return dataclasses.replace(report(match(source, patterns)), route_reason=taken.reason, obstacles=obstacles)
+    if isinstance(taken.whole, MLIROp):
+        return Explanation(
+            _alike(source.get_ordered_ops(), 0, None), (taken.whole.interface.name,), taken.name, taken.reason
+        )
+    reports = _alike(taken.whole.survey.nodes, 0, None)
+    if taken.split:
+        reason = f"it is in the model's tail, which starts at a {taken.split.cause}"
+        reports += _alike(taken.split.tail.get_ordered_ops(), None, reason)
+    return Explanation(reports, (taken.whole.name,), taken.name, taken.reason)
+
+
+def _obstacles(source: ov.Model, patterns: list[Pattern]) -> tuple[NodeReport, ...]:
+    try:
+        found = survey(source, owns_states=True)
+    except Refusal:  # the route's reason names the state
+        return ()
+    causes = ((found.nodes[n], reason) for n, reason in obstacles(found, owners_in(found, patterns)))
+    return tuple(NodeReport(node.get_friendly_name(), node.get_type_name(), None, reason) for node, reason in causes)
 
 
 def _alike(nodes: Sequence[ov.Node], partition: int | None, reason: str | None) -> tuple[NodeReport, ...]:

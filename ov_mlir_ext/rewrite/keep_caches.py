@@ -46,11 +46,12 @@ def with_kept_caches(model: ov.Model, patterns: list[Pattern], precision: str | 
 
 def _has_only_caches(whole: Whole) -> bool:
     """Whether all its states are KV caches that grow alike, and that one input reorders."""
-    survey, caches = whole.survey, [variable.cache for variable in whole.survey.variables]
-    reordered = [cache for cache in caches if cache and cache.gather is not None]
-    orders = {survey.sources[cache.gather or 0][1] for cache in reordered}
-    growths = [survey.values[survey.sources[cache.concat][1]].shape[cache.axis] for cache in reordered]
-    return len(reordered) == len(caches) and len(orders) == 1 and all(are_related(x, growths[0]) for x in growths)
+    survey, states = whole.survey, whole.survey.states
+    if any(state.gather is None or state.is_window for state in states):
+        return False
+    orders = {survey.sources[state.source][1] for state in states}
+    growths = [survey.values[survey.sources[state.concat or 0][1]].shape[state.axis] for state in states]
+    return len(orders) == 1 and all(are_related(x, growths[0]) for x in growths)
 
 
 def _around_one_op(model: ov.Model, whole: Whole, precision: str | None, scale: float | None) -> ov.Model:
@@ -59,12 +60,12 @@ def _around_one_op(model: ov.Model, whole: Whole, precision: str | None, scale: 
     parameters = {positions[old.get_instance_id()]: _like(old) for old in model.get_parameters()}
     outputs = [survey.sources[positions[result.get_instance_id()]][0] for result in model.get_results()]
     function, sources, chunks = _function(survey, whole.name, outputs, precision, scale)
-    order = parameters[survey.sources[survey.variables[0].source][1][0]]
+    order = parameters[survey.sources[survey.states[0].source][1][0]]
     empty = ov.op.Constant(ov.Tensor(ov.Type.i32, [1, 1, 0, 1]))
     read = ops.read_value(empty, _TABLE, ov.Type.i32, ov.PartialShape([-1, 1, -1, 1]))
     table = ops.gather(read, order, 0)
     inputs = [*(parameters[source] for source in sources), table, *chunks]
-    op = MLIROp([node.output(0) for node in inputs], _function=function)
+    op = MLIROp([node.output(0) for node in inputs], function=function)
     *values, slots = op.outputs()
     results = [_result_like(*pair) for pair in zip(model.get_results(), values, strict=True)]
     assign = ops.assign(ops.concat([table, slots], 2), _TABLE)
@@ -78,15 +79,15 @@ def _function(
     survey: Survey, name: str, outputs: Sequence[tuple[int, int]], precision: str | None, scale: float | None
 ) -> tuple[StoredFunction, list[int], list[ov.op.Constant]]:
     """With the positions of the parameters that it reads, and its chunks of weights."""
-    caches = {variable.source: (variable.name, variable.cache) for variable in survey.variables if variable.cache}
-    grown = [(cache.concat, 0) for _, cache in caches.values()]
-    converted = convert_whole(survey, name, [*outputs, *grown], [cache for _, cache in caches.values()])
+    caches = {state.source: state for state in survey.states}
+    grown = [survey.sources[state.assign][0] for state in survey.states]
+    converted = convert_whole(survey, name, [*outputs, *grown], survey.states)
     arguments = {a.port[0]: n for n, a in enumerate(converted.arguments) if not a.is_constant}
     weights = {n: raw_bytes(survey.constant(a.port)) for n, a in enumerate(converted.arguments) if a.is_constant}
     sources, (places, chunks) = [source for source in arguments if source not in caches], _in_chunks(weights)
     kept = KeptCaches(
         tuple(arguments[source] for source in sources),
-        tuple((state, arguments[source], cache.axis) for source, (state, cache) in caches.items()),
+        tuple((cache.name, arguments[source], cache.axis) for source, cache in caches.items()),
         places,
     )
     names = tuple(survey.nodes[n].get_friendly_name() for n in converted.nodes)

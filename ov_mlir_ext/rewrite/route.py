@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
 import openvino as ov
@@ -11,12 +12,13 @@ from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.converters.elements import ELEMENTS, type_name
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import REGISTRY
-from ov_mlir_ext.converters.survey import Role, Survey, survey
+from ov_mlir_ext.converters.survey import PortKey, Role, Survey, survey
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.ports import declared_type
+from ov_mlir_ext.op.spec import weights_of
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.rewrite.matching import PLUMBING, partitions_of, read_patterns
-from ov_mlir_ext.rewrite.tail import Split, split_off_tail
+from ov_mlir_ext.rewrite.tail import HeadAndTail, split_off_tail
 
 _STATE_OPS = ("ReadValue", "Assign")
 
@@ -27,7 +29,7 @@ class Whole:
 
     survey: Survey
     name: str
-    split: Split | None = None  # if the survey is of the model's head alone
+    split: HeadAndTail | None = None  # if the survey is of the model's head alone
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Route:
     whole: Whole | MLIROp | None = None
 
     @property
-    def split(self) -> Split | None:
+    def split(self) -> HeadAndTail | None:
         return self.whole.split if isinstance(self.whole, Whole) else None
 
     @property
@@ -88,26 +90,51 @@ def _whole(model: ov.Model, patterns: list[Pattern]) -> Whole:
     takes_all = any(not pattern.ops for pattern in patterns)
     _check_quickly(model, None if takes_all else {op for pattern in patterns for op in pattern.ops})
     found = survey(model, owns_states=True)
-    types, states = [node.get_type_name() for node in found.nodes], {v.source for v in found.variables}
-    for position, reason in found.refusals.items():
-        if types[position] not in (*PLUMBING, *_STATE_OPS):
-            raise _stays_native(found.nodes[position], reason)
-    ends = [port for n, type_ in enumerate(types) if type_ in ("Result", *_STATE_OPS) for port in found.sources[n]]
-    needed = sorted(found.needed_for(ends))
-    for position in needed:
-        if found.roles[position] is Role.NATIVE and types[position] != "Parameter" and position not in states:
-            raise _stays_native(found.nodes[position], "another node reads its result")
-    if any((position, 0) not in found.values for position in states) or not found.values.keys() >= set(ends):
+    owners = owners_in(found, patterns)
+    for position, reason in obstacles(found, owners):
+        raise _stays_native(found.nodes[position], reason)
+    if any((state.source, 0) not in found.values for state in found.states) or not found.values.keys() >= set(
+        _ends(found)
+    ):
         raise Refusal("a state or a constant result has a type or a rank that only a plugin can hold")
-    owners = {member: part.name for part in partitions_of(found, patterns) for member in part.members}
-    computing = [position for position in needed if found.roles[position] is Role.COMPUTES]
-    for position in computing:
-        if position not in owners:
-            raise _stays_native(found.nodes[position], "no pattern asks for it")
+    computing = [
+        position for position in sorted(found.needed_for(_ends(found))) if found.roles[position] is Role.COMPUTES
+    ]
     if not computing:
         raise Refusal("the model computes nothing from its inputs")
     _check_initial_values(found)
     return Whole(found, "+".join(dict.fromkeys(owners[position] for position in computing)))
+
+
+def _ends(found: Survey) -> list[PortKey]:
+    """The tensors that leave the model, or enter its states."""
+    readers = (n for n, node in enumerate(found.nodes) if node.get_type_name() in ("Result", *_STATE_OPS))
+    return [port for n in readers for port in found.sources[n]]
+
+
+def owners_in(found: Survey, patterns: list[Pattern]) -> dict[int, str]:
+    """The name of the pattern that takes each node."""
+    return {member: part.name for part in partitions_of(found, patterns) for member in part.members}
+
+
+def obstacles(found: Survey, owners: Container[int]) -> Iterator[tuple[int, str]]:
+    """The nodes that keep a model off the resident route, with the reasons. `owners` are the nodes that patterns take.
+
+    A node that fails only because it reads such a node's result is left out.
+    """
+    types, states = [node.get_type_name() for node in found.nodes], {state.source for state in found.states}
+    refused = {n: reason for n, reason in found.refusals.items() if types[n] not in (*PLUMBING, *_STATE_OPS)}
+    for position, reason in refused.items():
+        if not any(port[0] in refused and port not in found.values for port in found.sources[position]):
+            yield position, reason
+    inputs = [port for position in refused for port in found.data_ports(position)]
+    for position in sorted(
+        found.needed_for([*(x for x in _ends(found) if x in found.values), *inputs]).difference(refused, states)
+    ):
+        if found.roles[position] is Role.NATIVE and types[position] != "Parameter":
+            yield position, "another node reads its result"
+        elif found.roles[position] is Role.COMPUTES and position not in owners:
+            yield position, "no pattern asks for it"
 
 
 def _check_quickly(model: ov.Model, named: set[str] | None) -> None:
@@ -121,8 +148,8 @@ def _check_quickly(model: ov.Model, named: set[str] | None) -> None:
 
 
 def _check_initial_values(found: Survey) -> None:
-    caches = {variable.source: variable.name for variable in found.variables if variable.cache}
-    starts = [port for variable in found.variables for port in found.sources[variable.read]]
+    caches = {state.source: state.name for state in found.states if state.concat is not None}
+    starts = [port for state in found.states for port in found.sources[state.read]]
     for position in caches.keys() & found.needed_for(starts):
         raise Refusal(f"a state's initial value depends on the cache {caches[position]!r}")
 
@@ -130,15 +157,15 @@ def _check_initial_values(found: Survey) -> None:
 def _only_op(model: ov.Model) -> MLIROp:
     """The op of a model that was converted whole before. Only the Converts that restore its results' types follow."""
     op, *others = mlir_ops(model)
-    if op._stored.kept and not others and _only_keeps_its_table(model, op):
+    if op.keeps_caches and not others and _only_keeps_its_table(model, op):
         return op
-    if op._stored.kept:
+    if op.keeps_caches:
         raise Refusal("the model has more in it than the MLIROp that keeps its caches")
-    ports, sources = op._stored.interface, [value.get_node() for value in op.input_values()]
+    ports, sources = op.interface, [value.get_node() for value in op.input_values()]
+    weights = weights_of(op, ports)
     reads_inputs = all(
-        source.get_type_name() == "Constant"
-        or (source.get_type_name() == "Parameter" and source.get_element_type() == declared_type(port))
-        for source, port in zip(sources, ports.inputs, strict=True)
+        n in weights or (source.get_type_name() == "Parameter" and source.get_element_type() == declared_type(port))
+        for n, (source, port) in enumerate(zip(sources, ports.inputs, strict=True))
     )
     written = [(output, declared_type(port)) for output, port in zip(op.outputs(), ports.outputs, strict=True)]
     if others or model.get_sinks() or not reads_inputs or _results_of(model) != written:
@@ -148,10 +175,10 @@ def _only_op(model: ov.Model) -> MLIROp:
 
 def _only_keeps_its_table(model: ov.Model, op: MLIROp) -> bool:
     """Whether the model is as `keep_caches.py` wrote it. The table isn't needed where we own the requests."""
-    assert op._stored.kept is not None
-    arguments = [op._stored.interface.inputs[n] for n in op._stored.kept.inputs]
+    assert op.function.kept is not None
+    arguments = [op.interface.inputs[n] for n in op.function.kept.inputs]
     *read, table = (value.get_node() for value in op.input_values()[: len(arguments) + 1])
-    written = op._stored.interface.outputs[: op.get_output_size() - 1]
+    written = op.interface.outputs[: op.get_output_size() - 1]
     return (
         [(node.get_type_name(), node.get_element_type()) for node in read]
         == [("Parameter", declared_type(port)) for port in arguments]

@@ -17,7 +17,7 @@ _HEAVY = ("MatMul", "Convolution", "Attention", "Einsum", "LSTM", "GRU", "RNN", 
 
 
 @dataclass(frozen=True)
-class Split:
+class HeadAndTail:
     """The head's first outputs are the tail's inputs.
 
     `places` has each of the model's outputs, as a number among the head's outputs and then the tail's.
@@ -29,7 +29,7 @@ class Split:
     cause: str  # the type of the op that starts the tail
 
 
-def split_off_tail(model: ov.Model) -> Split | None:
+def split_off_tail(model: ov.Model) -> HeadAndTail | None:
     """None if the model has no tail, has states, or has work in its tail that belongs on the GPU."""
     if model.get_sinks() or _DATA_DEPENDENT.isdisjoint(node.get_type_name() for node in model.get_ops()):
         return None
@@ -51,7 +51,7 @@ def split_off_tail(model: ov.Model) -> Split | None:
     order = [result.get_instance_id() for result in (*handed, *early, *ends)]
     places = tuple(order.index(result.get_instance_id()) for result in results)
     tail = ov.Model(ends, [parameter for _, parameter in cuts])
-    return Split(head, tail, places, next(iter(late.values())).get_type_name())
+    return HeadAndTail(head, tail, places, next(iter(late.values())).get_type_name())
 
 
 def _types_in(nodes: Sequence[ov.Node]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.converters.elements import raw_bytes
-from ov_mlir_ext.converters.function import Argument, convert_partition
+from ov_mlir_ext.converters.function import FunctionArgument, convert_partition
 from ov_mlir_ext.converters.survey import CONVERTER_FAILED, PortKey, Survey
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.op.devices import device_of_context
@@ -70,8 +70,9 @@ def rewrite(
     """`scale` is the activations' scale factor, also for ops that are there already. `native` are matches to skip."""
     settings.apply_debug_switch()
     result = model.clone()
-    for stored in mlir_ops(result) if scale else ():
-        stored._function = replace(stored._stored, activation_scale=scale)
+    if scale:
+        for stored in mlir_ops(result):
+            stored.scale_activations(scale)
     matching = match(result, patterns, native)
     survey, constants = matching.survey, _Constants(matching.survey)
     replacements, partitions = [], {}
@@ -79,7 +80,7 @@ def rewrite(
         converted = convert_partition(survey, partition.name, partition.members, ports)
         names = tuple(survey.nodes[n].get_friendly_name() for n in converted.nodes)
         inputs = [constants.output(a) if a.is_constant else survey.output(a.port) for a in converted.arguments]
-        op = MLIROp(inputs, _function=StoredFunction(converted.text, precision, names, scale), _device=device)
+        op = MLIROp(inputs, function=StoredFunction(converted.text, precision, names, scale), device=device)
         partitions[op.get_instance_id()] = partition
         last = survey.nodes[ports[-1][0]]
         op.set_friendly_name(last.get_friendly_name())
@@ -140,7 +141,7 @@ class _Constants:
         self._survey = survey
         self._made: dict[PortKey, ov.Output] = {}
 
-    def output(self, argument: Argument) -> ov.Output:
+    def output(self, argument: FunctionArgument) -> ov.Output:
         port, survey = argument.port, self._survey
         if port not in self._made:
             constant = survey.constant(port)

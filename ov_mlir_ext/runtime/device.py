@@ -8,8 +8,8 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
-from typing import ClassVar
+from functools import cached_property, partial
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -21,20 +21,18 @@ from ov_mlir_ext.program.program import WIDE_INDEX_OPTION, Kernel
 from ov_mlir_ext.runtime import bundled_pocl
 from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
 from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label
-from ov_mlir_ext.runtime.scratch import Buffer, Scratch
+from ov_mlir_ext.runtime.scratch import DeviceBuffer, Scratch
 from ov_mlir_ext.runtime.usm import UsmPointer
 
 Bytes = npt.NDArray[np.uint8]
+DeviceMemory: TypeAlias = cl.Buffer | UsmPointer
+Data: TypeAlias = Bytes | DeviceMemory
 
 CACHE_LINE = 64  # bytes
 _SMALLEST_BUFFER = 64  # OpenCL has no empty buffers
 _QUEUE_HINTS = {"cl_khr_priority_hints": 0x1096, "cl_khr_throttle_hints": 0x1097}  # and their property's key
 _HINT_LEVELS = {"HIGH": 1, "LOW": 4}
 _NVIDIAS_LARGEST_FILL = 2**31 - 1  # bytes; with more, clEnqueueFillBuffer faults and the context is lost
-
-
-def _sizes_buffer(context: cl.Context, sizes: tuple[int, ...]) -> cl.Buffer:
-    return cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.array(sizes, np.int32))
 
 
 class Device:
@@ -57,7 +55,6 @@ class Device:
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
         self._programs: dict[int, cl.Program] = {}  # on Intel's runtime, a kernel can't give its own back
         self.scratch = Scratch(self)
-        self.sizes = lru_cache(maxsize=256)(partial(_sizes_buffer, self.context))
 
     @classmethod
     def of(cls, queue: cl.CommandQueue) -> Device:
@@ -157,18 +154,22 @@ class Device:
     def binary_of(self, program: cl.Program) -> bytes:
         return bytes(program.get_info(cl.program_info.BINARIES)[program.devices.index(self.queue.device)])
 
-    def allocate(self, size: int, flags: int = 0) -> Buffer:
+    def allocate(self, size: int, flags: int = 0) -> DeviceBuffer:
         if size > self.largest_buffer:
             raise DeviceError(
                 f"a buffer of {size} bytes is needed, but {self.label} allows at most {self.largest_buffer}"
             )
-        return Buffer(self.context, cl.mem_flags.READ_WRITE | flags, max(size, _SMALLEST_BUFFER))
+        return DeviceBuffer(self.context, cl.mem_flags.READ_WRITE | flags, max(size, _SMALLEST_BUFFER))
 
-    def upload(self, data: Bytes) -> Buffer:
+    def upload(self, data: Bytes) -> DeviceBuffer:
         buffer = self.allocate(data.nbytes)
         if data.nbytes:
             cl.enqueue_copy(self.queue, buffer, data, is_blocking=True)
         return buffer
+
+    def constant(self, data: np.ndarray) -> cl.Buffer:
+        """A small buffer with this content. Unlike `upload`, it doesn't wait for the queue."""
+        return cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
 
     def keep_order(self) -> None:
         """Makes the next command wait for all before it."""

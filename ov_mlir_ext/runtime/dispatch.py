@@ -12,6 +12,7 @@ import pyopencl as cl
 
 from ov_mlir_ext.base.errors import DeviceError
 from ov_mlir_ext.runtime.discovery import loader_function
+from ov_mlir_ext.runtime.usm import UsmPointer
 
 
 @cache
@@ -25,6 +26,13 @@ def _enqueue_function() -> Any:
 @cache
 def _set_argument_function() -> Any:
     return loader_function("clSetKernelArg", c_int, c_void_p, c_uint, c_size_t, c_void_p)
+
+
+def set_argument(kernel: cl.Kernel, position: int, argument: cl.Buffer | UsmPointer) -> None:
+    if isinstance(argument, UsmPointer):
+        argument.set_as_argument(kernel, position)
+    else:
+        kernel.set_arg(position, argument)
 
 
 def set_number(kernel: cl.Kernel, position: int, number: int) -> None:
@@ -43,10 +51,6 @@ class Dispatch:
 
     def with_event(self) -> cl.Event:
         return cl.enqueue_nd_range_kernel(self.queue, self.kernel, (self._items.value,), (self._group,))
-
-    def without_event(self) -> None:
-        if _enqueue_function()(*self.arguments):
-            self.with_event()  # for pyopencl's error
 
 
 class Batch:

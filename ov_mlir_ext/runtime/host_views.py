@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 from ov_mlir_ext.runtime.device import CACHE_LINE, Bytes, Device
-from ov_mlir_ext.runtime.scratch import Buffer
+from ov_mlir_ext.runtime.scratch import DeviceBuffer
 
 PAGE = 4096
 
@@ -35,11 +35,14 @@ class HostView:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._last: tuple[tuple[int, int], Buffer] | None = None
+        self._last: tuple[tuple[int, int], DeviceBuffer] | None = None
 
-    def of(self, array: np.ndarray) -> Buffer:
+    def drop(self) -> None:
+        self._last = None
+
+    def of(self, array: np.ndarray) -> DeviceBuffer:
         span = array.ctypes.data, array.nbytes
         if self._last is None or self._last[0] != span:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
-            self._last = span, Buffer(self._device.context, flags, hostbuf=array.reshape(-1).view(np.uint8))
+            self._last = span, DeviceBuffer(self._device.context, flags, hostbuf=array.reshape(-1).view(np.uint8))
         return self._last[1]

@@ -11,7 +11,7 @@ import pyopencl as cl
 from ov_mlir_ext.runtime.device import Bytes, Device
 from ov_mlir_ext.runtime.host_copies import Copies
 from ov_mlir_ext.runtime.host_views import PAGE, HostView, aligned_bytes
-from ov_mlir_ext.runtime.scratch import Buffer
+from ov_mlir_ext.runtime.scratch import DeviceBuffer
 
 _HEADROOM = 1.5
 PIECE = 2**21  # bytes; the DMA of one piece overlaps the host's copy of another
@@ -32,7 +32,7 @@ class Pinned:
         self._bytes: Bytes = np.empty(0, np.uint8)
         self._view = HostView(device)
 
-    def buffer(self, size: int) -> Buffer:
+    def buffer(self, size: int) -> DeviceBuffer:
         """Where the device `shares_host_memory`: the block itself, with at least so many bytes, for kernels."""
         self.array((size,), _ZERO.dtype)
         return self._view.of(self._bytes)

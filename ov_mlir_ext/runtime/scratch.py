@@ -10,7 +10,7 @@ import pyopencl as cl
 _HEADROOM = 1.5
 
 
-class Buffer(cl.Buffer):  # type: ignore[misc]
+class DeviceBuffer(cl.Buffer):  # type: ignore[misc]
     """Unlike pyopencl's, it can be referred to weakly. `prepared_for` marks who left it ready for a next call."""
 
     prepared_for: object = None
@@ -19,7 +19,7 @@ class Buffer(cl.Buffer):  # type: ignore[misc]
 class Allocator(Protocol):
     largest_buffer: int
 
-    def allocate(self, size: int) -> Buffer: ...
+    def allocate(self, size: int) -> DeviceBuffer: ...
 
 
 class Scratch:
@@ -27,10 +27,10 @@ class Scratch:
 
     def __init__(self, device: Allocator) -> None:
         self._device: Allocator = weakref.proxy(device)
-        self._buffers = weakref.WeakValueDictionary[int, Buffer]()
-        self._owned = weakref.WeakKeyDictionary[object, dict[int, Buffer]]()
+        self._buffers = weakref.WeakValueDictionary[int, DeviceBuffer]()
+        self._owned = weakref.WeakKeyDictionary[object, dict[int, DeviceBuffer]]()
 
-    def take(self, slot: int, size: int, owner: object) -> Buffer:
+    def take(self, slot: int, size: int, owner: object) -> DeviceBuffer:
         """A slot that has had to grow once gets headroom, since sizes that grow tend to keep growing."""
         current = self._buffers.get(slot)
         if current is None or current.size < size:

@@ -16,7 +16,7 @@ Store = Callable[[Any], ov.Node]
 
 
 @dataclass(frozen=True)
-class Shape:
+class Sizes:
     layers: int
     width: int
     heads: int
@@ -30,7 +30,7 @@ class Shape:
         return self.head_size or self.width // self.heads
 
 
-def weight_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+def weight_sizes(shape: Sizes) -> dict[str, tuple[int, ...]]:
     width, queries, keys = shape.width, shape.heads * shape.head, shape.key_heads * shape.head
     sizes = {"embed_tokens": (shape.vocabulary, width), "norm": (width,)}
     a_layer: dict[str, tuple[int, ...]] = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
@@ -42,7 +42,7 @@ def weight_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     return {f"model.{name}.weight": size for name, size in sizes.items()}
 
 
-def random_weights(shape: Shape, seed: int = 0) -> dict[str, np.ndarray]:
+def random_weights(shape: Sizes, seed: int = 0) -> dict[str, np.ndarray]:
     rng, sizes = np.random.default_rng(seed), weight_sizes(shape).items()
     return {name: rng.standard_normal(size, np.float32) * size[-1] ** -0.5 + (len(size) == 1) for name, size in sizes}
 
@@ -118,8 +118,8 @@ def _mask(padding: ov.Node, batch: ov.Node, past: ov.Node, length: ov.Node) -> o
     return ops.select(visible, _number(0), _number(-65504))
 
 
-class Builder:
-    def __init__(self, shape: Shape, weights: Weights, store: Store) -> None:
+class LlamaBuilder:
+    def __init__(self, shape: Sizes, weights: Weights, store: Store) -> None:
         self.shape, self.weights, self.store, self.sinks = shape, weights, store, list[ov.Node]()
         names = ("input_ids", "attention_mask", "position_ids")
         self.inputs = [ops.parameter([-1, -1], np.int64, name) for name in names]
@@ -193,9 +193,9 @@ class Builder:
         return ov.Model([ops.result(logits)], self.sinks, self.inputs)
 
 
-def stateful_llama(shape: Shape, weights: Weights, store: Store = in_f16, last_only: bool = False) -> ov.Model:
+def stateful_llama(shape: Sizes, weights: Weights, store: Store = in_f16, last_only: bool = False) -> ov.Model:
     """With `last_only`, the logits are those of the last position, as openvino-genai has them."""
-    return Builder(shape, weights, store).model(last_only)
+    return LlamaBuilder(shape, weights, store).model(last_only)
 
 
 def inputs_for(text: np.ndarray, start: int, end: int) -> list[np.ndarray]:

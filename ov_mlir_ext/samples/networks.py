@@ -49,7 +49,7 @@ def _resnet(shrink: int) -> Sample:
 
 
 def _llama(decodes: bool, shrink: int) -> Sample:
-    shape = llama.Shape(max(4 // shrink, 1), 2048 // shrink, 16 // shrink, 8 // shrink, 8192 // shrink, 32000 // shrink)
+    shape = llama.Sizes(max(4 // shrink, 1), 2048 // shrink, 16 // shrink, 8 // shrink, 8192 // shrink, 32000 // shrink)
     store, prompt = partial(llama.compressed, kind="u4", group=128), 256 // shrink
     text = np.random.default_rng(0).integers(0, shape.vocabulary, (1, prompt + _TOKENS))
     spans = [(0, prompt), *((n, n + 1) for n in range(prompt, prompt + _TOKENS * decodes))]

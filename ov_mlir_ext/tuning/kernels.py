@@ -14,27 +14,23 @@ from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.program.program import Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
+from ov_mlir_ext.program.tensor_type import Dims
 from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.runtime.executable import Shapes
 from ov_mlir_ext.tuning.trial import Trial
 
 _MOST_BUILT_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
-class Call:
-    """An op, and the input shapes to tune it at."""
+class Workload:
+    """A function with the options of its route, and the input shapes to tune it at."""
 
     function: StoredFunction
     options: Options
-    shapes: Shapes
-
-    @property
-    def values(self) -> SizeValues:
-        return self.function.interface.bind(self.shapes)
+    shapes: tuple[Dims, ...]
 
     def tunable(self, program: Program) -> list[Launch]:
-        values = self.values
+        values = program.bind(self.shapes)
         return [launch for launch in program.launches if len(launch.kernel.variants) > 1 and values(launch.groups)]
 
 
@@ -73,28 +69,29 @@ class _Subject:
         return self.calls * self.milliseconds * bool(self.untried)
 
 
-def _subjects(calls: Iterable[Call]) -> list[_Subject]:
+def _subjects(calls: Iterable[Workload]) -> list[_Subject]:
     found: dict[str, _Subject] = {}
     compiled = {}
     for call in calls:
         key = (call.function.text, call.options)
         if key not in compiled:
             compiled[key] = compile_with_variants(*key)
-        (program, variants), values = compiled[key], call.values
+        program, variants = compiled[key]
+        values = program.bind(call.shapes)
         for launch in call.tunable(program):
             node = "".join(call.function.nodes_of(launch)[-1:])
             found.setdefault(launch.kernel.digest, _Subject(program, launch, variants[launch], values, node)).calls += 1
     return list(found.values())
 
 
-def all_are_tuned(device: Device, calls: Iterable[Call]) -> bool:
+def all_are_tuned(device: Device, calls: Iterable[Workload]) -> bool:
     """Quick, since it reads only the caches."""
     kernels = {launch.kernel for call in calls for launch in call.tunable(call.function.compile_with(call.options))}
     return all(len(tuning_records.ratios_of(device, kernel)) >= len(kernel.variants) - 1 for kernel in kernels)
 
 
 def tune_kernels(
-    device: Device, calls: Sequence[Call], deadline: float, advance: Callable[[], None], afresh: bool = False
+    device: Device, calls: Sequence[Workload], deadline: float, advance: Callable[[], None], afresh: bool = False
 ) -> list[TunedKernel]:
     """Goes on from what earlier runs stored. The kernels that take the most time get the most of it."""
     device, subjects = device.with_profiling(), _subjects(calls)

@@ -10,24 +10,22 @@ import openvino as ov
 
 from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.engine import tuning_records
+from ov_mlir_ext.engine.programs import step_options
 from ov_mlir_ext.engine.self_check import target_for
-from ov_mlir_ext.gpu_plugin.compile import needs_f32_edges, precision_inside
-from ov_mlir_ext.gpu_plugin.lower import Lowering
+from ov_mlir_ext.engine.spec import BoundFunction, ModelSpec
+from ov_mlir_ext.gpu_plugin.compile import precision_inside
 from ov_mlir_ext.op import properties
-from ov_mlir_ext.op.evaluate import hosted_options
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.ports import static_shape
 from ov_mlir_ext.op.properties import Config, is_gpu
 from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.program.tensor_type import Dims
 from ov_mlir_ext.resident.compile import describe_as_configured
-from ov_mlir_ext.resident.description import Description, Function, Shape
-from ov_mlir_ext.resident.programs import step_options
 from ov_mlir_ext.rewrite.route import Whole, choose_route, patterns_for
 from ov_mlir_ext.rewrite.transform import rewrite
 from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.runtime.executable import Shapes
-from ov_mlir_ext.tuning.kernels import Call, TunedKernel, all_are_tuned, tune_kernels
-from ov_mlir_ext.tuning.partitions import Comparison, TimeBothWays, TimedPartition, time_partitions
+from ov_mlir_ext.tuning.kernels import TunedKernel, Workload, all_are_tuned, tune_kernels
+from ov_mlir_ext.tuning.partitions import Comparison, TimeBothWays, TimedPartition, options_of_ops, time_partitions
 from ov_mlir_ext.tuning.sample_inputs import array_of, sample_inputs
 
 DEFAULT_SECONDS = 120
@@ -45,7 +43,7 @@ _PASSED_ON = (
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuningResult:
     kernels: list[TunedKernel]
     partitions: list[TimedPartition]
 
@@ -73,11 +71,11 @@ class Tuner:
         if (whole := choose_route(model, patterns, wanted).whole) is None:
             self._take_partitions(patterns, config, runs_in_f16)
             return
-        description, _ = describe_as_configured(model, whole, config)
+        spec, _ = describe_as_configured(model, whole, config)
         shapes = [tuple(port.get_shape()) for port in inputs or model.inputs]
-        step, options = description.step.stored, step_options(description, target_for(device))
-        self._calls = [Call(step, options, _first_call(description, shapes))]
-        self._matched = [step] if wanted == "auto" and isinstance(whole, Whole) else []
+        step, options = spec.step.stored, step_options(spec, target_for(device))
+        self._calls = [Workload(step, options, _first_call(spec, shapes))]
+        self._matched = [(step, options)] if wanted == "auto" and isinstance(whole, Whole) else []
         self.has_work = True
 
     def _take_partitions(self, patterns: list[Pattern], config: Config, runs_in_f16: bool) -> None:
@@ -90,31 +88,23 @@ class Tuner:
         )
         result = rewrite(model, patterns, precision, None, scale)
         rewritten, partitions = result.model, result.partitions
-        ops = mlir_ops(rewritten)
-        if is_gpu(host):
-            lowering = Lowering(rewritten, device, runs_in_f16 and not needs_f32_edges(ops, config))
-            ops, options = (
-                [each.node for each in lowering.ops.values()],
-                [each.options for each in lowering.ops.values()],
-            )
-        else:
-            options = [hosted_options(op, op._stored, target_for(device)) for op in ops]
+        ops, options = mlir_ops(rewritten), options_of_ops(rewritten, host, device, runs_in_f16, config)
         if inputs is not None:
             rewritten.reshape({n: ov.PartialShape(tensor.get_shape()) for n, tensor in enumerate(inputs)})
-        pairs = zip(ops, options, strict=True)
+        pairs = [(op, options[op.get_instance_id()]) for op in ops]
         self._calls = [
-            Call(op._stored, each, shapes) for op, each in pairs if (shapes := _input_shapes(op)) is not None
+            Workload(op.function, own, shapes) for op, own in pairs if (shapes := _input_shapes(op)) is not None
         ]
-        self._matched = [op._stored for op in ops if op.get_instance_id() in partitions]
+        self._matched = [(op.function, own) for op, own in pairs if op.get_instance_id() in partitions]
         self.has_work = bool(ops)
 
     @property
     def is_finished(self) -> bool:
         host = "GPU" if is_gpu(self._host) else self._host
-        verdicts = (tuning_records.verdict_on(self._device, host, function) for function in self._matched)
+        verdicts = (tuning_records.verdict_on(self._device, host, *matched) for matched in self._matched)
         return all(verdicts) and all_are_tuned(self._device, self._calls)
 
-    def run(self, seconds: float, advance: Callable[[], None] = lambda: None, afresh: bool = False) -> Outcome:
+    def run(self, seconds: float, advance: Callable[[], None] = lambda: None, afresh: bool = False) -> TuningResult:
         start, share = time.monotonic(), _SHARE_FOR_KERNELS if self._matched else 1
         kernels = tune_kernels(self._device, self._calls, start + seconds * share, advance, afresh)
         arrays = [array_of(tensor).copy() for tensor in self._inputs or sample_inputs(self._model)]
@@ -130,31 +120,31 @@ class Tuner:
             advance,
             is_stale,
         )
-        return Outcome(kernels, partitions)
+        return TuningResult(kernels, partitions)
 
 
-def _first_call(description: Description, inputs: Sequence[Shape]) -> Shapes:
+def _first_call(spec: ModelSpec, inputs: Sequence[Dims]) -> tuple[Dims, ...]:
     """The shapes of the step's arguments, with the states as they are after a reset."""
-    states = [state.type.first_shape for state in description.states]
+    states = [state.type.first_shape for state in spec.states]
 
-    def arguments(function: Function) -> Shapes:
+    def arguments(function: BoundFunction) -> tuple[Dims, ...]:
         given = {argument: inputs[n] for argument, n in function.inputs}
         given |= {argument: states[n] for argument, n in function.states}
         return tuple(given.get(n, static_shape(port)) for n, port in enumerate(function.stored.interface.inputs))
 
-    for start in description.starts:
+    for start in spec.starts:
         values = start.stored.interface.bind(arguments(start))
         for n, port in zip(start.writes, start.stored.interface.outputs, strict=True):
             states[n] = tuple(map(values, port.shape))
-    for n, state in enumerate(description.states):
+    for n, state in enumerate(spec.states):
         states[n] = states[n] if state.beams is None else (*inputs[state.beams], *states[n][1:])
-    return arguments(description.step)
+    return arguments(spec.step)
 
 
-def _input_shapes(op: MLIROp) -> Shapes | None:
+def _input_shapes(op: MLIROp) -> tuple[Dims, ...] | None:
     """None where they depend on a state, or on data."""
     shapes = [port.get_partial_shape() for port in op.inputs()]
     if any(shape.is_dynamic for shape in shapes):
         return None
-    pairs = zip(op._stored.interface.inputs, shapes, strict=True)
+    pairs = zip(op.interface.inputs, shapes, strict=True)
     return tuple(static_shape(port) if port.packed else tuple(shape.to_shape()) for port, shape in pairs)

@@ -16,9 +16,14 @@ import openvino as ov
 
 from ov_mlir_ext.base.child import Child, ChildError, ChildTimeoutError
 from ov_mlir_ext.base.settings import REPORT_FILE_VARIABLE
+from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.engine import tuning_records
+from ov_mlir_ext.engine.programs import step_options
+from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.engine.tuning_records import Key, Verdict
+from ov_mlir_ext.gpu_plugin.compile import options_inside
+from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.properties import Config, is_gpu
 from ov_mlir_ext.runtime.device import Device
 
@@ -52,9 +57,25 @@ class TimedPartition:
     note: str
 
 
+def options_of_ops(model: ov.Model, host: str, device: Device, runs_in_f16: bool, config: Config) -> dict[int, Options]:
+    """The options that each op is compiled with under the OpenVINO device `host`, by the op's instance id."""
+    if is_gpu(host):
+        return options_inside(model, device, runs_in_f16, config)
+    return {op.get_instance_id(): step_options(op.hosted_spec(), target_for(device)) for op in mlir_ops(model)}
+
+
+def ops_faster_native(model: ov.Model, host: str, device: Device, runs_in_f16: bool, config: Config) -> list[MLIROp]:
+    options, family = options_of_ops(model, host, device, runs_in_f16, config), "GPU" if is_gpu(host) else host
+    verdicts = (
+        (op, tuning_records.verdict_on(device, family, op.function, options[op.get_instance_id()]))
+        for op in mlir_ops(model)
+    )
+    return [op for op, verdict in verdicts if verdict is not None and verdict.is_native]
+
+
 def time_partitions(
     model: ov.Model,
-    functions: Sequence[StoredFunction],
+    functions: Sequence[tuple[StoredFunction, Options]],
     device: Device,
     comparison: Comparison,
     time_both_ways: TimeBothWays,
@@ -62,24 +83,25 @@ def time_partitions(
     advance: Callable[[], None],
     afresh: bool,
 ) -> list[TimedPartition]:
-    groups: dict[Key, list[StoredFunction]] = defaultdict(list)
+    groups: dict[Key, list[tuple[StoredFunction, Options]]] = defaultdict(list)
     host = "GPU" if is_gpu(comparison.host) else comparison.host
-    for function in functions:
-        groups[tuning_records.partition_key(device, host, function)].append(function)
+    for function, options in functions:
+        groups[tuning_records.partition_key(device, host, function)].append((function, options))
     found = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.xml")
-        for key, alike in sorted(groups.items(), key=lambda group: -sum(len(f.node_names) for f in group[1])):
-            first = alike[0]
-            verdict = None if afresh else tuning_records.verdict_on(device, host, first)
+        for key, alike in sorted(groups.items(), key=lambda group: -sum(len(f.node_names) for f, _ in group[1])):
+            first, options = alike[0]
+            known = partial(tuning_records.verdict_on, device, host, first, options)
+            verdict = None if afresh else known()
             if verdict is None and time.monotonic() < deadline:
                 if not path.exists():
                     ov.save_model(model, path, compress_to_fp16=False)
                 if verdict := _decide(
                     partial(time_both_ways, path, comparison, key), first.precision, deadline, advance
                 ):
-                    tuning_records.keep_verdict(device, host, first, verdict)
-            verdict = verdict or tuning_records.verdict_on(device, host, first) or Verdict(note="the time ran out")
+                    tuning_records.keep_verdict(device, host, first, options, verdict)
+            verdict = verdict or known() or Verdict(note="the time ran out")
             place = (first.interface.name, "".join(first.node_names[-1:]), len(alike))
             found.append(TimedPartition(*place, verdict.mlir_ms, verdict.native_ms, verdict.is_native, verdict.note))
     return found

@@ -11,11 +11,11 @@ import pyopencl as cl
 
 from ov_mlir_ext.base.difference import relative_error
 from ov_mlir_ext.base.errors import MLIRError
+from ov_mlir_ext.engine.launching.single import SingleLaunch
 from ov_mlir_ext.program.dtypes import DType, numpy_type
 from ov_mlir_ext.program.program import Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import Device
-from ov_mlir_ext.runtime.executable import enqueue_step, steps_of
 
 _PERIOD = 1_000_003  # of the generated data: a prime, so that no two rows are equal
 _MOST_COMPARED = 2**20
@@ -85,8 +85,8 @@ class Trial:
         return (times[0] + times[3]) / max(times[1] + times[2], 1e-9), None
 
     def _run(self, launch: Launch, repeats: int) -> list[float]:
-        steps = steps_of(self._device, [launch], self._values, self._is_wide)
-        events = [enqueue_step(self._device, step, self._buffers) for step in steps * repeats]
+        single = SingleLaunch(self._device, launch, self._values, self._is_wide)
+        events = [single.enqueue(self._buffers) for _ in range(repeats if self._values(launch.groups) else 0)]
         self._device.queue.finish()
         return [(event.profile.end - event.profile.start) / 1e6 for event in events] or [0.0]
 

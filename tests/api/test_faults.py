@@ -336,7 +336,7 @@ def test_names_stay_text_through_a_file(route, tmp_path, monkeypatch):
         expected = -expected / (1 + np.abs(expected))
     ov.save_model(ov_mlir_ext.transform(model_of(build, x), '../a"<b\n*/=Negative'), tmp_path / "model.xml")
     model = core().read_model(tmp_path / "model.xml")
-    assert [op._stored.node_names[0] for op in mlir_ops(model)] == HOSTILE
+    assert [op.function.node_names[0] for op in mlir_ops(model)] == HOSTILE
     route.check(route.run(model, x, patterns="none=Relu")[0], expected)
     assert [path.name for path in (tmp_path / "deep").iterdir()] == ["er"]
     assert [path.name for path in (tmp_path / "deep" / "er").iterdir()] == ["dump"]

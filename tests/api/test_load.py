@@ -102,7 +102,7 @@ def test_compiling_and_dropping_100_megabytes_20_times_leaves_memory_flat(host, 
 def test_an_op_is_released_only_once_nothing_holds_it():
     model, arrays, expected = small_attention()
     (op,) = mlir_ops(ov_mlir_ext.transform(model))
-    output, function = op.output(0), weakref.ref(op._stored)
+    output, function = op.output(0), weakref.ref(op.function)
     del op
     ov_mlir_ext.transform(model)
     result = ov.Tensor(ov.Type.f32, [0])

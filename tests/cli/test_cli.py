@@ -23,7 +23,7 @@ from ov_mlir_ext.runtime import discovery
 from support.models import model_of, normal, small_attention
 from support.routes import EVALUATE, core, launches, mlir_ops
 
-report_module = importlib.import_module("ov_mlir_ext.cli.report")  # the package's `report` is the command
+report_module = importlib.import_module("ov_mlir_ext.cli.commands.report")  # the package's `report` is the command
 
 
 def command(*arguments):

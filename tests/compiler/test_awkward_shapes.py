@@ -7,11 +7,11 @@ import numpy as np
 import openvino.opset13 as ops
 import pytest
 
-from ov_mlir_ext.compiler.schedules import gemm
+from ov_mlir_ext.compiler.schedules.products import gemm
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.samples.llama import compressed, dequantised
 from support.models import integers, model_of, normal, softmax
-from support.programs import program_of, resident_bytes
+from support.programs import program_of, weight_bytes
 from support.routes import EVALUATE, Route, slow
 
 ON_TENSOR_CORES = [Route("evaluate", "nvidia", "f16"), slow(Route("resident", "hopper", "f16"))]
@@ -107,7 +107,7 @@ def test_a_long_call_expands_its_weights_into_scratch_memory(route, dynamic):
     for rows in (520, 512, 513, 3)[: 4 if dynamic else 1]:
         route.check(session(x[:rows])[0], x[:rows].astype(np.float64) @ dequantised(weights, "u4", 32).T)
         assert ("map" in session.kernels) == (rows > 512)
-    assert resident_bytes(program_of(model, is_resident=True)) < weights.size
+    assert weight_bytes(program_of(model)) < weights.size
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import pytest
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.memory_plan import assign_slots
 from support.models import encoder, integers, model_of, normal
-from support.programs import program_of, resident_bytes
+from support.programs import program_of, weight_bytes
 from support.routes import EVALUATE
 
 
@@ -44,7 +44,7 @@ def test_narrow_weights_are_never_widened_on_the_device(precision):
         for node in model.get_ops()
         if isinstance(node, ov.op.Constant) and node.get_element_type() == ov.Type.f16
     )
-    assert resident_bytes(program) == stored
+    assert weight_bytes(program) == stored
 
 
 def quantised(values, type_):

@@ -19,11 +19,12 @@ from ov_mlir_ext.compiler.passes import PASSES
 from ov_mlir_ext.compiler.pipeline import run_passes
 from ov_mlir_ext.compiler.read import read, simplify
 from ov_mlir_ext.compiler.targets import offline_target
-from ov_mlir_ext.op.evaluate import constant_inputs
 from ov_mlir_ext.op.mlir_op import mlir_ops
+from ov_mlir_ext.op.spec import constant_inputs
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.f16_range import F16Range
-from ov_mlir_ext.program.program import StatePorts
+from ov_mlir_ext.program.states import State
+from ov_mlir_ext.program.tensor_type import TensorType
 from ov_mlir_ext.samples.llama import compressed
 from support.models import integers, normal, sdpa
 
@@ -41,8 +42,8 @@ class Case:
     def function_and_options(self):
         parameters = [ops.parameter(shape, np.float32) for shape in self.shapes]
         (op,) = mlir_ops(ov_mlir_ext.transform(ov.Model(self.build(*parameters), parameters), "*"))
-        options = op._stored.options(offline_target(self.target), frozenset(constant_inputs(op)))
-        return read(simplify(op._stored.text)), replace(options, **self.options)
+        options = op.function.options(offline_target(self.target), frozenset(constant_inputs(op)))
+        return read(simplify(op.function.text)), replace(options, **self.options)
 
 
 def linear(x, columns=64, seed=0):
@@ -86,16 +87,20 @@ def convolved(x):
     return ops.convolution(x, normal(8, 8, 3, 3), [1, 1], [1, 1], [1, 1], [1, 1])
 
 
-F16, RESIDENT = {"precision": "f16"}, {"is_resident": True}
+def cache(argument):
+    return (State("", TensorType(DType.F32, False, ()), axis=1, argument=argument, result=0),)
+
+
+F16, PLUGIN = {"precision": "f16"}, {"inside_plugin": True}
 QUANTISED = Case(quantised_linear, [[32, 64]], options=F16)
-CACHE = Case(appended, [[2, -1, 64], [2, 1, 64]], options={"states": (StatePorts(input=1, output=0, axis=1),)})
+CACHE = Case(appended, [[2, -1, 64], [2, 1, 64]], options={"states": cache(1)})
 CASES = {
     "add_pitches": Case(lambda x: [ops.negative(x)], [[2, -1, 64]], options={"pitched": ((0, 1),)}),
     "append_in_place": CACHE,
     "quantise_caches": Case(
         lambda past, x: [sdpa(x, present := ops.concat([past, x], 1), present), present],
         [[2, -1, 8], [2, 1, 8]],
-        options={"states": (StatePorts(input=0, output=0, axis=1),), "cache_type": DType.I8},
+        options={"states": cache(0), "cache_type": DType.I8},
     ),
     "factor_scales": QUANTISED,
     "integer_operands": QUANTISED,
@@ -107,16 +112,18 @@ CASES = {
     "place_appends": CACHE,
     "merge_projections": Case(lambda x: [sdpa(*(linear(x, seed=n) for n in range(3)))], [[1, 32, 64]]),
     "split_kv": Case(lambda *qkv: [sdpa(*qkv)], [[2, 1, 64], [2, 1024, 64], [2, 1024, 64]]),
-    "specialise": Case(lambda x: [linear(x)], [[-1, 64]], options=RESIDENT),
-    "fuse_norms": Case(lambda x: [linear(normalised(x))], [[1, 64]], options=RESIDENT),
-    "find_visible_keys": Case(lambda *x: [sdpa(*x)], [[4, 32, 16], *[[4, 256, 16]] * 2, [32, 256]], options=RESIDENT),
+    "specialise": Case(lambda x: [linear(x)], [[-1, 64]]),
+    "fuse_norms": Case(lambda x: [linear(normalised(x))], [[1, 64]]),
+    "find_visible_keys": Case(lambda *x: [sdpa(*x)], [[4, 32, 16], *[[4, 256, 16]] * 2, [32, 256]]),
     "keep_digits": Case(lambda x: [ops.sin(ops.softmax(linear(x), -1))], [[32, 64]], options=F16),
     "widen_range": Case(
         lambda x: [linear(ops.relu(linear(x)))], [[32, 64]], options=F16 | {"f16_range": F16Range.WIDENED}
     ),
     "assign_storage": Case(lambda x: [ops.negative(x)], [[8]], options={"output_types": (DType.F16,)}),
     "narrow_operands": Case(lambda x: [linear(ops.relu(linear(x, 64)), 4096)], [[512, 64]], options=F16),
-    "join_kv_copies": Case(lambda *qkv: [sdpa(*qkv)], [[2, -1, 64], [2, 1024, 64], [2, 1024, 64]], options=F16),
+    "join_kv_copies": Case(
+        lambda *qkv: [sdpa(*qkv)], [[2, -1, 64], [2, 1024, 64], [2, 1024, 64]], options=F16 | PLUGIN
+    ),
     "narrow_projections": Case(normalised_projection, [[32, 64]], options=F16),
     "pack_weights": Case(lambda x: [linear(x)], [[32, 64]], target="cpu"),
     "channels_last": Case(lambda x: [convolved(x)], [[1, 8, 16, 16]]),
@@ -130,17 +137,17 @@ CASES = {
     "transpose_values": Case(lambda *qkv: [sdpa(*qkv)], [[2, 150, 64]] * 3, target="xe2", options=F16),
     "pad_operands": Case(lambda x: [ops.matmul(x, normal(256, 101), False, True)], [[32, 101]]),
     "expand_weights": Case(
-        lambda x: [ops.matmul(x, compressed(normal(16, 64), "i8"), False, True)], [[-1, 64]], options=F16 | RESIDENT
+        lambda x: [ops.matmul(x, compressed(normal(16, 64), "i8"), False, True)], [[-1, 64]], options=F16
     ),
     "split_depth": Case(lambda x: [ops.relu(ops.matmul(x, normal(16, 3072), False, True))], [[32, 3072]], options=F16),
-    "launch_together": Case(two_projections, [[1, 64]], options=RESIDENT),
+    "launch_together": Case(two_projections, [[1, 64]]),
 }
 RETURNED_TWICE = """
 func.func @f(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>, tensor<8xf32>) {
   %y = arith.negf %x : tensor<8xf32> loc("negate")
   return %x, %y, %y : tensor<8xf32>, tensor<8xf32>, tensor<8xf32>
 }"""
-NOTHING_TO_DO = Case(lambda x: [ops.transpose(x, integers(1, 0))], [[4, 8]], options=F16 | RESIDENT)
+NOTHING_TO_DO = Case(lambda x: [ops.transpose(x, integers(1, 0))], [[4, 8]], options=F16)
 
 
 def before_and_after(name, function, options):

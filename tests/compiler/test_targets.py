@@ -18,6 +18,7 @@ from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.program.program import DeviceInfo
 from support.models import attention, encoder, model_of, normal, sdpa, small_attention
+from support.programs import program_of_op
 from support.routes import EDGE_CASES, INTEL_TARGETS, Route, launches, needs_ocloc, needs_sub_groups
 
 on_intel_targets = pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_conformance_on_each_intel_target(route):
 @pytest.mark.parametrize(("address", "is_misread"), [("8", False), ("4", True), ("8 * get_local_id(0)", True)])
 def test_the_block_reads_twin_fails_where_the_hardware_would_misread(target, address, is_misread):
     device, own = default_device(), choose_target(DeviceInfo(), target)
-    size = own.fixed_sub_group
+    size = own.sub_group_size
     source = f"""{own.prelude(["read_block"])}
         __kernel __attribute__((intel_reqd_sub_group_size({size}))) void probe(__global int* out) {{
           __local ushort tile[512] __attribute__((aligned(64)));
@@ -180,6 +181,6 @@ def test_dump_needs_no_device_and_writes_complete_kernels(tmp_path, monkeypatch)
 def test_hopper_leaves_room_in_registers_for_keys_that_it_converts(dtype, is_wide):
     model = model_of(sdpa, *[np.zeros((32, 12, 197, 64), dtype)] * 3)
     (op,) = mlir_ops(transform(model, "*", "f16"))
-    (launch,) = op._stored.compile(choose_target(TARGETS["hopper"].reference)).launches
+    (launch,) = program_of_op(op, "hopper").launches
     assert ("wgmma" in launch.kernel.variants[0]) == is_wide
     assert (launch.kernel.register_limit is not None) == is_wide

@@ -9,12 +9,13 @@ from click.testing import CliRunner
 
 from ov_mlir_ext import transform
 from ov_mlir_ext.cli import main
-from ov_mlir_ext.compiler.targets import TARGETS, offline_target
+from ov_mlir_ext.compiler.targets import TARGETS
 from ov_mlir_ext.conformance import run
 from ov_mlir_ext.conformance.cases import CASES
 from ov_mlir_ext.conformance.coverage import coverage_page
 from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.op.mlir_op import mlir_ops
+from support.programs import program_of_op
 from support.routes import RESIDENT, core, launches, needs_cpu_plugin, skip_if_the_plugin_cannot_hold_the_ports
 
 QUICK = list(run.variants(quick=True))
@@ -76,7 +77,7 @@ def test_each_case_as_a_resident_model(variant):
 def test_each_case_compiles_for_each_target(target):
     def compile_and_evaluate(model, inputs):
         for op in mlir_ops(transform(model, "*")):
-            assert op._stored.compile(offline_target(target)).launches
+            assert program_of_op(op, target).launches
         return run.evaluate(model, inputs)
 
     cases = (variant for variant in QUICK if variant.case.op != "RMS")

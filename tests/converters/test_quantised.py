@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import ov_mlir_ext
 from ov_mlir_ext.op.devices import default_device
 from support.models import integers, model_of, normal
-from support.programs import program_of, resident_bytes
+from support.programs import program_of, weight_bytes
 from support.routes import EVALUATE, Route, needs_sub_groups
 
 FLOATS = {
@@ -77,7 +77,7 @@ def compressed(form, rows):
 def test_weights_stay_compressed(form):
     model, x, expected, stored = compressed(form, 2)
     EVALUATE.check(EVALUATE.run(model, x)[0], expected)
-    assert 0 <= resident_bytes(program_of(model)) - stored <= 64  # a table of 16 values
+    assert 0 <= weight_bytes(program_of(model)) - stored <= 64  # a table of 16 values
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from ov_mlir_ext.compiler.pipeline import compile_cached
 from ov_mlir_ext.compiler.targets import TARGETS, offline_target
 from ov_mlir_ext.compiler.targets.description import read_source
 from ov_mlir_ext.engine.probes import probes_for
@@ -23,7 +22,7 @@ LEFT_OUT = {
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_probes_call_every_primitive(name):
     target = offline_target(name)
-    programs = [compile_cached(probe.text, probe.options) for probe in probes_for(target)]
+    programs = [probe.program for probe in probes_for(target)]
     bodies = "".join(launch.kernel.body for program in programs for launch in program.launches)
     bodies = bodies.replace("MLIR_READ_ONCE", "mlir_stream")  # the macro that calls it
     files = [file for file in target.primitives if "twin" not in file] + ["hopper.cl"] * (name == "hopper")

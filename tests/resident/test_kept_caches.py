@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import ov_mlir_ext
 from ov_mlir_ext.cli import main
-from ov_mlir_ext.resident import conversations
+from ov_mlir_ext.engine import conversations
 from support.language import Conversation, tiny_llama
 from support.routes import EVALUATE, QUICK_RESIDENT, core, launches, needs_cpu_plugin
 

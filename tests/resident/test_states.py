@@ -60,7 +60,7 @@ class Beams:
 
     @property
     def room(self):
-        return self.request._inference.states.now.rooms[0]
+        return self.request._instance.states.now.rooms[0]
 
 
 def test_any_order_of_beams_while_the_cache_grows():
@@ -196,7 +196,7 @@ def test_a_cache_of_8_bits(target, monkeypatch):
         route.check(beams.state.state.data, rounded(beams.kept), tolerance=1e-4)
         if count == 2:
             beams.state.state = ov.Tensor(beams.kept)
-    assert beams.request._inference.states.values[0].size == beams.kept[..., 0].size * (beams.kept.shape[-1] + 8)
+    assert beams.request._instance.states.values[0].size == beams.kept[..., 0].size * (beams.kept.shape[-1] + 8)
 
 
 @pytest.mark.parametrize("start", [None, np.full((2, 3), 5, np.float32)], ids=["zeros", "a constant"])

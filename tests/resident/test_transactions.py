@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from ov_mlir_ext.base.difference import relative_error
-from ov_mlir_ext.resident import states
 from support.failures import allocation_failing_at, ctrl_c_at, new_memory_full_of_nan
 from support.models import cache_of, integers, sdpa, variable
 from support.routes import core, launches
@@ -29,7 +28,7 @@ F16_TOLERANCE, BF16_TOLERANCE = 2e-3, 1.6e-2
 @pytest.fixture(autouse=True)
 def _caches_that_move_often(monkeypatch):
     monkeypatch.setenv("OV_MLIR_TARGET", "cpu")
-    monkeypatch.setattr(states, "LEAST_ROOM", 64)
+    monkeypatch.setattr("ov_mlir_ext.engine.states.values.LEAST_ROOM", 64)
     with new_memory_full_of_nan():
         yield
 
@@ -76,7 +75,7 @@ class Pair:
         return [keys, values * np.float32(scale), np.array(order, np.int32)]
 
     def check(self, actual, expected):
-        is_wide = self.compiled._loaded.description.f16_range == "widened"
+        is_wide = self.compiled.loaded.spec.f16_range == "widened"
         assert relative_error(actual, expected) <= (BF16_TOLERANCE if is_wide else F16_TOLERANCE)
 
     def follow(self, feed, results=None):

@@ -5,7 +5,7 @@ import numpy as np
 from ov_mlir_ext.samples import llama
 from support.models import attention
 
-TINY = llama.Shape(layers=2, width=64, heads=4, key_heads=2, hidden=96, vocabulary=50)
+TINY = llama.Sizes(layers=2, width=64, heads=4, key_heads=2, hidden=96, vocabulary=50)
 
 
 def reference_logits(shape, weights, tokens, is_token):

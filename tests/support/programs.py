@@ -4,18 +4,20 @@ from dataclasses import replace
 
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import offline_target
-from ov_mlir_ext.op.evaluate import constant_inputs
+from ov_mlir_ext.op.spec import constant_inputs
 from ov_mlir_ext.program.shapes import SizeValues
 from support.routes import mlir_ops
 
 
-def program_of(model, precision="f16", target="nvidia", is_resident=False):
-    (op,) = mlir_ops(ov_mlir_ext.transform(model, "*", precision))
+def program_of_op(op, target, **changes):
     own = offline_target(target) if isinstance(target, str) else target
-    return op._stored.compile_with(
-        replace(op._stored.options(own, frozenset(constant_inputs(op))), is_resident=is_resident)
-    )
+    return op.function.compile_with(replace(op.function.options(own, frozenset(constant_inputs(op))), **changes))
 
 
-def resident_bytes(program):
-    return sum(program.byte_size(n, SizeValues({})) for n in program.resident)
+def program_of(model, precision="f16", target="nvidia", inside_plugin=False):
+    (op,) = mlir_ops(ov_mlir_ext.transform(model, "*", precision))
+    return program_of_op(op, target, inside_plugin=inside_plugin)
+
+
+def weight_bytes(program):
+    return sum(program.byte_size(n, SizeValues({})) for n in program.weights)

@@ -16,7 +16,7 @@ import ov_mlir_ext
 from ov_mlir_ext.conformance.run import tensor_of
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import default_device
-from ov_mlir_ext.runtime.dispatch import Batch, Dispatch
+from ov_mlir_ext.runtime.dispatch import Batch
 from support import edge_cases
 
 EDGE_CASES = [name for name in dir(edge_cases) if name.startswith("case_")]
@@ -62,15 +62,11 @@ needs_cpu_plugin = pytest.mark.cpu_plugin
 @contextmanager
 def launches():
     """The queue and the kernel's name, for each kernel that we enqueue meanwhile."""
-    seen, enqueue, without_event, enqueue_batch = [], cl.enqueue_nd_range_kernel, Dispatch.without_event, Batch.enqueue
+    seen, enqueue, enqueue_batch = [], cl.enqueue_nd_range_kernel, Batch.enqueue
 
     def spy(queue, kernel, *arguments):
         seen.append((queue, kernel.function_name))
         return enqueue(queue, kernel, *arguments)
-
-    def quiet_spy(own):
-        seen.append((own.queue, own.kernel.function_name))
-        without_event(own)
 
     def batch_spy(batch):
         seen.extend((own.queue, own.kernel.function_name) for own in batch.dispatches)
@@ -78,7 +74,6 @@ def launches():
 
     with (
         mock.patch.object(cl, "enqueue_nd_range_kernel", spy),
-        mock.patch.object(Dispatch, "without_event", quiet_spy),
         mock.patch.object(Batch, "enqueue", batch_spy),
     ):
         yield seen

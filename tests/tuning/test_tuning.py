@@ -221,7 +221,7 @@ def test_bad_settings(config):
 def test_an_upgrade_keeps_the_tuning_of_kernels_that_it_leaves_alone(later_is_faster, monkeypatch):
     monkeypatch.setattr(partitions, "_decide", lambda *_: tuning_records.Verdict(1, 2))
     (best,) = kernels_used(monkeypatch, matmul(), "CPU", {"MLIR_TUNE": True})
-    function = mlir_ops(transform(matmul(), "*", "f32"))[0]._stored
+    function = mlir_ops(transform(matmul(), "*", "f32"))[0].function
     monkeypatch.setattr(disk_cache, "_release", lambda: b"the next release")
     assert kernels_used(monkeypatch, matmul(), "CPU", {}) == {best} != {later_is_faster[0]}
     assert tuning_records.verdict_on(default_device(), "CPU", function) == tuning_records.Verdict(1, 2)

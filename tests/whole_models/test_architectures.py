@@ -8,7 +8,7 @@ import ov_mlir_ext
 from ov_mlir_ext.base.difference import relative_error
 from ov_mlir_ext.compiler.pipeline import compile_text
 from ov_mlir_ext.compiler.targets import offline_target
-from ov_mlir_ext.resident.programs import step_options
+from ov_mlir_ext.engine.programs import step_options
 from support import architectures
 from support.routes import core, launches
 
@@ -47,7 +47,7 @@ def test_an_architecture(request, name):
         with launches() as seen:
             assert max(map(relative_error, results_of(compiled, calls), expected)) < tolerance
         assert seen
-    description = compiled._loaded.description
+    description = compiled.loaded.spec
     assert description.f16_range == "watched"
     assert compile_text(description.step.stored.text, step_options(description, offline_target("nvidia"))).launches
 

@@ -1,6 +1,7 @@
 """A tiny model of the structure that optimum-intel exports. test_optimum.py has a real one."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -10,8 +11,9 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import offline_target
+from ov_mlir_ext.gpu_plugin.options import plugin_options
 from ov_mlir_ext.op.devices import default_device
-from ov_mlir_ext.op.evaluate import Evaluator, hosted_options
+from ov_mlir_ext.op.evaluate import Evaluator
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.samples import llama
@@ -125,9 +127,9 @@ def test_evaluate_builds_nothing_for_a_new_shape():
 
 
 def programs(patterns, *stored, shape=TINY):
-    ops = mlir_ops(ov_mlir_ext.transform(tiny_llama(*stored, shape=shape)[0], patterns, "f16"))
-    target = offline_target("nvidia")
-    return [op._stored.compile_with(hosted_options(op, op._stored, target)) for op in ops]
+    model = ov_mlir_ext.transform(tiny_llama(*stored, shape=shape)[0], patterns, "f16")
+    options = plugin_options(model, offline_target("nvidia"), runs_in_f16=False)
+    return [op.function.compile_with(replace(options[op.get_instance_id()], pitched=())) for op in mlir_ops(model)]
 
 
 def test_grouped_heads_are_never_expanded():
@@ -141,7 +143,7 @@ def test_grouped_heads_are_never_expanded():
 
 
 def test_rotary_embedding_and_the_gate_have_no_kernels_of_their_own():
-    shape = llama.Shape(3, 64, 4, 2, 96, 50)
+    shape = llama.Sizes(3, 64, 4, 2, 96, 50)
     middle = programs("*", shape=shape)[-2]
     one_token = SizeValues({source.symbol: 1 for source in middle.interface.sizes})
     kinds = [launch.kernel.kind for launch in middle.launches if one_token(launch.groups)]
@@ -153,15 +155,15 @@ def test_rotary_embedding_and_the_gate_have_no_kernels_of_their_own():
 @pytest.mark.parametrize("stored", [("f16",), ("u8",), ("i4", 32)])
 def test_weights_take_no_more_device_memory_than_their_file(stored, tmp_path):
     """The embedding is most of this model, and two ops read it."""
-    model = tiny_llama(*stored, shape=llama.Shape(1, 64, 4, 2, 96, 4000))[0]
+    model = tiny_llama(*stored, shape=llama.Sizes(1, 64, 4, 2, 96, 4000))[0]
     ov.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
     rewritten = ov_mlir_ext.transform(model, "*", "f16")
     buffers = {}
     for op in mlir_ops(rewritten):
-        evaluator = Evaluator(op, op._stored, default_device())
+        evaluator = Evaluator(op, op.function, default_device())
         types = [port.get_element_type() for port in (*op.inputs(), *op.outputs())]
-        executable = evaluator._compile(types, is_misaligned=False)
-        buffers |= {buffer.int_ptr: (buffer, evaluator) for buffer in executable._resident.values()}
+        (runner,) = evaluator._load(types, is_misaligned=False).loaded.runners
+        buffers |= {buffer.int_ptr: (buffer, evaluator) for buffer, _ in runner.weights.places.values()}
     assert sum(buffer.size for buffer, _ in buffers.values()) <= 1.15 * (tmp_path / "model.bin").stat().st_size
 
 

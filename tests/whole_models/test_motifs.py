@@ -8,9 +8,9 @@ import pytest
 from ov_mlir_ext.base.difference import relative_error
 from ov_mlir_ext.compiler.pipeline import compile_text
 from ov_mlir_ext.compiler.targets import offline_target
+from ov_mlir_ext.engine.programs import step_options
 from ov_mlir_ext.program.f16_range import F16Range
 from ov_mlir_ext.resident.compile import describe_as_configured
-from ov_mlir_ext.resident.programs import step_options
 from ov_mlir_ext.rewrite.matching import read_patterns
 from ov_mlir_ext.rewrite.route import choose_route
 from support.motifs import SCALES, motif_graph
@@ -34,7 +34,7 @@ def check(graph, scale):
     ours = core().compile_model(graph.model, "GPU", {"GPU_ENABLE_MLIR": True, "MLIR_ROUTE": "resident"})
     stock = ov.Core().compile_model(graph.model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     for own_scale, tolerance in ((1, F16_TOLERANCE), (scale, BF16_TOLERANCE)):
-        assert ours._loaded.description.f16_range is F16Range.WATCHED, graph.story
+        assert ours.loaded.spec.f16_range is F16Range.WATCHED, graph.story
         for feed in graph.feeds(own_scale):
             with launches() as seen:
                 assert relative_error(ours(feed)[0], stock(feed)[0]) < tolerance, (graph.story, own_scale)
@@ -50,7 +50,7 @@ def test_on_a_matrix_unit(seed, monkeypatch):
     monkeypatch.setenv("OV_MLIR_TARGET", "nvidia")
     graph = motif_graph(seed, 1, is_dynamic=False) if seed < 5 else motif_graph(seed)
     ours = check(graph, SCALES[1 + seed % 2])
-    assert any(launch.kernel.is_narrow for launch in ours._loaded.runners[0].launches)
+    assert any(launch.kernel.is_narrow for launch in ours.loaded.runners[0].launches)
 
 
 @pytest.mark.gpu

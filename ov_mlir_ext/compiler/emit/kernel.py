@@ -9,7 +9,7 @@ from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.compiler import mlir
 from ov_mlir_ext.compiler.emit.arithmetic import ARITHMETIC, HANDLES_16_BIT_FLOATS, CType, CValue, literal
 from ov_mlir_ext.compiler.mlir import Operation, ir
-from ov_mlir_ext.compiler.schedules.builder import Scheduled
+from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import Kernel
@@ -17,7 +17,6 @@ from ov_mlir_ext.program.program import Kernel
 # A rule returns the C expression for the op's result, or writes statements itself and returns None.
 Rule = Callable[..., str | None]
 _RULES: dict[str, Rule] = {}
-_MOST_REGISTERS = 255  # that a work-item can have on NVIDIA
 
 
 def _prints(*names: str) -> Callable[[Rule], Rule]:
@@ -269,10 +268,10 @@ def _leave(p: _Printer, operation: Operation, *values: CValue) -> None:
 
 
 def _register_limit(scheduled: Scheduled, target: Target) -> int | None:
-    if not target.registers_a_unit or scheduled.resident == 1:
+    if (limits := target.register_limits) is None or scheduled.occupancy == 1:
         return None
-    limit = target.registers_a_unit // (scheduled.resident * scheduled.group_size) // 8 * 8
-    return limit if limit < _MOST_REGISTERS else None
+    limit = limits.of_a_compute_unit // (scheduled.occupancy * scheduled.group_size) // 8 * 8
+    return limit if limit < limits.of_a_thread else None
 
 
 def emit(scheduled: Scheduled, target: Target) -> Kernel:
@@ -292,7 +291,7 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
     printer.block(block)
     multiplies = any(name.startswith(("mma", "product")) for name in scheduled.primitives)
     limit = _register_limit(scheduled, target)
-    option = f" -cl-nv-maxrregcount={limit}" if limit else ""
+    option = f" {target.register_limits.option.format(limit)}" if limit and target.register_limits else ""
     return Kernel(
         scheduled.kind,
         scheduled.inputs,
@@ -301,7 +300,7 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
         prelude=target.prelude(scheduled.primitives),
         body="".join(printer.lines),
         options=f"{target.build_options} {target.matrix_options * multiplies}".strip() + option,
-        sub_group_size=target.fixed_sub_group if scheduled.primitives else None,
+        sub_group_size=target.sub_group_size if scheduled.primitives else None,
         variants=scheduled.variants,
         is_narrow=multiplies,
         register_limit=limit,

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import Job, Map, RowReduction, Window
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.program import Interface
+from ov_mlir_ext.program.program import Interface, RefusedFusion
+from ov_mlir_ext.program.symbolic import Expr
 
 
 @dataclass
 class Function:
-    """At first it is a graph: the outputs, and whatever their bodies load. `constants` are the same in every call.
+    """A function in the middle IR. At first it is a graph: the outputs, and whatever their bodies load.
 
-    The pass `fuse` adds the `jobs`, in launch order, and from then on only those count. `storage` then gets the type
-    in which each of their tensors lies in memory. `appends` has the caches that grow in place, by their input's number.
-    The `exact` tensors must keep all their digits.
+    The pass `fuse` adds the `jobs`, in launch order, and from then on only those count.
+
+    - `constants` are the same in every call, and the `exact` tensors must keep all their digits.
+    - `storage` has the type in which each of the jobs' tensors lies in memory.
+    - `appends` maps the input of each cache that grows in place to its output. For the windows among those, `drops` has
+      how many positions a call drops from the front.
     """
 
     interface: Interface
@@ -25,8 +30,14 @@ class Function:
     constants: set[Tensor] = field(default_factory=set)
     jobs: list[Job] = field(default_factory=list)
     storage: dict[Tensor, DType] = field(default_factory=dict)
-    appends: dict[int, int] = field(default_factory=dict)  # the number of each one's output
+    appends: dict[int, int] = field(default_factory=dict)
+    drops: dict[int, Expr] = field(default_factory=dict)
     exact: set[Tensor] = field(default_factory=set)
+    refusals: dict[RefusedFusion, None] = field(default_factory=dict)
+
+    def refuse(self, rule: str, origins: Iterable[str], reason: str) -> None:
+        """Notes why a pass left some work unfused, for the dump and the debug log."""
+        self.refusals[RefusedFusion(rule, tuple(filter(None, origins)), reason)] = None
 
     def is_rounded_to_f16(self, tensor: Tensor) -> bool:
         """Whether f16 is our choice for it, and not its declared type."""

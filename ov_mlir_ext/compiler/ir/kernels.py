@@ -126,7 +126,7 @@ class Contraction:
 
 
 @dataclass(frozen=True)
-class Split:
+class KeySplit:
     """Split-KV: attention over one `part` of the keys, whose result isn't yet divided by the sum of the weights.
 
     The row's maximum score goes to `offset` of the output, and the sum of its weights right after that.
@@ -177,7 +177,7 @@ class Attention:
     causal: bool
     store: Store
     operand_type: DType = DType.F32
-    split: Split | None = None
+    split: KeySplit | None = None
     visible: VisibleKeys | None = None
     value_padding: int = 1
 
@@ -196,13 +196,13 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Together:
+class HorizontalFusion:
     """Independent GEMMs in one launch. Each has a range of the work-groups, and writes an output of its own."""
 
     parts: tuple[Contraction, ...]
 
 
-Computation = Map | RowReduction | Window | Lines | Contraction | Attention | Choice | Together
+Computation = Map | RowReduction | Window | Lines | Contraction | Attention | Choice | HorizontalFusion
 C = TypeVar("C")
 
 
@@ -226,7 +226,7 @@ class Job:
     result: Tensor
     origins: tuple[str, ...]
     only_if: Expr = ONE
-    more_results: tuple[Tensor, ...] = ()  # of `Together`
+    more_results: tuple[Tensor, ...] = ()  # of `HorizontalFusion`
     is_repeated: bool = False
 
     @property
@@ -287,7 +287,7 @@ def products_in(computation: Computation) -> Iterator[Contraction | Attention]:
     """The parts of a kernel that multiply matrices."""
     if isinstance(computation, Contraction | Attention):
         yield computation
-    elif isinstance(computation, Together):
+    elif isinstance(computation, HorizontalFusion):
         yield from computation.parts
     elif isinstance(computation, Choice):
         yield from (*products_in(computation.then), *products_in(computation.otherwise))

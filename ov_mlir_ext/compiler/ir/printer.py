@@ -14,11 +14,11 @@ from ov_mlir_ext.compiler.ir.kernels import (
     Choice,
     Computation,
     Contraction,
+    HorizontalFusion,
     Job,
     Lines,
     Map,
     Store,
-    Together,
     Window,
 )
 from ov_mlir_ext.compiler.ir.scalar import Scalar
@@ -113,7 +113,7 @@ class Printer:
             for label, side in ((f"if {_index(kernel.condition)}", kernel.then), ("else", kernel.otherwise)):
                 head, *lines = self._kernel(side)
                 yield from [f"{label}: {head}", *(f"  {line}" for line in lines)]
-        elif isinstance(kernel, Together):
+        elif isinstance(kernel, HorizontalFusion):
             yield "together"
             for head, *lines in map(self._kernel, kernel.parts):
                 yield from [head, *(f"  {line}" for line in lines)]

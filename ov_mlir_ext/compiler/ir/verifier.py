@@ -12,10 +12,10 @@ from ov_mlir_ext.compiler.ir.kernels import (
     Choice,
     Computation,
     Contraction,
+    HorizontalFusion,
     Lines,
     Map,
     Store,
-    Together,
     Window,
 )
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar
@@ -79,7 +79,7 @@ def _in_jobs(function: Function) -> Iterator[tuple[Tensor, str]]:
 def _in_kernel(kernel: Computation) -> Iterator[str]:
     if isinstance(kernel, Choice):
         yield from (*_in_kernel(kernel.then), *_in_kernel(kernel.otherwise))
-    elif isinstance(kernel, Together):
+    elif isinstance(kernel, HorizontalFusion):
         yield from (problem for part in kernel.parts for problem in _in_kernel(part))
     elif isinstance(kernel, Lines):
         yield from (problem for x in kernel.operands for problem in _in_scalar(x, [kernel.line, kernel.position]))

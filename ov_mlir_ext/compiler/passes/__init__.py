@@ -6,38 +6,40 @@ from collections.abc import Callable
 
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.options import Options
-from ov_mlir_ext.compiler.passes import (
+from ov_mlir_ext.compiler.passes import fuse
+from ov_mlir_ext.compiler.passes.graph import (
     add_pitches,
     append_in_place,
-    assign_storage,
     channels_last,
-    expand_weights,
     factor_scales,
-    find_visible_keys,
-    fuse,
-    fuse_column_pairs,
-    fuse_norms,
-    integer_operands,
-    join_kv_copies,
-    keep_digits,
-    launch_together,
-    merge_projections,
-    narrow_images,
-    narrow_operands,
-    narrow_projections,
-    pack_weights,
-    pad_operands,
-    place_appends,
     quantise_caches,
     recognise_attention,
     saturate_outputs,
     scale_activations,
     separate_outputs,
+    split_reductions,
+)
+from ov_mlir_ext.compiler.passes.kernels import (
+    find_visible_keys,
+    fuse_column_pairs,
+    fuse_norms,
+    merge_projections,
+    place_appends,
     specialise,
-    split_depth,
     split_heads,
     split_kv,
-    split_reductions,
+)
+from ov_mlir_ext.compiler.passes.launches import expand_weights, launch_together, split_depth
+from ov_mlir_ext.compiler.passes.storage import (
+    assign_storage,
+    integer_operands,
+    join_kv_copies,
+    keep_digits,
+    narrow_images,
+    narrow_operands,
+    narrow_projections,
+    pack_weights,
+    pad_operands,
     transpose_values,
     widen_range,
 )

@@ -10,11 +10,12 @@ from typing import Any
 from ov_mlir_ext.compiler import mlir
 from ov_mlir_ext.compiler.ir import kernels
 from ov_mlir_ext.compiler.mlir import ir
-from ov_mlir_ext.compiler.schedules import attention, elementwise, gemm, lines, rows, window
-from ov_mlir_ext.compiler.schedules.broadcasts import with_equal_sizes
-from ov_mlir_ext.compiler.schedules.builder import Scheduled
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder
-from ov_mlir_ext.compiler.schedules.spec import KernelSpec
+from ov_mlir_ext.compiler.schedules import attention, elementwise, lines, rows, window
+from ov_mlir_ext.compiler.schedules.building.broadcasts import with_equal_sizes
+from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
+from ov_mlir_ext.compiler.schedules.building.spec import KernelSpec
+from ov_mlir_ext.compiler.schedules.products import gemm
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.symbolic import ONE
 
@@ -26,7 +27,7 @@ _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
     kernels.Lines: ("lines", lines.build),
     kernels.Contraction: ("contraction", gemm.build),
     kernels.Attention: ("attention", attention.build),
-    kernels.Together: ("contraction", gemm.build_together),
+    kernels.HorizontalFusion: ("contraction", gemm.build_side_by_side),
 }
 
 

@@ -13,26 +13,30 @@ from functools import partial, reduce
 from ov_mlir_ext.compiler.ir.kernels import MASK_BLOCK, Attention, VisibleKeys, substituted
 from ov_mlir_ext.compiler.ir.runs import lane_of, run_width
 from ov_mlir_ext.compiler.ir.scalar import PRODUCT, Scalar
-from ov_mlir_ext.compiler.schedules.builder import Registers
-from ov_mlir_ext.compiler.schedules.evaluate import LOG2_E, KernelBuilder, at, held, store_at
-from ov_mlir_ext.compiler.schedules.ops import Val
-from ov_mlir_ext.compiler.schedules.sizing import fitting, power_of_two_above, round_up, tiles_over, time_of, typical
-from ov_mlir_ext.compiler.schedules.surfaces import operand_matrix
-from ov_mlir_ext.compiler.schedules.tiles import Copy, Operand, Pipeline, Tile, TileCopy, TileLayout
+from ov_mlir_ext.compiler.schedules.building.builder import Registers
+from ov_mlir_ext.compiler.schedules.building.evaluate import LOG2_E, KernelBuilder, at, held, store_at
+from ov_mlir_ext.compiler.schedules.building.ops import Val
+from ov_mlir_ext.compiler.schedules.building.sizing import (
+    fitting,
+    power_of_two_above,
+    round_up,
+    tiles_over,
+    time_of,
+    typical,
+)
+from ov_mlir_ext.compiler.schedules.operands.tiles import Operand, Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
-from ov_mlir_ext.compiler.schedules.units.xmx_blocks import Prefetch, Prefetching
-from ov_mlir_ext.compiler.targets.description import BLOCKS, Tiling
+from ov_mlir_ext.compiler.targets.description import Tiling
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import binding
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, maximum, minimum, variable
 
 _MINUS_INFINITY = -math.inf
-_CACHED_BYTES = 32 * 2**20
 _MOST_LAG = 5.0  # how far the running maximum may trail the true one; weights then stay below e**5
 
 
 @dataclass(frozen=True)
-class _Layouts:
+class _TileLayouts:
     query: TileLayout
     key: TileLayout
     value: TileLayout
@@ -47,10 +51,10 @@ def _operands(kernel: Attention) -> tuple[Operand, Operand, Operand]:
     )
 
 
-def _layouts(kernel: Attention, unit: Unit, tiling: Tiling) -> _Layouts:
+def _layouts(kernel: Attention, unit: Unit, tiling: Tiling) -> _TileLayouts:
     _, key, value = _operands(kernel)
     depth, columns = unit.padded(max(typical(kernel.depth.extent), 1), typical(kernel.column.extent))
-    return _Layouts(
+    return _TileLayouts(
         unit.layout(tiling.rows, depth, lies_along_outer=False, is_right=False),
         unit.layout(tiling.columns, depth, key.lies_along_outer, is_right=True),
         unit.layout(columns, tiling.columns, value.lies_along_outer, is_right=True),
@@ -61,10 +65,11 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
     def fits(tiling: Tiling) -> bool:
         unit = make_unit(b, kernel.operand_type, tiling)
         layouts = _layouts(kernel, unit, tiling)
-        is_direct = tiling.unit == BLOCKS
-        if is_direct and any(x.lies_along_outer or not operand_matrix(b, x, unit.dtype) for x in _operands(kernel)[1:]):
+        if not all(map(unit.can_read, _operands(kernel)[1:])):
             return False
-        operands = layouts.query.bytes + (not is_direct) * tiling.stages * (layouts.key.bytes + layouts.value.bytes)
+        operands = layouts.query.bytes + unit.stages_operands * tiling.stages * (
+            layouts.key.bytes + layouts.value.bytes
+        )
         needed = operands + unit.operand_bytes(tiling.rows, tiling.columns)
         return (
             max(layouts.query.depth, layouts.value.outer) <= tiling.largest_head
@@ -80,10 +85,11 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
     tilings = tilings_for(b.target, kernel.operand_type)
     if kernel.split:
         return b.choose(sorted(fitting(b, filter(fits, tilings.decoding + tilings.attention)), key=lambda t: t.rows))
-    # Keys and values that must be converted pass through registers, and wgmma's tilings have none to spare.
+    # Keys and values that must be converted pass through registers.
     converts = any(x.unwidened.dtype is not kernel.operand_type for x in (kernel.key, kernel.value))
     candidates = fitting(b, filter(fits, tilings.attention))
-    return b.choose(sorted(candidates, key=lambda tiling: (converts and tiling.unit is not None, time(tiling))))
+    spills = {t: converts and not make_unit(b, kernel.operand_type, t).has_spare_registers for t in candidates}
+    return b.choose(sorted(candidates, key=lambda tiling: (spills[tiling], time(tiling))))
 
 
 def _plain_scale(score: Scalar) -> float | None:
@@ -215,7 +221,7 @@ def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) ->
     if not kernel.causal and (kernel.visible is None or kernel.visible.block is ZERO):
         return b.pin(group // row_tiles, heads), b.pin(group % row_tiles, row_tiles)
     a_head = typical(kernel.position.extent) * (typical(kernel.depth.extent) + typical(kernel.column.extent))
-    together = power_of_two_above(_CACHED_BYTES // kernel.operand_type.bytes_for(a_head) // 2 + 1)
+    together = power_of_two_above(b.target.cache_bytes // kernel.operand_type.bytes_for(a_head) // 2 + 1)
     first, within = group // (row_tiles * together) * together, group % (row_tiles * together)
     count = minimum(together, heads - first)
     count = b.pin(count - 1, together) + 1
@@ -296,26 +302,19 @@ def _tiles(
     """A primed pipeline, and the tiles of queries, keys and values. `corner` is the first query and the first key."""
     tiling, (first_row, first_key), (query, key, value) = unit.tiling, corner, _operands(kernel)
     layouts, limit = _layouts(kernel, unit, tiling), ceil_divide(kernel.position.extent, tiling.columns)
-
-    def copy(operand: Operand, layout: TileLayout, origin: tuple[Expr, Expr], advance: tuple[int, int]) -> Copy:
-        is_direct = tiling.unit == BLOCKS and not operand.lies_along_outer and (any(advance) or tiling.holds_query)
-        if is_direct and (matrix := operand_matrix(b, operand, unit.dtype)):
-            return Prefetch(b, matrix, layout, origin, advance)
-        return TileCopy(b, operand, Tile.allocate(b, layout, tiling.stages if any(advance) else 1), origin, advance)
-
-    keys = copy(key, layouts.key, (first_key, ZERO), (tiling.columns, 0))
-    values = copy(value, layouts.value, (ZERO, first_key), (0, tiling.columns))
-    queries = copy(query, layouts.query, (first_row, ZERO), (0, 0))
+    keys = unit.copy(key, layouts.key, (first_key, ZERO), (tiling.columns, 0))
+    values = unit.copy(value, layouts.value, (ZERO, first_key), (0, tiling.columns))
+    queries = unit.copy(query, layouts.query, (first_row, ZERO), (0, 0))
     on_time, late = ([keys], [values]) if tiling.overlaps else ([keys, values], [])
-    pipeline = (Prefetching if tiling.unit == BLOCKS else Pipeline)(b, on_time, steps, limit, tiling.stages, late=late)
-    pipeline.prime(once=[] if isinstance(queries, Prefetch) else [queries])
+    pipeline = unit.pipeline(b, on_time, steps, limit, tiling.stages, late=late)
+    pipeline.prime(once=[queries])
     return pipeline, queries.tile, keys.tile, values.tile
 
 
 def _in_turn(
     b: KernelBuilder, kernel: Attention, tiling: Tiling, first_row: Expr, first_step: Expr, steps: Expr
 ) -> Iterator[tuple[Expr, bool]]:
-    """Each step, and whether it may have keys to hide. Intel's compiler makes a tighter loop of those that can't."""
+    """Each step, and whether it may have keys to hide. Some compilers make a tighter loop of those that can't."""
     if not b.target.spells_out_loops:
         yield from ((step, True) for step in b.loop(steps, unroll=1))
         return

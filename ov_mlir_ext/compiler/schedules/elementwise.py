@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ov_mlir_ext.compiler.ir.kernels import Map, Store
 from ov_mlir_ext.compiler.ir.runs import advances_along, lane_of, run_width
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, computed_as, held, store_at
-from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, typical, widest_run
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, computed_as, held, store_at
+from ov_mlir_ext.compiler.schedules.building.sizing import group_size_up_to, typical, widest_run
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Indices, axes, flatten, unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from ov_mlir_ext.compiler.ir.kernels import Lines, Store
 from ov_mlir_ext.compiler.ir.scalar import identity_of
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, at, computed_as, held
-from ov_mlir_ext.compiler.schedules.ops import Val
-from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, power_of_two_above, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, computed_as, held
+from ov_mlir_ext.compiler.schedules.building.ops import Val
+from ov_mlir_ext.compiler.schedules.building.sizing import group_size_up_to, power_of_two_above, tiles_over, typical
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, expr, less, maximum, minimum, xor
 

@@ -7,9 +7,15 @@ from __future__ import annotations
 from ov_mlir_ext.compiler.ir.kernels import RowReduction, Store
 from ov_mlir_ext.compiler.ir.runs import advances_along
 from ov_mlir_ext.compiler.ir.scalar import Scalar
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, store_at
-from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, power_of_two_above, tiles_over, typical, widest_run
-from ov_mlir_ext.compiler.schedules.team import MOST_RUNS_IN_REGISTERS, Team
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, store_at
+from ov_mlir_ext.compiler.schedules.building.sizing import (
+    group_size_up_to,
+    power_of_two_above,
+    tiles_over,
+    typical,
+    widest_run,
+)
+from ov_mlir_ext.compiler.schedules.building.team import MOST_RUNS_IN_REGISTERS, Team
 from ov_mlir_ext.program.symbolic import ceil_divide, less, minimum
 
 _RUNS_EACH = 4

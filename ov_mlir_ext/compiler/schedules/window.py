@@ -12,10 +12,17 @@ from dataclasses import dataclass, replace
 from ov_mlir_ext.compiler.ir.kernels import Store, Window
 from ov_mlir_ext.compiler.ir.runs import WIDEST_RUN, lane_of, run_width
 from ov_mlir_ext.compiler.ir.scalar import Scalar, identity_of, only_where
-from ov_mlir_ext.compiler.schedules.builder import FULLY, Registers
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder, aligned_start, at, computed_as, held, store_at
-from ov_mlir_ext.compiler.schedules.shuffle import combine_across
-from ov_mlir_ext.compiler.schedules.sizing import group_size_up_to, power_of_two_above, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.building.builder import FULLY, Registers
+from ov_mlir_ext.compiler.schedules.building.evaluate import (
+    KernelBuilder,
+    aligned_start,
+    at,
+    computed_as,
+    held,
+    store_at,
+)
+from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
+from ov_mlir_ext.compiler.schedules.building.sizing import group_size_up_to, power_of_two_above, tiles_over, typical
 from ov_mlir_ext.program.shapes import unflatten
 from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, expr, less, minimum, product, select, variable
 
@@ -29,7 +36,7 @@ _STEPS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _WindowShape:
     """A thread takes `neighbours` windows of `width` channels, and unrolls `line` steps. `lanes` share a window."""
 
     width: int
@@ -39,7 +46,7 @@ class _Shape:
     size: int
 
 
-def _shape(b: KernelBuilder, kernel: Window, reductions: Sequence[Scalar]) -> _Shape:
+def _shape(b: KernelBuilder, kernel: Window, reductions: Sequence[Scalar]) -> _WindowShape:
     over, width = reductions[0].indices[0], run_width(kernel.channel.extent, _widest(b, reductions[0]))
     pixels, vectors = typical(kernel.pixel.extent, 32), typical(kernel.channel.extent) // width
     threads, to_fill = (
@@ -50,7 +57,7 @@ def _shape(b: KernelBuilder, kernel: Window, reductions: Sequence[Scalar]) -> _S
     if line > 1:
         count = min(_NEIGHBOURS, power_of_two_above(pixels), power_of_two_above(2 * threads // to_fill))
         count = b.choose([count, 1, 2, 4, 8], "neighbouring windows a work-item: {}".format)
-        return _Shape(width, count, line, 1, group_size_up_to(b, _GROUP_SIZE))
+        return _WindowShape(width, count, line, 1, group_size_up_to(b, _GROUP_SIZE))
     size = group_size_up_to(b, _TEAMS_GROUP_SIZE)
     while size > 1 and 4 * size * width * len(reductions) > b.target.local_memory:
         size //= 2
@@ -58,7 +65,7 @@ def _shape(b: KernelBuilder, kernel: Window, reductions: Sequence[Scalar]) -> _S
     wanted = min(tiles_over(2 * to_fill, max(threads, 1)), tiles_over(steps, _STEPS_IN_FLIGHT), most)
     lanes = 1 if steps <= _LONGEST_SERIAL and threads >= to_fill else power_of_two_above(wanted)
     lanes = b.choose([lanes, max(lanes // 2, 1), min(2 * lanes, most)], "{} work-items a window".format)
-    return _Shape(width, 1, 1, lanes, size)
+    return _WindowShape(width, 1, 1, lanes, size)
 
 
 def _widest(b: KernelBuilder, reduction: Scalar) -> int:
@@ -92,7 +99,7 @@ def build(b: KernelBuilder, kernel: Window) -> None:
             _build(b, kernel, own)
 
 
-def _build(b: KernelBuilder, kernel: Window, shape: _Shape) -> None:
+def _build(b: KernelBuilder, kernel: Window, shape: _WindowShape) -> None:
     """The last windows of a line are moved back to lie inside it, so a few results are written twice."""
     reductions, count = kernel.store.value.find("reduce"), shape.neighbours
     width, teams, pixels = shape.width, shape.size // shape.lanes, kernel.pixel.extent
@@ -119,7 +126,7 @@ def _build(b: KernelBuilder, kernel: Window, shape: _Shape) -> None:
                         b.write(store, width, ONE)
 
 
-def _steps(b: KernelBuilder, shape: _Shape, extent: Expr, member: Expr) -> Iterator[Expr]:
+def _steps(b: KernelBuilder, shape: _WindowShape, extent: Expr, member: Expr) -> Iterator[Expr]:
     if shape.line > 1:
         lines = extent // shape.line
         for line in b.loop(lines, unroll=FULLY if typical(extent) <= _LONGEST_LINE else 1):
@@ -144,7 +151,7 @@ def _without_branches(term: Scalar, width: int) -> Scalar:
 
 
 def _totals(
-    b: KernelBuilder, shape: _Shape, reductions: Sequence[Scalar], terms: Sequence[Sequence[Scalar]], member: Expr
+    b: KernelBuilder, shape: _WindowShape, reductions: Sequence[Scalar], terms: Sequence[Sequence[Scalar]], member: Expr
 ) -> list[Registers]:
     """For each reduction, a vector for each of the thread's windows. They run in one loop, and share its loads."""
     width, extent = shape.width, reductions[0].indices[0].extent

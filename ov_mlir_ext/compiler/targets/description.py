@@ -9,8 +9,6 @@ from importlib import resources
 
 from ov_mlir_ext.program.dtypes import DType
 
-BLOCKS = "2D blocks"  # the unit of tilings whose operands go from global memory straight to Intel's matrix unit
-
 
 @dataclass(frozen=True)
 class Tiling:
@@ -39,15 +37,16 @@ class Tiling:
     slices: int = 1
     overlaps: bool = False
     for_narrow: bool = False
-    resident: int = 1  # work-groups at a time on a compute unit
+    occupancy: int = 1  # work-groups at a time on a compute unit
     unit: str | None = None  # in place of the target's matrix unit
+    needs_aligned_buffers: bool = False  # that start at a cache line
 
     def __str__(self) -> str:
         flags = {
             f"{self.slices} slices": self.slices > 1,
             "query held": self.holds_query,
             "overlapped": self.overlaps,
-            f"{self.resident} resident": self.resident > 1,
+            f"{self.occupancy} a compute unit": self.occupancy > 1,
             f"{self.unit}": self.unit,
         }
         tile = "×".join(str(n) for n in (self.rows, self.columns, self.step) if n)
@@ -65,10 +64,19 @@ class Tilings:
 
 
 @dataclass(frozen=True)
-class Target:
-    """A device's limits, its candidate tilings, and the .cl files that define its `primitives`.
+class RegisterLimits:
+    """For a driver that must be told how many registers a thread may have, or `Tiling.occupancy` isn't reached."""
 
-    `matrix_types` are the operand types of its matrix unit. `exchange_width` is how many threads a shuffle reaches.
+    of_a_compute_unit: int
+    of_a_thread: int
+    option: str  # the build option, with a place for the number
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that passes and schedules know of a device. They test these fields, and never a vendor's or a unit's name.
+
+    `primitives` name its .cl files. `exchange_width` is how many threads a shuffle reaches.
     """
 
     name: str
@@ -78,42 +86,56 @@ class Target:
     build_options: str
     scalar_tilings: Tilings
     primitives: tuple[str, ...] = ()
+    more_primitives: Callable[[Collection[str]], str] | None = field(default=None, repr=False)  # by the names in use
+    fallback: str | None = None  # the next target down, for one that must pass the self-check
+
+    # Threads and memory
     exchange_width: int = 1
-    matrix_types: tuple[DType, ...] = ()
-    matrix_tilings: Tilings = Tilings()
     vector_width: int = 0
+    sub_group_size: int | None = None  # the one that kernels must ask for, where a device has several
+    cache_bytes: int = 32 * 2**20  # how much of the last-level cache one kernel can count on
+    local_alignment: int = 128
+    register_limits: RegisterLimits | None = None
+
+    # The matrix unit
     matrix_unit: str | None = None  # a key of schedules.units.MATRIX_UNITS
-    matrix_options: str = ""  # more build options, for kernels that use that unit
-    spells_out_loops: bool = False  # for a driver that gives up on unrolling nested loops
-    has_async_copy: bool = False
+    matrix_types: tuple[DType, ...] = ()  # of its operands
+    matrix_tilings: Tilings = Tilings()
+    matrix_options: str = ""  # more build options, for kernels that use it
     has_int8_products: bool = False
     has_fp8_products: bool = False
-    splits_depth: bool = False  # whether split-K pays for its second launch
-    most_rows_to_dequantise: int | None = None  # within a GEMM's tiles. With more, the weights are expanded first.
-    has_three_way_logic: bool = False
-    has_nan_extremes: bool = False  # a maximum and a minimum that keep NaN, each in one instruction
-    fixed_sub_group: int | None = None  # the size that kernels must ask for, where a device has several
+    has_matrix_gemv: bool = False  # it can take a GEMV's f16 weights from the registers that they were loaded into
+    takes_values_transposed: bool = False  # attention's values must have their keys innermost
     weight_panels: tuple[str, int] | None = None  # weights are stored in panels this wide, along "depth" or "outer"
     widest_attention: int = 256  # the columns of a result that fit in registers
-    local_alignment: int = 128
-    more_primitives: Callable[[Collection[str]], str] | None = field(default=None, repr=False)  # by the names in use
-    registers_a_unit: int | None = None  # where a kernel's registers must be limited for `Tiling.resident`
-    fallback: str | None = None  # the next target down, for one that must pass the self-check
+    splits_depth: bool = False  # whether split-K pays for its second launch
+    most_rows_to_dequantise: int | None = None  # within a GEMM's tiles. With more, the weights are expanded first.
+
+    # Other instructions
+    has_async_copy: bool = False
+    has_block_reads: bool = False  # a sub-group reads a block of neighbouring words with one instruction
+    has_half_pairs: bool = False  # arithmetic on two f16 values in one register
+    has_three_way_logic: bool = False
+    has_nan_extremes: bool = False  # a maximum and a minimum that keep NaN, each in one instruction
+
+    # The driver's compiler
+    spells_out_loops: bool = False  # it gives up on unrolling nested loops
+    copies_registers_at_branches: bool = False  # so hot loops avoid branches around loads
+    has_few_registers: bool = False  # too few for a thread to hold a GEMV's inputs for several rows
 
     @property
     def is_serial(self) -> bool:
-        """Whether it is a CPU. A work-group is then one thread with wide vectors, and its shared memory is
-        the stack.
-        """
+        """Whether it is a CPU. A work-group is then one thread with wide vectors, whose shared memory is its stack."""
         return self.vector_width > 0
 
-    def without_2d_blocks(self) -> Target:
+    def for_misaligned_buffers(self) -> Target:
         own = self.matrix_tilings
-        kept = (tuple(t for t in some if t.unit != BLOCKS) for some in (own.attention, own.contraction, own.decoding))
+        kinds = own.attention, own.contraction, own.decoding
+        kept = (tuple(tiling for tiling in some if not tiling.needs_aligned_buffers) for some in kinds)
         return replace(self, matrix_tilings=Tilings(*kept))
 
     def prelude(self, primitives: Collection[str]) -> str:
-        size = f"#define MLIR_SUB_GROUP {self.fixed_sub_group}\n" if self.fixed_sub_group else ""
+        size = f"#define MLIR_SUB_GROUP {self.sub_group_size}\n" if self.sub_group_size else ""
         more = self.more_primitives(primitives) if self.more_primitives else ""
         return read_source("common.cl") + (
             "".join([size, *map(read_source, self.primitives), more]) if primitives else ""
@@ -122,4 +144,4 @@ class Target:
 
 @cache
 def read_source(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return resources.files(__package__).joinpath("primitives", name).read_text(encoding="utf-8")

@@ -7,16 +7,16 @@ import re
 from collections.abc import Collection
 from functools import partial
 
-from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings, read_source
+from ov_mlir_ext.compiler.targets.description import RegisterLimits, Target, Tiling, Tilings, read_source
 from ov_mlir_ext.compiler.targets.nvidia import nvidia
 from ov_mlir_ext.program.program import DeviceInfo
 
 _wide = partial(Tiling, unit="wgmma")  # the speeds are from an H200, on the scale of nvidia's
 _ATTENTION = (
-    _wide(128, 128, (2, 1), largest_head=64, resident=2, speed=1.4),
+    _wide(128, 128, (2, 1), largest_head=64, occupancy=2, speed=1.4),
     _wide(64, 128, (1, 1), largest_head=64, overlaps=True, speed=1.37),
-    _wide(128, 64, (2, 1), largest_head=128, resident=2, speed=1.3),
-    _wide(128, 64, (2, 1), largest_head=96, resident=2, overlaps=True, speed=1.27),
+    _wide(128, 64, (2, 1), largest_head=128, occupancy=2, speed=1.3),
+    _wide(128, 64, (2, 1), largest_head=96, occupancy=2, overlaps=True, speed=1.27),
     _wide(128, 64, (2, 1), speed=1.25),
     _wide(64, 64, (1, 1), overlaps=True, speed=1.1),
     _wide(128, 32, (2, 1), speed=0.7),
@@ -27,17 +27,17 @@ _CONTRACTION = (
     _wide(128, 192, (2, 1), step=64, stages=5, overlaps=True, speed=1.45),
     _wide(256, 160, (2, 1), step=64, stages=4, overlaps=True, speed=1.55),
     _wide(128, 160, (2, 1), step=64, stages=5, overlaps=True, speed=1.36),
-    _wide(128, 128, (2, 1), step=64, stages=3, resident=2, speed=1.42, speed_alone=1.07),
+    _wide(128, 128, (2, 1), step=64, stages=3, occupancy=2, speed=1.42, speed_alone=1.07),
     _wide(128, 128, (2, 1), step=64, stages=6, overlaps=True, speed=1.25),
-    _wide(128, 96, (2, 1), step=64, stages=4, resident=2, overlaps=True, speed=1.28, speed_alone=1.05),
+    _wide(128, 96, (2, 1), step=64, stages=4, occupancy=2, overlaps=True, speed=1.28, speed_alone=1.05),
     _wide(64, 192, (1, 1), step=64, stages=5, overlaps=True, speed=1.09),
-    _wide(64, 128, (1, 1), step=64, stages=4, resident=2, overlaps=True, speed=1.0),
-    _wide(64, 64, (1, 1), step=64, stages=6, resident=2, overlaps=True, speed=0.78),
+    _wide(64, 128, (1, 1), step=64, stages=4, occupancy=2, overlaps=True, speed=1.0),
+    _wide(64, 64, (1, 1), step=64, stages=6, occupancy=2, overlaps=True, speed=0.78),
     _wide(64, 32, (1, 1), step=128, stages=8, overlaps=True, speed=0.62),
     # These speeds are estimates, from the tiles of the same area.
     _wide(256, 128, (2, 1), step=64, stages=4, overlaps=True, for_narrow=True, speed=1.54),
     _wide(256, 64, (2, 1), step=64, stages=5, overlaps=True, for_narrow=True, speed=1.1),
-    _wide(128, 64, (2, 1), step=64, stages=4, resident=2, overlaps=True, for_narrow=True, speed=0.98),
+    _wide(128, 64, (2, 1), step=64, stages=4, occupancy=2, overlaps=True, for_narrow=True, speed=0.98),
 )
 
 
@@ -53,7 +53,7 @@ def hopper(device: DeviceInfo) -> Target:
             _ATTENTION + inherited.attention, _CONTRACTION + inherited.contraction, inherited.decoding
         ),
         local_alignment=1024,
-        registers_a_unit=65536 if is_real else None,
+        register_limits=RegisterLimits(65536, 255, "-cl-nv-maxrregcount={}") if is_real else None,
         fallback="nvidia",
     )
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 
-from ov_mlir_ext.compiler.targets.description import BLOCKS, Target, Tiling, Tilings
+from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
 from ov_mlir_ext.compiler.targets.generic import portable
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import DeviceInfo
@@ -28,17 +29,18 @@ _XE2_TILINGS = Tilings(
         Tiling(16, 64, (1, 4), step=64, speed=0.2),
     ),
 )
+_on_blocks = partial(Tiling, unit="2D blocks", needs_aligned_buffers=True)
 _BLOCK_TILINGS = Tilings(
     attention=(
-        Tiling(128, 64, (8, 1), largest_head=64, holds_query=True, speed=1.5, unit=BLOCKS),
-        Tiling(128, 32, (8, 1), largest_head=128, speed=1.4, unit=BLOCKS),
-        Tiling(64, 32, (4, 1), speed=0.6, unit=BLOCKS),
+        _on_blocks(128, 64, (8, 1), largest_head=64, holds_query=True, speed=1.5),
+        _on_blocks(128, 32, (8, 1), largest_head=128, speed=1.4),
+        _on_blocks(64, 32, (4, 1), speed=0.6),
     ),
     contraction=(
-        Tiling(256, 256, (8, 4), step=32, speed=1.5, unit=BLOCKS),
-        Tiling(128, 128, (4, 2), step=32, speed=1.3, unit=BLOCKS),
-        Tiling(64, 64, (2, 2), step=32, speed=0.9, unit=BLOCKS),
-        Tiling(16, 128, (1, 4), step=32, speed=0.4, unit=BLOCKS),
+        _on_blocks(256, 256, (8, 4), step=32, speed=1.5),
+        _on_blocks(128, 128, (4, 2), step=32, speed=1.3),
+        _on_blocks(64, 64, (2, 2), step=32, speed=0.9),
+        _on_blocks(16, 128, (1, 4), step=32, speed=0.4),
     ),
 )
 _XE_HPG_TILINGS = Tilings(
@@ -88,7 +90,12 @@ def has_matrix_unit(device: DeviceInfo, sub_group: int) -> bool:
 
 
 def reference_device(sub_group: int, has_matrix: bool) -> DeviceInfo:
-    extensions = _SUB_GROUPS | ({_MATRIX} if has_matrix else set()) | ({_2D_BLOCKS} if sub_group == 16 else set())
+    extensions = (
+        _SUB_GROUPS
+        | {"cl_khr_fp16"}
+        | ({_MATRIX} if has_matrix else set())
+        | ({_2D_BLOCKS} if sub_group == 16 else set())
+    )
     return DeviceInfo(64 * 1024, 512, 512 if has_matrix else 96, extensions=extensions, least_sub_group=sub_group)
 
 
@@ -114,7 +121,11 @@ def xe_lp(device: DeviceInfo) -> Target:
         ),
         spells_out_loops=has_sub_groups(device),
         exchange_width=lanes,
-        fixed_sub_group=lanes,
+        sub_group_size=lanes,
+        has_block_reads=True,
+        copies_registers_at_branches=True,
+        has_few_registers=True,
+        takes_values_transposed=True,
         matrix_unit="xmx",
         matrix_types=(DType.F16, DType.BF16),
         matrix_tilings=_XE_LP_TILINGS[lanes],
@@ -133,7 +144,7 @@ def _with_matrix_unit(device: DeviceInfo, name: str, sub_group: int, tilings: Ti
         has_int8_products=True,
         widest_attention=128,
         exchange_width=sub_group,
-        fixed_sub_group=sub_group,
+        sub_group_size=sub_group,
         matrix_tilings=tilings,
         fallback="xe-lp",
     )

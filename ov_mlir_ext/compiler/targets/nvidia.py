@@ -50,6 +50,8 @@ def nvidia(device: DeviceInfo) -> Target:
         max_group_size=min(device.max_group_size, 1024),
         primitives=("nvidia.cl" if is_real else "nvidia_twin.cl",),
         matrix_unit="mma.sync",
+        has_matrix_gemv=True,
+        has_half_pairs=True,
         has_async_copy=True,
         has_int8_products=True,
         has_fp8_products=not is_real or (device.nvidia_capability or ()) >= (8, 9),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ov_mlir_ext.compiler.ir.graph import ANCHORS, Tensor
 from ov_mlir_ext.compiler.ir.runs import advances_along
@@ -17,14 +17,15 @@ _MOST_MEMBERS = 24
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The first member is the GEMM or attention, the anchor. The last is the tensor that is stored.
+    """A GEMM or attention, the anchor, and the work that follows it in its kernel. The last member is stored.
 
-    `value` goes to `indices` of that tensor. Both are formulas of the anchor's axes.
+    `value` goes to `indices` of that tensor. Both are formulas of the anchor's axes. `limit` says why no more follows.
     """
 
     members: tuple[Tensor, ...]
     indices: Indices
     value: Scalar
+    limit: str = ""
 
     @property
     def offset(self) -> Expr:
@@ -53,7 +54,8 @@ def grow_epilogue(
         _, last = heapq.heappop(waiting)
         place = None if last in taken else _place_of(last, places)
         if place is None:
-            break
+            why = "is in another epilogue" if last in taken else "reduces, multiplies or rearranges the elements"
+            return replace(best, limit=f"a reader {why}")
         body = last.element(place)
         values[last] = body.rewrite(lambda s: values.get(s.detail, s) if s.op == "load" else s)
         places[last] = place
@@ -62,13 +64,14 @@ def grow_epilogue(
         allowed = store_axes[-1:] if last.is_view and not is_turned else store_axes
         if not waiting and (last in outputs or any(advances_along(grown.offset, axis) for axis in allowed)):
             best, is_turned = grown, not advances_along(grown.offset, store_axes[-1])
-    return best
+    if best.members[-1] in outputs:
+        return best
+    is_long = len(places) > _MOST_MEMBERS
+    return replace(best, limit="it would get too long" if is_long else "more than one result would have to be stored")
 
 
 def _place_of(tensor: Tensor, places: Mapping[Tensor, Indices]) -> Indices | None:
-    """The element of `tensor` that one thread could compute from the elements that it holds. None unless there is just
-    one.
-    """
+    """The one element of `tensor` that a thread can compute from the elements that it holds, if there is just one."""
     if tensor.body is None or tensor.body.op in ANCHORS:
         return None
     loads = [load for load in tensor.body.find("load") if load.detail in places]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
 from ov_mlir_ext.compiler.ir import graph
 from ov_mlir_ext.compiler.ir.function import Function
@@ -60,6 +61,7 @@ class _Fusion:
     def __init__(self, function: Function) -> None:
         self.order, self.outputs = graph.in_order(function.outputs), set(function.outputs)
         self.outputs.update(tensor for tensor in self.order if tensor.is_kept)
+        self.refuse = partial(function.refuse, "fuse")
         self.needs: dict[Tensor, dict[_Need, None]] = defaultdict(dict)
         self.costs: dict[Tensor, float] = {}
         self.dequantised: set[Tensor] = set()
@@ -105,6 +107,8 @@ class _Fusion:
             else:
                 continue
             epilogue = grow_epilogue(tensor, store_axes, users, position, self.outputs, epilogues)
+            if epilogue.limit:
+                self.refuse([epilogue.members[-1].origin], f"the epilogue ends here, since {epilogue.limit}")
             epilogues.update(dict.fromkeys(epilogue.members, epilogue))
         return epilogues
 
@@ -134,45 +138,53 @@ class _Fusion:
                 self.needs[scalar.detail][_Need(group, scalar.indices, load_use)] = None
 
     def _may_inline(self, tensor: Tensor, needs: list[_Need]) -> bool:
+        if (obstacle := self._obstacle_to_inlining(tensor, needs)) and tensor not in self.fixed:
+            self.refuse([tensor.origin], f"its readers can't compute it, since {obstacle}")
+        return not obstacle
+
+    def _obstacle_to_inlining(self, tensor: Tensor, needs: list[_Need]) -> str | None:
         assert tensor.body is not None
         groups = {need.group for need in needs}
         if tensor.body.op in LINE_OPS:
-            return False
+            return "a scan, sort or scatter is a kernel of its own"
         if tensor in self.dequantised or (tensor.is_view and self.costs[tensor] <= _CHEAP):
-            return True
+            return None
         if tensor.is_dequantised or is_chosen_matrix(tensor, self.fixed):
-            return True
+            return None
         if any(group.nodes > _MOST_NODES for group in groups):
-            return False
+            return f"one of their kernels already has more than {_MOST_NODES} operations"
         if tensor.is_view or tensor.body.op == "constant" or _is_padding(tensor, needs):
-            return True
+            return None
         if any(need.use is Use.MATRIX for need in needs):
-            return False
+            return "a matrix product reads each element many times"
         if tensor.body.op == "reduce":
-            return len(needs) == 1 and self._claim_rows(tensor, needs[0])
-        return self.costs[tensor] <= _CHEAP or (len(groups) == 1 and len(needs) <= _MOST_COPIES)
+            return (
+                self._claim_rows(tensor, needs[0]) if len(needs) == 1 else "they need this reduction in several places"
+            )
+        if self.costs[tensor] <= _CHEAP or (len(groups) == 1 and len(needs) <= _MOST_COPIES):
+            return None
+        return f"it is too costly to repeat in {len(needs)} places"
 
-    def _claim_rows(self, reduction: Tensor, need: _Need) -> bool:
-        """Fuses a reduction into its user, which becomes a row reduction. False if that would compute a row more than
-        once.
-        """
+    def _claim_rows(self, reduction: Tensor, need: _Need) -> str | None:
+        """Fuses a reduction into its user, which becomes a row reduction. Returns the obstacle, if there is one."""
         assert reduction.body is not None
         group = need.group
         varying = [axis for axis in group.result.axes if axis is not ZERO]
         rows = [axis for axis in varying if any(index.depends_on(axis) for index in need.indices)]
         variables = {symbol for index in need.indices for symbol in index.symbols if symbol.extent}
         if need.use is not Use.ROW or variables != {axis.symbol for axis in rows}:
-            return False
+            return "no reduction can run inside an epilogue, a branch or another reduction"
         if group.row_axes is not None:
-            return rows == [axis for axis in group.row_axes if axis is not ZERO]
+            is_alike = rows == [axis for axis in group.row_axes if axis is not ZERO]
+            return None if is_alike else "their kernel already reduces along other axes"
         width = product(axis.extent for axis in varying if axis not in rows)
         in_step = group.result.is_kept or rows == varying[: len(rows)] or width is reduction.body.indices[0].extent
         if not in_step or product(axis.extent for axis in rows) is not reduction.elements:
-            return False
+            return "their rows aren't those of this reduction"
         if (width.constant or 0) > _LONGEST_SERIAL_ROW and (reduction.elements.constant or 1) < 64:
-            return False
+            return "so few and so long rows would leave the device idle"
         group.row_axes = tuple(rows)
-        return True
+        return None
 
 
 def _is_padding(tensor: Tensor, needs: list[_Need]) -> bool:

@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ov_mlir_ext.compiler.schedules.builder import Builder, Registers
-from ov_mlir_ext.compiler.schedules.ops import Val
-from ov_mlir_ext.compiler.schedules.tiles import Pipeline, Tile, TileLayout
+from ov_mlir_ext.compiler.ir.kernels import Contraction
+from ov_mlir_ext.compiler.schedules.building.builder import Builder, Registers
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
+from ov_mlir_ext.compiler.schedules.building.ops import Val
+from ov_mlir_ext.compiler.schedules.operands.tiles import Copy, Operand, Pipeline, Tile, TileCopy, TileLayout
 from ov_mlir_ext.compiler.targets import Tiling
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import Expr
@@ -72,9 +74,12 @@ class Unit(ABC):
     """A right operand is a tile in shared memory. A left one is that too, or registers from `hold` or `as_operand`."""
 
     least_columns = 1  # that one worker, a warp or a thread, can take
+    stages_operands = True  # whether the right operand goes through shared memory
+    has_spare_registers = True  # to convert operands on their way there
+    pipeline: type[Pipeline] = Pipeline
     branches_copy_scores = False  # whether its compiler copies sums whose elements are read on both sides of a branch
 
-    def __init__(self, b: Builder, dtype: DType, tiling: Tiling) -> None:
+    def __init__(self, b: KernelBuilder, dtype: DType, tiling: Tiling) -> None:
         self.b, self.tiling, self.workers = b, tiling, tiling.workers
         self.dtype = DType.F16 if dtype is DType.I8 else dtype  # bytes lie in tiles as pairs; see `byte_pairs.py`
         self.instruction = dtype.value  # the operands' type, in the primitives' names
@@ -88,6 +93,22 @@ class Unit(ABC):
     def can_multiply_fp8(self) -> bool:
         """With this tiling, on a target that has such products."""
         return True
+
+    def can_read(self, operand: Operand) -> bool:
+        """Whether this unit can take the operand as a right one."""
+        return True
+
+    def copy(self, operand: Operand, layout: TileLayout, origin: tuple[Expr, Expr], advance: tuple[int, int]) -> Copy:
+        """What brings the operand's tiles to the unit. They start at `origin`, and move by `advance` in each step."""
+        tile = Tile.allocate(self.b, layout, self.tiling.stages if any(advance) else 1)
+        return TileCopy(self.b, operand, tile, origin, advance)
+
+    def can_build_gemm(self, kernel: Contraction) -> bool:
+        return True
+
+    def build_gemm(self, kernel: Contraction) -> bool:
+        """Builds the whole GEMM, and returns True, if the unit has no use for the schedule that stages operands."""
+        return False
 
     def begin(self) -> None:  # noqa: B027
         """Called once a work-group has its tile."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ov_mlir_ext.compiler.schedules.builder import Registers
-from ov_mlir_ext.compiler.schedules.shuffle import combine_across
-from ov_mlir_ext.compiler.schedules.sizing import power_of_two_above, round_up, tiles_over
-from ov_mlir_ext.compiler.schedules.tiles import Tile, TileLayout
+from ov_mlir_ext.compiler.schedules.building.builder import Registers
+from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
+from ov_mlir_ext.compiler.schedules.building.sizing import power_of_two_above, round_up, tiles_over
+from ov_mlir_ext.compiler.schedules.operands.tiles import Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import Expr

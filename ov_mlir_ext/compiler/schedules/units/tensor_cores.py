@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
-from ov_mlir_ext.compiler.schedules.builder import Registers
-from ov_mlir_ext.compiler.schedules.ops import Val
-from ov_mlir_ext.compiler.schedules.shuffle import combine_across
-from ov_mlir_ext.compiler.schedules.sizing import round_up, tiles_over
-from ov_mlir_ext.compiler.schedules.tiles import Pipeline, Tile, TileLayout
+from ov_mlir_ext.compiler.schedules.building.builder import Registers
+from ov_mlir_ext.compiler.schedules.building.ops import Val
+from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
+from ov_mlir_ext.compiler.schedules.building.sizing import round_up, tiles_over
+from ov_mlir_ext.compiler.schedules.operands.tiles import Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO, Expr, expr, less, minimum
 
 
 class TensorCores(Unit):
-    """A warp multiplies 16x16 by 16x8. targets/nvidia_twin.cl has the fragments' layouts."""
+    """A warp multiplies 16x16 by 16x8. targets/primitives/nvidia_twin.cl has the fragments' layouts."""
 
     least_columns = 16
     _warps = 1  # in a worker

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ov_mlir_ext.compiler.ir.scalar_ops import BYTE_TYPES, FP8_OPS
-from ov_mlir_ext.compiler.schedules.builder import Registers
-from ov_mlir_ext.compiler.schedules.ops import Val
-from ov_mlir_ext.compiler.schedules.tiles import Pipeline, Tile, TileLayout
+from ov_mlir_ext.compiler.schedules.building.builder import Registers
+from ov_mlir_ext.compiler.schedules.building.ops import Val
+from ov_mlir_ext.compiler.schedules.operands.tiles import Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator
 from ov_mlir_ext.compiler.schedules.units.tensor_cores import TensorCores
 from ov_mlir_ext.program.dtypes import DType
@@ -39,9 +39,10 @@ class BlockedLayout(TileLayout):
 class WarpGroups(TensorCores):
     """Four warps multiply 64x16 by 16xN asynchronously, straight from shared memory.
 
-    Their accumulators are laid out as for mma.sync. targets/hopper_twin.cl describes the instructions.
+    Their accumulators are laid out as for mma.sync. targets/primitives/hopper_twin.cl describes the instructions.
     """
 
+    has_spare_registers = False
     least_columns = 32
     _warps = 4
     _layout = BlockedLayout
@@ -50,13 +51,13 @@ class WarpGroups(TensorCores):
     def can_multiply_fp8(self) -> bool:
         """It then needs registers for two sets of sums."""
         tiling = self.tiling
-        registers = min(_REGISTERS_A_UNIT // (tiling.resident * self.group_size), _MOST_REGISTERS)
+        registers = min(_REGISTERS_A_UNIT // (tiling.occupancy * self.group_size), _MOST_REGISTERS)
         return 2 * tiling.rows * tiling.columns // self.group_size + _OTHER_REGISTERS <= registers
 
     def begin(self) -> None:
         assert self.workers[1] == 1
         b = self.b
-        b.resident = min(self.tiling.resident, b.resident or self.tiling.resident)
+        b.occupancy = min(self.tiling.occupancy, b.occupancy or self.tiling.occupancy)
         uniform = b.primitive("same_in_warp", [b.thread // 128], DType.INDEX)
         self._worker = b.pin(uniform, self.workers[0])
 

@@ -1,4 +1,4 @@
-"""Intel's XMX instruction, dpas, which targets/intel_matrix_twin.cl describes.
+"""Intel's XMX instruction, dpas, which targets/primitives/intel_matrix_twin.cl describes.
 
 It gives each lane of a sub-group one column of the result. So we compute the transposed product, which gives each lane
 whole rows of ours. Softmax then needs no shuffles, and its weights are already laid out as the next product's operand.
@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ov_mlir_ext.compiler.schedules.builder import Registers
-from ov_mlir_ext.compiler.schedules.ops import Val
-from ov_mlir_ext.compiler.schedules.sizing import round_up
-from ov_mlir_ext.compiler.schedules.tiles import Tile, TileLayout
+from ov_mlir_ext.compiler.schedules.building.builder import Registers
+from ov_mlir_ext.compiler.schedules.building.ops import Val
+from ov_mlir_ext.compiler.schedules.building.sizing import round_up
+from ov_mlir_ext.compiler.schedules.operands.tiles import Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO, Expr

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ov_mlir_ext.compiler.schedules.builder import Registers
-from ov_mlir_ext.compiler.schedules.evaluate import KernelBuilder
-from ov_mlir_ext.compiler.schedules.ops import Memory
-from ov_mlir_ext.compiler.schedules.sizing import tiles_over
-from ov_mlir_ext.compiler.schedules.surfaces import BLOCK_WIDTH, Matrix
-from ov_mlir_ext.compiler.schedules.tiles import Copy, Pipeline, Tile, TileLayout
+from ov_mlir_ext.compiler.ir.kernels import Contraction
+from ov_mlir_ext.compiler.schedules.building.builder import Registers
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
+from ov_mlir_ext.compiler.schedules.building.ops import Memory
+from ov_mlir_ext.compiler.schedules.building.sizing import tiles_over
+from ov_mlir_ext.compiler.schedules.operands.surfaces import BLOCK_WIDTH, Matrix, operand_matrix
+from ov_mlir_ext.compiler.schedules.operands.tiles import Copy, Operand, Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator
 from ov_mlir_ext.compiler.schedules.units.xmx import Xmx
+from ov_mlir_ext.compiler.schedules.units.xmx_blocks_gemm import build_gemm, can_build_gemm
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, less, minimum
 
@@ -63,9 +65,10 @@ class Prefetching(Pipeline):
     """A pipeline with no buffers, and so with no barriers. A step's stage is the step itself."""
 
     def prime(self, once: Sequence[Copy] = ()) -> None:
-        for copy in once:
+        staged = [copy for copy in once if not isinstance(copy, Prefetch)]
+        for copy in staged:
             copy.start(ZERO, ZERO, ONE)
-        if once:
+        if staged:
             self.b.barrier()
 
     def stage(self, step: Expr) -> Expr:
@@ -84,6 +87,26 @@ class Prefetching(Pipeline):
 
 
 class XmxOnBlocks(Xmx):
+    stages_operands = has_spare_registers = False
+    pipeline = Prefetching
+
+    def can_read(self, operand: Operand) -> bool:
+        return not operand.lies_along_outer and bool(operand_matrix(self.b, operand, self.dtype))
+
+    def copy(self, operand: Operand, layout: TileLayout, origin: tuple[Expr, Expr], advance: tuple[int, int]) -> Copy:
+        """A left operand that is read in every step, and not held in registers, still goes through shared memory."""
+        is_direct = not operand.lies_along_outer and (any(advance) or self.tiling.holds_query)
+        if is_direct and (matrix := operand_matrix(self.b, operand, self.dtype)):
+            return Prefetch(self.b, matrix, layout, origin, advance)
+        return super().copy(operand, layout, origin, advance)
+
+    def can_build_gemm(self, kernel: Contraction) -> bool:
+        return can_build_gemm(self.b, kernel, self.tiling)
+
+    def build_gemm(self, kernel: Contraction) -> bool:
+        build_gemm(self.b, kernel, self.tiling)
+        return True
+
     def _left_rows(self, left: Tile, first: Expr, steps: int) -> Registers:
         if not isinstance(left, GlobalTile):
             return super()._left_rows(left, first, steps)

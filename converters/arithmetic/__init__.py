@@ -1,0 +1,1 @@
+"""Converters of elementwise ops, reductions, norms, matrix products and attention."""

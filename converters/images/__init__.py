@@ -1,0 +1,1 @@
+"""Converters of convolution, pooling and resampling."""

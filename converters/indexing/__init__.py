@@ -1,0 +1,1 @@
+"""Converters of the ops that move, look up, scatter or sort elements."""

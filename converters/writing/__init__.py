@@ -1,0 +1,1 @@
+"""The vocabulary that converters are written in: scalars, tensors, linalg ops, and the writer of their text."""

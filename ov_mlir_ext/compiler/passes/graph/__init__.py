@@ -1,0 +1,1 @@
+"""The passes on the tensor graph, before fusion."""

@@ -1,0 +1,1 @@
+"""The passes that change what the fused kernels compute."""

@@ -1,0 +1,1 @@
+"""The passes that choose each tensor's type and layout in memory."""

@@ -1,0 +1,81 @@
+"""Prepares a job for scheduling. Its tensors become numbered flat buffers, so equal layers get equal specs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.kernels import Argument, Computation, Job, with_scalars
+from ov_mlir_ext.compiler.ir.scalar import Scalar, node, resize
+from ov_mlir_ext.compiler.schedules.building.algebra import cheaper
+from ov_mlir_ext.compiler.schedules.building.size_names import SizeNames
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import flatten
+from ov_mlir_ext.program.symbolic import Expr, variable
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """All that a schedule is told, and so the key under which its kernel is cached.
+
+    `sizes` is the number of run-time sizes, which formulas know as `size_argument(n)`. A kernel with
+    `watched` takes notes of f16's range: for the operands that it rounds, and for each output that is True there.
+    """
+
+    computation: Computation
+    inputs: tuple[DType, ...]
+    output: DType
+    output_is_unsigned: bool
+    sizes: int
+    only_if: Expr
+    variant: int = 0  # see `Builder.choose`
+    more_outputs: tuple[DType, ...] = ()
+    case: int | None = None  # see `Builder.case_among`. None if the job must be one kernel.
+    watched: tuple[bool, ...] = ()
+
+
+def bind_arguments(
+    job: Job, storage: Mapping[Tensor, DType], is_unsigned: bool
+) -> tuple[KernelSpec, list[Tensor], tuple[Expr, ...]]:
+    """The spec, the tensor for each of its inputs, and the value of each of its sizes."""
+    positions: dict[Tensor, int] = {}
+    renamed: list[Scalar] = []
+
+    def bind(scalar: Scalar) -> Scalar:
+        if scalar.bound:
+            (old,) = scalar.bound
+            new = variable(f"inner{len(renamed)}", old.extent)
+            renamed.append(scalar)
+            *outside, inside = scalar.operands
+            return scalar.with_parts([*outside, inside.substitute({old.symbol: new})], [new])
+        if scalar.op != "load":
+            return cheaper(scalar)
+        tensor: Tensor = scalar.detail
+        argument = Argument(positions.setdefault(tensor, len(positions)), _addressable(storage[tensor]))
+        offset = flatten(scalar.indices, tensor.shape)
+        if storage[tensor] is DType.I4:
+            word = node("load", DType.I32, indices=[offset // 8], detail=argument)
+            return node("field", DType.I32, [word], [offset % 8])
+        load = node("load", argument.dtype, indices=[offset], detail=argument)
+        return load if tensor.dtype.is_float or tensor.dtype is DType.I4 else resize(load, tensor.dtype)
+
+    done: dict[Scalar, Scalar] = {}
+    computation = with_scalars(job.computation, lambda value: value.rewrite(bind, done))
+    names = SizeNames([extent for tensor in (*job.results, *positions) for extent in tensor.shape])
+    if job.depends_on_sizes:
+        computation = with_scalars(computation, lambda value: value, names)
+        computation = with_scalars(
+            computation, lambda value: value.rewrite(lambda s: s.with_parts(s.operands, list(map(names, s.indices))))
+        )
+    inputs, output = tuple(_addressable(storage[tensor]) for tensor in positions), _addressable(storage[job.result])
+    only_if, more = names(job.only_if), tuple(storage[tensor] for tensor in job.more_results)
+    return (
+        KernelSpec(computation, inputs, output, is_unsigned, len(names.sizes), only_if, more_outputs=more),
+        list(positions),
+        (*names.sizes,),
+    )
+
+
+def _addressable(dtype: DType) -> DType:
+    return {DType.BOOL: DType.I8, DType.I4: DType.I32}.get(dtype, dtype)

@@ -1,0 +1,1 @@
+"""Brings the operands of GEMMs and attention from global memory to a matrix unit."""

@@ -1,0 +1,93 @@
+"""Chooses how a GEMV on tensor cores divides its work. The rules were fitted to measurements on an H100."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ov_mlir_ext.compiler.ir.kernels import Contraction, HorizontalFusion
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
+from ov_mlir_ext.compiler.schedules.building.sizing import tiles_over, typical
+from ov_mlir_ext.compiler.schedules.operands.packed_weights import PackedWeights, as_packed
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.symbolic import ZERO
+
+COLUMNS, ROWS, QUARTERS = 16, 8, 4  # of a block, and the lanes that share a column
+_MOST_ROWS_FOR_FMAS = 4  # with f16 weights
+_MOST_STAGED = 32 * 1024  # elements of a single row
+_WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in flight
+_LIGHT_WARPS_A_UNIT = 24  # with no more than two steps of a block in flight
+_MOST_AHEAD = 4
+_MOST_FACTORS = 4096  # in a work-group's tables
+
+
+@dataclass(frozen=True)
+class MmaGemvShape:
+    """A work-group takes `blocks` of 16 columns from each right operand. A warp loads `ahead` steps early."""
+
+    blocks: int
+    warps: int
+    ahead: int
+    has_tables: bool
+
+    def __str__(self) -> str:
+        tables = ", scales in shared memory" * self.has_tables
+        return f"tensor cores: {COLUMNS * self.blocks} columns, {self.warps} warps, {self.ahead} steps ahead{tables}"
+
+    def occupancy(self, rights: int) -> int:
+        is_light = self.blocks * self.ahead * rights <= 2
+        return max((_LIGHT_WARPS_A_UNIT if is_light else _WARPS_A_UNIT) // self.warps, 1)
+
+
+def is_staged(kernel: Contraction) -> bool:
+    """Whether the left operand goes through shared memory. A single row would otherwise be computed 8 times."""
+    return kernel.row is ZERO and typical(kernel.depth.extent) <= _MOST_STAGED
+
+
+def packed_rights(kernel: Contraction) -> list[PackedWeights]:
+    """Empty unless they are all packed, and alike."""
+    plain = (let.operands[1] if (let := kernel.lookup_in(right)) else right for right in kernel.rights)
+    forms = [form for right in plain if (form := as_packed(right, kernel.depth, QUARTERS))]
+    return forms if len(forms) == len(kernel.rights) and len({(x.bits, x.run) for x in forms}) == 1 else []
+
+
+def choose_shape(b: KernelBuilder, kernel: Contraction) -> MmaGemvShape | None:
+    """None if plain FMAs are to do the work."""
+    is_possible = b.target.has_matrix_gemv and kernel.operand_type is DType.F16 and b.group_size % 32 == 0
+    if not (is_possible and kernel.depth.extent.constant) or (kernel.left.find("reduce") and not is_staged(kernel)):
+        return None
+    forms = packed_rights(kernel)
+    if not forms or (forms[0].bits == 16 and kernel.row.extent.bounds[1] <= _MOST_ROWS_FOR_FMAS):
+        return None
+    shapes: list[MmaGemvShape | None] = [*_shapes(b, kernel, forms), None]
+    return b.choose(shapes, lambda shape: str(shape or "plain FMAs"))
+
+
+def _shapes(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights]) -> list[MmaGemvShape]:
+    """The best guess first."""
+    bits, steps, count, units = forms[0].bits, typical(forms[0].step.extent), len(forms), b.target.compute_units
+    parts = b.spec.computation.parts if isinstance(b.spec.computation, HorizontalFusion) else [kernel]
+    tiles = sum(typical(x.batch.extent, 4) * tiles_over(typical(x.column.extent), COLUMNS) for x in parts)
+    blocks = 2 if count == 1 and bits < 16 and tiles >= 4 * units else 1
+    sizes = [b.group_size // 32] if b.group_size else [n for n in (4, 8, 16) if n == 4 or 2 * n <= steps]
+    in_one_wave = [n for n in sizes if tiles <= _WARPS_A_UNIT // n * units * blocks]
+    warps = max(sizes[: 1 if bits == 4 and count == 1 else 2] + in_one_wave)
+    in_flight = 4 if bits == 4 else 8  # unpacking 4 bits takes the registers of more loads
+    if warps == 4 and 8 in sizes and tiles <= _LIGHT_WARPS_A_UNIT // 8 * units:
+        warps, in_flight = 8, 2
+
+    def shape(blocks: int, warps: int, in_flight: int) -> MmaGemvShape:
+        ahead = max(min(in_flight // (blocks * count), _MOST_AHEAD, tiles_over(steps, warps)), 1)
+        return MmaGemvShape(blocks, warps, ahead, _tables_pay(b, kernel, forms, blocks * count * COLUMNS, warps))
+
+    best = shape(blocks, warps, in_flight)
+    others = (shape(n, size, loads) for n in (1, 2) for size in sizes for loads in (2, 4, 8))
+    return [best, replace(best, has_tables=False), *others]
+
+
+def _tables_pay(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights], columns: int, warps: int) -> bool:
+    """Only where a staged row needs their barrier anyway, and they fit beside it and the warps' sums."""
+    steps = typical(forms[0].step.extent)
+    in_groups = all(any(load.depends_on(form.step) for load in form.other_loads) for form in forms)
+    size = 2 * typical(kernel.depth.extent) + 8 * columns * (steps + 1) + 4 * warps * (columns * ROWS + 64)
+    fits = steps * columns <= _MOST_FACTORS and size <= b.target.local_memory
+    return is_staged(kernel) and in_groups and steps > 2 * warps and fits

@@ -1,0 +1,1 @@
+"""Places a program's tensors in device memory, and launches its kernels."""

@@ -1,0 +1,88 @@
+"""Packs a program's tensors into a few large buffers, the arenas. A kernel then gets offsets in place of most buffers.
+
+On NVIDIA's driver, each buffer argument adds about 5% to the host's time for a launch, and a number adds nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from ov_mlir_ext.engine.spec import BoundFunction
+from ov_mlir_ext.program.program import ARENA_UNIT, Kernel, Launch, Program
+from ov_mlir_ext.program.shapes import SizeValues
+from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide
+from ov_mlir_ext.runtime.device import Device, DeviceMemory
+
+LARGEST_SMALL_INPUT = 16 * 1024  # bytes
+_MOST_SMALL_INPUTS = 8
+
+
+class Place(NamedTuple):
+    memory: DeviceMemory
+    offset: int = 0  # bytes
+
+
+def padded(size: int) -> int:
+    return max(-(-size // ARENA_UNIT), 1) * ARENA_UNIT
+
+
+def starts_of(sizes: Iterable[int]) -> list[int]:
+    """The offsets of tensors that lie one behind the other, and then their end."""
+    return list(accumulate(map(padded, sizes), initial=0))
+
+
+class Placement:
+    """Which buffers of a program lie in an arena. Weights that one buffer can't hold each get their own."""
+
+    def __init__(self, function: BoundFunction, program: Program, device: Device) -> None:
+        self.function, self.program, self.device = function, program, device
+        self.launches = [launch for launch in program.launches if launch.groups is not ZERO]
+        read = {n for launch in self.launches for n in launch.inputs}
+        self.inputs = [(argument, n) for argument, n in function.inputs if argument in read]
+        self.inner = {n for launch in self.launches for n in launch.outputs}.difference(program.outputs)
+        small = [n for n, _ in self.inputs if self.bytes_of(n).factor <= LARGEST_SMALL_INPUT][:_MOST_SMALL_INPUTS]
+        self.small_inputs = {n: min(int(self.bytes_of(n).bounds[1]), LARGEST_SMALL_INPUT) for n in small}
+        self.weight_bytes = {n: program.byte_size(n, SizeValues({})) for n in sorted(program.weights)}
+        own = {n: size for n, size in self.weight_bytes.items() if n not in function.shared}
+        fits = starts_of(own.values())[-1] <= device.largest_buffer
+        # In memory that the host shares, a repacked weight stays where it was made.
+        self.packed_weights = own if fits and not device.shares_host_memory else {}
+
+    def bytes_of(self, buffer: int) -> Expr:
+        described = self.program.buffers[buffer]
+        return ceil_divide(described.elements * max(described.dtype.bits, 8), 8)
+
+    def kernel_of(self, launch: Launch, packs_scratch: bool = True) -> Kernel:
+        """The launch's kernel, with offsets for the tensors that lie in arenas.
+
+        It gets the scratch arena twice, so that the driver's compiler still knows which of its pointers only read.
+        """
+
+        def arena(n: int, access: str) -> Hashable | None:
+            if n in self.inner:
+                return access if packs_scratch else None
+            if n in self.weight_bytes:
+                return "weights" if n in self.packed_weights else None
+            return n if n in self.small_inputs else None  # staged, unless it is large or on the device
+
+        names = [*(arena(n, "read") for n in launch.inputs), *["sizes"] * bool(launch.sizes)]
+        names += [arena(n, "written") for n in launch.outputs]
+        names += ["written" if packs_scratch else "notes"] * bool(launch.kernel.notes)
+        distinct = [name for name in dict.fromkeys(names) if name is not None]
+        return _in_arenas(launch.kernel, tuple(None if name is None else distinct.index(name) for name in names))
+
+
+@lru_cache(maxsize=1024)
+def _in_arenas(kernel: Kernel, arenas: tuple[int | None, ...]) -> Kernel:
+    return replace(kernel, arenas=arenas)
+
+
+def kernels_of(placements: Sequence[Placement]) -> list[Kernel]:
+    setup = (
+        launch.kernel for placement in placements for launch in placement.program.setup if launch.groups is not ZERO
+    )
+    return list(dict.fromkeys([*setup, *(own.kernel_of(launch) for own in placements for launch in own.launches)]))

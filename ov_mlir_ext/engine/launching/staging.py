@@ -1,0 +1,82 @@
+"""Brings a call's sizes and its small inputs to the device in one copy. A copy costs about as much as a launch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from ov_mlir_ext.engine.launching.arenas import Place, starts_of
+from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.runtime.pinned import Pinned
+
+_BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.int32)
+
+
+class StagingBuffer:
+    """An arena on the device that holds each launch's list of sizes, and then each small input.
+
+    `rooms` has the bytes for each of those inputs, and `sent` the sizes that the buffer will hold after its last copy.
+    """
+
+    def __init__(self, device: Device, lengths: Sequence[int], rooms: Mapping[int, int]) -> None:
+        starts = starts_of([*(length * _WORD.itemsize for length in lengths), *rooms.values()])
+        self.size, self.end_of_sizes = starts[-1], starts[len(lengths)]
+        self.device, self.rooms, self.buffer = device, rooms, device.allocate(self.size)
+        self.size_lists = [Place(self.buffer, start) for start in starts[: len(lengths)]]
+        self.inputs = {n: (self.buffer, start) for n, start in zip(rooms, starts[len(lengths) :], strict=False)}
+        words = (
+            start // _WORD.itemsize + n for start, length in zip(starts, lengths, strict=False) for n in range(length)
+        )
+        self.places = np.fromiter(words, np.intp)
+        self.sent: Sequence[int] | None = ()
+
+    def send_sizes(self, sizes: Sequence[int]) -> None:
+        """Sends the sizes through a new buffer, for a call that nobody waits for and so can't borrow host memory."""
+        if sizes != self.sent:
+            self.sent, words = None, np.zeros(self.end_of_sizes // _WORD.itemsize, _WORD)
+            words[self.places] = sizes
+            cl.enqueue_copy(self.device.queue, self.buffer, self.device.constant(words), byte_count=words.nbytes)
+            self.sent = sizes
+
+
+class StagedCall:
+    """One instance's copy of a staging buffer, in pinned memory. Another can fill its own while this one travels.
+
+    The call's `notes` of f16's range come back into it.
+    """
+
+    def __init__(self, staging: StagingBuffer, note_bytes: int) -> None:
+        self.notes = Pinned(staging.device).array((note_bytes,), _BYTE)
+        self._staging, self._end = staging, 0
+
+    @cached_property
+    def _bytes(self) -> np.ndarray:
+        """Pinning waits for the queue, so it is put off until a call needs the memory."""
+        return Pinned(self._staging.device).array((self._staging.size,), _BYTE)
+
+    @cached_property
+    def _words(self) -> np.ndarray:
+        return self._bytes.view(_WORD)
+
+    def put(self, number: int, source: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray | None:
+        """Stages an input, and returns the copy, or None if the input has no room here."""
+        size, staging = source.size * dtype.itemsize, self._staging
+        if not 0 < size <= staging.rooms.get(number, 0):
+            return None
+        _, start = staging.inputs[number]
+        copy: np.ndarray = np.ndarray(source.shape, dtype, self._bytes, start)
+        copy[...] = source
+        self._end = max(self._end, start + size)
+        return copy
+
+    def send(self, sizes: Sequence[int], events: list[cl.Event]) -> None:
+        staging = self._staging
+        if self._end or sizes != staging.sent:
+            staging.sent, self._words[staging.places] = None, sizes
+            used = self._bytes[: self._end or staging.end_of_sizes]
+            events.append(cl.enqueue_copy(staging.device.queue, staging.buffer, used, is_blocking=False))
+            staging.sent, self._end = sizes, 0

@@ -1,0 +1,106 @@
+"""A model on its device: built kernels, and the one copy of the weights that all its instances share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ov_mlir_ext.base import settings
+from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.engine.launching.arenas import Placement, kernels_of
+from ov_mlir_ext.engine.launching.runner import Runner
+from ov_mlir_ext.engine.launching.weights import Weights, weights_in_turn
+from ov_mlir_ext.engine.programs import compiled_states, tuned_programs
+from ov_mlir_ext.engine.spec import ModelSpec
+from ov_mlir_ext.engine.states.values import States
+from ov_mlir_ext.program.f16_range import F16Range
+from ov_mlir_ext.program.program import Kernel, Program
+from ov_mlir_ext.program.states import State
+from ov_mlir_ext.runtime.device import Data, Device
+
+Constants = Mapping[int, Data]  # a function's weights as the model has them, by the argument's number
+
+
+class CompiledSpec:
+    """A model's programs for one device, before anything is built. The lists are in the order of `spec.functions`."""
+
+    def __init__(
+        self, spec: ModelSpec, device: Device, target: Target, programs: Sequence[Program] | None = None
+    ) -> None:
+        self.spec, self.device, self.target = spec, device, target
+        self.programs = programs or tuned_programs(spec, device, target)
+        self.placements = [Placement(*pair, device) for pair in zip(spec.functions, self.programs, strict=True)]
+
+    @cached_property
+    def states(self) -> list[State]:
+        return compiled_states(self.spec, self.programs[0])
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return kernels_of(self.placements)
+
+    def load(self, constants: Sequence[Constants]) -> LoadedModel:
+        """Builds the kernels, and brings each function's weights to the device."""
+        self.device.build(self.kernels, wide_index=False)
+        weights = [
+            Weights(placement, weights_in_turn(placement.program, self.device, given, placement.program.weights))
+            for placement, given in zip(self.placements, constants, strict=True)
+        ]
+        return LoadedModel(self, weights)
+
+
+@dataclass
+class _Form:
+    """The kernels for one way to treat f16's range."""
+
+    compiled: CompiledSpec
+    runners: list[Runner]
+    has_its_weights: bool
+
+
+class LoadedModel:
+    """A model that is ready to run, through any number of `Instance`s."""
+
+    def __init__(self, compiled: CompiledSpec, weights: Sequence[Weights]) -> None:
+        self.device = compiled.device
+        with self.device.lock:
+            self._form = _Form(compiled, [*map(Runner, compiled.placements, weights)], has_its_weights=True)
+
+    @property
+    def compiled(self) -> CompiledSpec:
+        return self._form.compiled
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._form.compiled.spec
+
+    @property
+    def runners(self) -> list[Runner]:
+        """A runner for each function. They are valid while the device's lock is held."""
+        form = self._form
+        if not form.has_its_weights:
+            with self.device.lock:
+                for runner in form.runners:
+                    runner.weights.convert_for(runner.program)
+                form.has_its_weights = True
+        return form.runners
+
+    def widen(self, cause: str) -> None:
+        """Makes the model compute in bf16 from now on, if f16 was our choice."""
+        with self.device.lock:
+            if self.spec.f16_range is F16Range.WATCHED:
+                warn_of_bf16(self.spec, cause)
+                wide = CompiledSpec(replace(self.spec, f16_range=F16Range.WIDENED), self.device, self.compiled.target)
+                weights = [runner.weights for runner in self.runners]
+                self._form = _Form(wide, [*map(Runner, wide.placements, weights)], has_its_weights=False)
+
+    def new_states(self) -> States:
+        return States(self.device, self.compiled.states)
+
+
+def warn_of_bf16(spec: ModelSpec, cause: str) -> None:
+    message = (
+        "%r computes in bf16, which has fewer digits, since f16 can't hold %s. INFERENCE_PRECISION_HINT overrides this"
+    )
+    settings.log.warning(message, spec.name, cause)

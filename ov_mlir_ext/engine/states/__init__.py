@@ -1,0 +1,1 @@
+"""The values of a stateful model's states on the device."""
