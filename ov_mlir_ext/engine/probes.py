@@ -198,26 +198,27 @@ def _in_nibbles(values: np.ndarray) -> np.ndarray:
     return np.asarray(values[:, ::2] & 15 | (values[:, 1::2] & 15) << 4)
 
 
-# Two f32 GEMVs of one input. At the precision f16 they share a launch, and their weights are rounded under watch.
+# Two GEMVs of one input, which share a launch, and a GEMM whose f32 operands are rounded to f16 under watch.
 _WATCHED = """
 !x = tensor<2x64xf32>
 !w = tensor<64x64xf32>
-func.func @self_check(%x: !x, %v: !w, %w: !w) -> (!x, !x) {
+func.func @self_check(%x: !x, %v: !w, %w: !w) -> (!x, !x, !w) {
   %zeros = arith.constant dense<0.0> : !x
+  %more_zeros = arith.constant dense<0.0> : !w
   %first = linalg.matmul ins(%x, %v : !x, !w) outs(%zeros : !x) -> !x
   %second = linalg.matmul ins(%x, %w : !x, !w) outs(%zeros : !x) -> !x
-  return %first, %second : !x, !x
+  %third = linalg.matmul ins(%v, %w : !w, !w) outs(%more_zeros : !w) -> !w
+  return %first, %second, %third : !x, !x, !w
 }"""
 
 
 def _watched(target: Target) -> Probe:
     rng, shapes = np.random.default_rng(0), ((2, 64), (64, 64), (64, 64))
-    x, *weights = inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
-    expected = {
-        f"watched MatMul {n}": (x.astype(np.float64) @ w, _TOLERANCES[DType.F16]) for n, w in enumerate(weights)
-    }
-    options = Options(target, "f16", frozenset([1, 2]), f16_range=F16Range.WATCHED)
-    return Probe(_WATCHED, options, shapes, inputs, expected)
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    x, v, w = (array.astype(np.float64) for array in inputs)
+    products = {"first joined GEMV": x @ v, "second joined GEMV": x @ w, "watched MatMul": v @ w}
+    expected = {name: (product, _TOLERANCES[DType.F16]) for name, product in products.items()}
+    return Probe(_WATCHED, Options(target, "f16", f16_range=F16Range.WATCHED), shapes, inputs, expected)
 
 
 # Signed and unsigned bytes times signed ones.

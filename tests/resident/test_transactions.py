@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from ov_mlir_ext.base.difference import relative_error
 from support.failures import allocation_failing_at, ctrl_c_at, new_memory_full_of_nan
-from support.models import cache_of, integers, sdpa, variable
+from support.models import cache_of, integers, last_positions, sdpa, variable
 from support.routes import core, launches
 
 # Python drops a Ctrl-C that arrives while it closes a generator.
@@ -35,7 +35,7 @@ def _caches_that_move_often(monkeypatch):
 
 @cache
 def model():
-    """Attention over two caches, and a sum of all its inputs in a state that each call replaces."""
+    """Attention over two caches, a sum of all its inputs in a state that each call replaces, and a sliding window."""
     keys, values = (ops.parameter([-1, HEADS, -1, HEAD], np.float32) for _ in range(2))
     beams, total = ops.parameter([-1], np.int32), variable("total", [HEAD])
     (all_keys, keeps_keys), (all_values, keeps_values) = (
@@ -43,8 +43,10 @@ def model():
         cache_of("values", values, beams),
     )
     summed = ops.read_value(ops.constant(np.ones(HEAD, np.float32)), total) + ops.reduce_sum(keys, integers(0, 1, 2))
-    results = [ops.result(sdpa(keys, all_keys, all_values)), ops.result(summed)]
-    return ov.Model(results, [keeps_keys, keeps_values, ops.assign(summed, total)], [keys, values, beams])
+    recent, keeps_recent = cache_of("recent", keys, beams, last_positions(3))
+    results = [ops.result(x) for x in (sdpa(keys, all_keys, all_values), summed, recent)]
+    sinks = [keeps_keys, keeps_values, ops.assign(summed, total), keeps_recent]
+    return ov.Model(results, sinks, [keys, values, beams])
 
 
 @cache
@@ -81,7 +83,7 @@ class Pair:
     def follow(self, feed, results=None):
         expected = self.theirs.infer(feed)
         self.rows, self.length = len(feed[2]), self.length + feed[0].shape[2]
-        for n in range(2) if results else ():
+        for n in range(3) if results else ():
             self.check(results[n], expected[n])
 
     def infer(self, feed):

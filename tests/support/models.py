@@ -39,13 +39,17 @@ def variable(name, shape):
     return Variable(info)
 
 
-def cache_of(name, new, beams):
-    """A KV cache with `new` appended after its rows are reordered, and the Assign that keeps it."""
+def last_positions(count):
+    return lambda present: ops.slice(present, integers(-count), integers(2**63 - 1), integers(1), integers(2))
+
+
+def cache_of(name, new, beams, kept=lambda present: present):
+    """A KV cache with `new` appended after its rows are reordered, and the Assign that keeps it, or a part of it."""
     heads, head = (new.get_output_partial_shape(0)[axis].get_length() for axis in (1, 3))
     state, batch = variable(name, [-1, heads, -1, head]), ops.gather(ops.shape_of(new), integers(0), 0)
     empty = ops.broadcast(np.float32(0), ops.concat([batch, ops.constant(integers(heads, 0, head))], 0))
     present = ops.concat([ops.gather(ops.read_value(empty, state), beams, 0), new], 2)
-    return present, ops.assign(present, state)
+    return present, ops.assign(kept(present), state)
 
 
 def softmax(x, axis=-1):
