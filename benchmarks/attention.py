@@ -42,7 +42,7 @@ def attention_model(shape: tuple[int, ...], causal: bool, dtype: type) -> ov.Mod
 def plugin_timer(
     model: ov.Model, arrays: list[np.ndarray], expected: torch.Tensor, config: dict, tolerance: float, kind: str = ""
 ) -> Callable[[], float]:
-    """For the kernels whose names hold `kind`."""
+    """A timer of the plugin's kernels whose names hold `kind`, which also checks the result."""
     run = GpuRun(model, arrays, config | {"PERF_COUNT": True, "MLIR_ROUTE": "plugin"})
 
     def time() -> float:
@@ -54,7 +54,10 @@ def plugin_timer(
 
 
 def between_projections(shape: tuple[int, ...], causal: bool) -> Callable[[], float]:
-    """The plugin has no f16 ports on this card, but tensors between two of our kernels are f16."""
+    """A timer of attention between two small projections.
+
+    The plugin has no f16 ports on this card, but tensors between two of our kernels are f16.
+    """
     narrow, head = (*shape[:-1], _NARROW), shape[-1]
     tensors = [torch.randn(narrow, device="cuda") for _ in range(3)]
     widen = [torch.randn(_NARROW, head, device="cuda") / _NARROW**0.5 for _ in tensors]

@@ -12,7 +12,7 @@ _SIDE = 8192
 
 @cache
 def copy_bandwidth() -> float:
-    """Bytes a millisecond, read and written."""
+    """The bytes a millisecond that a plain copy reads and writes."""
     source = torch.empty(2**28, dtype=torch.uint8, device="cuda")
     copy = torch.empty_like(source)
     return 2 * source.nbytes / torch_kernel_time(lambda: copy.copy_(source))

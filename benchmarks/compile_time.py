@@ -52,7 +52,7 @@ def save_bert(path: Path, layers: int) -> Path:
 
 
 def in_a_child(path: Path, side: str, caches: Path, driver_cache: bool = False) -> list[float]:
-    """Ours and the driver's are in `caches`, and so are cold the first time that it is given."""
+    """Runs `compile_once` in a new process. Our cache and the driver's are in `caches`, so its first use is cold."""
     folders = {"OV_MLIR_CACHE_DIR": str(caches), "CUDA_CACHE_PATH": str(caches / "driver")}
     folders["CUDA_CACHE_DISABLE"] = str(int(not driver_cache))
     command = [sys.executable, __file__, path, side]

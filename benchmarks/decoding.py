@@ -44,7 +44,7 @@ def attention(is_dynamic: bool) -> Figures:
 
 @cache
 def weights(kind: str) -> tuple[torch.Tensor, ov.Node, torch.Tensor]:
-    """In f16, as stored, and the values that the stored ones stand for."""
+    """Random weights of this kind: in f16, as the model stores them, and the values that the stored ones stand for."""
     weight, group = torch.randn(COLUMNS, DEPTH, device="cuda", dtype=torch.half), WEIGHTS[kind]
     array = weight.float().cpu().numpy()
     if kind == "f16":
@@ -53,7 +53,7 @@ def weights(kind: str) -> tuple[torch.Tensor, ov.Node, torch.Tensor]:
 
 
 def matmul(kind: str, rows: int, is_dynamic: bool) -> Figures:
-    """PyTorch multiplies by the f16 weights whatever the kind."""
+    """Times a GEMV. PyTorch multiplies by the f16 weights whatever the kind."""
     x, (weight, stored, exact) = torch.randn(rows, DEPTH, device="cuda", dtype=torch.half), weights(kind)
     parameter = ops.parameter([-1 if is_dynamic else rows, DEPTH], np.float16)
     model = ov.Model([ops.matmul(parameter, stored.input_value(0), False, True)], [parameter])

@@ -48,7 +48,10 @@ def waits_of(model: ov.Model) -> list[str]:
 
 
 def our_timer(model: ov.Model, lengths: list[int], expected: dict[int, torch.Tensor]) -> Callable[[], Times]:
-    """The lengths take turns, so no call repeats the one before it unless there is only one."""
+    """A timer of our calls at these lengths.
+
+    The lengths take turns, so no call repeats the one before it unless there is only one.
+    """
     run = GpuRun(model, [tokens(BATCH, lengths[0])], OURS, [(BATCH, lengths[0], WIDTH)])
     feeds = {n: run.tensors([tokens(BATCH, n)], [(BATCH, n, WIDTH)]) for n in lengths}
 

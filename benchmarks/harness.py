@@ -55,7 +55,7 @@ def check(actual: np.ndarray, expected: torch.Tensor, tolerance: float) -> float
 
 
 def check_route(compiled: ov.CompiledModel, route: str | None = None) -> None:
-    """A fallback would give a time for something else. Every model here converts whole."""
+    """Raises unless the model took the expected route, since a fallback would give a time for something else."""
     execution, wanted = ov_mlir_ext.what_runs(compiled), route or os.environ.get("OV_MLIR_ROUTE", "auto")
     if {part.route for part in execution.partitions} != {"plugin" if wanted == "plugin" else "resident"}:
         raise RuntimeError(f"the model took another route: {execution}")

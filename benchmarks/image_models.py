@@ -38,7 +38,7 @@ def exported(name: str, folder: Path) -> tuple[torch.nn.Module, list[torch.Tenso
 
 
 def peers_of(network: torch.nn.Module, inputs: list[torch.Tensor]) -> tuple[list[Replay], int]:
-    """Eager and compiled, and the least memory that either needs."""
+    """The eager and the compiled network as CUDA graphs, and the least memory that either needs."""
     torch.backends.cudnn.benchmark = True
     network = for_peer(network.half()).to(memory_format=torch.channels_last)
     images = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]

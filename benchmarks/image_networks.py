@@ -37,21 +37,24 @@ def convnext_tiny() -> Network:
 
 @torch.no_grad()
 def mobilenet_v3_large() -> Network:
-    """Untrained, it would shrink its activations to nothing, so its norms first get the statistics of one batch."""
+    """MobileNetV3, whose norms have the statistics of one batch.
+
+    Untrained, it would shrink its activations to nothing.
+    """
     model, images = torchvision.models.mobilenet_v3_large(), torch.randn(32, 3, 224, 224)
     torch.optim.swa_utils.update_bn([images[:8]], model)
     return model, [images]
 
 
 def vae_decoder(side: int) -> Network:
-    """Stable Diffusion 3.5's."""
+    """The VAE decoder of Stable Diffusion 3.5."""
     blocks = ("UpDecoderBlock2D",) * 4
     model = Decoder(16, 3, blocks, (128, 256, 512, 512), layers_per_block=2)
     return model, [torch.randn(1, 16, side // 8, side // 8)]
 
 
 def sdxl_unet(depths: tuple[int, ...] = (1, 2, 10)) -> Network:
-    """A step with guidance has a batch of 2."""
+    """SDXL's UNet, with a batch of 2, as a step with guidance has."""
     model = diffusers.UNet2DConditionModel(
         block_out_channels=(320, 640, 1280),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),

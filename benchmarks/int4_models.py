@@ -61,7 +61,7 @@ class Ours:
         return statistics.median(own for own, _ in rounds)
 
     def token(self, past: int) -> tuple[float, float, float]:
-        """Its time, that of reading its weights and caches, and its error.
+        """A token's time, the time of reading its weights and caches, and its error.
 
         That is the median of a few tokens, since rounding may swap one token's last two experts.
         """

@@ -22,7 +22,7 @@ QWEN3_MOE = llama.Sizes(layers=12, width=2048, heads=32, key_heads=4, hidden=768
 
 @dataclass(frozen=True)
 class Int4:
-    """Asymmetric, as NNCF has it by default. Each tensor is [..., row, group, ·], and `codes` has two a byte."""
+    """A matrix in asymmetric int4, NNCF's default. Each tensor is [..., row, group, ·], and `codes` has two a byte."""
 
     codes: Tensor
     zeros: Tensor
@@ -64,7 +64,7 @@ class Int4:
 
 
 def random_weights(shape: llama.Sizes) -> dict[str, Any]:
-    """By their names in transformers. Gains are tensors, and matrices are `Int4`."""
+    """Random weights, by their names in transformers. Gains are tensors, and matrices are `Int4`."""
     torch.manual_seed(0)
     sizes = llama.weight_sizes(shape)
     if shape is QWEN3_MOE:
@@ -78,7 +78,7 @@ def random_weights(shape: llama.Sizes) -> dict[str, Any]:
 
 
 def bytes_a_token(weights: dict[str, Any]) -> int:
-    """Of the weights that a token reads."""
+    """The bytes of the weights that one token reads."""
     matrices = (weight for weight in weights.values() if isinstance(weight, Int4))
     return sum(x.nbytes * CHOSEN // EXPERTS if x.codes.ndim == 4 else x.nbytes for x in matrices)
 
@@ -108,7 +108,7 @@ def in_openvino(shape: llama.Sizes, weights: dict[str, Any], store: llama.Store)
 
 
 class Reference(FixedCacheLlama):
-    """It dequantises each matrix to f16 when it needs it."""
+    """The network in PyTorch, for checking results. It dequantises each matrix to f16 when it needs it."""
 
     def joined(self, parts: list[Any]) -> Any:
         return Int4(*(torch.cat([getattr(x, name) for x in parts], -3) for name in ("codes", "zeros", "scales")))
@@ -138,7 +138,7 @@ class MixtureReference(Reference):
 
 
 class Int4Peer(Reference):
-    """With PyTorch's own int4 kernel, which takes only bf16."""
+    """The network on PyTorch's own int4 kernel, which takes only bf16."""
 
     def __init__(self, shape: llama.Sizes, weights: dict[str, Any], positions: int) -> None:
         super().__init__(shape, {k: x if isinstance(x, Int4) else x.bfloat16() for k, x in weights.items()}, positions)

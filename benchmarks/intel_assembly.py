@@ -28,7 +28,10 @@ CASES = ["attention 64", "attention 80", "attention 128", "MatMul"]
 
 @dataclass(frozen=True)
 class Product:
-    """`device` is its name for `ocloc`. Every product has at least 64 KB of local memory and work-groups of 512."""
+    """An Intel GPU, whose name for `ocloc` is `device`.
+
+    Each has at least 64 KB of local memory and work-groups of 512.
+    """
 
     name: str
     device: str
@@ -49,7 +52,7 @@ PRODUCTS = [
 
 @cache
 def device_info(product: Product) -> DeviceInfo:
-    """With the extensions that Intel's compiler lists for it."""
+    """The product's description, with the extensions that Intel's compiler lists for it."""
     with tempfile.TemporaryDirectory() as folder:
         command = [OCLOC, "query", "CL_DEVICE_EXTENSIONS", "-device", product.device]
         listed = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout

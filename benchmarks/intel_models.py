@@ -30,7 +30,7 @@ LONGEST_PROMPT = 4096
 
 
 def _traced(name: str, *arguments: int) -> ov.Model:
-    """Only these need PyTorch."""
+    """A network that is traced from PyTorch, which the other models don't need."""
     import image_networks
     import networks
 
@@ -62,7 +62,10 @@ def program_for(spec: ModelSpec, product: Product) -> Program:
 
 
 def largest_buffer(program: Program) -> int:
-    """Dynamic batches count as 1, and other dynamic sizes as the longest prompt."""
+    """The size of the program's largest buffer.
+
+    Dynamic batches count as 1, and other dynamic sizes as the longest prompt.
+    """
     values = SizeValues({size.symbol: LONGEST_PROMPT if size.axis else 1 for size in program.interface.sizes})
     return max(program.byte_size(n, values) for n in range(len(program.buffers)))
 

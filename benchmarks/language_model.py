@@ -93,7 +93,7 @@ class Decoder:
         self._on_host = self.run.request.get_compiled_model().create_infer_request()
 
     def read(self, first: int, more: int = 0, is_remote: bool = False) -> tuple[list[float], np.ndarray]:
-        """A prompt and then `more` tokens, one at a time. Gives each call's time, and the last logits."""
+        """Reads a prompt and then `more` tokens, one at a time. Gives each call's time, and the last logits."""
         spans = [(0, first), *((n, n + 1) for n in range(first, first + more))]
         feeds, times = [llama.inputs_for(TEXT, *span) for span in spans], []
         if is_remote:
@@ -110,7 +110,7 @@ class Decoder:
         return times, logits
 
     def median(self, job: Job, is_remote: bool) -> float:
-        """After a round to warm up."""
+        """The job's median time, after a round to warm up."""
         first, more = (job.start, TOKENS) if job.start else (job.end, 0)
         rounds = [self.read(first, more, is_remote) for _ in range(1 + ROUNDS)][1:]
         self._network.check(rounds[-1][1], first + more)
@@ -146,7 +146,10 @@ def prepare_stock(shape: llama.Sizes) -> Callable[[], float]:
 
 
 def prepare_start(case: tuple[str, str]) -> Callable[[], list[list[str]]]:
-    """The warm start finds the caches, ours and the driver's, that the cold one left in the folder."""
+    """Prepares the timing of a cold or a warm start.
+
+    The warm start finds the caches, ours and the driver's, that the cold one left in the folder.
+    """
     state, folder = case
     os.environ |= {"OV_MLIR_CACHE_DIR": folder, "CUDA_CACHE_PATH": folder}
     network = Llama(SHAPE)

@@ -17,7 +17,7 @@ def norm(x: Tensor, gain: Tensor) -> Tensor:
 
 
 class FixedCacheLlama(torch.nn.Module):
-    """For batch 1. Query, key and value are one projection, and so are the gate and its partner."""
+    """A Llama with a static KV cache, for batch 1. Query, key and value are one projection, and so are gate and up."""
 
     def __init__(self, shape: Sizes, weights: Mapping[str, Any], positions: int) -> None:
         super().__init__()

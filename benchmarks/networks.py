@@ -26,7 +26,10 @@ def first(result: Tensor | tuple[Tensor, ...]) -> Tensor:
 
 @torch.no_grad()
 def traced(network: nn.Module, inputs: list[Tensor], side: int | None = None) -> ov.Model:
-    """Tracing runs the model on the CPU three times, so it gets a small part of the inputs: of images, up to `side`."""
+    """Converts a PyTorch network.
+
+    Tracing runs the model on the CPU three times, so it gets a small part of the inputs: of images, up to `side`.
+    """
     parts = tuple(x[:2, :128] if x.ndim == 3 or not x.is_floating_point() else x[:2] for x in inputs)
     parts = tuple(x[..., :side, :side] if x.ndim == 4 else x for x in parts)
     return ov.convert_model(network, example_input=parts, input=[list(x.shape) for x in inputs])
@@ -34,7 +37,7 @@ def traced(network: nn.Module, inputs: list[Tensor], side: int | None = None) ->
 
 @torch.no_grad()
 def converted(network: nn.Module, inputs: list[Tensor], side: int | None = None) -> tuple[ov.Model, Tensor]:
-    """With static shapes, and the first result that PyTorch gives in f32."""
+    """The network as a model with static shapes, and the first result that PyTorch gives in f32."""
     for vector in (p for p in network.parameters() if p.ndim == 1):
         vector.add_(torch.randn_like(vector) / 50)  # OpenVINO would drop biases of 0 and gains of 1
     expected = first(network.cuda()(*(x.cuda() for x in inputs))).clone()

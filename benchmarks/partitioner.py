@@ -16,7 +16,7 @@ BLOCKS_A_PARTITION = 10
 
 
 def residual_chain(nodes: int) -> ov.Model:
-    """Blocks of five ops. In every tenth, one is native and has a skip connection around it."""
+    """A chain of blocks of five ops. In every tenth, one op is native and has a skip connection around it."""
     x = parameter = ops.parameter([-1, 16], np.float32)
     for block in range(nodes // 5):
         inner = ops.tanh(ops.multiply(x, ops.sigmoid(x)))

@@ -17,7 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 
 def for_peer(network: torch.nn.Module) -> torch.nn.Module:
-    """On the device in f16, and without attention masks, since no input here is padded.
+    """Moves the network to the device in f16, and drops its attention masks, since no input here is padded.
 
     While it is captured or compiled, transformers would build a mask of all ones, and that rules out flash attention.
     It builds none for an attention that is registered under a new name.
@@ -52,14 +52,14 @@ class Replay:
 
     @torch.inference_mode()
     def with_numpy(self) -> list[np.ndarray]:
-        """From and to the same host types as our call."""
+        """Makes a call that takes and returns the same host types as ours."""
         for buffer, array in zip(self._inputs, self._arrays, strict=True):
             buffer.copy_(torch.from_numpy(array).cuda())
         self._graph.replay()
         return [result.float().cpu().numpy() for result in self._results]
 
     def copy_time(self) -> float:
-        """Of `.cuda()` for the inputs and `.cpu()` for the results, with no work between them."""
+        """The time of `.cuda()` for the inputs and `.cpu()` for the results, with no work between them."""
         results = [result.float() for result in self._results]
         return host_time(lambda: ([torch.from_numpy(x).cuda() for x in self._arrays], [y.cpu() for y in results]))
 

@@ -50,7 +50,10 @@ def gemvs(kind: str) -> Callable[[], list[str]]:
 
 
 def gemm(kind: str) -> Callable[[], list[float]]:
-    """The GEMM alone, and its error. In a model, the layer before it writes its operand in 8 bits."""
+    """A timer of the GEMM alone, which also gives its error.
+
+    In a model, the layer before it writes its operand in 8 bits.
+    """
     type_, own_type, spread = OPERANDS[kind]
     draws = (np.random.default_rng(n).standard_normal((SIDE, SIDE), np.float32) for n in range(2))
     x, codes = ((draw * spread).clip(-127, 127).astype(type_) for draw in draws)

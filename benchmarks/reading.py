@@ -35,13 +35,13 @@ def _read(size: int, loads_each: int) -> cl.Event:
 
 
 def empty_the_cache() -> None:
-    """By reading, since written lines would leave the cache during the next kernel, and slow it."""
+    """Evicts the L2 cache by reading. Written lines would leave the cache during the next kernel, and slow it."""
     _read(_SEVERAL_L2S, 4)
 
 
 @cache
 def reading_time(size: int) -> float:
-    """In milliseconds, from memory, with the best of a few grids."""
+    """The milliseconds that it takes to read so many bytes from memory, with the best of a few grids."""
 
     def once(loads_each: int) -> float:
         empty_the_cache()

@@ -22,7 +22,10 @@ def _serve(prepare: Callable[[Any], Callable[[], Any]], case: Any, pipe: Connect
 
 
 def measure_in_turn(prepare: Callable[[Any], Callable[[], T]], cases: Sequence[Any]) -> list[T]:
-    """`prepare` does the compiling, and returns what does the timing."""
+    """Prepares the cases in parallel, and then times one at a time.
+
+    `prepare` does the compiling, and returns what does the timing.
+    """
     context, pipes, processes = multiprocessing.get_context("spawn"), [], []
     try:
         for case in cases:

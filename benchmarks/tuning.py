@@ -94,7 +94,7 @@ def candidates(case: Case) -> tuple[Program, tuple[str, ...]]:
 
 
 def built(case: Case, variant: int) -> Launch:
-    """Its binary reaches the timing process through the cache."""
+    """Builds a variant in a worker. Its binary reaches the timing process through the cache."""
     (make,) = compiled(case)[1].values()
     launch = make(variant)
     default_device().try_to_build([launch.kernel], wide_index=False)

@@ -18,7 +18,10 @@ LLAMA = "Llama 1.2B"
 
 
 def in_turns(name: str, sides: Sequence[Callable[[], float]], rounds: int) -> list[str]:
-    """The sides take turns in random order, since the card's clock drifts by more than they differ."""
+    """A table's row with each side's time.
+
+    The sides take turns in random order, since the card's clock drifts by more than they differ.
+    """
     times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):
         for n in random.sample(range(len(sides)), len(sides)):

@@ -36,7 +36,7 @@ def entry_for(node: Node) -> Entry:
 
 
 def convert_node(node: Node, inputs: Sequence[Value]) -> list[Value]:
-    """For a node that `entry_for` accepts."""
+    """Converts a node that `entry_for` accepts, and returns its outputs."""
     results = REGISTRY[node.get_type_name()].convert(node, *inputs)
     results = results if isinstance(results, list) else [results]
     return [
@@ -46,7 +46,7 @@ def convert_node(node: Node, inputs: Sequence[Value]) -> list[Value]:
 
 
 def with_static_sizes(value: Value, sizes: Sequence[Expr | None]) -> Value:
-    """Takes over the sizes that another analysis knows to be constant."""
+    """The value, with the sizes that another analysis knows to be constant."""
     if len(sizes) != value.rank:
         raise Refusal("the rank of its result depends on a dynamic dimension")
     shape = [

@@ -13,7 +13,7 @@ from ov_mlir_ext.program.dtypes import DType
 
 @dataclass(frozen=True)
 class Element:
-    """MLIR's integers have no sign, so we carry it beside them."""
+    """An element type. MLIR's integers have no sign, so we carry it beside them."""
 
     name: str
     dtype: DType
@@ -28,7 +28,7 @@ class Element:
 
     @property
     def is_only_for_weights(self) -> bool:
-        """Only a Convert may read it, and only from a constant."""
+        """Whether only a Convert may read this type, and only from a constant."""
         return self.dtype is DType.I4 or self.name in CODES
 
     @property
@@ -38,7 +38,7 @@ class Element:
 
     @property
     def limits(self) -> tuple[int, int]:
-        """Of an integer type."""
+        """The least and the largest value of an integer type."""
         bits = self.dtype.bits
         return (0, 2**bits - 1) if self.unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
@@ -74,7 +74,7 @@ def raw_bytes(constant: ov.op.Constant) -> np.ndarray:
 
 
 def numbers_in(data: np.ndarray, element: Element) -> np.ndarray:
-    """OpenVINO hands out bf16 bits labelled as float16."""
+    """The data in a type that NumPy can compute with. OpenVINO hands out bf16 bits labelled as float16."""
     if element.dtype is DType.BF16:
         return np.asarray(data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return data

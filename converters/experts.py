@@ -37,7 +37,10 @@ _BLOCK_ROWS = 64
 
 @dataclass(frozen=True)
 class _Blocks:
-    """`inputs` is [block, row, channel]. `rows` tells where each pair lies among all rows, by token and choice."""
+    """Tokens in blocks that each have one expert.
+
+    `inputs` is [block, row, channel]. `rows` tells where each pair lies among all rows, by token and choice.
+    """
 
     inputs: Value
     experts: Value
@@ -45,7 +48,7 @@ class _Blocks:
 
 
 def summed_experts(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey], Value]) -> Value:
-    """[token, channel]."""
+    """The weighted sum of each token's chosen experts, as [token, channel]."""
     tokens, experts = value_of(mixture.tokens), survey.values[mixture.copies].shape[0]
     count, each = tokens.shape[0], survey.values[mixture.choices].shape[1]
     choices, weights = (
@@ -76,7 +79,10 @@ def _in_pairs(tokens: Value, choices: Value, count: Expr) -> _Blocks:
 
 
 def _by_expert(tokens: Value, choices: Value, is_used: Expr, expert_count: Expr) -> _Blocks:
-    """A counting sort. Every size is 0 unless this way `is_used`, so that none of its kernels is launched then."""
+    """Sorts the tokens into blocks by expert, with a counting sort.
+
+    Every size is 0 unless this way `is_used`, so that none of its kernels is launched then.
+    """
     (count, each), number = choices.shape, partial(Number.of_size, tokens.writer, element=I32)
     pairs, experts = is_used * count * each, is_used * expert_count
     blocks = minimum(pairs, pairs // _BLOCK_ROWS + expert_count)
@@ -98,7 +104,10 @@ def _by_expert(tokens: Value, choices: Value, is_used: Expr, expert_count: Expr)
         return starts.at(expert) * _BLOCK_ROWS + ranks.at(expert, pair) - 1
 
     def has_ended(at: Indices, expert: Indices) -> Number:
-        """Blocks that are left over take the first pair's expert, so no unchosen one is read."""
+        """1 if this expert's blocks end before the block `at`.
+
+        Blocks that are left over take the first pair's expert, so no unchosen one is read.
+        """
         block, own = number(at[0]), number(expert[0])
         is_spare = starts.at(experts).compare("le", block)
         return own.compare("lt", expert_of(ZERO)).where(is_spare, starts.at(expert[0] + 1).compare("le", block)).to(I32)
@@ -130,7 +139,7 @@ def _run(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey], Value],
 
 
 def _chosen(weights: Value, experts: Value) -> Value:
-    """Each block's own, unless all experts share them."""
+    """The weights of each block's expert, or the one matrix that all experts share."""
     if weights.rank < 3 or weights.shape[0] is ONE:
         return weights
     shape = [experts.shape[0], *weights.shape[1:]]

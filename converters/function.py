@@ -22,7 +22,10 @@ from ov_mlir_ext.program.symbolic import Expr, Symbol, broadcast, call, equal, e
 
 @dataclass(frozen=True)
 class FunctionArgument:
-    """A packed argument is a constant that enters as i32 words, so that no plugin changes its type."""
+    """The model's tensor behind an argument.
+
+    A packed argument is a constant that enters as i32 words, so that no plugin changes its type.
+    """
 
     port: PortKey
     is_constant: bool
@@ -31,7 +34,10 @@ class FunctionArgument:
 
 @dataclass(frozen=True)
 class ConvertedFunction:
-    """Locations in the text are numbers into `nodes`, so that equal layers have equal text."""
+    """A function's MLIR text, with what it stands for in the model.
+
+    Locations in the text are numbers into `nodes`, so that equal layers have equal text.
+    """
 
     text: str
     arguments: list[FunctionArgument]
@@ -62,7 +68,10 @@ def convert_partition(
 def convert_whole(
     survey: Survey, name: str, results: Sequence[PortKey], states: Sequence[StateNodes] = ()
 ) -> ConvertedFunction:
-    """All that `results` need. The arguments are the model's inputs and states that it reaches, and the weights."""
+    """Converts all that `results` need.
+
+    The arguments are the model's inputs and states that it reaches, and the weights.
+    """
     conversion, needed = _Conversion(survey, has_wide_inputs=True), sorted(survey.needed_for(results))
     conversion.declare([(n, 0) for n in needed if survey.roles[n] is Role.NATIVE])
     for position in needed:
@@ -178,7 +187,7 @@ class _Conversion:
         return self.values[port]
 
     def _would_be_changed(self, port: PortKey) -> bool:
-        """Plugins widen narrow constants, and clamp wide integers to i32."""
+        """Whether a plugin would change this constant. Plugins widen narrow ones, and clamp wide integers to i32."""
         value = self.survey.values[port]
         if value.element.is_float or value.element.dtype.bits < 32 or value.element is I32:
             return value.element.dtype.bits < 32

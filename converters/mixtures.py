@@ -23,7 +23,10 @@ _MOST_NODES = 64
 
 @dataclass(frozen=True)
 class Mixture:
-    """`body` are the experts' nodes, in order. They start from `copies`: the `tokens`, once for each expert."""
+    """A mixture of experts in the graph.
+
+    `body` are the experts' nodes, in order. They start from `copies`: the `tokens`, once for each expert.
+    """
 
     tokens: PortKey
     copies: PortKey
@@ -48,7 +51,7 @@ class _Graph:
         self._survey = survey
 
     def type(self, port: PortKey) -> str:
-        """Empty for a node that stays native."""
+        """The op type of the port's node, or "" if that node stays native."""
         return "" if port[0] in self._survey.refusals else str(self._survey.nodes[port[0]].get_type_name())
 
     def sources(self, port: PortKey) -> list[PortKey]:
@@ -81,7 +84,7 @@ class _Graph:
         return Mixture(tokens, starts[0], body, result, *self.sources(scatter)[1:3])
 
     def _is_routing(self, scatter: PortKey) -> bool:
-        """A TopK's indices are in range and distinct, so each weight lands in a place of its own."""
+        """Whether the scatter puts weights into zeros at a TopK's indices, which are in range and distinct."""
         if self.type(scatter) != "ScatterElementsUpdate":
             return False
         (zeros, choices, _, axis), nodes = self.sources(scatter), self._survey.nodes

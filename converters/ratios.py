@@ -19,7 +19,10 @@ _FINEST = 256  # denominator of a constant
 
 @dataclass(frozen=True)
 class Ratio:
-    """One that `is_exact` has a power of two below. Any other was rounded, so only its whole part may be used."""
+    """A fraction of sizes.
+
+    One that `is_exact` has a power of two below. Any other was rounded, so only its whole part may be used.
+    """
 
     above: Expr
     below: Expr

@@ -21,7 +21,7 @@ Converter = Callable[..., Value | list[Value]]
 
 @dataclass(frozen=True)
 class Entry:
-    """`types` are those of the op's first data input."""
+    """What the registry knows of one op. `types` are those of the op's first data input."""
 
     name: str
     convert: Converter

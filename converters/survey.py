@@ -43,7 +43,10 @@ class Role(Enum):
 
 @dataclass
 class Survey:
-    """Nodes are named by their position in `nodes`, which is a topological order."""
+    """What the dry run learned of a model.
+
+    Nodes are named by their position in `nodes`, which is a topological order.
+    """
 
     nodes: list[Node]
     roles: list[Role] = field(default_factory=list)
@@ -123,7 +126,7 @@ def plugins_caches(nodes: Sequence[Node], sources: Sequence[Sequence[PortKey]]) 
 
 
 def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None, owns_states: bool = False) -> Survey:
-    """`shape_rule` may give the shapes of a node that has no converter.
+    """Surveys a model. `shape_rule` may give the shapes of a node that has no converter.
 
     If the caller `owns_states`, the result has `states`. Otherwise it has `caches`, which a plugin keeps.
     """

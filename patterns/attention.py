@@ -12,7 +12,10 @@ _LONGEST_CHAIN = 8
 
 
 def written_out_attention(graph: Graph) -> Iterator[list[int]]:
-    """The nodes of each. Nothing else may read its scores or weights, since the kernel never stores them."""
+    """The nodes of each attention that is written out.
+
+    Nothing else may read its scores or weights, since the kernel never stores them.
+    """
     for softmax in sorted(graph.row_softmaxes):
         before, after = _from_scores(graph, softmax, _LONGEST_CHAIN), _to_result(graph, softmax, _LONGEST_CHAIN)
         if before and after:

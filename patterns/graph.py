@@ -21,7 +21,9 @@ def _reversed(edges: Sequence[Sequence[int]]) -> list[list[int]]:
 
 
 class Graph:
-    """Nodes are numbered in topological order. `feeds` are each node's inputs.
+    """A model's graph, as the matchers see it.
+
+    Nodes are numbered in topological order. `feeds` are each node's inputs.
 
     Inside a partition a node waits for less, `needs`, since arithmetic on shapes moves to the host.
     `row_softmaxes` go along the last axis of a batch of matrices, as attention's does.

@@ -12,7 +12,7 @@ from ov_mlir_ext.patterns.spec import Pattern
 
 
 def find_partitions(graph: Graph, patterns: Iterable[Pattern]) -> list[Partition]:
-    """The first pattern that matches a node wins it."""
+    """The partitions that the patterns match. The first pattern that matches a node wins it."""
     matcher, found = SequenceMatcher(graph), []
     for pattern in patterns:
         if not pattern.ops:

@@ -14,7 +14,7 @@ _REPEATED_HEADS = (("Reshape",), ("Broadcast", "Tile"), ("Unsqueeze", "Reshape")
 
 
 class SequenceMatcher:
-    """Remembers its matches, since a cycle may pass through any of them."""
+    """Matches patterns that list their ops. It remembers its matches, since a cycle may pass through any of them."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -35,7 +35,10 @@ class SequenceMatcher:
         return found
 
     def _repeated_heads(self, node: int) -> Iterator[int]:
-        """Attention takes these along, and reads through them. Left outside, they would copy each head."""
+        """The nodes that repeat grouped heads for an attention.
+
+        It takes them along and reads through them, since outside they would copy each head.
+        """
         graph = self.graph
         for source in graph.feeds[node] if graph.types[node] == "ScaledDotProductAttention" else ():
             chain = [source]

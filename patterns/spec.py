@@ -14,7 +14,7 @@ _BLANKS = " \t\r\n\"'"
 
 @dataclass(frozen=True)
 class Pattern:
-    """With no `ops`, it matches the largest groups of any supported ops."""
+    """A named list of ops to match. With no `ops`, it matches the largest groups of any supported ops."""
 
     name: str
     ops: tuple[str, ...] = ()

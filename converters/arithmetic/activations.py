@@ -22,7 +22,7 @@ def _hard_sigmoid(x: Number) -> Number:
 
 
 def _soft_plus(x: Number) -> Number:
-    """In a form that doesn't overflow."""
+    """log(1 + exp(x)), in a form that doesn't overflow."""
     return x.maximum(0) + (-abs(x)).apply("math.exp").apply("math.log1p")
 
 

@@ -24,7 +24,7 @@ _NF4 = [
 
 @dataclass(frozen=True)
 class Minifloat:
-    """A sign, and then these many bits."""
+    """A small float format: a sign, and then so many bits of exponent and of mantissa."""
 
     exponent: int
     mantissa: int
@@ -68,7 +68,7 @@ MINIFLOATS = {
 
 
 def _power_of_two(code: Number) -> Number:
-    """f8e8m0, the scale of the MX formats. Its least value is subnormal in f32."""
+    """Decodes f8e8m0, the scale of the MX formats. Its least value is subnormal in f32."""
     code = code.to(I32)
     return (code << F32_MANTISSA).maximum(1 << F32_MANTISSA - 1).bits(F32).where(code.compare("ne", 255), math.nan)
 

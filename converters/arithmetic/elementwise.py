@@ -29,7 +29,10 @@ def _formula(name: str, body: Body, types: tuple[str, ...] = NUMERIC) -> None:
 
 
 def _math(op: str) -> Callable[[Number], Number]:
-    """On integers, the result is rounded to the nearest, as OpenVINO's specifications ask."""
+    """A body that applies this math op.
+
+    On integers, the result is rounded to the nearest, as OpenVINO's specifications ask.
+    """
     return lambda x: x.apply(op) if x.element.is_float else x.to(F32).apply(op).apply("math.round").to(x.element)
 
 
@@ -104,7 +107,10 @@ _FIXED_POWERS: dict[float, Callable[[Number], Number]] = {
 
 
 def _integer_power(base: Number, exponent: Number) -> Number:
-    """By squaring. Any base but 0, 1 and -1 overflows long before the exponent's six lowest bits run out."""
+    """An integer power, by squaring.
+
+    Any base but 0, 1 and -1 overflows long before the exponent's six lowest bits run out.
+    """
     result, square = base.like(1), base
     for bit in range(6):
         result, square = (result * square).where((exponent & (1 << bit)).compare("ne", 0), result), square * square
@@ -148,7 +154,10 @@ def clamp(node: Node, x: Value) -> Value:
 
 
 def _refuse_wide_inputs(node: Node, x: Value, element: Element) -> None:
-    """Plugins cut a model's i64 input to 32 bits for every reader but a native Convert."""
+    """Leaves a Convert of a model's 64-bit input native.
+
+    Plugins cut a model's i64 input to 32 bits for every reader but a native Convert.
+    """
     is_input = node.input_value(0).get_node().get_type_name() == "Parameter"
     if is_input and not x.writer.has_wide_inputs and x.element.dtype is DType.I64 and element.is_float:
         raise Refusal("it turns a 64-bit input of the model into floats, and the plugin would give us only 32 bits")

@@ -49,7 +49,10 @@ def matmul(node: Node, a: Value, b: Value) -> Value:
 
 
 def _labels(subscript: str, rank: int) -> list[str]:
-    """The axes of an ellipsis are numbered from its end, since that is where they broadcast from."""
+    """An Einsum operand's label for each axis.
+
+    The axes of an ellipsis are numbered from its end, since that is where they broadcast from.
+    """
     before, _, after = subscript.partition("...")
     return [*before, *map(str, reversed(range(rank - len(before) - len(after)))), *after]
 

@@ -69,7 +69,10 @@ def batch_norm(node: Node, *inputs: Value) -> Value:
 
 @converts("GroupNormalization", types=FLOAT)
 def group_norm(node: Node, x: Value, gamma: Value, beta: Value) -> Value:
-    """The statistics and the parameters fold into a table of two numbers for each channel of each image."""
+    """Converts GroupNormalization.
+
+    The statistics and the parameters fold into a table of two numbers for each channel of each image.
+    """
     (batch, channels, *space), groups = x.shape, expr(attribute(node, "num_groups"))
     x.writer.require(equal(channels % groups, 0), "a GroupNormalization's groups don't divide its channels")
     width, epsilon = channels // groups, float(attribute(node, "epsilon"))

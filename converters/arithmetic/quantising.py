@@ -19,7 +19,10 @@ from ov_mlir_ext.converters.writing.values import Value
     "FakeQuantize", types=FLOAT, limits="Ties round to the even level. With up to 256 levels, NaN gives the first."
 )
 def fake_quantize(node: Node, x: Value, *limits: Value) -> Value:
-    """The levels are a tensor of their own, which the compiler may store and multiply as bytes."""
+    """Converts FakeQuantize.
+
+    The levels are a tensor of their own, which the compiler may store and multiply as bytes.
+    """
     steps: int = attribute(node, "levels") - 1
     low, high, least, most = map(_only, limits)
     element = ELEMENTS["u8"] if steps < 256 else F32
@@ -41,13 +44,13 @@ def fake_quantize(node: Node, x: Value, *limits: Value) -> Value:
 
 
 def _only(limit: Value) -> float:
-    """NaN unless it is one known number."""
+    """The limit's value if that is one known number, and otherwise NaN."""
     return float(limit.known.item()) if limit.known is not None and limit.known.size == 1 else math.nan
 
 
 @converts("FakeConvert", types=FLOAT, limits="NaN stays NaN.")
 def fake_convert(node: Node, x: Value, *factors: Value) -> Value:
-    """The codes are a tensor of their own, like FakeQuantize's levels."""
+    """Converts FakeConvert. The codes are a tensor of their own, like FakeQuantize's levels."""
     kind = MINIFLOATS[attribute(node, "destination_type")]
 
     def code(v: Number, scale: Number, shift: Number | None = None) -> Number:

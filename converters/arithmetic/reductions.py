@@ -40,7 +40,7 @@ _reduction("ReduceLogicalOr", operator.or_, lambda _: 0, BOOLEAN)
 
 
 def mean(x: Value, axes: Sequence[int]) -> Value:
-    """Integers are summed in 64 bits, where the sum of a narrow type doesn't wrap."""
+    """The mean along these axes. Integers are summed in 64 bits, where the sum of a narrow type doesn't wrap."""
     count = product(extent for axis, extent in enumerate(x.shape) if axis in axes)
     sums = reduce(x if x.element.is_float or x.element.dtype.bits == 64 else retyped(x, I64), axes, operator.add, 0)
     return elementwise(lambda total: total / Number.of_size(x.writer, count, total.element), sums)

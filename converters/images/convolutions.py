@@ -39,7 +39,7 @@ def _spans(weights: Value, dilations: Sequence[int]) -> list[Expr]:
 
 
 def _convolved(x: Value, weights: Value, padding: Padding, strides: Sequence[int], dilations: Sequence[int]) -> Value:
-    """`weights` are [groups, features, channels, taps…]."""
+    """A grouped convolution. `weights` are [groups, features, channels, taps…]."""
     (groups, features, channels, *_), spans = weights.shape, _spans(weights, dilations)
     if groups is not ONE and (channels.constant is None or features.constant is None):
         raise Refusal("the number of channels in a group is dynamic")
@@ -86,7 +86,9 @@ def _kept_part(node: Node, whole: Sequence[Expr], wanted: Value | None) -> list[
 
 
 class _Phases(NamedTuple):
-    """Along one axis, neighbouring phases whose element q is a sum over the inputs q - `lags`."""
+    """Neighbouring phases of a transposed convolution along one axis, whose element q is a sum over the inputs q -
+    `lags`.
+    """
 
     first: int
     size: int
@@ -117,7 +119,10 @@ def _convolved_in_phases(
     strides: Sequence[int],
     dilations: Sequence[int],
 ) -> Value:
-    """[batch, groups, phases…, features, places…]. `weights` are [groups, channels, features, window…]."""
+    """The chosen phases, as [batch, groups, phases…, features, places…].
+
+    `weights` are [groups, channels, features, window…].
+    """
     (groups, channels, features, *_), count = weights.shape, len(chosen)
     outer = [groups, *(ONE * axis.size for axis in chosen), features]
     shape = [x.shape[0], *outer, *(end - first for first, end in ranges)]
@@ -144,7 +149,9 @@ _STATIC_KERNEL = f"The kernel's size is static. The output shape {FROM_SHAPES}"
 @converts("ConvolutionBackpropData", types=FLOAT, limits=_STATIC_KERNEL)
 @converts("GroupConvolutionBackpropData", types=FLOAT, limits=f"{_STATIC_GROUPS} {_STATIC_KERNEL}")
 def transposed_convolution(node: Node, x: Value, weights: Value, wanted: Value | None = None) -> Value:
-    """The pixels with one remainder by the stride, a phase, are an ordinary convolution with a part of the weights.
+    """A transposed convolution that multiplies no zeros.
+
+    The pixels with one remainder by the stride, a phase, are an ordinary convolution with a part of the weights.
 
     Phases that read the same inputs are channels of one convolution, and all are then interleaved. No input is
     multiplied by a tap that doesn't exist, which would spread a NaN too far.

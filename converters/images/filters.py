@@ -7,7 +7,7 @@ from ov_mlir_ext.converters.writing.numbers import Number
 
 
 def floor_of(x: Number) -> tuple[Number, Number]:
-    """The integer below, and the distance from it."""
+    """The integer at or below x, and x's distance from it."""
     below = x.apply("math.floor")
     return below.to(I64), x - below
 

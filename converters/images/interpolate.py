@@ -39,7 +39,7 @@ _REPEATS = {
 
 @dataclass(frozen=True)
 class _Axis:
-    """One axis, from `extent` to `size` elements. Without a `given_scale`, their ratio is the scale."""
+    """One axis that is resized, from `extent` to `size` elements. Without a `given_scale`, their ratio is the scale."""
 
     writer: Writer
     number: int
@@ -63,7 +63,7 @@ class _Axis:
 
     @property
     def shrinking(self) -> Expr:
-        """At least the number of inputs for each result."""
+        """An upper bound of the number of inputs for each result."""
         least = 1 if self.given_scale is None else math.ceil(1 / self.given_scale)
         return maximum(ceil_divide(self.extent, self.size), least)
 
@@ -84,7 +84,7 @@ class _Axis:
         return [*x.shape[: self.number], self.size, *x.shape[self.number + 1 :]]
 
     def read(self, x: Value, at: Indices, index: Number | Expr) -> Number:
-        """Beyond the edges, the nearest element."""
+        """The input at this index along the axis, or beyond the edges the nearest element."""
         if isinstance(index, Number):
             index = index.maximum(0).minimum(Number.of_size(self.writer, self.extent - 1, I64))
         return x.at(*at[: self.number], index, *at[self.number + 1 :])
@@ -130,7 +130,9 @@ def _filtered(
     reach: Expr,
     lens: Callable[[Expr], tuple[Number, Number]],
 ) -> Value:
-    """A filter that widens as the image shrinks. `lens` gives its centre, and the inverse of its width.
+    """Resizes one axis with a filter that widens as the image shrinks.
+
+    `lens` gives its centre, and the inverse of its width.
 
     Elements beyond the edges get no weight, and the others' weights are scaled to a sum of 1.
     """
@@ -185,7 +187,10 @@ def _scaled(writer: Writer, extent: Expr, scale: float) -> Expr:
 
 
 def _first_version_coordinates(node: Node, rank: int) -> str:
-    """Interpolate-1 has no such attribute. These are what the plugins choose when they turn it into Interpolate-4."""
+    """The coordinate transformation for Interpolate-1, which has no such attribute.
+
+    It is what the plugins choose when they turn the op into Interpolate-4.
+    """
     if attribute(node, "align_corners"):
         return "align_corners"
     is_padded = any(pair != NONE for pair in given_padding(node, rank))

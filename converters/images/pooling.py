@@ -59,7 +59,10 @@ class _Windows:
         return _Windows(sizes, strides, dilations, padding, counts)
 
     def reduced(self, x: Value, combine: Body, start: float, element: Element) -> Value:
-        """The padding is `start`. Where the size was rounded up, the last window sticks out of it."""
+        """Combines the elements of each window.
+
+        The padding is `start`. Where the size was rounded up, the last window sticks out of it.
+        """
         ends = zip(self.counts, self.strides, self.sizes, self.dilations, strict=True)
         reached = [(count - 1) * stride + (size - 1) * dilation + 1 for count, stride, size, dilation in ends]
         padding = [
@@ -85,7 +88,7 @@ class _Windows:
         return [*at[:2], *place], product(less(-1, i) * less(i, n) for i, n in zip(place, x.shape[2:], strict=True))
 
     def elements(self, x: Value, at: Indices, counts_padding: bool) -> Expr:
-        """How many a window averages."""
+        """How many elements a window averages."""
         counts = []
         for n, (index, (low, high)) in enumerate(zip(at[2:], self.padding, strict=True)):
             first, end = (ZERO, low + x.shape[2 + n] + high) if counts_padding else (low, low + x.shape[2 + n])
@@ -148,7 +151,7 @@ class _AdaptiveWindows:
 
     @property
     def taps(self) -> list[Expr]:
-        """The most that a window has along each axis."""
+        """The most elements that a window has along each axis."""
         pairs = zip(self.x.shape[2:], self.counts, strict=True)
         return [n // count if n % count is ZERO else ceil_divide(n, count) + 1 for n, count in pairs]
 

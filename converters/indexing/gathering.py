@@ -16,7 +16,7 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, expr, less, product, select
 
 
 def _pick(x: Value, before: Indices, index: Number, after: Indices) -> Number:
-    """A negative index counts from the end, and one out of range gives 0."""
+    """The element at this index. A negative index counts from the end, and one out of range gives 0."""
     index, length = index.to(I64), Number.of_size(x.writer, x.shape[len(before)], I64)
     index = (index + length).where(index.compare("lt", 0), index)
     return x.at(*before, index, *after).where(index.compare("ge", 0) & index.compare("lt", length), 0)

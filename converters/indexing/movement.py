@@ -49,7 +49,7 @@ _FINEST_STEP = 64
 
 
 def _copied_if_zero(size: Expr, old: Expr, x: Value) -> Expr:
-    """Reshape's special zero, also for a size that is 0 only at run time.
+    """The old size where `size` is 0, as Reshape's special zero asks, also if it is 0 only at run time.
 
     A choice would keep index arithmetic from cancelling. So there is none for a size that is 0 only when `x` is empty.
     """
@@ -62,7 +62,7 @@ def _copied_if_zero(size: Expr, old: Expr, x: Value) -> Expr:
 
 
 def _inferred_if_minus_one(size: Expr, inferred: Expr, x: Value) -> Expr:
-    """For a size that may be -1 at run time."""
+    """The inferred size where `size` is -1, also if that is so only at run time."""
     return size if size in x.shape else select(equal(size, -1), inferred, size)
 
 

@@ -42,7 +42,7 @@ def _digit(value: Number, number: int) -> Number:
 
 
 def _largest(keys: Value, count: Expr) -> Value:
-    """The first `count` of each line, in falling order."""
+    """The `count` largest keys of each line, in falling order."""
     lines, length = keys.shape
     if count is ONE:
         return reshape(reduce(keys, [1], Number.maximum, _LEAST_KEY), [lines, ONE])

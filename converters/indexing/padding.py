@@ -28,13 +28,13 @@ def padding_of(node: Node, extents: Sequence[Expr], spans: Sequence[Expr], strid
 
 
 def given_padding(node: Node, count: int) -> Padding:
-    """A list that is too short goes on with zeros."""
+    """The padding in the node's attributes. A list that is too short goes on with zeros."""
     lows, highs = ([*(attribute(node, name) or []), *[0] * count][:count] for name in ("pads_begin", "pads_end"))
     return [(expr(low), expr(high)) for low, high in zip(lows, highs, strict=True)]
 
 
 def padded(x: Value, padding: Padding, fill: Number | float = 0) -> Value:
-    """A negative amount crops."""
+    """The tensor with `fill` around it. A negative amount crops."""
     added = [(maximum(low, 0), maximum(high, 0)) for low, high in padding]
     shape = [extent + low + high for extent, (low, high) in zip(x.shape, padding, strict=True)]
     for extent in shape:

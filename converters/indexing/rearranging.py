@@ -28,7 +28,10 @@ def _woven(first: Sequence[int], second: Sequence[int]) -> list[int]:
 
 
 def _in_blocks(x: Value, kept: int, blocks: Sequence[int]) -> tuple[Value, list[Expr]]:
-    """Each axis after the first `kept` becomes two: its blocks, which are also returned, and the place in one."""
+    """Splits each axis after the first `kept` into its blocks and the place in one.
+
+    Also returns the numbers of blocks.
+    """
     counts = [_divided(x, extent, block) for extent, block in zip(x.shape[kept:], blocks, strict=True)]
     pairs = zip(counts, map(expr, blocks), strict=True)
     return reshape(x, [*x.shape[:kept], *(size for pair in pairs for size in pair)]), counts

@@ -47,7 +47,10 @@ def _last_updates(targets: Value, length: Expr) -> Value:
 
 
 def _overwritten(x: Value, targets: Value, updates: Value) -> Value:
-    """`x` and `updates` are [before, places, after], and `targets` has one line."""
+    """`x`, with each update written to its target.
+
+    `x` and `updates` are [before, places, after], and `targets` has one line.
+    """
     last = _last_updates(targets, x.shape[1])
     updates = padded(updates, [NONE, (ZERO, 1 - less(0, updates.shape[1])), NONE])
 

@@ -34,7 +34,9 @@ def filled(shape: Sequence[Expr], number: Number) -> Value:
 
 
 def generic(inputs: Sequence[Indexed], output: Indexed, loops: int, body: Body) -> Value:
-    """Each operand comes with its indices in terms of `loop_names`. Loops that the output lacks are reductions.
+    """Writes a `linalg.generic`.
+
+    Each operand comes with its indices in terms of `loop_names`. Loops that the output lacks are reductions.
 
     `body` gets an element of each input, and then the output's.
     """
@@ -89,7 +91,10 @@ def stretched(value: Value, shape: Sequence[Expr], loops: Sequence[str]) -> Inde
 def elementwise(
     body: Body, *operands: Value, element: Element | None = None, shape: Sequence[Expr] | None = None
 ) -> Value:
-    """The operands broadcast as in NumPy. Unless given, the result's type is that of the last."""
+    """Applies `body` to each element.
+
+    The operands broadcast as in NumPy. Unless given, the result's type is that of the last.
+    """
     shape = broadcast_shape(*(operand.shape for operand in operands)) if shape is None else shape
     loops = loop_names(len(shape))
     inputs = [stretched(operand, shape, loops) for operand in operands]
@@ -98,7 +103,7 @@ def elementwise(
 
 
 def in_f32(body: Body) -> Body:
-    """For formulas whose constants a narrow float type couldn't hold."""
+    """The body, computed in f32, for formulas whose constants a narrow float type couldn't hold."""
     return lambda *numbers: body(*(number.to(F32) for number in numbers)).to(numbers[-1].element, rounds=False)
 
 
@@ -115,7 +120,10 @@ def retyped(value: Value, element: Element) -> Value:
 
 
 def reduce(value: Value, reduced: Sequence[int], combine: Body, start: float) -> Value:
-    """Without the reduced axes. Floats are combined, and returned, as f32."""
+    """Combines the elements along the `reduced` axes, which the result lacks.
+
+    Floats are combined, and returned, as f32.
+    """
     loops, element = loop_names(value.rank), summed_as(value.element)
     kept = [axis for axis in range(value.rank) if axis not in reduced]
     init = filled([value.shape[axis] for axis in kept], Number.constant(value.writer, start, element))
@@ -144,7 +152,7 @@ def reduce_generated(
 
 
 def contract(factors: Sequence[Indexed], shape: Sequence[Expr], loops: int) -> Value:
-    """The first loops are the result's axes."""
+    """Multiplies the factors, and sums over the loops that the result lacks. The first loops are the result's axes."""
     first = factors[0][0]
     element = summed_as(first.element)
 

@@ -31,7 +31,7 @@ def from_lines(lines: Value, shape: Sequence[Expr], axis: int) -> Value:
 
 
 def _line_op(name: str, operands: Sequence[Value], attributes: str = "") -> Value:
-    """The result is like the last operand."""
+    """Writes a scan, sort or scatter. The result has the type and the shape of the last operand."""
     like, names, types = operands[-1], ", ".join(x.name for x in operands), ", ".join(x.type for x in operands)
     text = f'"ov_mlir_ext.{name}"({names}) {attributes} : ({types}) -> {like.type}'
     return Value.named(like.writer, like.writer.op(text), like.element, like.shape)

@@ -48,7 +48,7 @@ class Number:
         return Number(writer, writer.truth(condition), BOOL)
 
     def bits(self, element: Element) -> Number:
-        """The same bits, as another type."""
+        """Reinterprets the bits as another type."""
         return Number(self.writer, self.writer.op(f"arith.bitcast {self.name} : {self.element} to {element}"), element)
 
     def like(self, other: Number | float) -> Number:
@@ -71,11 +71,11 @@ class Number:
         return self.apply(self._by_type("arith.mulf", "arith.muli"), other)
 
     def __truediv__(self, other: Number | float) -> Number:
-        """Integers round towards zero."""
+        """Divides. Integers round towards zero."""
         return self.apply(self._by_type("arith.divf", "arith.divsi", "arith.divui"), other)
 
     def __floordiv__(self, other: Number | float) -> Number:
-        """For integers."""
+        """Divides integers, and rounds down."""
         return self.apply("arith.divui" if self.element.unsigned else "arith.floordivsi", other)
 
     def __rtruediv__(self, other: float) -> Number:
@@ -106,7 +106,7 @@ class Number:
         return self.apply("arith.shrui" if self.element.unsigned else "arith.shrsi", other)
 
     def remainder(self, other: Number) -> Number:
-        """With the sign of `self`."""
+        """The remainder of a division, with the sign of `self`."""
         return self.apply(self._by_type("arith.remf", "arith.remsi", "arith.remui"), other)
 
     def maximum(self, other: Number | float) -> Number:
@@ -116,7 +116,7 @@ class Number:
         return self.apply(self._by_type("arith.minimumf", "arith.minsi", "arith.minui"), other)
 
     def compare(self, relation: str, other: Number | float) -> Number:
-        """`relation` is eq, ne, lt, le, gt or ge. NaN is unequal to everything."""
+        """A comparison. `relation` is eq, ne, lt, le, gt or ge. NaN is unequal to everything."""
         if self.element.is_float:
             op = "arith.cmpf " + ("une" if relation == "ne" else f"o{relation}")
         else:
@@ -124,12 +124,15 @@ class Number:
         return Number(self.writer, self.apply(op + ",", other).name, BOOL)
 
     def where(self, condition: Number, otherwise: Number | float) -> Number:
-        """`self` where the condition holds."""
+        """`self` where the condition holds, and `otherwise` elsewhere."""
         text = f"arith.select {condition.name}, {self.name}, {self.like(otherwise).name} : {self.element}"
         return Number(self.writer, self.writer.op(text), self.element)
 
     def to(self, element: Element, *, rounds: bool = True) -> Number:
-        """Unless it `rounds`, a narrowed float may keep its precision for as long as it stays in a kernel."""
+        """Converts to another type.
+
+        Unless it `rounds`, a narrowed float may keep its precision for as long as it stays in a kernel.
+        """
         source, target = self.element, element
         if source.dtype is target.dtype:
             return Number(self.writer, self.name, element)

@@ -18,7 +18,9 @@ from ov_mlir_ext.program.symbolic import Expr, expr
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """`known` holds the elements where the host knows them: numbers, or for shape arithmetic `Expr`s.
+    """A tensor in the function that is being written.
+
+    `known` holds the elements where the host knows them: numbers, or for shape arithmetic `Expr`s.
 
     `define` runs when the tensor is first used as data, so axes and shapes never become inputs of the function.
     """
@@ -46,14 +48,14 @@ class Value:
         return len(self.shape)
 
     def at(self, *indices: Expr | Number) -> Number:
-        """One element. Inside a region, `name` must have been read before the region began."""
+        """Reads one element. Inside a region, `name` must have been read before the region began."""
         names = [self.writer(i) if isinstance(i, Expr) else i.to(INDEX).name for i in indices]
         return Number(
             self.writer, self.writer.op(f"tensor.extract {self.name}[{', '.join(names)}] : {self.type}"), self.element
         )
 
     def scalar(self) -> Number:
-        """The only element."""
+        """Reads the tensor's only element."""
         if self.known is not None and self.known.dtype != object:
             return Number.constant(self.writer, self.known.item(), self.element)
         return self.at(*[expr(0)] * self.rank)

@@ -19,7 +19,7 @@ def tensor_type(shape: Sequence[Expr], element: Element) -> str:
 
 
 class Writer(Translator[str]):
-    """Calling it gives the name of an index value for an expression.
+    """Collects the lines of one function. Calling it gives the name of an index value for an expression.
 
     The function `has_wide_inputs` if no plugin cuts the model's 64-bit inputs on their way to it.
     """
@@ -48,7 +48,10 @@ class Writer(Translator[str]):
 
     @contextmanager
     def region(self, opening: str, closing: str) -> Iterator[str]:
-        """Gives the name of the op's result. Index values made inside aren't visible afterwards."""
+        """Writes an op with a region, and gives the name of its result.
+
+        Index values made inside aren't visible afterwards.
+        """
         name, visible = self.fresh_name(), len(self.known)
         self.line(f"{name} = {opening} {{")
         self._depth += 1
@@ -61,7 +64,7 @@ class Writer(Translator[str]):
         self.line(f"}} {closing}{self.location}")
 
     def require(self, condition: Expr, message: str) -> None:
-        """`message` says what is wrong if the condition fails."""
+        """Asserts a condition on the sizes. `message` says what is wrong if the condition fails."""
         if condition is ZERO:
             raise Refusal(message)
         if condition is not ONE and condition not in self._required:

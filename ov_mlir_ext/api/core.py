@@ -155,7 +155,7 @@ class Core(ov.Core):  # type: ignore[misc]
     def _with_mlir(
         self, model: ov.Model, device: Any, config: Config, stock: Config, is_on: bool, setbacks: Setbacks
     ) -> tuple[ov.CompiledModel, Execution] | Execution:
-        """An `Execution` alone leaves the model to stock OpenVINO."""
+        """Compiles the model with our kernels. An `Execution` alone leaves the model to stock OpenVINO."""
         on_gpu, name, wanted = is_gpu(device), properties.name_of(device), properties.route(config)
         replaced = types_in(properties.text(config.get("CONFIG_FILE", ""))) & REGISTRY.keys() if on_gpu else set()
         if is_on and (used := replaced & {node.get_type_name() for node in model.get_ops() if replaced}):

@@ -20,7 +20,10 @@ _ROUTES = {"resident": "resident", "plugin": "inside the GPU plugin", "evaluate"
 
 @dataclass(frozen=True)
 class RunningPartition:
-    """`kernels` are the kinds of kernel that it launches. `route` is "resident", "plugin" or "evaluate"."""
+    """One partition that runs as MLIR kernels.
+
+    `kernels` are the kinds of kernel that it launches. `route` is "resident", "plugin" or "evaluate".
+    """
 
     pattern: str
     nodes: tuple[str, ...]
@@ -32,7 +35,7 @@ class RunningPartition:
 
 @dataclass(frozen=True)
 class Execution:
-    """False if no partition runs as MLIR kernels, and `reason` then says why.
+    """What a compiled model runs as MLIR kernels. It is false if no partition does, and `reason` then says why.
 
     On a GPU, `route_reason` says why the partitions took their route.
     """
@@ -79,7 +82,9 @@ def running(nodes: Sequence[str], programs: Sequence[Program], device: Device, r
 
 
 def record(compiled: ov.CompiledModel, execution: Execution) -> None:
-    """On an output's node, which all Python objects for this model share, such as `request.get_compiled_model()`."""
+    """Stores the execution on an output's node, which all Python objects for this model share, such as
+    `request.get_compiled_model()`.
+    """
     for port in compiled.outputs[:1]:
         port.get_node().get_rt_info()[_KEY] = json.dumps(msgspec.to_builtins(execution))
 

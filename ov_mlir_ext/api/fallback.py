@@ -23,7 +23,7 @@ class Setbacks(list[str]):
     """What went wrong in one compilation that still gave a model. The user gets them in one warning."""
 
     def to_stock(self, error: Exception) -> Execution:
-        """For a model that runs with none of our kernels, which makes all earlier setbacks moot."""
+        """Notes that the model runs with none of our kernels, which makes all earlier setbacks moot."""
         settings.log.debug("%s", error, exc_info=error)
         is_the_devices = isinstance(error, DeviceError) and type(error) is not BuildError
         reason = str(error) if is_the_devices else f"{_what_failed(error)} ({gist(error)}). {_HOW_TO_REPORT}"
@@ -36,7 +36,10 @@ class Setbacks(list[str]):
 
 
 def can_fall_back(error: Exception) -> bool:
-    """Not from a setting that the user must correct, or to a stock plugin that would do harm."""
+    """Whether this error may be survived.
+
+    A setting that the user must correct can't, nor a model that would do harm in the stock plugin.
+    """
     return not isinstance(error, ConfigError | HarmfulModelError) and not settings.switch("OV_MLIR_STRICT")
 
 

@@ -53,7 +53,10 @@ def _refusing_adapters(stock: Any, self: object, *args: Any, **kwargs: Any) -> A
 
 
 def _ops_in(sources: list[Any], weights: ov.Tensor | None) -> Iterator[MLIROp]:
-    """`sources` are folders, or a model's text, among other arguments."""
+    """The MLIROps in the models that a pipeline was given.
+
+    `sources` are folders, or a model's text, among other arguments.
+    """
     for source in sources:
         if os.path.isdir(source):
             for path in filter(holds_our_op, Path(source).rglob("*.xml")):

@@ -17,7 +17,7 @@ is_on = False
 
 
 def start() -> bool:
-    """False if it had been started before."""
+    """Starts collecting the report. Returns False if it had been started before."""
     global is_on
     was_on, is_on = is_on, True
     return not was_on

@@ -29,15 +29,15 @@ class ChildError(Exception):
 
 
 class ChildStartError(ChildError):
-    """It couldn't be started, or couldn't import the function."""
+    """The child couldn't be started, or couldn't import the function."""
 
 
 class ChildTimeoutError(ChildError):
-    """It was killed for taking too long."""
+    """The child was killed for taking too long."""
 
 
 class Child:
-    """One process serves call after call. It starts with the first, and again after a failure.
+    """A child process that serves call after call. It starts with the first, and again after a failure.
 
     Functions, arguments and results travel by pickle. An exception ends the child, so return errors as values.
     """
@@ -59,7 +59,7 @@ class Child:
         seconds: float | None = None,
         tick: Callable[[], None] | None = None,
     ) -> T:
-        """`tick` is called now and then during the wait."""
+        """Calls the function in the child. `tick` is called now and then during the wait."""
         with self._lock:
             deadline = None if seconds is None else time.monotonic() + seconds
             answer: futures.Future[T] = futures.Future()
@@ -96,7 +96,7 @@ class Child:
         return self._process
 
     def stop(self) -> None:
-        """An idle child also ends by itself when we do, since its input closes."""
+        """Ends the process. An idle child also ends by itself when we do, since its input closes."""
         process, self._process = self._process, None
         if process and self._parent == os.getpid():
             process.kill()

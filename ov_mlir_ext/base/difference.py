@@ -8,7 +8,10 @@ import numpy as np
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """In the L2 norm. It is infinite if the shapes differ, or the places and kinds of what isn't finite."""
+    """The relative error in the L2 norm.
+
+    It is infinite if the shapes differ, or the places and kinds of what isn't finite.
+    """
     finite = np.isfinite(expected)
     if actual.shape != expected.shape or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return math.inf

@@ -48,7 +48,7 @@ def _seal(path: Path, content: bytes) -> bytes:
 
 
 def load(kind: str, key: Iterable[object]) -> Any | None:
-    """The parts of a key count by their `repr`."""
+    """The cached value, or None. The parts of a key count by their `repr`."""
     if (path := _path(kind, key)) is None:
         return None
     try:

@@ -22,7 +22,10 @@ _PROBE_BYTES = 64 * 1024
 
 
 def cache_root() -> Path | None:
-    """A subfolder of the user's choice too, since trimming the cache deletes what it finds."""
+    """The cache's folder.
+
+    It is a subfolder even of one that the user chose, since trimming the cache deletes what it finds.
+    """
     parent = settings.variable("OV_MLIR_CACHE_DIR")
     return _if_private(Path(parent).expanduser().absolute() / _NAME if parent else platformdirs.user_cache_path(_NAME))
 
@@ -43,14 +46,14 @@ def _if_private(folder: Path) -> Path | None:
 
 
 def _close_to_others(folder: Path) -> None:
-    """What they may have written there can't be trusted."""
+    """Makes the folder private, and empties it, since what others may have written there can't be trusted."""
     folder.chmod(0o700)
     for entry in folder.iterdir():
         shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
 
 
 def temporary_folders() -> Iterator[Path]:
-    """For when the cache can't be written. They last until the process ends."""
+    """Folders to use when the cache can't be written. They last until the process ends."""
     for parent in (None, _MEMORY_FOLDER):
         with contextlib.suppress(OSError):
             yield _temporary_folder(parent)
@@ -86,7 +89,7 @@ def _takes_writes(folder: Path) -> bool:
 
 
 def redirect_other_caches() -> None:
-    """pyopencl's import and PoCL's builds fail where the user's cache folder can't be written."""
+    """Keeps pyopencl and PoCL from failing where the user's cache folder can't be written."""
     if not _takes_writes(platformdirs.user_cache_path()):
         os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
         if folder := next(filter(_takes_writes, temporary_folders()), None):

@@ -27,7 +27,7 @@ def parse_switch(value: object, name: str) -> bool:
 
 
 def variable(name: str) -> str | None:
-    """An empty variable counts as unset."""
+    """An environment variable's value. An empty variable counts as unset."""
     return os.environ.get(name, "").strip() or None
 
 
@@ -36,7 +36,10 @@ def switch(name: str) -> bool:
 
 
 def patterns_variable() -> str | None:
-    """Empty means every op in our spelling, and the default in upstream's."""
+    """The patterns that the environment asks for.
+
+    Empty means every op in our spelling, and the default in upstream's.
+    """
     return os.environ.get("OV_MLIR_PATTERNS", variable("OV_GPU_MLIR_PATTERNS"))
 
 
@@ -46,7 +49,7 @@ def dump_folder() -> Path | None:
 
 
 def cache_size() -> int:
-    """In bytes."""
+    """The disk cache's cap, in bytes."""
     text = variable("OV_MLIR_CACHE_SIZE") or "1024"
     if not re.fullmatch(_NUMBER, text):
         raise ConfigError(f"OV_MLIR_CACHE_SIZE is {text!r}, but must be a number of MiB")
@@ -54,7 +57,7 @@ def cache_size() -> int:
 
 
 def tuning_seconds(config: Mapping[str, object], default: float) -> float | None:
-    """None unless tuning is on."""
+    """The time budget for tuning, or None unless tuning is on."""
     if not parse_switch(config.get("MLIR_TUNE", variable("OV_MLIR_TUNE") or "0"), "MLIR_TUNE"):
         return None
     text = str(config.get("MLIR_TUNE_SECONDS", variable("OV_MLIR_TUNE_SECONDS") or default))

@@ -16,7 +16,7 @@ _Task = tuple[Callable[[], Any], "Future[Any]"]
 
 
 class Workers:
-    """The threads end when this object is dropped, and don't keep the process alive."""
+    """Threads that run tasks. They end when this object is dropped, and don't keep the process alive."""
 
     def __init__(self, count: int, name: str) -> None:
         self._tasks = SimpleQueue[_Task | None]()
@@ -35,7 +35,10 @@ def _serve(tasks: SimpleQueue[_Task | None]) -> None:
 
 
 def _run(task: _Task | None) -> bool:
-    """A function of its own, so that an idle thread holds on to nothing."""
+    """Runs a task, and returns whether there was one.
+
+    It is a function of its own, so that an idle thread holds on to nothing.
+    """
     if task is not None and task[1].set_running_or_notify_cancel():
         try:
             task[1].set_result(task[0]())

@@ -87,7 +87,7 @@ def matched_ops(model: ov.Model) -> list[MLIROp]:
 
 
 def refuse_converted(model: ov.Model) -> None:
-    """For the commands that compare with stock OpenVINO."""
+    """Refuses a model that holds MLIROps, for the commands that compare with stock OpenVINO."""
     if mlir_ops(model):
         raise click.UsageError("this model is already converted, so stock OpenVINO can't run it: give the original")
 

@@ -44,7 +44,10 @@ class _Texts(dict[str, int]):
 
 
 def _partition(part: Part, texts: _Texts) -> dict[str, Any]:
-    """The first function runs in every call, and any others after a reset of the states."""
+    """A partition's MLIR and kernels.
+
+    The first function runs in every call, and any others after a reset of the states.
+    """
     functions, programs = part
     step = functions[0]
     described = {"name": step.interface.name, "mlir": texts[step.text], "kernels": [], "failure": None}

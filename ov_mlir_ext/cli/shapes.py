@@ -14,7 +14,7 @@ _RANGE = re.compile(r"([0-9]{0,10})\.\.([0-9]{0,10})")
 
 
 def parse_shapes(text: str) -> dict[str, ov.PartialShape]:
-    """By input name. A lone shape, which is for every input, has the name ""."""
+    """The shapes by input name. A lone shape, which is for every input, has the name ""."""
     entries = list(_ENTRY.finditer(text))
     names = [entry[1] for entry in entries]
     if not entries or "".join(entry[0] for entry in entries) != text:

@@ -28,7 +28,10 @@ inputs_option = click.option(
 
 @dataclass(frozen=True)
 class Sides:
-    """`host` is the OpenVINO device. Unless that is a GPU, it calls our kernels on the OpenCL `device`."""
+    """One model, compiled by stock OpenVINO and by us.
+
+    `host` is the OpenVINO device. Unless that is a GPU, it calls our kernels on the OpenCL `device`.
+    """
 
     core: Core
     host: str

@@ -52,7 +52,10 @@ def facts_about(device: str | None) -> dict[str, str]:
 
 
 def run(side: str, name: str, shrink: int, device: str | None, seconds: float) -> Outcome | str:
-    """`side` is "ours", "stock" or "reference". A failure comes back as its message."""
+    """Checks and times one sample on one side.
+
+    `side` is "ours", "stock" or "reference". A failure comes back as its message.
+    """
     sides, sample = _sides(device), (KERNELS | NETWORKS)[name](shrink)
     try:
         request = getattr(sides, side)(sample.model).create_infer_request()
@@ -84,7 +87,7 @@ def _rounds(once: Callable[[], float], seconds: float) -> list[float]:
 
 
 def _on_the_device(request: ov.InferRequest, context: ov.RemoteContext, sample: Sample, seconds: float) -> Outcome:
-    """With remote tensors, since a single kernel takes less time than its copies would."""
+    """Times the sample on remote tensors, since a single kernel takes less time than its copies would."""
 
     def once() -> float:
         started = time.perf_counter()

@@ -15,7 +15,7 @@ Value = Any
 
 
 def new_context(dialects: Sequence[str] | None = None) -> Any:
-    """With these dialects, or with all, which takes ten times as long."""
+    """An MLIR context with these dialects, or with all, which takes ten times as long."""
     context = ir.Context(load_on_create_dialects=dialects)
     context.enable_multithreading(False)  # a thread pool for each small module costs more than it saves
     context.allow_unregistered_dialects = True  # for our attention op; the reader refuses any other

@@ -78,7 +78,7 @@ def run_passes(function: Function, options: Options) -> Iterator[str]:
 
 @lru_cache(maxsize=1024)
 def _kernel(spec: KernelSpec, target: Target) -> tuple[Kernel, Expr, int]:
-    """With its work-groups, and the number of cases that its job has. Equal layers are scheduled once."""
+    """A spec's kernel, its work-groups, and the number of cases that its job has. Equal layers are scheduled once."""
     scheduled = schedule(spec, target)
     return emit(scheduled, target), scheduled.groups, scheduled.cases
 
@@ -109,7 +109,7 @@ def _launch(
 
 
 def _watched(job: Job, results: Container[Tensor]) -> tuple[bool, ...]:
-    """The job's `KernelSpec.watched`."""
+    """For each of the job's results, whether its range is watched. Empty if the kernel takes no notes at all."""
     watched = tuple(result in results for result in job.results)
     multiplies_in_f16 = any(kernel.operand_type is DType.F16 for kernel in products_in(job.computation))
     return watched if multiplies_in_f16 or any(watched) else ()

@@ -16,7 +16,9 @@ Shapes = Sequence[tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Case:
-    """References get float64 or int64 arrays. In the dynamic variant, all but the `static` last axes are dynamic.
+    """One test of an op.
+
+    References get float64 or int64 arrays. In the dynamic variant, all but the `static` last axes are dynamic.
 
     `values` is "any", "positive", or "nonzero". `extra` are inputs of fixed type and value, which come last.
     """

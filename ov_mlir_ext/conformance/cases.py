@@ -17,7 +17,10 @@ from ov_mlir_ext.conformance.case import Array, Case, integers, like
 
 
 def _computed(x: ov.Node) -> ov.Node:
-    """The same values. A Convert to floats stays native if it reads a 64-bit input of the model directly."""
+    """A node that computes the same values.
+
+    A Convert to floats stays native if it reads a 64-bit input of the model directly.
+    """
     return ops.maximum(x, x) if x.get_element_type().bitwidth == 64 else x
 
 
@@ -68,14 +71,17 @@ _RMS_IR = """<net name="rms" version="11"><layers>
 
 @cache
 def _core_with_internal_ops() -> ov.Core:
-    """The plugins register those ops, and hold their code, so this Core must outlive every such node."""
+    """A Core that can read OpenVINO's internal ops.
+
+    The plugins register those ops, and hold their code, so this Core must outlive every such node.
+    """
     core = ov.Core()
     core.get_available_devices()
     return core
 
 
 def _rms(x: ov.Node, gamma: ov.Node) -> ov.Node:
-    """Python has no builder for the internal op, but IR files can hold it."""
+    """An RMS node, by way of IR. Python has no builder for the internal op, but IR files can hold it."""
     model = _core_with_internal_ops().read_model(_RMS_IR.format(type=x.get_element_type().get_type_name()).encode())
     node = model.get_ordered_ops()[1]
     node.set_arguments([x, gamma])

@@ -24,7 +24,7 @@ def _convolve(x: Array, w: Array, strides: Sequence[int], pads: Sequence[tuple[i
 
 
 def _pool(x: Array, size: int, stride: int, pads: tuple[int, int], dilation: int = 1) -> Array:
-    """The same along each axis of the image."""
+    """The reference for pooling, with the same window along each axis of the image."""
     rank = x.ndim - 2
     x = np.pad(x, [(0, 0), (0, 0), *[pads] * rank], constant_values=x.min(initial=0))
     return np.asarray(_windows(x, [size] * rank, [stride] * rank, dilation).max(tuple(range(-rank, 0))))
@@ -36,7 +36,9 @@ def _in_groups(x: Array, weights: Array, pads: int) -> Array:
 
 
 def _transposed(x: Array, weights: Array) -> Array:
-    """With a stride of 2 and padding of 1, for [groups, channels, features, 3, 3]."""
+    """The reference for a transposed convolution with a stride of 2 and padding of 1, for [groups, channels, features,
+    3, 3].
+    """
     spread = np.zeros((*x.shape[:2], 2 * x.shape[2] - 1, 2 * x.shape[3] - 1))
     spread[..., ::2, ::2] = x
     return _in_groups(spread, weights.swapaxes(1, 2)[..., ::-1, ::-1], 1)

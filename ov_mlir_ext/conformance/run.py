@@ -34,7 +34,10 @@ class Variant:
 
 
 def variants(*, quick: bool = False) -> Iterator[Variant]:
-    """A quick run takes each case in its first type, and in one other type with dynamic shapes."""
+    """Each case in each of its types.
+
+    A quick run takes each case in its first type, and in one other type with dynamic shapes.
+    """
     for number, case in enumerate(CASES):
         types = [name for name in REGISTRY[case.op].types if name in ANY]
         if quick:
@@ -45,7 +48,7 @@ def variants(*, quick: bool = False) -> Iterator[Variant]:
 
 
 def evaluate(model: ov.Model, inputs: Sequence[ov.Tensor]) -> Sequence[ov.Tensor]:
-    """Through Model.evaluate, the one host that keeps every element type."""
+    """Runs the model through Model.evaluate, the one host that keeps every element type."""
     outputs = ov.TensorVector([ov.Tensor(port.get_element_type(), [0]) for port in model.outputs])
     transform(model, "*").evaluate(outputs, list(inputs))
     return list(outputs)
@@ -79,7 +82,7 @@ def _widened(array: Array) -> Array:
 
 
 def failure_of(variant: Variant, runner: Runner = evaluate) -> str | None:
-    """What is wrong, if anything."""
+    """What is wrong with this variant's result, or None."""
     case, rng = variant.case, np.random.default_rng(0)
     arrays = [*(_sample(rng, shape, variant.type, case.values) for shape in case.shapes), *case.extra]
     inputs, parameters = [tensor_of(array) for array in arrays], []

@@ -39,7 +39,7 @@ class _Conversation:
     table: np.ndarray  # [row, position]
 
     def rows_for(self, table: np.ndarray) -> np.ndarray | None:
-        """The row of ours that each of the table's rows is the start of."""
+        """For each of the table's rows, the row of ours that starts with it. None if one has none."""
         length = table.shape[1]
         if length > self.table.shape[1] or not self.table.size:
             return None
@@ -56,7 +56,7 @@ class _Conversation:
 
     @contextmanager
     def becoming(self, table: Callable[[], np.ndarray]) -> Iterator[None]:
-        """The block commits new values. If it is interrupted just then, the conversation is lost, and never wrong."""
+        """Wraps a commit of new values. If that is interrupted just then, the conversation is lost, and never wrong."""
         origin, before, self.table = self.states.now.origin, self.table, _NO_SLOTS
         try:
             yield

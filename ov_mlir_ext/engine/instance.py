@@ -250,13 +250,15 @@ class Instance:
         runner.prepare(plan)
         received = self._place_outputs(runner, plan)
         during = updates.place(states, runner, plan, orders) if updates else states.now
-        self._launch(call, runner, plan, received)
-        self._receive(call, received, bool(runner.watch.size))
+        self._receive(call, received, self._launch(call, runner, plan, received))
         runner.release()
         return updates.after(during, plan) if updates else during
 
-    def _launch(self, call: _Call, runner: Runner, plan: Plan, received: _Received) -> None:
-        """Sends the inputs, launches the kernels, and asks for their notes."""
+    def _launch(self, call: _Call, runner: Runner, plan: Plan, received: _Received) -> bool:
+        """Sends the inputs, launches the kernels, and asks for their notes.
+
+        Returns whether the call's last event follows them.
+        """
         device = self._device
         if (staged := self._staged_calls.get(runner)) is None:
             staged = self._staged_calls[runner] = StagedCall(runner.staging, runner.watch.size)
@@ -285,11 +287,15 @@ class Instance:
             staged.send(plan.sizes, call.events)
         else:
             runner.staging.send_sizes(plan.sizes)
-        self.timed.append((runner.function, runner.launch()))
+        with_events = runner.launch(ends_the_call=not (received or runner.watch.size))
+        call.events += [event for _, event in with_events[-1:]]
+        if device.has_profiling:
+            self.timed.append((runner.function, with_events))
         if runner.watch.size:
             arrival, scrutiny = runner.fetch_notes(staged.notes)
             call.events.append(arrival)
             call.noted.append((runner, staged.notes, arrival, scrutiny))
+        return bool(with_events or runner.watch.size)
 
     def _place_outputs(self, runner: Runner, plan: Plan) -> _Received:
         """Binds each result's buffer, and returns those that must be copied to the host. Device memory that two
@@ -318,14 +324,14 @@ class Instance:
         self._staged.append(buffer := self._device.scratch.take(number, size, self._loaded))
         return buffer
 
-    def _receive(self, call: _Call, received: _Received, has_notes: bool) -> None:
+    def _receive(self, call: _Call, received: _Received, has_last_event: bool) -> None:
         queue = self._device.queue
         for slot, buffer, array in received:
             slot.array = array
             if array.size:
                 call.arriving[slot] = Download(queue, buffer, array)
                 call.events += call.arriving[slot].events
-        if not ((call.arriving or has_notes) and self._device.is_in_order):
+        if not ((call.arriving or has_last_event) and self._device.is_in_order):
             call.events.append(cl.enqueue_marker(queue))
         self._device.keep_order()
         queue.flush()

@@ -11,7 +11,9 @@ from ov_mlir_ext.program.symbolic import product
 
 @dataclass(frozen=True)
 class KeptCaches:
-    """The op's inputs are the arguments in `inputs`, the table of slots, and then the chunks of weights.
+    """How the ports of an op that keeps caches map to its function.
+
+    The op's inputs are the arguments in `inputs`, the table of slots, and then the chunks of weights.
 
     `caches` are a name, an argument and the axis that grows. Their new values are the function's last results. The
     op's outputs are the other results, and the new slots. `weights` are an argument, a chunk and a byte offset.

@@ -22,7 +22,10 @@ _TOLERANCES = {DType.F32: 1e-4, DType.F16: 2e-3, DType.BF16: 1.6e-2}
 
 @dataclass(frozen=True)
 class Probe:
-    """`inputs` are the bytes of the arguments. `expected` gives each result's name, value and tolerance, in order."""
+    """A test program with its data.
+
+    `inputs` are the bytes of the arguments. `expected` gives each result's name, value and tolerance, in order.
+    """
 
     text: str
     options: Options
@@ -49,7 +52,10 @@ def probes_for(target: Target) -> list[Probe]:
 
 
 def _one_for_each_unit(target: Target) -> list[Target]:
-    """Left to choose, so small a probe would never use the wider of two matrix instructions."""
+    """A copy of the target for each of its matrix units.
+
+    Left to choose, so small a probe would never use the wider of two matrix instructions.
+    """
 
     def of_unit(tilings: tuple[Tiling, ...], unit: str | None) -> tuple[Tiling, ...]:
         same = tuple(tiling for tiling in tilings if tiling.unit == unit)

@@ -40,7 +40,7 @@ class Slot:
         self.tensor, self.memory, self.version = tensor, tensor.memory, object()
 
     def let_go(self) -> None:
-        """Drops every reference to the caller's memory, and to pinned memory."""
+        """Drops every reference to the caller's memory."""
         self.tensor, self.memory, self.array = None, None, self._blank
         self._view.drop()
 

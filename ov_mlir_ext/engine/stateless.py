@@ -26,7 +26,7 @@ _idle_pinned = weakref.WeakValueDictionary[Device, _IdlePinned]()
 
 
 class StatelessModel:
-    """Keeps as many instances as it has had callers at one time."""
+    """A loaded model as a function. It keeps as many instances as it has had callers at one time."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.loaded, self._idle = loaded, list[Instance]()
@@ -35,7 +35,7 @@ class StatelessModel:
     def run(
         self, inputs: Sequence[CallerTensor], outputs: Sequence[CallerTensor], wait_for: Sequence[cl.Event] = ()
     ) -> None:
-        """Returns once the results are written."""
+        """Makes a call, and returns once the results are written."""
         with self._instance(inputs, outputs) as instance:
             try:
                 instance.start(wait_for)
@@ -45,13 +45,16 @@ class StatelessModel:
     def enqueue(
         self, inputs: Sequence[CallerTensor], outputs: Sequence[CallerTensor], wait_for: Sequence[cl.Event] = ()
     ) -> cl.Event:
-        """Returns the call's last event at once. All tensors must be in device memory, or empty."""
+        """Enqueues a call, and returns its last event at once. All tensors must be in device memory, or empty."""
         with self._instance(inputs, outputs) as instance:
             return instance.enqueue(wait_for)
 
     @contextmanager
     def _instance(self, inputs: Sequence[CallerTensor], outputs: Sequence[CallerTensor]) -> Iterator[Instance]:
-        """After an error, the instance and its pinned memory are dropped, since the device may still be using them."""
+        """Lends an instance that holds these tensors.
+
+        After an error, the instance and its pinned memory are dropped, since the device may still be using them.
+        """
         try:
             instance = self._idle.pop()
         except IndexError:

@@ -28,7 +28,7 @@ _FORMATS = _PLAIN, _KEEPS_CACHES = "1", "2"
 
 @dataclass(frozen=True)
 class StoredFunction:
-    """`node_names` are what the text's locations "node 0", "node 1", … stand for."""
+    """An MLIR function with its options. `node_names` are what the text's locations "node 0", "node 1", … stand for."""
 
     text: str
     precision: str | None = None

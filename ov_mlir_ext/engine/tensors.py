@@ -14,7 +14,10 @@ from ov_mlir_ext.runtime.device import Device, DeviceMemory
 
 
 class CallerTensor(ABC):
-    """`memory` is device memory that kernels can use in place. A tensor with none is copied through the host."""
+    """A tensor that the caller owns.
+
+    `memory` is device memory that kernels can use in place. A tensor with none is copied through the host.
+    """
 
     memory: DeviceMemory | None = None
     is_on_host = False  # whether `read` gives the tensor's own memory, which results can be written to

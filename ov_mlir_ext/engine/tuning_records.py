@@ -68,7 +68,7 @@ def tuned_program(device: Device, function: StoredFunction, options: Options) ->
 
 
 def partition_key(device: Device, host: str, function: StoredFunction) -> Key:
-    """`host` is the OpenVINO device, and "GPU" for any of the GPU plugin's."""
+    """The key of a partition's verdict. `host` is the OpenVINO device, and "GPU" for any of the GPU plugin's."""
     return device.identity, host, function.text, function.precision, function.activation_scale
 
 

@@ -86,7 +86,10 @@ def options_inside(model: ov.Model, device: Device, runs_in_f16: bool, config: C
 def compile_for_gpu(
     core: ov.Core, model: ov.Model, device: Any, stock: Config, config: Config
 ) -> tuple[ov.CompiledModel, list[tuple[MLIROp, Program]]]:
-    """Changes `model`. `stock` goes to the plugin, and `config` also has what `set_property` was given."""
+    """Compiles `model` inside the plugin, and changes it on the way.
+
+    `stock` goes to the plugin, and `config` also has what `set_property` was given.
+    """
     if needs_f32_edges(mlir_ops(model), config):
         log.info("native nodes compute in f32, so that large activations reach our kernels unharmed")
         stock, config = ({**given, "INFERENCE_PRECISION_HINT": "f32"} for given in (stock, config))

@@ -35,7 +35,10 @@ class LayerEntry:
 
 
 def write_config_file(layers: Iterable[LayerEntry], users_file: str) -> Path:
-    """The plugin takes one CONFIG_FILE, so the layers of the user's own go in as well."""
+    """Writes the XML file that describes our layers.
+
+    The plugin takes one CONFIG_FILE, so the layers of the user's own go in as well.
+    """
     files: dict[str, bytes] = {}
 
     @cache
@@ -50,7 +53,10 @@ def write_config_file(layers: Iterable[LayerEntry], users_file: str) -> Path:
 
 
 def _folder_with(files: Mapping[str, bytes]) -> Path:
-    """The cache, if possible: a source's path ends up in what the driver's own cache hashes."""
+    """A folder that holds these files.
+
+    It is in the cache if possible, since a source's path ends up in what the driver's own cache hashes.
+    """
     failure, root = None, cache_root() if settings.cache_size() else None
     for folder in chain([root] if root else [], temporary_folders()):
         try:
@@ -74,7 +80,10 @@ def _write(path: Path, content: bytes) -> int:
 
 
 def _element(layer: LayerEntry, source_file: str) -> Element:
-    """An input in the format ANY needs no node in front of it. Ours are flat, so every format is the same."""
+    """A layer's XML element.
+
+    An input in the format ANY needs no node in front of it. Ours are flat, so every format is the same.
+    """
     root = Element("CustomLayer", name=layer.type_name, type="SimpleGPU", version="1")
     SubElement(SubElement(root, "Kernel", entry=layer.entry), "Source", filename=source_file)
     buffers = SubElement(root, "Buffers")
@@ -95,7 +104,10 @@ def types_in(users_file: str) -> set[str]:
 
 
 def _users_layers(path: Path, add: Callable[[bytes], str]) -> list[Element]:
-    """Sources are named relative to the XML file, so they are copied beside ours."""
+    """The layers of the user's CONFIG_FILE.
+
+    Sources are named relative to the XML file, so they are copied beside ours.
+    """
     try:
         declaration, layers = re.fullmatch(
             rb"(?s)((?:\xef\xbb\xbf)?\s*<\?xml.*?\?>|\xef\xbb\xbf|)(.*)", path.read_bytes()

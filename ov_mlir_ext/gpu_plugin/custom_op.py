@@ -17,7 +17,10 @@ class Rule(Protocol):
 
     @property
     def identity(self) -> str:
-        """OpenVINO merges nodes of one type whose inputs and identities are equal."""
+        """A text that differs between nodes which compute different things.
+
+        OpenVINO merges nodes of one type whose inputs and identities are equal.
+        """
 
 
 class CustomOp(ReleasableOp):
@@ -62,13 +65,16 @@ class CustomOp(ReleasableOp):
         return False
 
     def evaluate(self, *_: Any) -> bool:
-        """Without this, a layer whose inputs are all constant would be folded into uninitialised memory."""
+        """Declines to evaluate.
+
+        Otherwise a layer whose inputs are all constant would be folded into uninitialised memory.
+        """
         return False
 
 
 @cache
 def op_class(type_name: str) -> type[CustomOp]:
-    """The plugin finds a layer by its op's type name, which belongs to the class."""
+    """The op class for one layer. The plugin finds a layer by its op's type name, which belongs to the class."""
     return type(type_name, (CustomOp,), {})
 
 

@@ -21,8 +21,9 @@ class Failures(dict[InputShapes, tuple[str, bool]]):
     """Failed checks, by the shapes of the model inputs that they saw. The plugin doesn't ask again if those repeat."""
 
     def add(self, shapes: Mapping[int, tuple[int, ...]], message: str, is_lasting: bool) -> None:
-        """A failure that also depends on other tensors, such as a state, isn't lasting: it is raised once and
-        forgotten.
+        """Records a failed check.
+
+        A failure that also depends on other tensors, such as a state, isn't lasting: it is raised once and forgotten.
         """
         self[tuple(shapes.items())] = message, is_lasting
         for oldest in list(self)[:-_MOST_REMEMBERED]:
@@ -127,7 +128,7 @@ class _Queue(ov.AsyncInferQueue):  # type: ignore[misc]
         return self._checked(bool(super().is_ready()))
 
     def get_idle_request_id(self) -> int:
-        """`start_async` begins with it."""
+        """Raises what an earlier call has met, since `start_async` begins with this method."""
         return self._checked(int(super().get_idle_request_id()))
 
     def __getitem__(self, i: int) -> ov.InferRequest:

@@ -25,7 +25,7 @@ _ONLY_MOVE = {"Reshape", "Squeeze", "Unsqueeze", "Transpose", "Slice", "StridedS
 
 
 def flat(value: ov.Output) -> ov.Output:
-    """As one row, which has the same addresses in every layout that the plugin may choose."""
+    """The tensor as one row, which has the same addresses in every layout that the plugin may choose."""
     return ops.reshape(value, integers(1, 1, 1, -1), False).output(0)
 
 
@@ -74,7 +74,10 @@ def padded_along(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int) -> t
 
 
 def _pad(sizes: OpSizes, value: ov.Output, shape: Shape, axis: int, room: Expr) -> ov.Output:
-    """The final Reshape names the exact count, so the plugin raises if the input isn't of the size that we inferred."""
+    """Pads one axis to `room`.
+
+    The final Reshape names the exact count, so the plugin raises if the input isn't of the size that we inferred.
+    """
     extra, count = room - shape[axis], product([*shape[:axis], room, *shape[axis + 1 :]])
     if count.constant is None:
         extra, count = select(sizes.shapes_agree, extra, 1), select(sizes.shapes_agree, count, -1)
@@ -112,7 +115,10 @@ def cut_to_size(sizes: OpSizes, value: ov.Output, room: Expr, shape: Shape) -> o
 
 
 def _any_scalar(sizes: OpSizes, type_: ov.Type) -> ov.Node:
-    """To broadcast into an empty result. What follows from shapes alone runs on the host, which lacks u16 and u32."""
+    """A scalar to broadcast into an empty result.
+
+    What follows from shapes alone runs on the host, which lacks u16 and u32.
+    """
     if type_ != ov.Type.i32 or not sizes.size_layer.inputs:
         return ops.constant(0, type_)
     return ops.reduce_max(ops.convert(flat(sizes.size_layer.inputs[0]), type_), integers(0, 1, 2, 3))

@@ -71,7 +71,10 @@ class Layer:
 
     @cached_property
     def source(self) -> str:
-        """A port may be a view into a larger or padded buffer, so each pointer starts at the plugin's offset."""
+        """The layer's OpenCL C.
+
+        A port may be a view into a larger or padded buffer, so each pointer starts at the plugin's offset.
+        """
         kernel, macros, pointers = self.kernel, [], []
         for n, dtype in enumerate(kernel.inputs):
             macros.append(f"#ifndef INPUT{n}_FORMAT_BFYX\n#error input {n} is not flat\n#endif\n")
@@ -94,7 +97,7 @@ class Layer:
 
     @property
     def _type_checks(self) -> str:
-        """The plugin may store a tensor in another type than the graph says. Then the build fails, not the result."""
+        """C code that fails the build if the plugin stores a tensor in another type than the graph says."""
         return _KIND_MACROS + "".join(
             f"#if KIND_OF({port}_TYPE) != {_KINDS[_C_TYPES[name]]}\n#error {port} is not {name}\n#endif\n"
             for port, name in zip(self._ports, self.port_types, strict=True)
@@ -122,7 +125,7 @@ class Layer:
 
     @cached_property
     def name(self) -> str:
-        """The plugin's cache doesn't look at the sources, so the name must change with them."""
+        """The layer's type name. The plugin's cache doesn't look at the sources, so the name must change with them."""
         digest = hashlib.sha256("\n".join([self.source, self.options, self.global_size]).encode()).hexdigest()
         return f"{self.entry}_{digest[:20]}"
 

@@ -26,7 +26,7 @@ _LONE_KERNEL = re.compile(
 
 
 def prebuild(layers: Iterable[Layer], device: Device, floats_are_f32: bool) -> dict[Layer, str]:
-    """Raises if a layer fails to build. Returns the quicker source of those that have one."""
+    """Builds the layers ahead, and raises if one fails. Returns the quicker source of those that have one."""
 
     def build(layer: Layer) -> str:
         binary = _binary(layer, layer.source, device)

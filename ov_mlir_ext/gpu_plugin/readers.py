@@ -20,7 +20,10 @@ def natively_read(survey: Survey) -> set[PortKey]:
 
 
 def _surely_launches(node: ov.Node) -> bool:
-    """A reduction may become a Reshape, but not if it removes a dynamic axis."""
+    """Whether the plugin has a kernel run for this node.
+
+    A reduction may become a Reshape, but not if it removes a dynamic axis.
+    """
     type_ = node.get_type_name()
     if type_.startswith("Reduce"):
         return bool(node.get_input_partial_shape(0).is_dynamic and node.get_output_partial_shape(0).is_static)

@@ -41,7 +41,9 @@ def _binding(interface: Interface, shapes: Sequence[Shape]) -> dict[Symbol, Expr
 
 
 def _with_broadcasts(value: Expr, checks: list[Expr]) -> Expr:
-    """MLIR spells a broadcast size as a select, and nested ones would grow with each op of the model.
+    """The size with its selects turned into broadcasts.
+
+    MLIR spells a broadcast size as a select, and nested ones would grow with each op of the model.
 
     The two agree only for sizes that do broadcast, so `checks` gets that condition.
     """

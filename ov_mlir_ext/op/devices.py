@@ -6,7 +6,7 @@ import logging
 import re
 import weakref
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 import openvino as ov
 import pyopencl as cl
@@ -22,7 +22,11 @@ from ov_mlir_ext.runtime.signals import keeping_signal_handlers
 
 def handle_in(parameters: dict[str, ov.OVAny], name: str) -> int:
     """A pointer among a remote object's parameters, which Python can get at only as text."""
-    text = parameters[name].astype(str) if name in parameters else ""
+    return _number_in(parameters[name].astype(str)) if name in parameters else 0
+
+
+@lru_cache(maxsize=256)
+def _number_in(text: str) -> int:
     return int(text, 16) if re.fullmatch(r"(0x)?[0-9a-fA-F]+", text) else 0
 
 
@@ -44,7 +48,10 @@ _adopted: weakref.WeakValueDictionary[tuple[int, str], Device] = weakref.WeakVal
 
 
 def _device_in(context: int, name: str) -> Device:
-    """OCL_CONTEXT_DEVICE_ID and TILE_ID can't be read back, but the plugin's name for the device follows from them."""
+    """The device in an OpenCL context that has this OpenVINO name.
+
+    OCL_CONTEXT_DEVICE_ID and TILE_ID can't be read back, but the plugin's name for the device follows from them.
+    """
     if found := _adopted.get((context, name)):
         return found
     adopted = cl.Context.from_int_ptr(context)
@@ -61,7 +68,7 @@ def _device_in(context: int, name: str) -> Device:
 
 
 def device_for(tensors: Iterable[ov.Tensor | ov.RemoteTensor]) -> Device:
-    """For an op that isn't bound, remote tensors say which context is meant."""
+    """The device for an op that isn't bound: that of the remote tensors' context, or else the default."""
     remote = next((tensor for tensor in tensors if isinstance(tensor, ov.RemoteTensor)), None)
     context = 0 if remote is None else handle_in(remote.get_params(), "OCL_CONTEXT")
     return _device_in(context, remote.get_device_name()) if remote is not None and context else default_device()
@@ -84,7 +91,7 @@ def device_named(name: str | None) -> Device:
 
 @cache
 def _first_usable(name: str | None) -> Device | str:
-    """Or why there is none."""
+    """The first matching device that passes the self-check, or the reason why there is none."""
     failures: dict[int, UnusableDeviceError] = {}
     for device in _candidates(name):
         try:
@@ -115,13 +122,19 @@ def _candidates(name: str | None) -> Iterator[Device]:
 
 @keeping_signal_handlers()
 def default_context(core: ov.Core, name: str) -> ov.RemoteContext:
-    """This may be the first call to load a driver."""
+    """The plugin's default context.
+
+    This may be the first call to load a driver, which may take over signal handlers.
+    """
     return core.get_default_context(name)
 
 
 @cache
 def _lasting_context(name: str) -> tuple[ov.Core, ov.RemoteContext]:
-    """Keeps a Core alive. Once none is left, the next Core would get a different default context from ours."""
+    """A default context, with a Core that keeps it alive.
+
+    Once no Core is left, the next would get a different one from ours.
+    """
     core = ov.Core()
     return core, default_context(core, name)
 

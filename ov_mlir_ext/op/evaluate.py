@@ -113,12 +113,16 @@ class Evaluator:
         return model, sources, [wrapped(len(inputs) + n, x.type.numpy_type) for n, x in enumerate(spec.results)]
 
     def _model(self, types: dict[int, ov.Type], is_misaligned: bool) -> StatelessModel:
-        """`types` are those of the host tensors. Remote ones have the types of the op's ports."""
-        key = is_misaligned, *(types.get(n, self._port_types[n]).get_type_name() for n in self._given)
-        with self._lock:
-            if key not in self.models:
-                self.models[key] = self._load([types.get(*x) for x in enumerate(self._port_types)], is_misaligned)
-            return self.models[key]
+        """The program for these types, loaded on first use.
+
+        `types` are those of the host tensors. Remote ones have the types of the op's ports.
+        """
+        key = is_misaligned, *((n, type_.get_type_name()) for n, type_ in types.items() if type_ != self._port_types[n])
+        if key not in self.models:
+            with self._lock:
+                if key not in self.models:
+                    self.models[key] = self._load([types.get(*x) for x in enumerate(self._port_types)], is_misaligned)
+        return self.models[key]
 
     def _load(self, types: Sequence[ov.Type], is_misaligned: bool) -> StatelessModel:
         node, target = self._node(), target_for(self.device)

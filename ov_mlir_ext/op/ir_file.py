@@ -26,14 +26,20 @@ def _text_of(model: Any) -> bytes:
 
 
 def holds_our_op(model: Any) -> bool:
-    """For a file, this looks at the text alone, so that the switch being off costs no second reading of a model."""
+    """Whether a model or a file has an MLIROp.
+
+    For a file, this looks at the text alone, so that the switch being off costs no second reading of a model.
+    """
     if isinstance(model, ov.Model | ov._pyopenvino.Model):
         return bool(mlir_ops(model))
     return re.search(rb"""version=["']ov_mlir_ext["']""", _text_of(model)) is not None
 
 
 def check_ports(source: Any, model: ov.Model) -> None:
-    """OpenVINO infers a node's outputs anew, and ignores what the file declares."""
+    """Raises if an op's MLIR gives other outputs than its file declares.
+
+    OpenVINO infers a node's outputs anew, and ignores what the file declares.
+    """
     ops, declared = mlir_ops(model), defaultdict(list)
     if not ops or not (text := _text_of(source)).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
         return

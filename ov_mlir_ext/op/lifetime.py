@@ -22,7 +22,7 @@ _editors: list[None] = []  # an entry for each
 
 
 class ReleasableOp(ov.Op):  # type: ignore[misc]
-    """Lets go of its inputs and attributes in the first `sweep` after its last user is gone."""
+    """An op that lets go of its inputs and attributes in the first `sweep` after its last user is gone."""
 
     def __init__(self, inputs: Sequence[ov.Output] | None) -> None:
         super().__init__(self, None if inputs is None else list(inputs))
@@ -51,7 +51,10 @@ def _is_orphan(key: int) -> bool:
 
 
 def sweep() -> None:
-    """Releasing an op edits the nodes before it, so this does nothing while we have a graph in work."""
+    """Releases the ops that nothing uses.
+
+    Releasing an op edits the nodes before it, so this does nothing while we have a graph in work.
+    """
     if not _lock.acquire(blocking=False):
         return
     try:

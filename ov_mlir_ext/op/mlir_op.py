@@ -70,7 +70,10 @@ class MLIROp(ReleasableOp):
         self._function, self._evaluator = replace(self.function, activation_scale=scale), None
 
     def get_type_info(self) -> ov.DiscreteTypeInfo:
-        """The version is our own, since a source build of OpenVINO may have an internal op of this name."""
+        """The op's name and version.
+
+        The version is our own, since a source build of OpenVINO may have an internal op of this name.
+        """
         return ov.DiscreteTypeInfo("MLIROp", "ov_mlir_ext")
 
     def visit_attributes(self, visitor: ov.AttributeVisitor) -> bool:

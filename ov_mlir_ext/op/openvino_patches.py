@@ -33,7 +33,10 @@ partial_remote_tensors: weakref.WeakSet[ov.RemoteTensor] = weakref.WeakSet()
 
 
 def wraps_method(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """The decorated function takes the method's place, and gets the old method as its first argument."""
+    """A decorator that patches a method.
+
+    The decorated function takes the method's place, and gets the old method as its first argument.
+    """
 
     def replace(wrapper: Callable[..., Any]) -> None:
         stock = getattr(owner, name)
@@ -56,7 +59,10 @@ def _extended(users: type, ours: type) -> type:
 
 
 def patch_on_import(op: type, adopt: Callable[[ov.Core], None], on_extension: Callable[[], None]) -> None:
-    """`adopt` is called with each Core that is given `op`, and `on_extension` when an `OpExtension` is made of it."""
+    """Patches OpenVINO to notice our op.
+
+    `adopt` is called with each Core that is given `op`, and `on_extension` when an `OpExtension` is made of it.
+    """
     extensions: weakref.WeakSet[ov.OpExtension] = weakref.WeakSet()
 
     def is_op(value: object) -> bool:
@@ -92,7 +98,10 @@ def patch_for_python_ops(op: type) -> None:
     def compile_model(
         stock: Any, self: ov.Core, model: Any, device_name: Any = None, config: Any = None, **kwargs: Any
     ) -> ov.CompiledModel:
-        """AUTO's background compilation needs the GIL, and dropping the model waits for it with the GIL held."""
+        """Keeps AUTO from compiling a model with our ops in the background.
+
+        AUTO's background compilation needs the GIL, and dropping the model waits for it with the GIL held.
+        """
         device, given = (None, device_name) if isinstance(device_name, Mapping) else (device_name, config)
         is_auto = device is None or (isinstance(device, str) and device.partition(":")[0] == "AUTO")
         is_model = isinstance(model, ov.Model | ov._pyopenvino.Model)
@@ -116,7 +125,10 @@ def patch_infer_queue(
 
 
 def _finish_requests() -> None:
-    """The process aborts if one of OpenVINO's threads calls a Python op while the interpreter closes."""
+    """Waits for all requests in flight.
+
+    The process aborts if one of OpenVINO's threads calls a Python op while the interpreter closes.
+    """
     for found in gc.get_objects():
         if issubclass(type(found), ov.InferRequest):
             _finish(found)
@@ -133,7 +145,10 @@ def _finish(request: ov.InferRequest) -> None:
 
 @cache
 def keep_plugins_loaded() -> bool:
-    """The nodes before an op may outlive its Core, and freeing them runs a plugin's code. False outside a wheel."""
+    """Loads the plugins for good.
+
+    The nodes before an op may outlive its Core, and freeing them runs a plugin's code. False outside a wheel.
+    """
     folder = Path(ov.__file__).with_name("libs")
     for library in folder.glob("*openvino_intel_[cg]pu_plugin.*"):
         with contextlib.suppress(OSError):  # then no Core can load it either

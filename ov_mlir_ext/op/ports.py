@@ -37,7 +37,9 @@ def plugin_type(port: Port) -> ov.Type:
 
 
 def output_type(port: Port, input_types: Sequence[ov.Type]) -> ov.Type:
-    """Plugins retype an op's inputs, but not its outputs. So an output keeps a type such as f16 only while an input has
+    """The type of an op's output.
+
+    Plugins retype an op's inputs, but not its outputs. So an output keeps a type such as f16 only while an input has
     it.
 
     Stored files may have u32 outputs, which always keep that type. We write such a result as i32.
@@ -67,7 +69,7 @@ def static_shape(port: Port) -> tuple[int, ...]:
 
 
 def ports_around_caches(function: Interface, kept: KeptCaches, shapes: Sequence[ov.PartialShape]) -> Interface:
-    """Those of an op that keeps caches, whose inputs have these shapes. The sizes are checked when it runs."""
+    """The ports of an op that keeps caches, whose inputs have these shapes. The sizes are checked when it runs."""
     chunks = shapes[len(kept.inputs) + 1 :]
     return _around_caches(
         function, kept, tuple(s[0].get_length() if s.is_static and len(s) == 1 else 0 for s in chunks)
@@ -85,7 +87,7 @@ def _around_caches(function: Interface, kept: KeptCaches, chunk_words: tuple[int
 
 
 def infer_shapes(interface: Interface, shapes: Sequence[ov.PartialShape]) -> list[ov.PartialShape]:
-    """Keeps what is known of dynamic dimensions, bounds included."""
+    """The output shapes for these input shapes. It keeps what is known of dynamic dimensions, bounds included."""
     if len(shapes) != len(interface.inputs):
         raise InputError(
             f"the MLIR function {interface.name} takes {len(interface.inputs)} inputs, but the op has {len(shapes)}"

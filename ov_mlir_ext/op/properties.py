@@ -38,7 +38,7 @@ _READ_BY_US = (
 
 
 def plain(config: Mapping[Any, Any] | None) -> Config:
-    """OpenVINO's property objects give their key when called."""
+    """The config with strings for keys. OpenVINO's property objects give their key when called."""
     return {(key if isinstance(key, str) else key()): value for key, value in (config or {}).items()}
 
 
@@ -82,7 +82,7 @@ def _by_device(config: Config) -> dict[str, Config]:
 
 
 def flattened(config: Config, device: str) -> Config:
-    """With what DEVICE_PROPERTIES holds for this device at the top."""
+    """The config, with what DEVICE_PROPERTIES holds for this device moved to the top."""
     if not (nested := _by_device(config)):
         return config
     top = {key: value for key, value in config.items() if key != "DEVICE_PROPERTIES"}
@@ -90,7 +90,10 @@ def flattened(config: Config, device: str) -> Config:
 
 
 def precision(config: Config, on_gpu: bool) -> str | None:
-    """The GPU plugin's default is f16, and we keep to that on cards where the plugin itself has none."""
+    """The precision that the config asks for.
+
+    The GPU plugin's default is f16, and we keep to that on cards where the plugin itself has none.
+    """
     hint = text(config.get("INFERENCE_PRECISION_HINT", "")).lower()
     if hint:
         return hint if hint in settings.PRECISIONS else None
@@ -117,7 +120,10 @@ def wants_weightless_blobs(config: Config) -> bool:
 
 
 def count(config: Config, key: str) -> int | None:
-    """None unless it is a positive number. The plugin is the one to refuse other values."""
+    """A property's value if that is a positive number, and otherwise None.
+
+    The plugin is the one to refuse other values.
+    """
     given = text(config.get(key, "")).strip()
     return int(given) or None if re.fullmatch("[0-9]{1,9}", given) else None
 
@@ -176,7 +182,7 @@ class Remembered:
 
 
 def chosen_name(device: Any, config: Config) -> str:
-    """With the number that DEVICE_ID gives it, if any."""
+    """The device's name, with the number that DEVICE_ID gives it, if any."""
     return numbered(name_of(device), config) if "DEVICE_ID" in config else name_of(device)
 
 

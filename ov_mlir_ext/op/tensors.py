@@ -22,7 +22,7 @@ _BUFFER_KINDS = ("OCL_BUFFER", "USM_DEVICE_BUFFER", "USM_HOST_BUFFER", "USM_USER
 
 
 def type_of(tensor: AnyTensor) -> str:
-    """The name of its element type. A remote tensor tells that only in its `repr`."""
+    """The name of a tensor's element type. A remote tensor tells that only in its `repr`."""
     if not isinstance(tensor, ov.RemoteTensor):
         return type_name(tensor.get_element_type())
     name = repr(tensor).rpartition("type: ")[2].removesuffix(">")
@@ -44,7 +44,7 @@ def copy_on_host(tensor: ov.RemoteTensor) -> np.ndarray:
 
 
 def numbers_of(tensor: AnyTensor) -> np.ndarray:
-    """Its elements on the host, in a type that NumPy can compute with."""
+    """A tensor's elements on the host, in a type that NumPy can compute with."""
     if not isinstance(tensor, ov.Tensor | ov.RemoteTensor):
         raise TypeError(f"expected an openvino.Tensor, not {type(tensor).__name__}")
     name = type_of(tensor)
@@ -70,7 +70,10 @@ def memory_of(tensor: ov.RemoteTensor, device: Device) -> DeviceMemory | None:
 
 
 class OpenVinoTensor(CallerTensor):
-    """`dtype` is NumPy's for its elements. OpenVINO labels bf16 as float16, so its data is viewed as that type."""
+    """A wrapper of one of OpenVINO's tensors.
+
+    `dtype` is NumPy's for its elements. OpenVINO labels bf16 as float16, so its data is viewed as that type.
+    """
 
     def __init__(self, wrapped: AnyTensor, dtype: np.dtype[Any]) -> None:
         self.wrapped, self._dtype = wrapped, dtype
@@ -96,7 +99,11 @@ class RemoteTensor(OpenVinoTensor):
 
     def __init__(self, wrapped: ov.RemoteTensor, dtype: np.dtype[Any], memory: DeviceMemory | None) -> None:
         super().__init__(wrapped, dtype)
-        self.memory = memory
+        self.memory, self._shape = memory, shape_of(wrapped)
+
+    @property
+    def shape(self) -> Dims:
+        return self._shape
 
     def read(self) -> np.ndarray:
         is_empty = not self.wrapped.get_byte_size()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -10,7 +11,7 @@ import numpy as np
 
 
 class DType(Enum):
-    """Integers are signless, as in MLIR: the operation says how to read them."""
+    """An element type. Integers are signless, as in MLIR: the operation says how to read them."""
 
     F32 = "f32"
     F16 = "f16"
@@ -27,7 +28,7 @@ class DType(Enum):
     def is_float(self) -> bool:
         return self in (DType.F32, DType.F16, DType.BF16)
 
-    @property
+    @cached_property
     def bits(self) -> int:
         """The width in memory, where a boolean takes a byte."""
         if self is DType.INDEX:

@@ -46,6 +46,6 @@ def has_subnormal_values(notes: np.ndarray) -> bool:
 
 
 def fits_f16(values: np.ndarray) -> bool:
-    """The kernels' test, for a tensor on the host."""
+    """Whether a tensor on the host would pass the kernels' test of f16's range."""
     peak = float(np.abs(values).max(initial=0, where=np.isfinite(values)))
     return peak == 0 or LEAST_NORMAL <= peak < LEAST_INFINITE

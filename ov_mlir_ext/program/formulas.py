@@ -32,7 +32,7 @@ class _Code:
         self.symbols: list[Symbol] = []
 
     def name(self, value: Atom | Expr) -> str:
-        """Computes each value once."""
+        """The Python name that holds a value. Each value is computed once."""
         if value not in self.names:
             if isinstance(value, Symbol):
                 code = f"sizes[symbols[{len(self.symbols)}]]"

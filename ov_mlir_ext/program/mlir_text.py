@@ -4,7 +4,10 @@ import re
 
 
 def identifier(text: str) -> str:
-    """The GPU plugin pastes names into C source, so only harmless characters may reach it."""
+    """The text as a C identifier.
+
+    The GPU plugin pastes names into C source, so only harmless characters may reach it.
+    """
     return re.sub(r"[^A-Za-z0-9_]", "_", text)[:100]
 
 

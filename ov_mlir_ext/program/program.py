@@ -170,7 +170,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Buffer:
-    """`data` is the content of a constant that the MLIR text spells out."""
+    """A tensor in device memory. `data` is the content of a constant that the MLIR text spells out."""
 
     dtype: DType
     elements: Expr

@@ -28,7 +28,7 @@ def binding(variables: Sequence[Expr], values: Sequence[Expr]) -> dict[Symbol, E
 
 
 def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
-    """The row-major offset."""
+    """The row-major offset of these indices."""
     offset = ZERO
     for index, extent in zip(indices, shape, strict=True):
         offset = offset * extent + index

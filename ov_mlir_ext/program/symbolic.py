@@ -186,7 +186,7 @@ def _product(left: Expr, right: Expr | int) -> Expr:
 
 @_remembered
 def _substituted(value: Expr, replacements: tuple[Expr | None, ...]) -> Expr:
-    """`replacements` are in the order of the value's symbols."""
+    """The value with its symbols replaced. `replacements` are in the order of the value's symbols."""
     values = {symbol: new for symbol, new in zip(value.symbols, replacements, strict=True) if new is not None}
 
     def replaced(atom: Atom) -> Expr:
@@ -460,7 +460,7 @@ def select(condition: Expr, then: Expr | int, otherwise: Expr | int) -> Expr:
 
 
 def xor(a: Expr, b: Expr) -> Expr:
-    """For values that aren't negative."""
+    """Bitwise exclusive or, for values that aren't negative."""
     if a.constant is not None and b.constant is not None:
         return expr(a.constant ^ b.constant)
     return _call("xor", a, b)

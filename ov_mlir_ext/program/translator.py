@@ -58,5 +58,5 @@ class Translator(Generic[T]):
         return self.apply("mul", polynomial([(atoms if k != 1 else atoms[:-1], 1)]), last)
 
     def lateness(self, term: tuple[Monomial, int]) -> float:
-        """The term for which this is largest is added last."""
+        """A term's rank in a sum: the one for which this is largest is added last."""
         return 0 if term[0] else math.inf

@@ -35,7 +35,7 @@ _MARK, _ENCRYPTED_MARK = b"ov_mlir_ext resident model 1\n", b"ov_mlir_ext encryp
 
 
 def stream_of(source: object) -> io.BytesIO | None:
-    """None unless `source`, as `import_model` takes it, is a blob of ours."""
+    """`source`, as `import_model` takes it, as a stream. None unless it is a blob of ours."""
     data = source.getbuffer() if isinstance(source, io.BytesIO) else source
     data = source.data.reshape(-1).view(np.uint8).data if isinstance(source, ov.Tensor) else data
     if not isinstance(data, bytes | memoryview) or data[: len(_MARK)] not in (_MARK, _ENCRYPTED_MARK):
@@ -44,7 +44,7 @@ def stream_of(source: object) -> io.BytesIO | None:
 
 
 def _weights_layout(programs: Sequence[Program]) -> str:
-    """Equal for programs that want the same bytes in the same buffers."""
+    """A digest that is equal for programs that want the same bytes in the same buffers."""
     setups = [[(step.kernel.digest, step.inputs, step.output) for step in program.setup] for program in programs]
     return hashlib.sha256(repr((setups, [sorted(program.weights) for program in programs])).encode()).hexdigest()
 

@@ -21,7 +21,7 @@ _PORT = "ov_mlir_ext_port"
 
 
 class Cipher(NamedTuple):
-    """CACHE_ENCRYPTION_CALLBACKS."""
+    """The two functions of CACHE_ENCRYPTION_CALLBACKS."""
 
     encrypt: Callable[[bytes], bytes]
     decrypt: Callable[[bytes], bytes]
@@ -34,7 +34,10 @@ def _identity(shape: list[int], type_: ov.Type) -> ov.Model:
 
 
 class Gpu:
-    """`stock` goes to the plugin, and `config` also has our keys and what `set_property` was given."""
+    """The GPU that a resident model was compiled for.
+
+    `stock` goes to the plugin, and `config` also has our keys and what `set_property` was given.
+    """
 
     def __init__(self, core: ov.Core, device: Any, stock: Config, config: Config) -> None:
         is_context = isinstance(device, ov.RemoteContext)
@@ -57,7 +60,10 @@ class Gpu:
 
     @property
     def cipher(self) -> Cipher | None:
-        """Raises if the plugin encrypts with callbacks that we never saw, since it won't hand them back."""
+        """The user's cipher, if any.
+
+        Raises if the plugin encrypts with callbacks that we never saw, since it won't hand them back.
+        """
         if self._callbacks is not None:
             return Cipher(*self._callbacks)
         if _PORT.encode() not in self.configured.export_model().getvalue():
@@ -74,7 +80,10 @@ class Gpu:
         return self.cache_folder if name == "CACHE_DIR" else self.configured.get_property(name)
 
     def resize(self, tensor: ov.RemoteTensor, shape: Dims) -> None:
-        """Python's RemoteTensor can't change its shape, but a plugin's request hands it back as a Tensor that can."""
+        """Gives a remote tensor another shape.
+
+        Python's RemoteTensor can't change its shape, but a plugin's request hands it back as a Tensor that can.
+        """
         key = name, rank = type_of(tensor), len(shape)
         with self._lock:
             if key not in self._identities:

@@ -41,7 +41,10 @@ class InferQueue(ov.AsyncInferQueue):  # type: ignore[misc]
         self._callback = callback
 
     def _wait_until_idle(self, count: int) -> None:
-        """With the condition's lock held. It raises what an earlier call or its callback raised."""
+        """Waits until `count` requests are idle, and raises what an earlier call or its callback raised.
+
+        Hold the condition's lock.
+        """
         self._changed.wait_for(lambda: len(self._idle) >= count)
         if self._errors:
             raise self._errors.popleft()

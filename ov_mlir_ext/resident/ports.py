@@ -8,7 +8,7 @@ from ov_mlir_ext.base.errors import RunError
 
 
 class Ports:
-    """Numbers count the inputs, and then the outputs."""
+    """A compiled model's ports. Their numbers count the inputs, and then the outputs."""
 
     def __init__(self, compiled: ov.CompiledModel) -> None:
         self.inputs, self.outputs = list(compiled.inputs), list(compiled.outputs)

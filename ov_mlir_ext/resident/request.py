@@ -46,7 +46,10 @@ class _Notification:
 
 
 class Request(ov.InferRequest):  # type: ignore[misc]
-    """A method that is called while a call is in flight waits for it, where a plugin's request would be busy."""
+    """An ov.InferRequest over an instance of the engine.
+
+    A method that is called while a call is in flight waits for it, where a plugin's request would be busy.
+    """
 
     def __init__(
         self, base: ov.InferRequest, model: ov.CompiledModel, ports: Ports, instance: Instance, gpu: Gpu
@@ -89,7 +92,9 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         callback: Callable[[], object] | None,
         on_end: Callable[[BaseException | None], None] | None = None,
     ) -> None:
-        """A tensor that doesn't fit its port raises here, and any other failure in `wait`, as in the plugins.
+        """Starts an asynchronous call.
+
+        A tensor that doesn't fit its port raises here, and any other failure in `wait`, as in the plugins.
 
         `on_end` gets what the call or its callback raised, in place of `wait`.
         """
@@ -159,7 +164,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         return True
 
     def cancel(self) -> None:
-        """OpenCL can't take back what is enqueued, so the call completes."""
+        """Does nothing. OpenCL can't take back what is enqueued, so the call completes."""
 
     def set_callback(self, callback: Callable[[Any], object], userdata: Any) -> None:
         self._callback, self._userdata = callback, userdata
@@ -195,7 +200,10 @@ class Request(ov.InferRequest):  # type: ignore[misc]
             raise
 
     def _give(self, inputs: Any, is_shared: bool) -> None:
-        """Arrays go straight to their slots. OpenVINO converts anything else, through the methods below."""
+        """Puts the inputs into their slots.
+
+        Arrays go straight to their slots. OpenVINO converts anything else, through the methods below.
+        """
         slots = self._instance.inputs
         given = {0: inputs} if isinstance(inputs, np.ndarray) and len(slots) == 1 else inputs
         if isinstance(given, list | tuple) and all(isinstance(value, np.ndarray) for value in given):
@@ -211,7 +219,10 @@ class Request(ov.InferRequest):  # type: ignore[misc]
             self.set_input_tensor(converted)
 
     def _takes_array(self, key: object, value: object, is_shared: bool) -> bool:
-        """Unless it is shared, an array is copied into a tensor that the user holds."""
+        """Gives a plain array to its slot, and returns whether it could.
+
+        Unless it is shared, an array must be copied into a tensor that the user holds.
+        """
         number = self._ports.inputs_by_key.get(key) if isinstance(key, str | int) else None
         if number is None or not isinstance(value, np.ndarray) or not value.ndim or value.dtype.kind not in "biuf":
             return False
@@ -333,7 +344,7 @@ def _numbered(slots: Sequence[S], index: int | None, kind: str) -> S:
 
 
 class VariableState:
-    """As OpenVINO's, which can't be subclassed. Reading `state` gives a copy."""
+    """A state, with the interface of OpenVINO's class, which can't be subclassed. Reading `state` gives a copy."""
 
     def __init__(self, request: Request, number: int) -> None:
         self._request, self._number = request, number

@@ -26,6 +26,10 @@ class _ResizableRemoteTensor(RemoteTensor):
         super().__init__(wrapped, dtype, _usable_memory(wrapped, gpu))
         self._gpu = gpu
 
+    @property
+    def shape(self) -> Dims:
+        return shape_of(self.wrapped)
+
     def resize(self, shape: Dims) -> None:
         self._gpu.resize(self.wrapped, shape)
         self.memory = _usable_memory(self.wrapped, self._gpu)

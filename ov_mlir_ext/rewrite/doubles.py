@@ -16,7 +16,10 @@ def _makes_doubles(node: ov.Node) -> bool:
 
 
 def without_inner_doubles(model: ov.Model, patterns: list[Pattern]) -> ov.Model:
-    """A copy, if the patterns take every op and f64 comes only from constants, Converts and Ranges. Else the model."""
+    """A copy with f32 for f64, if the patterns take every op and f64 comes only from constants, Converts and Ranges.
+
+    Otherwise it is the model itself.
+    """
     doubles = [node for node in model.get_ops() if _makes_doubles(node)] if any(not p.ops for p in patterns) else []
     makers = (n for n in doubles if not any(port.get_element_type() == ov.Type.f64 for port in n.inputs()))
     is_at_an_edge = any(node.get_type_name() in ("Result", "ReadValue", "Assign") for node in doubles)

@@ -22,7 +22,10 @@ from ov_mlir_ext.rewrite.route import Route, choose_route, obstacles, owners_in,
 
 @dataclass(frozen=True)
 class NodeReport:
-    """A converted node has a `partition`, a number into `Explanation.partitions`. A native one has a `reason`."""
+    """What happens to one node.
+
+    A converted node has a `partition`, a number into `Explanation.partitions`. A native one has a `reason`.
+    """
 
     name: str
     type: str
@@ -32,7 +35,9 @@ class NodeReport:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`nodes` leaves out parameters, results and constants. `partitions` holds each partition's pattern name.
+    """What converts in a model.
+
+    `nodes` leaves out parameters, results and constants. `partitions` holds each partition's pattern name.
 
     `route` is the one that the model would take on a GPU, "resident" or "plugin". `obstacles` are the nodes that keep
     it off the resident route. Other native nodes, such as those of states, are native only because of these.

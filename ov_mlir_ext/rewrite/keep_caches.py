@@ -35,7 +35,7 @@ _TABLE = "past_key_values.slots"
 
 
 def with_kept_caches(model: ov.Model, patterns: list[Pattern], precision: str | None) -> ov.Model | None:
-    """None unless the model converts whole, and has only KV caches for states."""
+    """The model as one op that keeps its caches. None unless it converts whole, and has only KV caches for states."""
     source = canonical(model, patterns)
     whole = choose_route(source, patterns, "auto").whole if source.get_sinks() else None
     if not isinstance(whole, Whole) or not _has_only_caches(whole):
@@ -78,7 +78,7 @@ def _around_one_op(model: ov.Model, whole: Whole, precision: str | None, scale: 
 def _function(
     survey: Survey, name: str, outputs: Sequence[tuple[int, int]], precision: str | None, scale: float | None
 ) -> tuple[StoredFunction, list[int], list[ov.op.Constant]]:
-    """With the positions of the parameters that it reads, and its chunks of weights."""
+    """The op's function, the positions of the parameters that it reads, and its chunks of weights."""
     caches = {state.source: state for state in survey.states}
     grown = [survey.sources[state.assign][0] for state in survey.states]
     converted = convert_whole(survey, name, [*outputs, *grown], survey.states)

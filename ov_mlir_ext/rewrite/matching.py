@@ -21,8 +21,9 @@ PLUMBING = ("Parameter", "Result", "Constant")
 
 @dataclass(frozen=True)
 class Matching:
-    """`survivors` are the nodes that stay native. `results` lists each partition's outputs that something
-    else reads.
+    """The partitions that the patterns found.
+
+    `survivors` are the nodes that stay native. `results` lists each partition's outputs that something else reads.
     """
 
     survey: Survey

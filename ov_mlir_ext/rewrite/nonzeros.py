@@ -17,7 +17,7 @@ def _nonzeros(model: ov.Model) -> list[ov.Node]:
 
 
 def without_nonzeros(model: ov.Model) -> ov.Model:
-    """A copy, or the model if it has none."""
+    """A copy in which each NonZero is written out, or the model itself if it has none."""
     result = model.clone() if _nonzeros(model) else model
     for node in _nonzeros(result):
         coordinates = _coordinates_of_nonzeros(node.input_value(0))
@@ -27,7 +27,7 @@ def without_nonzeros(model: ov.Model) -> ov.Model:
 
 
 def _coordinates_of_nonzeros(x: ov.Output) -> ov.Node:
-    """Only the last Slice has a size that depends on the data."""
+    """NonZero's result, from other ops. Only the last Slice has a size that depends on the data."""
     is_set = ops.reshape(ops.not_equal(x, ops.convert(_ZERO, x.get_element_type())), _MINUS_ONE, False)
     ones = ops.convert(is_set, np.int32)
     numbers = ops.cum_sum(ops.broadcast(_ONE, ops.shape_of(is_set, "i32")), 0) - _ONE

@@ -34,7 +34,10 @@ class Whole:
 
 @dataclass(frozen=True)
 class Route:
-    """For the resident route, `whole` is what runs there: the model's nodes, or the one MLIROp that it holds."""
+    """The route that a model takes, and why.
+
+    For the resident route, `whole` is what runs there: the model's nodes, or the one MLIROp that it holds.
+    """
 
     reason: str
     whole: Whole | MLIROp | None = None
@@ -49,13 +52,16 @@ class Route:
 
 
 def patterns_for(route: str, given: str | None) -> list[Pattern]:
-    """The default, attention alone, would rule the resident route out. So asking for that route takes every op."""
+    """The patterns to use on this route.
+
+    The default, attention alone, would rule the resident route out. So asking for that route takes every op.
+    """
     takes_all = route == "resident" and given is None and settings.patterns_variable() is None
     return read_patterns("*" if takes_all else given)
 
 
 def choose_route(model: ov.Model, patterns: list[Pattern], wanted: str) -> Route:
-    """`wanted` is the value of MLIR_ROUTE."""
+    """Decides on the model's route. `wanted` is the value of MLIR_ROUTE."""
     if wanted == "plugin":
         return Route("MLIR_ROUTE asks for it")
     try:
@@ -138,7 +144,10 @@ def obstacles(found: Survey, owners: Container[int]) -> Iterator[tuple[int, str]
 
 
 def _check_quickly(model: ov.Model, named: set[str] | None) -> None:
-    """Spares most other models the survey. `named` are the ops that the patterns ask for, or None for all."""
+    """Refuses by the ops' types alone, which spares most other models the survey.
+
+    `named` are the ops that the patterns ask for, or None for all.
+    """
     for node in model.get_ordered_ops():
         if node.get_type_name() not in REGISTRY and node.get_type_name() not in (*PLUMBING, *_STATE_OPS):
             raise _stays_native(node, f"{node.get_type_name()} has no converter")

@@ -8,7 +8,10 @@ import openvino as ov
 
 
 def plain_rt_info(owner: ov.Node | ov.Output) -> dict[str, Any]:
-    """Text, numbers, and lists and dicts of those. The rest are marks of OpenVINO's passes, which Python can't copy."""
+    """The rt_info that is text, numbers, and lists and dicts of those.
+
+    The rest are marks of OpenVINO's passes, which Python can't copy.
+    """
     found = {}
     for key, entry in owner.get_rt_info().items():
         try:

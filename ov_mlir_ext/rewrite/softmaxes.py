@@ -14,7 +14,10 @@ from ov_mlir_ext.patterns.spec import Pattern
 
 
 def with_whole_softmaxes(model: ov.Model, patterns: list[Pattern]) -> ov.Model:
-    """A copy, if there is such a softmax and the patterns would take its attention. Else the model."""
+    """A copy with a Softmax for each one that was written out, if the patterns would take its attention.
+
+    Otherwise it is the model itself.
+    """
     is_wanted = any(not pattern.ops or pattern.takes_written_out_attention for pattern in patterns)
     if not is_wanted or not any(map(_as_softmax, model.get_ops())):
         return model
@@ -26,7 +29,7 @@ def with_whole_softmaxes(model: ov.Model, patterns: list[Pattern]) -> ov.Model:
 
 
 def _as_softmax(node: ov.Node) -> tuple[ov.Output, int] | None:
-    """The input and the axis."""
+    """The input and the axis, if the node ends a softmax that was written out."""
     if node.get_type_name() != "Divide" or (sums := _reduction(node, "ReduceSum")) is None:
         return None
     powers = node.input_value(0).get_node()

@@ -18,7 +18,7 @@ _HEAVY = ("MatMul", "Convolution", "Attention", "Einsum", "LSTM", "GRU", "RNN", 
 
 @dataclass(frozen=True)
 class HeadAndTail:
-    """The head's first outputs are the tail's inputs.
+    """A model in two parts. The head's first outputs are the tail's inputs.
 
     `places` has each of the model's outputs, as a number among the head's outputs and then the tail's.
     """
@@ -30,7 +30,10 @@ class HeadAndTail:
 
 
 def split_off_tail(model: ov.Model) -> HeadAndTail | None:
-    """None if the model has no tail, has states, or has work in its tail that belongs on the GPU."""
+    """The model's head and tail.
+
+    None if it has no tail, has states, or has work in its tail that belongs on the GPU.
+    """
     if model.get_sinks() or _DATA_DEPENDENT.isdisjoint(node.get_type_name() for node in model.get_ops()):
         return None
     model = model.clone()

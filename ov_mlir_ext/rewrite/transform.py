@@ -49,8 +49,10 @@ def transform(
 
 @dataclass(frozen=True)
 class Rewritten:
-    """`partitions` has the match behind each new op, by the op's instance id. `faults` name the nodes on which
-    a converter has raised.
+    """A model with MLIROps in place of its matches.
+
+    `partitions` has the match behind each new op, by the op's instance id. `faults` name the nodes on which a converter
+    has raised.
     """
 
     model: ov.Model
@@ -67,7 +69,10 @@ def rewrite(
     scale: float | None = None,
     native: Collection[Partition] = (),
 ) -> Rewritten:
-    """`scale` is the activations' scale factor, also for ops that are there already. `native` are matches to skip."""
+    """Replaces the matches in a copy of the model.
+
+    `scale` is the activations' scale factor, also for ops that are there already. `native` are matches to skip.
+    """
     settings.apply_debug_switch()
     result = model.clone()
     if scale:
@@ -105,7 +110,10 @@ def rewrite(
 
 
 def _avoid_converts_to_boolean(op: MLIROp) -> None:
-    """When the CPU plugin lowers such a Convert, it reconnects it to the op's first output. A comparison is safe."""
+    """Replaces each Convert to boolean behind the op with a comparison.
+
+    The CPU plugin would reconnect such a Convert to the op's first output.
+    """
     for output in op.outputs()[1:]:
         for reader in (port.get_node() for port in output.get_target_inputs()):
             if reader.get_type_name() == "Convert" and reader.get_element_type() == ov.Type.boolean:

@@ -12,7 +12,7 @@ def _context(platform_name: str, number: int) -> cl.Context:
 
 
 def build_binary(platform_name: str, number: int, source: str, options: str) -> bytes:
-    """Empty if the build fails. The parent then builds it again, to get the log."""
+    """A source's binary, which is empty if the build fails. The parent then builds it again, to get the log."""
     try:
         program = cl.Program(cl._cl._Program(_context(platform_name, number), source))
         return bytes(program.build(options.split()).get_info(cl.program_info.BINARIES)[0])

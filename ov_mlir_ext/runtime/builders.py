@@ -86,7 +86,7 @@ _resting = _Resting()
 
 @contextmanager
 def threads_limited_to(count: int | None) -> Iterator[None]:
-    """For the builds that this thread starts meanwhile."""
+    """Limits the threads of the builds that this thread starts within the block."""
     token = _most_threads.set(count)
     try:
         yield

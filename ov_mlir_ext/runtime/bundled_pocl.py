@@ -28,7 +28,7 @@ def is_affected(platform_version: str) -> bool:
 
 
 def would_crash(platform_version: str) -> bool:
-    """Only if it was loaded before us."""
+    """Whether this is a PoCL that needs the repair, and was loaded before we could make it."""
     return is_affected(platform_version) and not all(_repairs)
 
 

@@ -36,7 +36,10 @@ _NVIDIAS_LARGEST_FILL = 2**31 - 1  # bytes; with more, clEnqueueFillBuffer fault
 
 
 class Device:
-    """Hold `lock` from taking scratch memory until the last command that uses it is enqueued."""
+    """An OpenCL queue, and what all programs on it share.
+
+    Hold `lock` from taking scratch memory until the last command that uses it is enqueued.
+    """
 
     _open: ClassVar[weakref.WeakValueDictionary[int, Device]] = weakref.WeakValueDictionary()
     _opening = threading.Lock()
@@ -65,7 +68,7 @@ class Device:
 
     @cached_property
     def shares_host_memory(self) -> bool:
-        """As an integrated GPU does."""
+        """Whether kernels can use the host's memory at full speed, as on an integrated GPU."""
         return bool(self.queue.device.host_unified_memory)
 
     def is_misaligned(self, memory: object) -> bool:
@@ -78,7 +81,10 @@ class Device:
         return self.on_new_queue(has_profiling=True)
 
     def on_new_queue(self, has_profiling: bool, priority: str = "MEDIUM", throttle: str = "MEDIUM") -> Device:
-        """The levels are LOW, MEDIUM or HIGH. As in the GPU plugin, a driver that has no such hint isn't given it."""
+        """The same device, on a new queue.
+
+        The levels are LOW, MEDIUM or HIGH. As in the GPU plugin, a driver that has no such hint isn't given it.
+        """
         flags = cl.command_queue_properties.PROFILING_ENABLE if has_profiling else 0
         hints = [
             number
@@ -90,7 +96,7 @@ class Device:
         return Device.of(cl.CommandQueue(self.context, self.queue.device, properties))
 
     def binaries(self, kernels: Iterable[Kernel]) -> dict[str, bytes]:
-        """By the kernels' digests."""
+        """The kernels' binaries, by their digests."""
         built = self.build(kernels, wide_index=False)
         return {kernel.digest: self.binary_of(self._programs[each.int_ptr]) for kernel, each in built.items()}
 
@@ -111,7 +117,7 @@ class Device:
             return {kernel: self._kernels[kernel, wide_index] for kernel in wanted}
 
     def try_to_build(self, kernels: Iterable[Kernel], wide_index: bool) -> None:
-        """Those that fail raise when `build` is asked for them."""
+        """Builds the kernels that can be built. Those that fail raise when `build` is asked for them."""
         with suppress(BuildError):
             self.build(kernels, wide_index)
 
@@ -128,8 +134,9 @@ class Device:
         return cl.Kernel(self._programs[built.int_ptr], built.function_name)
 
     def program(self, source: str, options: str, kind: str = "custom") -> cl.Program:
-        """Builds through our disk cache of binaries. Not on PoCL, which has a cache, and would compile again to give a
-        binary.
+        """Builds a source through our disk cache of binaries.
+
+        PoCL is left to its own cache, since it would compile again to give a binary.
         """
         key, has_binaries = (self.identity, source, options), not is_pocl(self.queue.device)
         if has_binaries and (binary := disk_cache.load("binaries", key)):
@@ -146,7 +153,7 @@ class Device:
         return program
 
     def _built(self, given: str | bytes, options: str) -> cl.Program:
-        """From a source or a binary, by way of the inner class, which pyopencl's own cache leaves alone."""
+        """Builds a source or a binary, by way of the inner class, which pyopencl's own cache leaves alone."""
         devices = [self.queue.device]
         inner = cl._cl._Program(self.context, *([given] if isinstance(given, str) else [devices, [given]]))
         return cl.Program(inner).build(options.split(), devices=devices)

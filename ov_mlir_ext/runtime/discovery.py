@@ -20,7 +20,7 @@ _SUB_GROUP_SIZES_INTEL = 0x4108
 
 @keeping_signal_handlers()
 def all_devices() -> dict[str, cl.Device]:
-    """By their numbers, as PLATFORM:DEVICE."""
+    """All OpenCL devices, by their numbers as PLATFORM:DEVICE."""
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # the loader reports "no platforms" as an error
@@ -48,7 +48,7 @@ def label(device: cl.Device) -> str:
 
 
 def _best_first(devices: Iterable[cl.Device]) -> list[cl.Device]:
-    """A GPU before a CPU, a discrete one before an integrated one, and PoCL last."""
+    """Sorts a GPU before a CPU, a discrete one before an integrated one, and PoCL last."""
 
     def merit(device: cl.Device) -> tuple[bool, bool, bool, int]:
         return not is_cpu(device), not device.host_unified_memory, not is_pocl(device), device.max_compute_units
@@ -99,7 +99,7 @@ def describe_device(device: cl.Device) -> DeviceInfo:
 
 
 def loader_function(name: str, result: Any, *arguments: Any) -> Any:
-    """For what pyopencl doesn't know: a function of the OpenCL loader that it is linked with."""
+    """A function of the OpenCL loader that pyopencl is linked with, for calls that pyopencl lacks."""
     function = ctypes.CDLL(cl._cl.__file__ if os.name != "nt" else "OpenCL.dll")[name]
     function.restype, function.argtypes = result, arguments
     return function

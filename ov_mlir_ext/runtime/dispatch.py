@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from ctypes import PYFUNCTYPE, byref, c_int, c_size_t, c_uint, c_void_p, cast, sizeof
-from functools import cache
+from functools import cache, cached_property
 from itertools import starmap
 from typing import Any
 
@@ -17,7 +17,10 @@ from ov_mlir_ext.runtime.usm import UsmPointer
 
 @cache
 def _enqueue_function() -> Any:
-    """It keeps the GIL. Beside a busy thread, getting that back could take 5 ms for each launch."""
+    """clEnqueueNDRangeKernel, as a function that keeps the GIL.
+
+    Beside a busy thread, getting that back could take 5 ms for each launch.
+    """
     function = PYFUNCTYPE(c_int)(cast(loader_function("clEnqueueNDRangeKernel", c_int), c_void_p).value or 0)
     function.argtypes = None  # type: ignore[assignment]
     return function
@@ -58,6 +61,10 @@ class Batch:
 
     def __init__(self, dispatches: Sequence[Dispatch]) -> None:
         self.dispatches, self._arguments = dispatches, [dispatch.arguments for dispatch in dispatches]
+
+    @cached_property
+    def all_but_the_last(self) -> Batch:
+        return Batch(self.dispatches[:-1])
 
     def enqueue(self) -> None:
         if status := next(filter(None, starmap(_enqueue_function(), self._arguments)), 0):

@@ -30,7 +30,7 @@ class Copies:
         self._is_parallel, self._started = count > 1, list[Future[np.ndarray]]()
 
     def start(self, destination: np.ndarray, source: np.ndarray) -> Future[np.ndarray]:
-        """The future's result is `destination`."""
+        """Starts a copy. The future's result is `destination`."""
         if self._is_parallel:
             done = _workers().submit(partial(_copy, destination, source))
         else:

@@ -18,14 +18,17 @@ PAGE = 4096
 
 
 def aligned_bytes(size: int) -> Bytes:
-    """Whole pages, as every Intel driver can share them."""
+    """Host memory in whole pages, which every Intel driver can share."""
     size = -(-size // PAGE) * PAGE
     block = np.empty(size + PAGE, np.uint8)
     return block[-block.ctypes.data % PAGE :][:size]
 
 
 def can_be_viewed(array: np.ndarray, dtype: np.dtype[Any]) -> bool:
-    """Intel's driver would copy memory that doesn't begin and end with a cache line."""
+    """Whether kernels can use the array in place.
+
+    Intel's driver would copy memory that doesn't begin and end with a cache line.
+    """
     is_whole = array.ctypes.data % CACHE_LINE == 0 and array.nbytes % CACHE_LINE == 0 and array.size > 0
     return is_whole and array.dtype == dtype and array.flags.c_contiguous and array.flags.writeable
 

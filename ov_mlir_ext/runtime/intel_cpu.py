@@ -22,7 +22,10 @@ def _library(distribution: str, name: str) -> str:
 
 @cache
 def platforms() -> list[cl.Platform]:
-    """Asks the driver directly, as a loader would. That works even after pyopencl's loader has listed its drivers."""
+    """The platforms of Intel's CPU runtime.
+
+    It asks the driver directly, as a loader would, which works even after pyopencl's loader has listed its drivers.
+    """
     try:
         path = _library("intel-opencl-rt", "libintelocl.so")
         # OpenVINO has loaded an older TBB under the same name. Global symbols take precedence over that one's.

@@ -25,7 +25,7 @@ def _mapped(device: Device, size: int) -> Bytes:
 
 
 class Pinned:
-    """A block that grows when it must. Arrays over an outgrown block keep it alive."""
+    """A block of pinned memory that grows when it must. Arrays over an outgrown block keep it alive."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -33,12 +33,12 @@ class Pinned:
         self._view = HostView(device)
 
     def buffer(self, size: int) -> DeviceBuffer:
-        """Where the device `shares_host_memory`: the block itself, with at least so many bytes, for kernels."""
+        """The block as a buffer of at least so many bytes, for kernels on a device that `shares_host_memory`."""
         self.array((size,), _ZERO.dtype)
         return self._view.of(self._bytes)
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-        """Over the start of the block."""
+        """An array over the start of the block."""
         size = math.prod(shape) * dtype.itemsize
         if size > self._bytes.size:
             device = self._device

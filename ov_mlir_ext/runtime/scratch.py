@@ -11,7 +11,10 @@ _HEADROOM = 1.5
 
 
 class DeviceBuffer(cl.Buffer):  # type: ignore[misc]
-    """Unlike pyopencl's, it can be referred to weakly. `prepared_for` marks who left it ready for a next call."""
+    """A buffer that, unlike pyopencl's, can be referred to weakly.
+
+    `prepared_for` marks who left it ready for a next call.
+    """
 
     prepared_for: object = None
 
@@ -31,7 +34,10 @@ class Scratch:
         self._owned = weakref.WeakKeyDictionary[object, dict[int, DeviceBuffer]]()
 
     def take(self, slot: int, size: int, owner: object) -> DeviceBuffer:
-        """A slot that has had to grow once gets headroom, since sizes that grow tend to keep growing."""
+        """The slot's buffer, with at least `size` bytes.
+
+        A slot that has had to grow once gets headroom, since sizes that grow tend to keep growing.
+        """
         current = self._buffers.get(slot)
         if current is None or current.size < size:
             roomy = max(size, min(int(current.size * _HEADROOM), self._device.largest_buffer)) if current else size

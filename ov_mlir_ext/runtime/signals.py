@@ -18,7 +18,10 @@ _SIGACTION_BYTES = 256  # at least; only the C library looks inside
 
 @contextmanager
 def keeping_signal_handlers() -> Iterator[None]:
-    """Through the C library, since Python's `signal` works only on the main thread."""
+    """Restores the signal handlers after the block.
+
+    It uses the C library, since Python's `signal` works only on the main thread.
+    """
     saved = {int(signal.Signals[name]): ctypes.create_string_buffer(_SIGACTION_BYTES) for name in _NAMES}
     for number, action in saved.items():
         ctypes.CDLL(None).sigaction(number, None, action)

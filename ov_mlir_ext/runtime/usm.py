@@ -26,7 +26,7 @@ def _extension(platform: int, name: str, *arguments: Any) -> Any:
 
 @dataclass(frozen=True)
 class UsmPointer:
-    """`size` is what its allocation has from there on."""
+    """A pointer into unified shared memory. `size` is what its allocation has from there on."""
 
     platform: int
     int_ptr: int

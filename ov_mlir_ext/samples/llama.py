@@ -69,7 +69,7 @@ def dequantised(weight: np.ndarray, kind: str, group: int | None) -> np.ndarray:
 
 
 def compressed(weight: np.ndarray, kind: str, group: int | None = None) -> ov.Node:
-    """As NNCF writes it. `kind` is u8, i8, u4 or i4."""
+    """The weight, compressed as NNCF writes it. `kind` is u8, i8, u4 or i4."""
 
     def widened(integers: np.ndarray) -> ov.Node:
         shape = integers.shape if group else integers.shape[::2]
@@ -194,10 +194,13 @@ class LlamaBuilder:
 
 
 def stateful_llama(shape: Sizes, weights: Weights, store: Store = in_f16, last_only: bool = False) -> ov.Model:
-    """With `last_only`, the logits are those of the last position, as openvino-genai has them."""
+    """A Llama as optimum-intel exports it.
+
+    With `last_only`, the logits are those of the last position, as openvino-genai has them.
+    """
     return LlamaBuilder(shape, weights, store).model(last_only)
 
 
 def inputs_for(text: np.ndarray, start: int, end: int) -> list[np.ndarray]:
-    """For the call that reads these positions of one row of tokens."""
+    """The inputs of the call that reads these positions of one row of tokens."""
     return [text[:, start:end].copy(), np.ones((1, end), np.int64), np.arange(start, end)[None], np.zeros(1, np.int32)]

@@ -14,7 +14,10 @@ from ov_mlir_ext.samples.llama import in_f16
 
 @dataclass(frozen=True)
 class Sample:
-    """`calls` follow a reset. The first `untimed` of them only fill the states."""
+    """A model, and the inputs of some calls.
+
+    `calls` follow a reset. The first `untimed` of them only fill the states.
+    """
 
     model: ov.Model
     calls: list[list[np.ndarray]]
@@ -30,7 +33,7 @@ def sample_of(build: Callable[..., ov.Node], *shapes: tuple[int, ...]) -> Sample
 
 
 class Layers:
-    """Draws their weights, so that each layer keeps the size of its activations."""
+    """Builds layers with random weights, which keep the size of their activations."""
 
     def __init__(self) -> None:
         self._rng = np.random.default_rng(1)

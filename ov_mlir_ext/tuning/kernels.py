@@ -85,7 +85,7 @@ def _subjects(calls: Iterable[Workload]) -> list[_Subject]:
 
 
 def all_are_tuned(device: Device, calls: Iterable[Workload]) -> bool:
-    """Quick, since it reads only the caches."""
+    """Whether every variant of every kernel has been tried. It is quick, since it reads only the caches."""
     kernels = {launch.kernel for call in calls for launch in call.tunable(call.function.compile_with(call.options))}
     return all(len(tuning_records.ratios_of(device, kernel)) >= len(kernel.variants) - 1 for kernel in kernels)
 
@@ -93,7 +93,10 @@ def all_are_tuned(device: Device, calls: Iterable[Workload]) -> bool:
 def tune_kernels(
     device: Device, calls: Sequence[Workload], deadline: float, advance: Callable[[], None], afresh: bool = False
 ) -> list[TunedKernel]:
-    """Goes on from what earlier runs stored. The kernels that take the most time get the most of it."""
+    """Times the kernels' variants until the deadline.
+
+    Goes on from what earlier runs stored. The kernels that take the most time get the most of it.
+    """
     device, subjects = device.with_profiling(), _subjects(calls)
     device.try_to_build((subject.launch.kernel for subject in subjects), wide_index=False)
     for subject in subjects:
@@ -113,7 +116,7 @@ def tune_kernels(
 
 
 def _try_variants(device: Device, subject: _Subject, deadline: float, advance: Callable[[], None]) -> None:
-    """One batch at least."""
+    """Times a kernel's untried variants until the deadline, but one batch at least."""
     trial, kernel = Trial(device, subject.program, subject.launch, subject.values), subject.launch.kernel
     while batch := {n: subject.variant(n) for n in subject.untried[: min(os.cpu_count() or 1, _MOST_BUILT_AT_ONCE)]}:
         trial.prebuild(batch.values())

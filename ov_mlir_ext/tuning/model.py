@@ -49,7 +49,7 @@ class TuningResult:
 
 
 class Tuner:
-    """For `model` as the OpenVINO device `host` would compile it. A dynamic model needs `inputs`."""
+    """Tunes `model` as the OpenVINO device `host` would compile it. A dynamic model needs `inputs`."""
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ def _first_call(spec: ModelSpec, inputs: Sequence[Dims]) -> tuple[Dims, ...]:
 
 
 def _input_shapes(op: MLIROp) -> tuple[Dims, ...] | None:
-    """None where they depend on a state, or on data."""
+    """The op's input shapes, or None where they depend on a state or on data."""
     shapes = [port.get_partial_shape() for port in op.inputs()]
     if any(shape.is_dynamic for shape in shapes):
         return None

@@ -46,7 +46,10 @@ TimeBothWays = Callable[[Path, Comparison, Key], tuple[float, float, float]]
 
 @dataclass(frozen=True)
 class TimedPartition:
-    """The times are the whole model's. `note` says why there are none, or why they don't decide."""
+    """The verdict on one kind of partition.
+
+    The times are the whole model's. `note` says why there are none, or why they don't decide.
+    """
 
     pattern: str
     node: str
@@ -113,7 +116,7 @@ def _decide(
     deadline: float,
     advance: Callable[[], None],
 ) -> Verdict | None:
-    """None if the time runs out.
+    """Times the model both ways, and gives the verdict, or None if the time runs out.
 
     It takes a child process, since a slow build can't be interrupted, and a fault in one of the plugin's kernels would
     ruin our OpenCL context.

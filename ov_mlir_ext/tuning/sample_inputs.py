@@ -11,7 +11,10 @@ _KEEP_VALUES = ("Convert", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def sample_inputs(model: ov.Model) -> list[ov.Tensor]:
-    """Floats are normal. Integers are valid rows of a table that they index, or else ones, as in a mask."""
+    """Plausible inputs for the model.
+
+    Floats are normal. Integers are valid rows of a table that they index, or else ones, as in a mask.
+    """
     rng, tensors = np.random.default_rng(0), []
     for port in model.inputs:
         type_, shape = port.get_element_type(), sample_shape(port.get_partial_shape())

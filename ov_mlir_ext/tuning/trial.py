@@ -24,7 +24,7 @@ _REPEATS = (3, 20)
 
 
 def _generated(dtype: DType, size: int, seed: int) -> np.ndarray:
-    """Any integers will do, since kernels clamp their indices."""
+    """Random data of `size` bytes. Any integers will do, since kernels clamp their indices."""
     rng, type_ = np.random.default_rng(seed), numpy_type(dtype)
     count = min(size // type_.itemsize, _PERIOD)
     values = rng.standard_normal(count, np.float32) / 2 if dtype.is_float else rng.integers(0, 100, count)
@@ -32,7 +32,7 @@ def _generated(dtype: DType, size: int, seed: int) -> np.ndarray:
 
 
 class Trial:
-    """`device` must have profiling."""
+    """Runs the variants of one launch on the same buffers. `device` must have profiling."""
 
     def __init__(self, device: Device, program: Program, default: Launch, values: SizeValues) -> None:
         self._device, self._values, self._default = device, values, default
@@ -48,7 +48,10 @@ class Trial:
         self._expected: np.ndarray | None = None
 
     def _fill_inputs(self, launch: Launch) -> None:
-        """What steers attention is computed by its own kernels, since the ranges of visible keys must fit the mask."""
+        """Gives the launch's buffers their data.
+
+        What steers attention is computed by its own kernels, since the ranges of visible keys must fit the mask.
+        """
         program, device, values = self._program, self._device, self._values
         producers = {
             n: other for other in (*program.setup, *program.launches) if values(other.groups) for n in other.outputs
@@ -72,7 +75,7 @@ class Trial:
         return statistics.median(self._run(launch, repeats))
 
     def ratio(self, launch: Launch) -> tuple[float, str | None]:
-        """Its time over the default's, or infinity and the reason why it is rejected."""
+        """A variant's time over the default's, or infinity and the reason why it is rejected."""
         self._expected = self._result(self._default) if self._expected is None else self._expected
         try:
             error = relative_error(self._result(launch), self._expected)
@@ -99,7 +102,7 @@ class Trial:
         return np.concatenate([*map(self._sample, launch.outputs, (launch.kernel.output, *launch.kernel.more_outputs))])
 
     def _sample(self, number: int, dtype: DType) -> np.ndarray:
-        """Of a large buffer, evenly spread elements and the end."""
+        """A buffer's values, or of a large one evenly spread elements and the end."""
         data = np.empty(self._program.byte_size(number, self._values), np.uint8)
         if data.size:
             cl.enqueue_copy(self._device.queue, data, self._buffers[number])

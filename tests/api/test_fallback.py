@@ -33,8 +33,8 @@ RESIDENT = [
     "converters.function:convert_whole",
     "resident.describe:describe",
     "resident.gpu:Gpu.__init__",
-    "resident.arenas:Layout.__init__",
-    "resident.loaded:load",
+    "engine.launching.arenas:Placement.__init__",
+    "engine.loaded:CompiledSpec.load",
     "resident.base_model:compile_base",
 ]
 PARTITIONS = ["rewrite.matching:match", "converters.function:convert_partition", "rewrite.transform:rewrite"]

@@ -113,7 +113,7 @@ def test_a_long_call_expands_its_weights_into_scratch_memory(route, dynamic):
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", [Route("evaluate", "portable", "f32")], indirect=True, ids=str)
 def test_tiles_go_in_bands_over_large_weights(route, monkeypatch):
-    monkeypatch.setattr(gemm, "_MOST_CACHED", 0)
+    monkeypatch.setattr(gemm, "_CACHE_FOR_WEIGHTS", 0)
     x, weights = normal(2300, 8), normal(8, 264)
     session = route.open(model_of(lambda p: ops.matmul(p, weights, False, False), x, dynamic=(0,)))
     for rows in (2300, 2048, 130):

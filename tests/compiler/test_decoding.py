@@ -151,7 +151,7 @@ def test_few_queries_split_the_keys(route):
         expected = attention(query, key[:, :, None], value[:, :, None], mask)
         route.check(session(query, key, value, mask)[0], expected)
         if route.launcher == "evaluate" and key.size:
-            assert session.kernels.count("attention") == (2 if query.shape[-2] <= 8 else 1)
+            assert session.kernels[-1] == ("rows" if query.shape[-2] <= 8 else "attention")  # that adds up the parts
 
 
 @every_unit
@@ -182,7 +182,7 @@ def test_the_rows_pick_one_kernel_for_all_projections_of_an_input(route, monkeyp
         for result, weight in zip(session(given), weights, strict=True):
             route.check(result, given.astype(np.float64) @ weight.T)
         assert session.kernels.count("contraction") == bool(len(given))
-        ran |= {launch.kernel for launch in runner._chosen[0] if launch.kernel.kind == "contraction"}
+        ran |= {launch.kernel for launch in runner.chosen[0] if launch.kernel.kind == "contraction"}
     assert len(ran) > 1
 
 

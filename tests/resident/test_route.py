@@ -118,7 +118,7 @@ def test_large_inputs_and_a_bound_on_their_size():
         check(request.infer(array)[0], expected := -array)
         array += 1
         check(request.infer()[0], expected)
-    with pytest.raises(RuntimeError, match=r"\[200001, 8\] is incompatible .* \[1\.\.200000,8\]"):
+    with pytest.raises(RuntimeError, match=r"\[1\.\.200000,8\], so .*\[200001, 8\] is incompatible"):
         request.infer(normal(200_001, 8))
 
 

@@ -81,7 +81,7 @@ def kernels_used(monkeypatch, model, host, config):
         used.extend(launch.kernel for launch in program.launches)
         return program
 
-    for module in ("op.evaluate", "gpu_plugin.lower", "resident.programs"):
+    for module in ("gpu_plugin.lower", "engine.programs"):
         monkeypatch.setattr(f"ov_mlir_ext.{module}.tuned_program", spy)
     compiled = core().compile_model(model, host, ON | config)
     with launches() as seen:

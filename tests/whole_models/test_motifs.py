@@ -10,7 +10,7 @@ from ov_mlir_ext.compiler.pipeline import compile_text
 from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.engine.programs import step_options
 from ov_mlir_ext.program.f16_range import F16Range
-from ov_mlir_ext.resident.compile import describe_as_configured
+from ov_mlir_ext.weights.compile import describe_as_configured
 from ov_mlir_ext.rewrite.matching import read_patterns
 from ov_mlir_ext.rewrite.route import choose_route
 from support.motifs import SCALES, motif_graph
@@ -67,7 +67,7 @@ def test_both_forms_compile_with_the_same_buffers(seed):
     description, _ = describe_as_configured(model, choose_route(model, read_patterns("*"), "resident").whole, {})
     forms = (replace(description, f16_range=form) for form in (F16Range.WATCHED, F16Range.WIDENED))
     watched, widened = (compile_text(form.step.stored.text, step_options(form, target)) for form in forms)
-    assert watched.resident == widened.resident
+    assert watched.weights == widened.weights
     assert [(x.dtype.bits, x.elements) for x in watched.buffers] == [
         (x.dtype.bits, x.elements) for x in widened.buffers
     ]

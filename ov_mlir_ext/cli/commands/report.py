@@ -29,7 +29,7 @@ _NOISE = 1.05  # a smaller ratio of times isn't called slower
 
 @dataclass(frozen=True)
 class _Row:
-    """A side that failed has its message."""
+    """One model's results. A side that failed has its message in place of an outcome."""
 
     name: str
     reference: Outcome | str
@@ -102,7 +102,7 @@ def report(device: str | None, out: TextIO, small: bool) -> None:
 
 
 def _plain(text: str) -> str:
-    """Keeps a driver's words from being read as Markdown."""
+    """Escapes a driver's words, so that they aren't read as Markdown."""
     return re.sub(r"([\\`*<\[|])", r"\\\1", " ".join(text.split()))
 
 

@@ -62,7 +62,7 @@ def _command_for(program: str) -> list[str]:
 
 
 def _wait_for(child: subprocess.Popen[bytes]) -> int:
-    """The terminal sends Ctrl-C to the program too, which decides what happens."""
+    """Waits for the program's exit status. The terminal sends Ctrl-C to the program too, which decides what happens."""
     handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: child.terminate()}
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:

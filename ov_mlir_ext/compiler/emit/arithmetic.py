@@ -78,7 +78,10 @@ def _unsigned(sign: str) -> Rule:
 
 
 def _wrapping(sign: str) -> Rule:
-    """Data may overflow, which C defines only without a sign. Indices don't, and optimise better with one."""
+    """A rule for integer arithmetic that wraps around.
+
+    Data may overflow, which C defines only without a sign. Indices don't, and optimise better with one.
+    """
     return lambda result, a, b: (_infix if result.dtype is DType.INDEX else _unsigned)(sign)(result, a, b)
 
 
@@ -103,7 +106,7 @@ _INTEGER_COMPARISONS = ["==", "!=", "<", "<=", ">", ">=", "<", "<=", ">", ">="]
 
 
 def _compare_floats(_: CType, a: CValue, b: CValue, predicate: int) -> str:
-    """Each unordered predicate is the negation of an ordered one."""
+    """Prints a comparison of floats. Each unordered predicate is the negation of an ordered one."""
     if predicate < len(_FLOAT_COMPARISONS):
         return _FLOAT_COMPARISONS[predicate].format(a, b)
     opposite = {8: 6, 9: 5, 10: 4, 11: 3, 12: 2, 13: 1, 14: 7, 15: 0}[predicate]
@@ -116,7 +119,7 @@ def _compare_integers(result: CType, a: CValue, b: CValue, predicate: int) -> st
 
 
 def _integer_to_float(result: CType, integer: str) -> str:
-    """MLIR folds a conversion to f32 and a rounding to 16 bits into one op."""
+    """Prints a conversion from an integer. MLIR folds a conversion to f32 and a rounding to 16 bits into one op."""
     wide = CType(DType.F32, result.width).cast(integer)
     return wide if result.dtype is DType.F32 else f"mlir_to_{result.dtype.value}_{result.width}({wide})"
 

@@ -28,7 +28,7 @@ def _prints(*names: str) -> Callable[[Rule], Rule]:
 
 
 def _c_type(type_: Any) -> CType:
-    """For a memref, that of its elements."""
+    """The C type for an MLIR type, or for a memref that of its elements."""
     if isinstance(type_, ir.MemRefType):
         type_ = type_.element_type
     if isinstance(type_, ir.VectorType):
@@ -142,7 +142,7 @@ def _barrier(p: _Printer, operation: Operation) -> None:
 
 @_prints("memref.generic_atomic_rmw")
 def _atomic_update(p: _Printer, operation: Operation, memory: CValue, offset: CValue) -> None:
-    """A loop of compare-and-swap, which serves every combiner."""
+    """Prints an atomic update as a loop of compare-and-swap, which serves every combiner."""
     block = mlir.body(operation)
     old = p.name(block.arguments[0])
     p.name(operation.results[0], f"{memory} + {offset}")
@@ -208,7 +208,10 @@ def _store(p: _Printer, operation: Operation, value: CValue, memory: CValue, off
 
 
 def _access_type(type_: CType) -> str:
-    """Sixteen bytes of narrow elements take one instruction only if they are accessed as a uint4."""
+    """The C type through which a vector is loaded or stored.
+
+    Sixteen bytes of narrow elements take one instruction only if they are accessed as a uint4.
+    """
     return "uint4" if type_.width * type_.dtype.bits == 128 and type_.dtype.bits < 32 else str(type_)
 
 

@@ -17,7 +17,9 @@ ANCHORS = ("reduce", *OPAQUE)
 
 @dataclass(eq=False)
 class Tensor:
-    """`body` computes the element at `axes`. A tensor with none is an input, or a constant that holds `data`.
+    """A node of the tensor graph.
+
+    `body` computes the element at `axes`. A tensor with none is an input, or a constant that holds `data`.
 
     One that `is_kept` must reach memory. One that `is_image` is a feature map whose channels lie innermost.
     One that `is_dequantised` is computed by its readers, which so read fewer bytes.
@@ -92,7 +94,7 @@ def attention(
 
 
 def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
-    """All that the outputs need, sources first."""
+    """All tensors that the outputs need, sources first."""
     order: dict[Tensor, None] = {}
     stack = [(tensor, False) for tensor in reversed(list(outputs))]
     while stack:
@@ -115,7 +117,7 @@ def fixed_among(order: Sequence[Tensor], constants: Iterable[Tensor]) -> set[Ten
 
 
 def nearby_sources(tensor: Tensor, steps: int, is_wanted: Callable[[Tensor], bool]) -> Iterator[Tensor]:
-    """Those that a path of at most this many wanted tensors leads to."""
+    """The tensors that a path of at most this many wanted tensors leads to."""
     for source in filter(is_wanted, tensor.sources if steps else ()):
         yield source
         yield from nearby_sources(source, steps - 1, is_wanted)

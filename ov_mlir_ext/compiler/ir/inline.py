@@ -11,7 +11,7 @@ from ov_mlir_ext.compiler.ir.scalar import Scalar
 
 
 class Inliner:
-    """Call it on a formula. Only loads of inputs and of `stored` tensors remain."""
+    """Inlines the tensors that a formula loads, until it loads only inputs and `stored` tensors."""
 
     def __init__(self, stored: Collection[Tensor]) -> None:
         self._stored = stored
@@ -27,6 +27,9 @@ class Inliner:
 
 
 def with_views_inlined(jobs: list[Job]) -> list[Job]:
-    """For after a pass has turned some jobs' results into views of another's."""
+    """The jobs, reading through views.
+
+    A pass needs this after it has turned some jobs' results into views of another's.
+    """
     inline = Inliner({job.result for job in jobs})
     return [dataclasses.replace(job, computation=with_scalars(job.computation, inline)) for job in jobs]

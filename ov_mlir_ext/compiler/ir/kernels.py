@@ -116,7 +116,10 @@ class Contraction:
 
     @property
     def is_shallow(self) -> bool:
-        """Whether memory bounds it even in f32. Such a product often transforms coordinates."""
+        """Whether the depth is so small that memory bounds the product even in f32.
+
+        Such a product often transforms coordinates.
+        """
         return self.depth.extent.bounds[1] < _LEAST_NARROW_DEPTH
 
     def lookup_in(self, right: Scalar) -> Scalar | None:
@@ -279,7 +282,7 @@ def substituted(part: C, values: Mapping[Symbol, Expr]) -> C:
 
 
 def with_rows(kernel: Contraction, rows: Expr) -> Contraction:
-    """For the calls in which the number of rows equals this, whose tighter bounds guide the schedule."""
+    """The GEMM for the calls in which the number of rows equals `rows`, whose tighter bounds guide the schedule."""
     return substituted(kernel, binding([kernel.row], [variable("row", rows)]))
 
 

@@ -63,13 +63,16 @@ def _ranges(*variables: Expr) -> str:
 
 
 def _comment(origins: Iterable[str]) -> str:
-    """Quoted, since the names are the user's."""
+    """A comment that names the origins. They are quoted, since the names are the user's."""
     names = ", ".join(json.dumps(origin) for origin in dict.fromkeys(origins) if origin)
     return names and f"  // {names}"
 
 
 class Printer:
-    """A tensor keeps its number from one call of `text` to the next, so that the IR of two stages can be compared."""
+    """Prints the middle IR.
+
+    A tensor keeps its number from one call of `text` to the next, so that the IR of two stages can be compared.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[Tensor, int] = {}
@@ -107,7 +110,7 @@ class Printer:
         return [f"{declared} = {head}{when}{_comment(job.origins)}", *(f"  {line}" for line in lines)]
 
     def _kernel(self, kernel: Computation) -> Iterator[str]:
-        """A heading, and then the lines under it."""
+        """A kernel's heading, and then the lines under it."""
         if isinstance(kernel, Choice):
             yield "choice"
             for label, side in ((f"if {_index(kernel.condition)}", kernel.then), ("else", kernel.otherwise)):
@@ -155,7 +158,10 @@ class Printer:
         return self._formula(f"{prefix}out[{_index(store.offset)}] =", store.value)
 
     def _formula(self, label: str, value: Scalar) -> list[str]:
-        """A part that is used twice gets a name and a line below, or the text could grow exponentially."""
+        """A formula's lines.
+
+        A part that is used twice gets a name and a line below, or the text could grow exponentially.
+        """
         uses = Counter(operand for scalar in value.walk() for operand in scalar.operands)
         texts: dict[Scalar, str] = {}
         named: list[str] = []
@@ -199,5 +205,5 @@ class Printer:
 
 
 def _bare(scalar: Scalar, text: str) -> str:
-    """Without the brackets that only an operand of an infix op needs."""
+    """The text without the brackets that only an operand of an infix op needs."""
     return text[1:-1] if (scalar.op in _INFIX or scalar.op == "choose") and text.startswith("(") else text

@@ -14,7 +14,7 @@ _EXTREMES = {f"arith.{name}f" for name in ("maximum", "minimum", "maxnum", "minn
 
 
 def results_to_watch(function: Function) -> set[Tensor]:
-    """Those that are f16 by our choice, unless they only pick or average values that are f16 already."""
+    """The jobs' results that are f16 by our choice, unless they only pick or average values that are f16 already."""
     rounded = {result for job in function.jobs for result in job.results if function.is_rounded_to_f16(result)}
     return rounded - {job.result for job in function.jobs if job.result in rounded and _stays_in_range(job, function)}
 

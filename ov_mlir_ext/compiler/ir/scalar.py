@@ -33,7 +33,7 @@ _BOUND_VARIABLES |= dict.fromkeys(LINE_OPS, slice(0, 1))
 
 
 class Scalar:
-    """Interned: equal computations are the same object."""
+    """A formula for one element. It is interned: equal computations are the same object."""
 
     def __init__(
         self, op: str, dtype: DType, operands: tuple[Scalar, ...], indices: tuple[Expr, ...], detail: Any
@@ -97,7 +97,7 @@ class Scalar:
 
     @property
     def unwidened(self) -> Scalar:
-        """Without float extensions, which are free: kernels compute in f32."""
+        """The formula without its outer float extensions, which are free: kernels compute in f32."""
         return self.operands[0].unwidened if self.op == "arith.extf" else self
 
     @property
@@ -123,7 +123,7 @@ def arithmetic(op: str, *operands: Scalar) -> Scalar:
 
 
 def is_equal(a: Scalar, b: Scalar) -> Scalar:
-    """For floats."""
+    """Compares two floats for equality."""
     return node("arith.cmpf", DType.BOOL, [a, b], detail=_FLOAT_EQUAL)
 
 
@@ -153,7 +153,7 @@ def only_where(condition: Expr, then: Scalar, otherwise: Scalar) -> Scalar:
 
 
 def resize(value: Scalar, dtype: DType, unsigned: bool = False) -> Scalar:
-    """An integer or boolean in another width."""
+    """Converts an integer or a boolean to another width."""
     if value.dtype is dtype:
         return value
     if dtype is DType.BOOL:

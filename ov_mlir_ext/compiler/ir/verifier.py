@@ -26,7 +26,7 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr
 
 
 def verify(function: Function, stage: str) -> None:
-    """`stage` names what produced this IR."""
+    """Raises if the IR is invalid. `stage` names what produced this IR."""
     problems = _in_jobs(function) if function.jobs else _in_graph(function)
     for tensor, problem in (*_in_outputs(function), *problems):
         raise CompileError(f"the compiler's IR is invalid after {stage}: the tensor from {tensor.origin!r} {problem}")
@@ -40,7 +40,10 @@ def _in_outputs(function: Function) -> Iterator[tuple[Tensor, str]]:
 
 
 def _in_graph(function: Function) -> Iterator[tuple[Tensor, str]]:
-    """A depth-first walk. `is_finished` is False for the tensors on the current path."""
+    """The problems of the tensor graph, from a depth-first walk.
+
+    `is_finished` is False for the tensors on the current path.
+    """
     given, is_finished = {*function.inputs, *function.constants}, dict[Tensor, bool]()
     stack = [(tensor, False) for tensor in function.outputs]
     while stack:
@@ -119,7 +122,10 @@ def _in_store(
 
 
 def _unbound(value: Scalar | Expr, variables: Iterable[Expr]) -> Iterator[str]:
-    """Symbols without an extent are run-time sizes, which any formula may use."""
+    """The problems of variables that nothing binds.
+
+    Symbols without an extent are run-time sizes, which any formula may use.
+    """
     bound = {variable.symbol for variable in variables if variable is not ZERO}
     yield from (f"uses the variable {symbol}, which nothing binds" for symbol in value.symbols - bound if symbol.extent)
 

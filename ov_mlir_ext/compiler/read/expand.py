@@ -41,7 +41,10 @@ def expand(op: str, dtype: DType, operands: Sequence[Scalar], predicate: int | N
 
 
 def _safe_divisor(a: Scalar, b: Scalar, *, signed: bool) -> Scalar:
-    """A CPU device would stop the whole process on these two divisions, so they divide by 1 instead."""
+    """The divisor, or 1 where the division would overflow or be by zero.
+
+    A CPU device would stop the whole process on those.
+    """
     if b.number not in (None, 0, -1):
         return b
     traps = _compare(_EQUAL, b, 0)

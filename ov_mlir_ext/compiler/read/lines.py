@@ -51,7 +51,10 @@ def _scan(reader: Reader, operation: Operation) -> Tensor:
 
 @reads("ov_mlir_ext.sort")
 def _sort(reader: Reader, operation: Operation) -> Tensor:
-    """A sort and a scatter work in their results' memory. Another tensor follows, whose storage may be changed."""
+    """Reads a sort.
+
+    A sort and a scatter work in their results' memory. Another tensor follows, whose storage may be changed.
+    """
     (lines,) = _matrices(reader, operation, [[DType.I64]])
     ordered = _along_lines(reader, operation, [lines], lines, "arith.maxsi")
     return reader.define(operation, lines.shape, lambda at: scalar.arithmetic("arith.ori", *[ordered.load(at)] * 2))

@@ -54,7 +54,10 @@ class Reader(ScalarReader):
         return Tensor(tuple(shape), dtype, body, origin_of(operation))
 
     def mixed(self, operation: Operation, static: Sequence[int], dynamic: list[mlir.Value]) -> Shape:
-        """MLIR's lists of constants with holes. The values that fill the holes are taken out of `dynamic`."""
+        """Reads one of MLIR's lists of constants with holes.
+
+        The values that fill the holes are taken out of `dynamic`.
+        """
         is_hole = ir.ShapedType.is_dynamic_size
         return tuple(self.size(dynamic.pop(0), operation) if is_hole(n) else expr(n) for n in static)
 

@@ -148,7 +148,7 @@ class ScalarReader:
         self.require(maximum(less(0, extent), nothing_to_compute), operation, "an empty tensor is indexed")
 
     def read_region(self, block: Any, arguments: Sequence[Meaning], loops: Indices) -> list[Scalar]:
-        """What the block yields."""
+        """The formulas that a region's block yields."""
         self.meanings.update(zip(block.arguments, arguments, strict=True))
         *operations, terminator = mlir.operations(block)
         self.loops = loops
@@ -201,7 +201,7 @@ class ScalarReader:
         return expand(name, dtype, [self.scalar(value) for value in operands], predicate)
 
     def _fp8(self, operation: Operation) -> Scalar:
-        """An 8-bit float is decoded where it arises, so it stands for an f32."""
+        """Reads an op on 8-bit floats. Such a float is decoded where it arises, so it stands for an f32."""
         result = operation.results[0].type
         if operation.name == "arith.constant":
             return scalar.constant(operation.attributes["value"].value, DType.F32)

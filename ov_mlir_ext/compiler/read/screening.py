@@ -53,7 +53,7 @@ def _refusal_from_child(text: str) -> str:
 
 
 def _refusal(text: str) -> str:
-    """Runs in the child. The result is empty if the text is fine."""
+    """Parses the text in the child process. Returns why it is refused, or "" if it is fine."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -138,7 +138,7 @@ def _window(
 
 
 def _kept_axes(sizes: Shape, declared: Sequence[int]) -> list[int]:
-    """A slice's type may leave out dimensions of size 1."""
+    """The axes of a slice that its type keeps. A slice's type may leave out dimensions of size 1."""
     kept: list[int] = []
     for axis, extent in enumerate(sizes):
         may_drop = axis - len(kept) < len(sizes) - len(declared)

@@ -129,7 +129,7 @@ class _OnlineSoftmax:
         return self.b.select(top.equals(_MINUS_INFINITY), 0, top)
 
     def _weight(self, score: Val, top: Val) -> Val:
-        """For a score in the units of `top`."""
+        """The softmax weight of a score that is in the units of `top`."""
         return self._exp2(score - top if self.plain_scale else (score - top) * LOG2_E)
 
     def absorb(self, scores: Accumulator, result: Accumulator, is_busy: bool) -> None:
@@ -348,7 +348,7 @@ def _visible_keys(b: KernelBuilder, kernel: Attention, visible: VisibleKeys, fir
 
 
 def _nearest_row(b: KernelBuilder, kernel: Attention, row: Expr) -> Expr:
-    """Rows past the end are computed like the last one, and not stored."""
+    """The row, or the last one that exists. Rows past the end are computed like the last one, and not stored."""
     return b.pin(minimum(row, kernel.row.extent - 1), kernel.row.extent)
 
 

@@ -31,7 +31,10 @@ def build(b: KernelBuilder, kernel: Map) -> None:
 
 
 def _in_order(b: KernelBuilder, kernel: Map) -> None:
-    """Vectors run across the ends of rows. The last few elements, which fill none, come singly."""
+    """Builds a map that walks its result in memory order.
+
+    Vectors run across the ends of rows. The last few elements, which fill none, come singly.
+    """
     elements, size, width = product(kernel.shape), group_size_up_to(b, _GROUP_SIZE), _width(b, kernel)
     runs, rest = elements // width, elements % width
     # Two vectors a thread keep more loads in flight, once there is enough work to fill the device.
@@ -51,7 +54,10 @@ def _in_order(b: KernelBuilder, kernel: Map) -> None:
 
 
 def _width(b: KernelBuilder, kernel: Map) -> int:
-    """One that doesn't divide the elements only helps if some source lies in the result's order."""
+    """The map's vector width.
+
+    One that doesn't divide the elements only helps if some source lies in the result's order.
+    """
     elements, widest = product(kernel.shape), widest_run(b, kernel.store.value)
     if (dividing := run_width(elements, widest)) == widest or typical(elements) < _FEWEST_WITH_A_REST:
         return dividing
@@ -61,7 +67,7 @@ def _width(b: KernelBuilder, kernel: Map) -> int:
 
 
 def _write_runs(b: KernelBuilder, kernel: Map, wanted: list[Expr], width: int) -> None:
-    """All loads come before the first store."""
+    """Computes and stores this thread's vectors. All loads come before the first store."""
     runs = product(kernel.shape) // width
     stores = []
     for run in wanted:
@@ -73,7 +79,10 @@ def _write_runs(b: KernelBuilder, kernel: Map, wanted: list[Expr], width: int) -
 
 
 def _divides_each_lane(kernel: Map, width: int) -> bool:
-    """By a dynamic length of rows, as the index of a bias would. Such a division takes some 20 instructions."""
+    """Whether each lane would divide by a dynamic length of rows, as the index of a bias does.
+
+    Such a division takes some 20 instructions.
+    """
     length, flat = kernel.shape[-1] if kernel.shape else ONE, flatten(axes(kernel.shape), kernel.shape)
     if length.constant is not None or length.factor % width == 0:
         return False
@@ -82,7 +91,10 @@ def _divides_each_lane(kernel: Map, width: int) -> bool:
 
 
 def _write_runs_within_rows(b: KernelBuilder, kernel: Map, wanted: list[Expr], width: int) -> None:
-    """The few vectors that span two rows go an element at a time."""
+    """Computes and stores vectors that each lie within one row.
+
+    The few vectors that span two rows go an element at a time.
+    """
     runs = product(kernel.shape) // width
     for run in wanted:
         for _inside in b.when(less(run, runs)):
@@ -113,8 +125,9 @@ def _transposed_axis(kernel: Map, varying: list[Expr]) -> Expr | None:
 
 
 def _in_blocks(b: KernelBuilder, kernel: Map, varying: list[Expr], read_along: Expr) -> None:
-    """A transpose. A square tile enters shared memory by columns and leaves by rows, so loads and stores
-    both coalesce.
+    """Builds a transpose.
+
+    A square tile enters shared memory by columns and leaves by rows, so loads and stores both coalesce.
     """
     write_along, others = varying[-1], [axis for axis in varying[:-1] if axis is not read_along]
     variables, extents = [*others, read_along, write_along], [read_along.extent, write_along.extent]

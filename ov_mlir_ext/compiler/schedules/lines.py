@@ -35,7 +35,10 @@ def _shared_out(b: KernelBuilder, count: Expr) -> Iterator[Expr]:
 
 
 def _scan(b: KernelBuilder, kernel: Lines) -> None:
-    """At each step, every thread sums a run, and the work-group scans those sums in shared memory (Hillis-Steele)."""
+    """Builds a prefix sum.
+
+    At each step, every thread sums a run, and the work-group scans those sums in shared memory (Hillis-Steele).
+    """
     length, dtype = kernel.length, computed_as(kernel.operands[0].dtype)
     size = _group_size(b, tiles_over(typical(length), _RUN))
     for line in b.work_groups(kernel.line.extent, size):
@@ -99,7 +102,10 @@ def _compare_and_swap(b: KernelBuilder, start: Expr, length: Expr, distance: Exp
 
 
 def _scatter(b: KernelBuilder, kernel: Lines) -> None:
-    """Each work-group reads all targets of its line, and applies those in its own part with atomics."""
+    """Builds a scatter.
+
+    Each work-group reads all targets of its line, and applies those in its own part with atomics.
+    """
     length, lines, count = kernel.length, kernel.line.extent, kernel.position.extent
     parts = minimum(ceil_divide(length, _LEAST_PART), ceil_divide(b.target.compute_units, maximum(lines, 1)))
     for group in b.work_groups(lines * parts, _group_size(b, max(typical(length), typical(count)))):

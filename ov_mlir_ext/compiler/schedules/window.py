@@ -37,7 +37,10 @@ _STEPS_IN_FLIGHT = 4
 
 @dataclass(frozen=True)
 class _WindowShape:
-    """A thread takes `neighbours` windows of `width` channels, and unrolls `line` steps. `lanes` share a window."""
+    """How a window kernel divides its work.
+
+    A thread takes `neighbours` windows of `width` channels, and unrolls `line` steps. `lanes` share a window.
+    """
 
     width: int
     neighbours: int
@@ -100,7 +103,10 @@ def build(b: KernelBuilder, kernel: Window) -> None:
 
 
 def _build(b: KernelBuilder, kernel: Window, shape: _WindowShape) -> None:
-    """The last windows of a line are moved back to lie inside it, so a few results are written twice."""
+    """Builds the kernel for one shape.
+
+    The last windows of a line are moved back to lie inside it, so a few results are written twice.
+    """
     reductions, count = kernel.store.value.find("reduce"), shape.neighbours
     width, teams, pixels = shape.width, shape.size // shape.lanes, kernel.pixel.extent
     grid = [kernel.row.extent, ceil_divide(pixels, count), kernel.channel.extent // width]

@@ -16,7 +16,7 @@ __all__ = ["TARGETS", "Target", "Tiling", "choose_target", "offline_target"]
 
 @dataclass(frozen=True)
 class _Family:
-    """`reference` is a typical device, for compiling without one."""
+    """A kind of device, with its target. `reference` is a typical device, for compiling without one."""
 
     describe: Callable[[DeviceInfo], Target]
     suits: Callable[[DeviceInfo], bool]
@@ -44,7 +44,10 @@ def _family(name: str) -> _Family:
 
 
 def choose_target(device: DeviceInfo, name: str | None = None) -> Target:
-    """A target that is asked for on other hardware runs on the twins of its primitives."""
+    """The named target, or the first that suits the device.
+
+    A target that is asked for on other hardware runs on the twins of its primitives.
+    """
     return (_family(name) if name else next(f for f in TARGETS.values() if f.suits(device))).describe(device)
 
 

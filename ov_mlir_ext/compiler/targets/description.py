@@ -121,6 +121,8 @@ class Target:
     # The driver's compiler
     spells_out_loops: bool = False  # it gives up on unrolling nested loops
     copies_registers_at_branches: bool = False  # so hot loops avoid branches around loads
+    # PoCL gives all threads the first one's way through the code between a branch's last barrier and its end.
+    closes_branches_with_barriers: bool = False
     has_few_registers: bool = False  # too few for a thread to hold a GEMV's inputs for several rows
 
     @property

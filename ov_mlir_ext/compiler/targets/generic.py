@@ -35,7 +35,8 @@ _CPU_TILINGS = Tilings(
 def portable(device: DeviceInfo) -> Target:
     options = "-cl-std=CL1.2 -w" + (" -cl-fp32-correctly-rounded-divide-sqrt" if device.exact_division else "")
     local_memory = min(device.local_memory, 64 * 1024)
-    return Target("portable", local_memory, device.max_group_size, device.compute_units, options, _SCALAR_TILINGS)
+    limits = local_memory, device.max_group_size, device.compute_units
+    return Target("portable", *limits, options, _SCALAR_TILINGS, closes_branches_with_barriers=True)
 
 
 def cpu(device: DeviceInfo) -> Target:

@@ -42,7 +42,7 @@ _CONTRACTION = (
 
 
 def hopper(device: DeviceInfo) -> Target:
-    """It keeps `nvidia`'s mma.sync tilings too, which are better for small tiles."""
+    """The target with wgmma. It keeps `nvidia`'s mma.sync tilings too, which are better for small tiles."""
     base, is_real = nvidia(device), is_hopper(device)
     inherited = base.matrix_tilings
     return dataclasses.replace(

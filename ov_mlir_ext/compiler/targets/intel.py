@@ -85,7 +85,7 @@ def has_sub_groups(device: DeviceInfo) -> bool:
 
 
 def has_matrix_unit(device: DeviceInfo, sub_group: int) -> bool:
-    """The instruction works only at the device's least sub-group size."""
+    """Whether the device has dpas at this sub-group size. The instruction works only at the device's least one."""
     return has_sub_groups(device) and _MATRIX in device.extensions and device.least_sub_group == sub_group
 
 
@@ -100,7 +100,9 @@ def reference_device(sub_group: int, has_matrix: bool) -> DeviceInfo:
 
 
 def xe_lp(device: DeviceInfo) -> Target:
-    """These GPUs have no matrix unit. Its emulation in plain OpenCL, with block reads and shuffles, is their GEMM.
+    """The target for GPUs with no matrix unit.
+
+    Their GEMM is its emulation in plain OpenCL, with block reads and shuffles.
 
     It is also the fallback of GPUs that have no sub-groups of 8.
     """
@@ -120,6 +122,7 @@ def xe_lp(device: DeviceInfo) -> Target:
             "intel_matrix_twin.cl",
         ),
         spells_out_loops=has_sub_groups(device),
+        closes_branches_with_barriers=not has_sub_groups(device),
         exchange_width=lanes,
         sub_group_size=lanes,
         has_block_reads=True,
@@ -155,7 +158,10 @@ def xe_hpg(device: DeviceInfo) -> Target:
 
 
 def xe2(device: DeviceInfo) -> Target:
-    """Tilings with 2D block loads come first. Operands that can't have those go through local memory."""
+    """The target with 2D block loads.
+
+    Tilings with 2D block loads come first. Operands that can't have those go through local memory.
+    """
     base, is_real = _with_matrix_unit(device, "xe2", 16, _XE2_TILINGS), has_matrix_unit(device, 16)
     if is_real and _2D_BLOCKS not in device.extensions:  # an old driver
         return base

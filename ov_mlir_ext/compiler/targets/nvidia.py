@@ -41,7 +41,10 @@ _LEAST_NVIDIA_LOCAL_MEMORY = 96 * 1024
 
 
 def nvidia(device: DeviceInfo) -> Target:
-    """On any other device, the same kernels run on twins: emulations of the primitives in plain OpenCL."""
+    """The target with mma.sync.
+
+    On any other device, the same kernels run on twins: emulations of the primitives in plain OpenCL.
+    """
     is_real = has_tensor_cores(device)
     return dataclasses.replace(
         portable(device),
@@ -50,6 +53,7 @@ def nvidia(device: DeviceInfo) -> Target:
         max_group_size=min(device.max_group_size, 1024),
         primitives=("nvidia.cl" if is_real else "nvidia_twin.cl",),
         matrix_unit="mma.sync",
+        closes_branches_with_barriers=not is_real,
         has_matrix_gemv=True,
         has_half_pairs=True,
         has_async_copy=True,

@@ -148,7 +148,10 @@ class Runner:
             self.point(n, *place)
 
     def plan(self, shapes: list[Dims]) -> Plan:
-        """`shapes` are those of the inputs and the states, and last the positions that each window has dropped."""
+        """Computes all sizes of a call.
+
+        `shapes` are those of the inputs and the states, and last the positions that each window has dropped.
+        """
         if (planned := self._planned) and planned[0] == shapes:
             return planned[1]
         values = self._evaluate(shapes)
@@ -223,7 +226,10 @@ class Runner:
         cl.enqueue_fill_buffer(self.device.queue, self._held[0], _ZERO, 0, self.watch.size)
 
     def fetch_notes(self, into: np.ndarray) -> tuple[cl.Event, Scrutiny]:
-        """Starts their copy to the host, after `launch`. Also returns how closely the kernels looked."""
+        """Starts the copy of the range notes to the host, after `launch`.
+
+        Also returns how closely the kernels looked.
+        """
         assert self._scrutiny is not None
         return cl.enqueue_copy(self.device.queue, into, self._held[0], is_blocking=False), self._scrutiny
 
@@ -242,23 +248,32 @@ class Runner:
             argument.set(Place(memory, offset))
 
     def keep_pointing(self, number: int, memory: DeviceBuffer, offset: int = 0) -> None:
-        """For memory that is mostly the same as in the last call."""
+        """Sets a buffer as its kernels' argument, unless it is the same as in the last call."""
         if self._lasting.get(number) != (key := (weakref.ref(memory), offset)):
             self.point(number, memory, offset)
             self._lasting[number] = key
 
     def point_at_tensor(self, number: int, memory: DeviceMemory, version: object) -> None:
-        """For a user's remote tensor. `version` stands for it, since the runner mustn't keep it alive."""
+        """Sets a caller's device memory as an argument, unless `version` is the same as in the last call.
+
+        The runner mustn't keep the memory alive.
+        """
         if self._lasting.get(number) is not version:
             self.point(number, memory)
             self._lasting[number] = version
 
-    def launch(self) -> Sequence[tuple[Launch, cl.Event]]:
-        """On a queue that profiles, it returns the launches with their events."""
+    def launch(self, ends_the_call: bool = False) -> Sequence[tuple[Launch, cl.Event]]:
+        """Enqueues the chosen launches, and returns those that have an event, with it.
+
+        On a queue that profiles, all have. Otherwise only the one that `ends_the_call` has, since events cost time.
+        """
         (launches, batch), device = self.chosen, self.device
         if device.is_in_order and not device.has_profiling:
-            batch.enqueue()
-            return ()
+            if not (ends_the_call and launches):
+                batch.enqueue()
+                return ()
+            batch.all_but_the_last.enqueue()
+            return [(launches[-1], batch.dispatches[-1].with_event())]
         events = []
         for dispatch in batch.dispatches:
             device.keep_order()
@@ -272,7 +287,10 @@ def _items(launch: Launch) -> Expr:
 
 
 def _shared_out(room: int, needs: Sequence[int]) -> list[int]:
-    """Half of the spare room goes to all alike, since a small tensor may be the one that grows."""
+    """Divides an arena among its slots.
+
+    Half of the spare room goes to all alike, since a small tensor may be the one that grows.
+    """
     total = sum(needs)
     spare = (room - total) // ARENA_UNIT // 2
     return [need + (spare * need // total + spare // len(needs)) * ARENA_UNIT for need in needs]

@@ -55,7 +55,7 @@ class StagedCall:
 
     @cached_property
     def _bytes(self) -> np.ndarray:
-        """Pinning waits for the queue, so it is put off until a call needs the memory."""
+        """The pinned copy. Pinning waits for the queue, so it is put off until a call needs the memory."""
         return Pinned(self._staging.device).array((self._staging.size,), _BYTE)
 
     @cached_property

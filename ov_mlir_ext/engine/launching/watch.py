@@ -14,8 +14,9 @@ from ov_mlir_ext.program.program import Launch
 
 
 class Scrutiny(NamedTuple):
-    """`samples` has each launch's. Clearing the notes between calls takes a launch, so it starts only once it matters:
-    an earlier call's NORMAL flag can mislead only beside a SUBNORMAL one.
+    """How closely the kernels look: how many warps of each launch take notes, and whether the notes are cleared between
+    calls. Clearing takes a launch, so it starts only once it matters: an earlier call's NORMAL flag can mislead only
+    beside a SUBNORMAL one.
     """
 
     samples: tuple[int, ...]
@@ -23,7 +24,7 @@ class Scrutiny(NamedTuple):
 
 
 class Watch:
-    """`first_notes` has the number of each launch's first note."""
+    """Judges a program's notes. `first_notes` has the number of each launch's first note."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         *self.first_notes, count = accumulate((launch.kernel.notes for launch in launches), initial=0)

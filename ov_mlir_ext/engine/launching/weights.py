@@ -47,7 +47,10 @@ def weights_in_turn(
 
 
 def on_device(device: Device, data: Data, is_kept: bool = True) -> DeviceMemory:
-    """Host data that `is_kept` is always copied, since the user may change or unmap the model's memory later."""
+    """The data in device memory.
+
+    Host data that `is_kept` is always copied, since the user may change or unmap the model's memory later.
+    """
     if not isinstance(data, np.ndarray):
         return data
     if device.shares_host_memory and not is_kept and data.size and data.ctypes.data % CACHE_LINE == 0:

@@ -51,12 +51,12 @@ class _Need:
 
 
 def find_groups(function: Function) -> list[Group]:
-    """The groups, sources first."""
+    """Divides the graph into groups that each become a kernel, sources first."""
     return _Fusion(function).run()
 
 
 class _Fusion:
-    """Visits users before their sources, so all uses of a tensor are known when its turn comes."""
+    """Forms the groups. Visits users before their sources, so all uses of a tensor are known when its turn comes."""
 
     def __init__(self, function: Function) -> None:
         self.order, self.outputs = graph.in_order(function.outputs), set(function.outputs)

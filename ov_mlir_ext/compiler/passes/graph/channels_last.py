@@ -36,7 +36,10 @@ def channels_last(function: Function, options: Options) -> None:
 
 @dataclass(frozen=True)
 class _Convolution:
-    """`depth` counts the `channels` of a group and then the taps. The image's channels are its `axis`."""
+    """A product that is a convolution.
+
+    `depth` counts the `channels` of a group and then the taps. The image's channels are its `axis`.
+    """
 
     image: Scalar
     weights: Scalar
@@ -79,7 +82,10 @@ def _channels(index: Expr, depth: Expr) -> int | None:
 
 
 class _Layouts:
-    """Visits sources first. `_offsets` tells where an element of an image lies, or the one that it is made from."""
+    """Chooses each image's layout.
+
+    Visits sources first. `_offsets` tells where an element of an image lies, or the one that it is made from.
+    """
 
     def __init__(self, fixed: set[Tensor], pads_channels: bool) -> None:
         self._fixed, self._pads_channels = fixed, pads_channels
@@ -109,7 +115,7 @@ class _Layouts:
         )
 
     def _source_offsets(self, tensor: Tensor) -> list[Expr]:
-        """Those of the images that it reads, the largest first."""
+        """The offsets of the images that the tensor reads along the most of its axes."""
         assert tensor.body is not None
         loads = [load for load in tensor.body.find("load") if load.detail in self._offsets]
         loads.sort(key=lambda load: -sum(map(load.depends_on, tensor.axes)))
@@ -133,7 +139,7 @@ class _Layouts:
             self._turn(tensor, (inner,))
 
     def _turn(self, tensor: Tensor, inner: Indices) -> None:
-        """The tensor becomes a view of a new one, in which the `inner` axes come last."""
+        """Makes the tensor a view of a new one, in which the `inner` axes come last."""
         assert tensor.body is not None
         order = sorted(range(len(tensor.shape)), key=lambda n: tensor.axes[n] in inner)
         shape, place = tuple(tensor.shape[n] for n in order), [tensor.axes[n] for n in order]
@@ -146,7 +152,7 @@ class _Layouts:
         self._turned.add(tensor)
 
     def _as_gemm(self, tensor: Tensor, convolution: _Convolution) -> Scalar:
-        """The same sum, over the taps and then the channels."""
+        """The convolution's sum, taken over the taps and then the channels."""
         assert tensor.body is not None
         old, taps, count = convolution.depth, convolution.taps, convolution.channels
         channel, tap = variable(f"{old.symbol.name}_channel", count), variable(f"{old.symbol.name}_tap", taps)
@@ -175,7 +181,7 @@ class _Layouts:
         return is_aligned_along(offset, channel, WIDEST_RUN if self._pads_channels else 2)
 
     def _from_a_copy(self, image: Scalar, axis: int, spare: int) -> Scalar:
-        """The same element, by way of a copy with the channels last. The window's own padding isn't copied."""
+        """The image's element, read from a copy with the channels last. The window's own padding isn't copied."""
         source: Tensor = image.detail
         if source.body is not None and source.body.op == "choose" and (inner := moved_load(source.body)):
             is_spatial = not source.body.indices[0].depends_on(source.axes[axis])
@@ -193,7 +199,10 @@ class _Layouts:
         return self._copies[source, spare].load(_last(image.indices, axis))
 
     def _packed(self, weights: Scalar, variables: list[Expr], spare: int, origin: str) -> Tensor:
-        """A copy with these axes, the last of which has `spare` zeros. It is as narrow as the stored weights."""
+        """A copy of the weights with these axes, the last of which has `spare` zeros.
+
+        It is as narrow as the stored weights.
+        """
         shape = _with_spare(tuple(v.extent for v in variables), len(variables) - 1, spare)
         root = root_load(weights)
         dtype = root.dtype if root.dtype.bits < weights.dtype.bits else weights.dtype
@@ -206,7 +215,7 @@ class _Layouts:
         return packed
 
     def _prepare_window(self, tensor: Tensor) -> None:
-        """For pooling and depthwise convolution: stores the image, since each element is read many times.
+        """Stores the image of a pooling or a depthwise convolution, since each element is read many times.
 
         The weights get their channels last if the image has.
         """

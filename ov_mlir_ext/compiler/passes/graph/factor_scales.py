@@ -77,7 +77,7 @@ def factor_scales(function: Function, options: Options) -> None:
 
 
 def _largest_levels(tensor: Tensor, levels_of: _Finder) -> _Levels | None:
-    """For max pooling, which picks the same elements among the levels as among their values."""
+    """The levels of a max pooling's result. It picks the same elements among the levels as among their values."""
     body = tensor.body
     if body is None or body.op != "reduce" or body.detail != "arith.maximumf" or body.operands[0].op != "load":
         return None
@@ -143,7 +143,10 @@ def _summed(like: Tensor, term: Scalar, product: Product) -> Scalar:
 
 
 def _as_levels(tensor: Tensor, has_fp8: bool) -> _Levels | None:
-    """If level 128 stands for 0, the integers are signed. Zero padding then needs no correction."""
+    """The tensor as integer levels with a step, if it is quantised.
+
+    If level 128 stands for 0, the integers are signed. Zero padding then needs no correction.
+    """
     body = tensor.body.operands[0] if tensor.body is not None and tensor.body.op == "retype" else tensor.body
     body, divisor = _without_constant(body, "arith.divf", 1)
     body, least = _without_constant(body, "arith.addf", 0)
@@ -164,7 +167,9 @@ def _without_constant(value: Scalar | None, op: str, neutral: float) -> tuple[Sc
 
 
 def _codes_and_scale(weights: Scalar, product: Product) -> tuple[Tensor, Scalar] | None:
-    """For weights that are signed bytes or 8-bit floats, times a scale which doesn't change along the depth."""
+    """The codes and the scale of weights that are signed bytes or 8-bit floats, times a scale which doesn't change
+    along the depth.
+    """
     tensor: Tensor = weights.detail
     if tensor.body is None or tensor.body.op != "arith.mulf":
         return None
@@ -178,7 +183,10 @@ def _codes_and_scale(weights: Scalar, product: Product) -> tuple[Tensor, Scalar]
 
 
 def _rebased(load: Scalar, old: Tensor, new: Tensor, may_pad: bool) -> Scalar | None:
-    """The load, through copies of the views that lead to `old`, but of `new`. None if they pad where they may not."""
+    """The same load of `new` in place of `old`, through copies of the views in between.
+
+    None if they pad where they may not.
+    """
     tensor: Tensor = load.detail
     if tensor is old:
         return _widened(new.load(load.indices))

@@ -78,7 +78,10 @@ def _quantised(added: Tensor) -> Tensor:
     scale = arithmetic("arith.divf", arithmetic("arith.subf", most, least), constant(TOP_LEVEL, DType.F32))
 
     def byte(n: int) -> Scalar:
-        """Where the scale is 0, NaN converts to the level 0."""
+        """The level of a word's nth channel, shifted into its place.
+
+        Where the scale is 0, NaN converts to the level 0.
+        """
         value = element((*outer, minimum(word, count - 1) * WORD + n))
         level = arithmetic("math.roundeven", arithmetic("arith.divf", arithmetic("arith.subf", value, least), scale))
         whole = arithmetic("arith.minsi", node("arith.fptosi", DType.I32, [level]), constant(TOP_LEVEL, DType.I32))

@@ -56,7 +56,7 @@ def split_reductions(function: Function, options: Options) -> None:
 
 @dataclass(frozen=True)
 class _Parts:
-    """The reduction's variable is `channel * length + part * chunk + step`.
+    """How a reduction is cut into parts. The reduction's variable is `channel * length + part * chunk + step`.
 
     A tensor of partial results has `shape`. If `is_column`, its last axis merges the channel with the result's last.
     """
@@ -118,7 +118,10 @@ def _reduce(combiner: str, term: Scalar, over: Expr) -> Scalar:
 
 
 def _parts_of(tensor: Tensor, element: Scalar, wanted: int) -> _Parts | None:
-    """A dynamic length is split only in an image. Elsewhere it is mostly a softmax's or a sum's over a few tokens."""
+    """How to split the reduction, if at all.
+
+    A dynamic length is split only in an image. Elsewhere it is mostly a softmax's or a sum's over a few tokens.
+    """
     assert tensor.body is not None
     (over,), rows = tensor.body.indices, max(tensor.elements.factor, 1)
     roots = [root_load(load) for load in element.find("load") if load.depends_on(over)]
@@ -163,7 +166,9 @@ def _split(tensor: Tensor, parts: _Parts) -> None:
 
 
 def _as_variance(tensor: Tensor) -> tuple[Scalar, Scalar, Tensor] | None:
-    """For a sum of (element - centre)², where the centre comes from a sum of the same elements: those three."""
+    """The element, the centre and the sum behind it, if the tensor sums (element - centre)² and the centre comes from a
+    sum of the same elements.
+    """
     assert tensor.body is not None
     (over,), square = tensor.body.indices, _inlined(tensor.body.operands[0])
     if tensor.body.detail != "arith.addf" or tensor.dtype is not DType.F32 or square.op != "arith.mulf":
@@ -184,7 +189,7 @@ def _as_variance(tensor: Tensor) -> tuple[Scalar, Scalar, Tensor] | None:
 
 
 def _inlined(value: Scalar) -> Scalar:
-    """Up to its first arithmetic."""
+    """The value with the tensors that it loads inlined, up to the first that does arithmetic."""
     for _ in range(_MOST_INLINED):
         if value.op == "load" and value.detail.body is not None and value.detail.body.op not in graph.ANCHORS:
             value = value.detail.element(value.indices)

@@ -70,7 +70,7 @@ def find_visible_keys(function: Function, options: Options) -> None:
 
 
 def _mask_of(job: Job) -> tuple[_Mask, Scalar] | None:
-    """The mask, and the score without it."""
+    """An attention job's mask, and its score without the mask."""
     kernel = job.computation
     if not isinstance(kernel, Attention) or kernel.causal or kernel.split:
         return None

@@ -100,7 +100,7 @@ def _halved(producer: Job, consumer: Job) -> Contraction | None:
 
 
 def _values_at(projection: Contraction, sides: Sequence[Expr]) -> dict[Expr, Scalar]:
-    """What it stores for two columns, by the offset."""
+    """The values that the projection stores for two columns, by their offsets."""
     stores = (substituted(_only_store(projection), binding([projection.column], [side])) for side in sides)
     return {x.offset: x.value.replace(PRODUCTS[0], product) for x, product in zip(stores, PRODUCTS, strict=True)}
 

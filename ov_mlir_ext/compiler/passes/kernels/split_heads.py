@@ -26,7 +26,10 @@ def split_heads(function: Function, options: Options) -> None:
 
 
 def _split(kernel: Attention, widest: int) -> Attention:
-    """The parts lie outermost, so that heads which share their keys stay neighbours."""
+    """Attention whose result is cut into parts of at most `widest` columns.
+
+    The parts lie outermost, so that heads which share their keys stay neighbours.
+    """
     width, heads = kernel.column.extent.constant or 0, kernel.batch.extent
     if width <= widest:
         return kernel

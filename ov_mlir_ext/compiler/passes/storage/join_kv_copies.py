@@ -57,7 +57,7 @@ def _is_narrowing_copy(job: Job, function: Function) -> bool:
 
 
 def _joined(first: Job, second: Job) -> Job:
-    """The two results become views of the new job's."""
+    """One job that makes both copies. Their results become views of its result."""
     keys, values = first.result, second.result
     *outer, side, last = axes(shape := (*keys.shape[:-1], expr(2), keys.shape[-1]))
     body = choose(side, values.element([*outer, last]), keys.element([*outer, last]))

@@ -55,7 +55,10 @@ class _Narrowing:
         self._copies: dict[tuple[Tensor, DType, Expr], Tensor] = {}
 
     def visit(self, kernel: Computation, job: Job, only_if: Expr) -> Computation:
-        """`only_if` is the condition on the sizes under which `kernel` runs."""
+        """Gives a kernel's operands the type that it multiplies in.
+
+        `only_if` is the condition on the sizes under which `kernel` runs.
+        """
         narrow, tilings = partial(self._narrowed, job=job, only_if=only_if), self._options.target.matrix_tilings
         if isinstance(kernel, Choice):
             return dataclasses.replace(kernel, then=self.visit(kernel.then, job, only_if * kernel.condition))
@@ -81,7 +84,10 @@ class _Narrowing:
         return kernel
 
     def _narrowed(self, operand: Scalar, dtype: DType, reuse: float, job: Job, only_if: Expr) -> Scalar:
-        """`reuse` is how many products an element of the operand may take part in."""
+        """The operand, read from memory of this type where that pays.
+
+        `reuse` is how many products an element of the operand may take part in.
+        """
         (_, load), storage = guarded_load(operand) or (ONE, None), self._storage
         if load is None or storage[load.detail] is dtype:
             return operand
@@ -101,7 +107,7 @@ class _Narrowing:
         return copied if operand.unwidened is load else operand.replace(load, copied)
 
     def _operand_type(self, kernel: Contraction | Attention, tilings: tuple[Tiling, ...]) -> DType:
-        """f32 means that the kernel doesn't use a matrix unit."""
+        """The type that the kernel multiplies in. f32 means that the kernel doesn't use a matrix unit."""
         declared, supported = {x.unwidened.dtype for x in kernel.operands}, self._options.target.matrix_types
         if self._options.precision == "f32" or not tilings:
             return DType.F32

@@ -70,7 +70,10 @@ class _Padding:
         return dataclasses.replace(gemm, depth=depth, left=operands[0], rights=tuple(operands[1:]))
 
     def _deserves_a_copy(self, gemm: Contraction, operand: Scalar, outer: Expr, other: Expr) -> bool:
-        """Not a convolution's windows, whose copy would be several times as large as their image."""
+        """Whether padding the operand pays.
+
+        It doesn't for a convolution's windows, whose copy would be several times as large as their image.
+        """
         load = operand.unwidened
         if (
             load.op != "load"

@@ -35,7 +35,7 @@ def cheaper(value: Scalar) -> Scalar:
 
 
 def _limited(value: Scalar) -> Scalar | None:
-    """What is clamped, if the limits are whole numbers that fit a byte."""
+    """The value inside a clamp, if the limits are whole numbers that fit a byte."""
     if value.op != "arith.minnumf" or value.operands[0].op != "arith.maxnumf":
         return None
     raised, high = value.operands
@@ -57,7 +57,10 @@ def _is_level(value: Scalar) -> bool:
 
 
 def _one_plus_erf(x: Scalar) -> Scalar:
-    """GELU's factor. Adding 1 hides erf's error near 0, so one polynomial will do where erf needs two branches."""
+    """1 + erf(x), as GELU has it.
+
+    Adding 1 hides erf's error near 0, so one polynomial will do where erf needs two branches.
+    """
     size = arithmetic("math.absf", x)
     exponent, *lower = (constant(k, DType.F32) for k in reversed(_ERFC_EXPONENT))
     for coefficient in lower:

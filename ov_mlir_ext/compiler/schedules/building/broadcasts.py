@@ -12,7 +12,9 @@ from ov_mlir_ext.program.symbolic import Call, Expr, Symbol, equal, from_atom, m
 
 
 def with_equal_sizes(kernel: Computation) -> Computation:
-    """Unchanged unless that form loads vectors where the general one can't."""
+    """The kernel with a second form for calls in which no size broadcasts, if that form loads vectors where the general
+    one can't.
+    """
     if not isinstance(kernel, Map | RowReduction):
         return kernel
     offsets = [load.indices[0] for load in kernel.store.value.find("load")]
@@ -31,7 +33,7 @@ def with_equal_sizes(kernel: Computation) -> Computation:
 
 
 def _clamped_sizes(offset: Expr) -> list[tuple[Symbol, Expr]]:
-    """Each with the extent of the variable that it clamps."""
+    """The sizes that an offset clamps a variable to, each with the extent of that variable."""
     clamps = (x for atoms, _ in offset.terms for x in atoms if isinstance(x, Call) and x.function == "min")
     return [
         (size, index.extent)

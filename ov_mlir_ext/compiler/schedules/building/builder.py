@@ -96,7 +96,10 @@ class Registers:
 
 
 class Builder(OpBuilder):
-    """Loops and branches are generators. Their Python body runs once, and what it builds becomes the op's region."""
+    """Builds one kernel.
+
+    Loops and branches are generators. Their Python body runs once, and what it builds becomes the op's region.
+    """
 
     def __init__(self, kind: str, spec: KernelSpec, target: Target) -> None:
         super().__init__()
@@ -147,8 +150,9 @@ class Builder(OpBuilder):
         )
 
     def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:
-        """A tuning decision. It returns the first candidate, which should be the best guess, unless tuning asks for
-        another.
+        """Makes a tuning decision.
+
+        It returns the first candidate, which should be the best guess, unless tuning asks for another.
 
         Variant 0 takes every default. Each other variant changes one decision, and they are numbered in the order in
         which the schedule meets them.
@@ -263,12 +267,15 @@ class Builder(OpBuilder):
         return Val(self, branch.results[0], dtype, width)
 
     def barrier(self, is_global: bool = False) -> None:
-        """One that `is_global` also orders the work-group's accesses to global memory."""
+        """A barrier for the work-group's shared memory.
+
+        One that `is_global` also orders the work-group's accesses to global memory.
+        """
         if not self.target.is_serial:
             self.statement("gpu.barrier", [], **({"global": ir.UnitAttr.get()} if is_global else {}))
 
     def combine_atomically(self, offset: Expr, value: Val, combiner: str) -> None:
-        """With the output's element there."""
+        """Combines the value into the output's element at this offset, atomically."""
         if self.target.is_serial:
             self.output.store(offset, self.arithmetic(combiner, self.output.load(offset), value))
             return
@@ -305,6 +312,8 @@ class Builder(OpBuilder):
             index = self.pin(group, LARGEST_SIZE) - before
             for _ in self.when(less(-1, index) * less(index, count)):
                 yield self.pin(index, count)
+                if self._local_peak and self.target.closes_branches_with_barriers:
+                    self.barrier()
             return
         if (self._condition * count).constant is not None:
             yield from [] if count is ZERO else [self.pin(group, count)]

@@ -18,7 +18,9 @@ from ov_mlir_ext.program.symbolic import ONE, Expr, less
 def store_epilogue(
     b: KernelBuilder, kernel: Contraction, batch: Expr, row: Expr, column: Expr, products: Sequence[Val]
 ) -> None:
-    """`products` has one vector of sums for each right operand, which starts at `row` and `column`.
+    """Applies the epilogue to some sums, and stores the result.
+
+    `products` has one vector of sums for each right operand, which starts at `row` and `column`.
 
     Tiles overhang the result, so vectors that fall outside it are skipped. A GEMM of merged projections has a different
     epilogue for each range of columns.
@@ -35,8 +37,9 @@ def store_epilogue(
 
 @contextmanager
 def relaxed(b: KernelBuilder, kernel: Contraction) -> Iterator[None]:
-    """The matrix unit idles during the epilogue, so approximate exp and division pay off. Storing in 16 bits hides
-    their error.
+    """Allows approximate exp and division within the block.
+
+    They pay off, since the matrix unit idles during the epilogue, and storing in 16 bits hides their error.
     """
     values = (store.value for part in kernel.ranges for store in part.stores)
     b.is_relaxed = b.output.dtype is kernel.operand_type is not DType.F32 and is_continuous(values)

@@ -30,12 +30,15 @@ _INTEGER_CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arit
 
 
 def computed_as(dtype: DType) -> DType:
-    """Narrow floats are computed in f32, and rounded only by an explicit `truncf` or a store."""
+    """The type in which a kernel computes values of this type.
+
+    Narrow floats are computed in f32, and rounded only by an explicit `truncf` or a store.
+    """
     return DType.F32 if dtype.is_float else {DType.INDEX: DType.I64, DType.I4: DType.I32}.get(dtype, dtype)
 
 
 def is_continuous(values: Iterable[Scalar]) -> bool:
-    """Otherwise an op such as floor could amplify a small error."""
+    """Whether a small error in the formulas' operands stays small. An op such as floor could amplify it."""
     return _DISCONTINUOUS.isdisjoint(scalar.op for value in values for scalar in value.walk())
 
 
@@ -93,7 +96,7 @@ class KernelBuilder(Builder):
                 self.range_notes.report(task, count)
 
     def watch_operand(self, name: Hashable, formula: Scalar, run: Val) -> None:
-        """Call it before rounding a run of a matrix operand to f16."""
+        """Notes the range of a run of a matrix operand. Call it before rounding the run to f16."""
         if self.range_notes and run.dtype is DType.F32 and formula.unwidened.dtype is not DType.F16:
             self.range_notes.watch(name, run)
 
@@ -101,7 +104,7 @@ class KernelBuilder(Builder):
         return self.widen(self._value(value, width), width)
 
     def stored_value(self, store: Store, width: int) -> Val:
-        """In the output's type."""
+        """The value that a store writes, in the output's type."""
         value, dtype = store.value, self.output.dtype
         if value.op == "arith.truncf" and value.dtype is dtype:
             value = value.operands[0]
@@ -113,7 +116,10 @@ class KernelBuilder(Builder):
         return self.evaluate(resize(value, dtype, self.spec.output_is_unsigned), width)
 
     def write(self, store: Store, width: int, only_if: Expr) -> None:
-        """Computes first and then branches, so the indices must be valid even where nothing is stored."""
+        """Computes a store's value, and writes it.
+
+        Computes first and then branches, so the indices must be valid even where nothing is stored.
+        """
         result = self.stored_value(store, width)
         for _ in self.when(only_if):
             if start := aligned_start(store.offset, width):
@@ -211,7 +217,7 @@ class KernelBuilder(Builder):
         return floats - (bias + self._value(value.operands[1], width) if has_zero else bias)
 
     def looked_up(self, let: Scalar) -> Scalar:
-        """Computes the position here, and gives the element at it."""
+        """Computes a lookup's position here, and gives the element at that position."""
         (position, element), (index,) = let.operands, let.indices
         last = self.op("arith.index_cast", [index.extent - 1], DType.I64)
         clamped = self.arithmetic("arith.minsi", self._value(position, 1), last)

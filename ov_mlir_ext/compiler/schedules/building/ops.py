@@ -78,7 +78,7 @@ class Memory:
     dtype: DType
 
     def load(self, offset: Expr, width: int = 1, is_read_once: bool = False) -> Val:
-        """`offset` must be a multiple of `width`."""
+        """Loads a vector. `offset` must be a multiple of `width`."""
         hint = {"nontemporal": ir.BoolAttr.get(True)} if is_read_once else {}
         name = "vector.load" if width > 1 else "memref.load"
         return self.builder.op(name, [self, offset], self.dtype, width, **hint)
@@ -128,7 +128,7 @@ class OpBuilder(Translator[Val]):
         return parts[0] if len(parts) == 1 else self.op("vector.from_elements", parts, parts[0].dtype, len(parts))
 
     def in_words(self, run: Val) -> Val:
-        """The same bits, as i32."""
+        """Reinterprets a vector's bits as i32 words."""
         count = run.width * run.dtype.bits // 32
         if count > 1:
             return self.op("vector.bitcast", [run], DType.I32, count)
@@ -142,7 +142,10 @@ class OpBuilder(Translator[Val]):
     def arithmetic(
         self, name: str, *operands: Val | float, dtype: DType | None = None, predicate: int | None = None
     ) -> Val:
-        """Scalars are broadcast. Unless given, the result's type is that of the last operand."""
+        """Builds an elementwise op.
+
+        Scalars are broadcast. Unless given, the result's type is that of the last operand.
+        """
         width = max(operand.width if isinstance(operand, Val) else 1 for operand in operands)
         values = [self.widen(operand, width) for operand in operands]
         attributes = {} if predicate is None else {"predicate": ir.IntegerAttr.get(self._type(DType.I64), predicate)}
@@ -160,7 +163,7 @@ class OpBuilder(Translator[Val]):
         return self.arithmetic("arith.select", self.truth(condition), then, otherwise)
 
     def convert_float(self, value: Val, dtype: DType) -> Val:
-        """From or to f32."""
+        """Converts a narrow float to f32, or f32 to a narrow float."""
         if value.dtype is dtype:
             return value
         return self.arithmetic("arith.extf" if dtype is DType.F32 else "arith.truncf", value, dtype=dtype)
@@ -189,7 +192,7 @@ class OpBuilder(Translator[Val]):
         return self.op(_INDEX_OPS[function], arguments, DType.INDEX)
 
     def lateness(self, term: tuple[Monomial, int]) -> float:
-        """Adds the terms of inner loops last, so that the sum of the others is loop-invariant."""
+        """Ranks the terms of inner loops last, so that the sum of the others is loop-invariant."""
         return max((self._ages.get(s, -1) for atom in term[0] for s in atom.symbols), default=math.inf)
 
     def _compare_to_zero(self, value: Expr, predicate: int) -> Val:

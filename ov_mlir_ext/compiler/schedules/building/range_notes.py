@@ -21,7 +21,7 @@ _FLOAT_AT_LEAST, _UNSIGNED_LESS = 3, 6
 
 
 class RangeNotes:
-    """For one task of a work-group."""
+    """The largest magnitudes that a thread has met in one task of its work-group."""
 
     def __init__(self, b: Builder) -> None:
         self._b, self._peaks = b, b.registers(_MOST_TENSORS)
@@ -30,7 +30,10 @@ class RangeNotes:
             self._peaks[slot] = 0
 
     def watch(self, tensor: Hashable, run: Val) -> None:
-        """A run that holds an infinity doesn't count: times 0 that gives NaN, which the maximum skips."""
+        """Adds a run of values to the tensor's peak.
+
+        A run that holds an infinity doesn't count: times 0 that gives NaN, which the maximum skips.
+        """
         b, slot = self._b, self._slots.setdefault(tensor, len(self._slots))
         larger = partial(b.arithmetic, "arith.maxnumf")
         peak = reduce(larger, (b.arithmetic("math.absf", value) for value in run.split(1)))

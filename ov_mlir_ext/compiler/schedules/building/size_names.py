@@ -14,7 +14,10 @@ def size_argument(position: int) -> Expr:
 
 
 def _is_a_size(atom: Atom) -> bool:
-    """A choice between sizes, as broadcasting makes, counts too. The host computes it once."""
+    """Whether an atom is a run-time size.
+
+    A choice between sizes, as broadcasting makes, counts too, and the host computes it once.
+    """
     if not isinstance(atom, Call):
         return atom.extent is None
     return atom.bounds == (0, LARGEST_SIZE) and all(symbol.extent is None for symbol in atom.symbols)

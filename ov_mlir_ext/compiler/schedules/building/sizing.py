@@ -52,7 +52,7 @@ def time_of(b: Builder, tiling: Tiling, groups: int, area: int) -> float:
 
 
 def time_at_run_time(b: Builder, tiling: Tiling, groups: Expr, area: int) -> Expr:
-    """`time_of`, for the launcher to compute."""
+    """The cost of `time_of` as an expression of the run-time sizes, for the launcher to compute."""
     busy = ceil_divide(groups, b.target.compute_units) * round(area / tiling.speed)
     return maximum(busy, round(area * _time_alone(tiling))) if tiling.speed_alone else busy
 

@@ -17,7 +17,7 @@ from ov_mlir_ext.program.symbolic import variable
 
 
 def in_byte_pairs(b: KernelBuilder, kernel: Contraction) -> tuple[Contraction, str]:
-    """With the name of the left operand's type, such as "u8"."""
+    """The GEMM over pairs of bytes, and the name of its left operand's type, such as "u8"."""
     depth = variable("pair", kernel.depth.extent // 2)
 
     def paired(operand: Scalar) -> tuple[Scalar, str]:

@@ -13,7 +13,7 @@ from ov_mlir_ext.program.symbolic import Expr, less, minimum
 
 
 def packed_copy(b: KernelBuilder, operand: Operand, tile: Tile, first: Expr) -> PackedCopy | None:
-    """None unless the weights are integers with a scale in f16, and fill whole steps."""
+    """A copy that dequantises the weights. None unless they are integers with a scale in f16, and fill whole steps."""
     layout = tile.layout
     if not b.target.has_half_pairs or layout.dtype is not DType.F16 or layout.transposed:
         return None
@@ -26,7 +26,10 @@ def packed_copy(b: KernelBuilder, operand: Operand, tile: Tile, first: Expr) -> 
 
 
 class PackedCopy:
-    """The words stay packed in registers from `start` to `finish`. Lines past the last column repeat it."""
+    """Fills a tile with dequantised weights.
+
+    The words stay packed in registers from `start` to `finish`. Lines past the last column repeat it.
+    """
 
     is_async = False
 

@@ -100,7 +100,7 @@ class Factors:
             registers[slot] = self._b.inputs[load.detail.position].load(at(load, self._variables, place).indices[0])
 
     def read(self, slot: Expr | int, place: Sequence[Expr]) -> tuple[Val, Val | None]:
-        """The offset and the scale. It needs the place again, since a 4-bit zero point is a part of a word."""
+        """A slot's offset and scale. It needs the place again, since a 4-bit zero point is a part of a word."""
         b, weights = self._b, self._weights
         raw = {load: registers[slot] for load, registers in self._raw.items()}
         known = {x: held(b.convert_float(v, DType.F32) if v.dtype.is_float else v) for x, v in raw.items()}
@@ -135,7 +135,7 @@ class Stream:
             self._factors.fetch(slot, [step])
 
     def unpacked(self, slot: int) -> tuple[Iterator[Val], Val | None]:
-        """Pairs of f16 weights, and the scale that is left to apply."""
+        """A slot's weights as pairs of f16, and the scale that is left to apply."""
         step = self._b.pin(self._steps[slot], self._weights.step.extent)
         offset, scale = self._factors_at(step) if self._factors_at else self._factors.read(slot, [step])
         return self._weights.unpacked(self._b, self._words[slot], offset), scale
@@ -147,7 +147,7 @@ def _paired_order(bits: int) -> list[int]:
 
 
 def _picked(b: KernelBuilder, words: Sequence[Val], order: Sequence[int]) -> Val:
-    """Four words of f16, whose halves are these, in this order."""
+    """Four words of f16, whose halves are picked from `words` in this order."""
     if list(order) == sorted(order):
         return b.vector(words)
     pairs = zip(order[::2], order[1::2], strict=True)
@@ -171,7 +171,10 @@ def in_order(b: KernelBuilder, pairs: Sequence[Val], bits: int) -> Val:
 
 
 def as_packed(weights: Scalar, depth: Expr, parts: int) -> PackedWeights | None:
-    """With the longest run that the groups of scales allow. None unless the values lie along the depth."""
+    """The weights as packed values, with the longest run that the groups of scales allow.
+
+    None unless the values lie along the depth.
+    """
     runs = (run for run in (32, 16, 8) if depth.extent.factor % (parts * run) == 0)
     return next(filter(None, (_in_runs(weights, depth, parts, run) for run in runs)), None)
 

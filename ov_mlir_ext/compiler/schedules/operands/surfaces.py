@@ -78,7 +78,10 @@ def _elements(dtype: DType, count: int) -> int:
 
 
 def operand_matrix(b: KernelBuilder, operand: Operand, dtype: DType, in_bands: bool = False) -> Matrix | None:
-    """Its lines run as in memory: along the depth, unless the operand `lies_along_outer`."""
+    """The operand as a matrix for 2D block loads, if it qualifies.
+
+    Its lines run as in memory: along the depth, unless the operand `lies_along_outer`.
+    """
     found = guarded_load(operand.value)
     if found is None or found[1].dtype is not dtype:
         return None
@@ -109,7 +112,7 @@ def matrix_at(
 
 
 def _divides(period: Expr, index: Expr) -> bool:
-    """Otherwise the last surface would reach past the matrix."""
+    """Whether the period divides the index's extent. Otherwise the last surface would reach past the matrix."""
     return _count(index, period) * period is index.extent
 
 

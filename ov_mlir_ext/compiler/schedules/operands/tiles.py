@@ -53,7 +53,10 @@ class TileLayout:
 
     @property
     def lines_at_once(self) -> int:
-        """Above 1, the tile is transposed on its way, and a thread holds this many lines in registers to do so."""
+        """How many lines a thread copies at once.
+
+        Above 1, it holds them in registers, to transpose the tile on its way.
+        """
         return 1
 
     @property
@@ -294,7 +297,10 @@ class Pipeline:
             self._finish(step + self._ahead)
 
     def drain(self) -> None:
-        """Copies past the last step write zeros, which must land before the memory is used for anything else."""
+        """Waits for all copies.
+
+        Copies past the last step write zeros, which must land before the memory is used for anything else.
+        """
         if self._is_async:
             self.b.primitive("await_copies", [ZERO])
 

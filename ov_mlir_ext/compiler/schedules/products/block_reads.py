@@ -49,7 +49,10 @@ def width_for_block_reads(b: KernelBuilder, kernel: Contraction) -> int | None:
 
 
 def read_block(b: KernelBuilder, first_weights: Scalar, width: int) -> Val:
-    """`first_weights` are those of the sub-group's first lane, in the first of the steps."""
+    """Reads several steps of weights with one block read.
+
+    `first_weights` are those of the sub-group's first lane, in the first of the steps.
+    """
     codes = _codes(first_weights, width)
     assert codes is not None
     name = f"read_codes_{codes.load.dtype.value}"

@@ -16,7 +16,10 @@ from ov_mlir_ext.program.symbolic import Expr, minimum
 
 
 class FactorTable:
-    """For `count` values of `column`, from `first` on. It starts its loads, and `fill` must follow before a barrier."""
+    """The scales and zero points of `count` columns, from `first` on.
+
+    It starts its loads, and `fill` must follow before a barrier.
+    """
 
     def __init__(self, b: KernelBuilder, weights: PackedWeights, column: Expr, first: Expr, count: int) -> None:
         self._b, self._column, self._first, self._steps = b, column, first, typical(weights.step.extent)
@@ -42,6 +45,6 @@ class FactorTable:
             self._shared.store(2 * offset, b.vector([pair, bits]))
 
     def at(self, line: Expr, step: Expr) -> tuple[Val, Val]:
-        """As `Factors.read`, for the column `first + line`."""
+        """The offset and the scale of the column `first + line`, at this step."""
         pair, bits = self._shared.load(2 * (line * self._pitch + step), 2).split(1)
         return pair, self._b.arithmetic("arith.bitcast", bits, dtype=DType.F32)

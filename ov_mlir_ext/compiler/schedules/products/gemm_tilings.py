@@ -48,7 +48,9 @@ def _log_times(
 
 
 def single(b: KernelBuilder, kernel: Contraction, staged: Mapping[Tiling, int]) -> Tiling:
-    """A shallow GEMM mostly waits for its first load and its stores, unless a second work-group works meanwhile.
+    """The one tiling of a static GEMM.
+
+    A shallow GEMM mostly waits for its first load and its stores, unless a second work-group works meanwhile.
 
     `staged` has the candidates, each with its bytes of local memory.
     """
@@ -80,7 +82,9 @@ def small_and_large(b: KernelBuilder, kernel: Contraction, candidates: Sequence[
 
 
 def of_this_case(b: KernelBuilder, parts: Sequence[Contraction], candidates: Sequence[Tiling]) -> Tiling:
-    """Each of a few tilings gets a kernel of its own, and the launcher runs the cost model to pick one.
+    """The tiling of this case of a dynamic GEMM.
+
+    Each of a few tilings gets a kernel of its own, and the launcher runs the cost model to pick one.
 
     `parts` are the GEMMs of one launch.
     """
@@ -91,7 +95,7 @@ def of_this_case(b: KernelBuilder, parts: Sequence[Contraction], candidates: Seq
     ]
 
     def wins(n: int) -> Expr:
-        """On a tie, the first one does."""
+        """The condition on the sizes under which tiling n is the fastest. On a tie, the first one wins."""
         return product(less(times[n], other + int(n < k)) for k, other in enumerate(times) if k != n)
 
     return b.choose([tilings[b.case_among([*map(wins, range(len(times)))])], *candidates])
@@ -114,7 +118,10 @@ def _best_few(log_times: np.ndarray) -> list[int]:
 
 
 def _samples(kernel: Contraction) -> list[Sample]:
-    """They vary the rows if those are dynamic, else the columns, and else the batch."""
+    """Typical sizes for a dynamic GEMM.
+
+    They vary the rows if those are dynamic, else the columns, and else the batch.
+    """
     for extent in (kernel.row.extent, kernel.column.extent):
         if extent.constant is None:
             low, high = extent.bounds

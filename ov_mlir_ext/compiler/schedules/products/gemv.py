@@ -43,7 +43,7 @@ _STEPS_IN_FLIGHT = 4
 
 @dataclass(frozen=True)
 class _GemvShape:
-    """A work-group has `teams` teams of `lanes` threads.
+    """How a GEMV divides its work. A work-group has `teams` teams of `lanes` threads.
 
     At each step, a thread loads `runs` vectors of `width` weights. Those lie along the depth or along the columns,
     whichever is contiguous.
@@ -114,8 +114,9 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _GemvShape:
 
 
 def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
-    """A work-group takes `rows` rows. The groups for the other rows come right after it, and find the weights
-    in cache.
+    """Builds a GEMV.
+
+    A work-group takes `rows` rows. The groups for the other rows come right after it, and find the weights in cache.
     """
     shape = _shape(b, kernel, rows)
     blocks = ceil_divide(kernel.column.extent, shape.teams * shape.columns)
@@ -288,7 +289,9 @@ def _totals(b: KernelBuilder, shape: _GemvShape, sums: Registers, stride: int) -
 
 
 def _picked(b: KernelBuilder, totals: Registers, right: int, item: Expr) -> Val:
-    """By selects, since a GPU's compiler moves an array out of registers if it is indexed at run time."""
+    """One of the totals, picked by selects, since a GPU's compiler moves an array out of registers if it is indexed at
+    run time.
+    """
     if b.target.is_serial:
         return totals[right, item]
     total = totals[right, 0]

@@ -52,7 +52,7 @@ def build(b: KernelBuilder, kernel: Contraction, shape: MmaGemvShape) -> None:
 
 
 def _sums(b: KernelBuilder, kernel: Contraction, shape: MmaGemvShape, batch: Expr, first: Expr) -> Registers:
-    """This warp's part, for each right operand and block."""
+    """This warp's partial sums, for each right operand and block."""
     forms, columns, warp = packed_rights(kernel), kernel.column.extent, b.thread // 32
     steps, a_round, across = forms[0].step.extent, shape.warps * shape.ahead, shape.blocks * COLUMNS
     forms = [form.of([kernel.batch], [batch]) for form in forms]
@@ -78,7 +78,7 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: MmaGemvShape, batch: Exp
                 stream.fetch(slot, step, b.thread % QUARTERS)
 
     def is_used(round_: Expr, slot: int) -> Expr:
-        """By any warp."""
+        """Whether any warp has a step in this slot of this round."""
         return less(round_ * a_round + slot * shape.warps, steps)
 
     def used_slots(round_: Expr) -> Iterator[int]:
@@ -110,7 +110,10 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: MmaGemvShape, batch: Exp
 
 
 def _product(b: KernelBuilder, upper: Iterator[Val], lower: Iterator[Val], left: list[Val]) -> Val:
-    """It unpacks just what the next mma needs, which keeps few registers in use."""
+    """Multiplies packed weights by a part of the rows.
+
+    It unpacks just what the next mma needs, which keeps few registers in use.
+    """
     total = b.widen(0, 4)
     for n in range(0, len(left), 2):
         weights = b.vector([next(half) for half in (upper, lower, upper, lower)])
@@ -135,7 +138,7 @@ class _Rows:
                     b.evaluate(at(load, [kernel.depth], [index]), width)
 
     def stage(self) -> None:
-        """A barrier must follow."""
+        """Copies the rows into shared memory. A barrier must follow."""
         if self._shared:
             b, value = self._b, self._team.with_totals(self._b, self._value)
             for index, width, _ in self._team.runs(b, self._depth, ()):

@@ -22,7 +22,10 @@ _MOST_FACTORS = 4096  # in a work-group's tables
 
 @dataclass(frozen=True)
 class MmaGemvShape:
-    """A work-group takes `blocks` of 16 columns from each right operand. A warp loads `ahead` steps early."""
+    """How a GEMV on tensor cores divides its work.
+
+    A work-group takes `blocks` of 16 columns from each right operand. A warp loads `ahead` steps early.
+    """
 
     blocks: int
     warps: int
@@ -44,14 +47,14 @@ def is_staged(kernel: Contraction) -> bool:
 
 
 def packed_rights(kernel: Contraction) -> list[PackedWeights]:
-    """Empty unless they are all packed, and alike."""
+    """The right operands as packed weights. Empty unless they are all packed, and alike."""
     plain = (let.operands[1] if (let := kernel.lookup_in(right)) else right for right in kernel.rights)
     forms = [form for right in plain if (form := as_packed(right, kernel.depth, QUARTERS))]
     return forms if len(forms) == len(kernel.rights) and len({(x.bits, x.run) for x in forms}) == 1 else []
 
 
 def choose_shape(b: KernelBuilder, kernel: Contraction) -> MmaGemvShape | None:
-    """None if plain FMAs are to do the work."""
+    """The shape for a GEMV on tensor cores, or None if plain FMAs are to do the work."""
     is_possible = b.target.has_matrix_gemv and kernel.operand_type is DType.F16 and b.group_size % 32 == 0
     if not (is_possible and kernel.depth.extent.constant) or (kernel.left.find("reduce") and not is_staged(kernel)):
         return None
@@ -63,7 +66,7 @@ def choose_shape(b: KernelBuilder, kernel: Contraction) -> MmaGemvShape | None:
 
 
 def _shapes(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights]) -> list[MmaGemvShape]:
-    """The best guess first."""
+    """The candidate shapes, the best guess first."""
     bits, steps, count, units = forms[0].bits, typical(forms[0].step.extent), len(forms), b.target.compute_units
     parts = b.spec.computation.parts if isinstance(b.spec.computation, HorizontalFusion) else [kernel]
     tiles = sum(typical(x.batch.extent, 4) * tiles_over(typical(x.column.extent), COLUMNS) for x in parts)
@@ -85,7 +88,10 @@ def _shapes(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights]) -
 
 
 def _tables_pay(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights], columns: int, warps: int) -> bool:
-    """Only where a staged row needs their barrier anyway, and they fit beside it and the warps' sums."""
+    """Whether to keep the factors in shared memory.
+
+    That pays only where a staged row needs their barrier anyway, and they fit beside it and the warps' sums.
+    """
     steps = typical(forms[0].step.extent)
     in_groups = all(any(load.depends_on(form.step) for load in form.other_loads) for form in forms)
     size = 2 * typical(kernel.depth.extent) + 8 * columns * (steps + 1) + 4 * warps * (columns * ROWS + 64)

@@ -46,7 +46,7 @@ class Accumulator:
         return (n * width for n in self.builder.unrolled(self.values.shape[1] * self.values.width // width))
 
     def read(self, r: Expr, c: Expr, width: int) -> Val:
-        """`width` is a multiple of `vector`."""
+        """Reads `width` columns of row `r`. `width` is a multiple of `vector`."""
         if self.values.width == width:
             return self.values[r, c // width]
         return self.builder.joined([self.values[r, c // self.vector + n] for n in range(width // self.vector)])
@@ -71,7 +71,10 @@ class Accumulator:
 
 
 class Unit(ABC):
-    """A right operand is a tile in shared memory. A left one is that too, or registers from `hold` or `as_operand`."""
+    """A way to multiply tiles.
+
+    A right operand is a tile in shared memory. A left one is that too, or registers from `hold` or `as_operand`.
+    """
 
     least_columns = 1  # that one worker, a warp or a thread, can take
     stages_operands = True  # whether the right operand goes through shared memory
@@ -91,7 +94,7 @@ class Unit(ABC):
 
     @property
     def can_multiply_fp8(self) -> bool:
-        """With this tiling, on a target that has such products."""
+        """Whether this tiling can multiply fp8, on a target that has such products."""
         return True
 
     def can_read(self, operand: Operand) -> bool:
@@ -111,7 +114,7 @@ class Unit(ABC):
         return False
 
     def begin(self) -> None:  # noqa: B027
-        """Called once a work-group has its tile."""
+        """A hook that is called once a work-group has its tile."""
 
     def layout(self, outer: int, depth: int, lies_along_outer: bool, is_right: bool) -> TileLayout:
         return TileLayout(self.dtype, outer, depth, lies_along_outer)
@@ -159,7 +162,7 @@ class Unit(ABC):
         return sums if sums.dtype is DType.F32 else self.b.arithmetic("arith.sitofp", sums, dtype=DType.F32)
 
     def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
-        """A GEMM's main loop."""
+        """Builds a GEMM's main loop."""
         for step in self.b.loop(pipeline.steps, unroll=1):
             pipeline.arrive(step)
             pipeline.start_ahead(step)
@@ -182,7 +185,10 @@ class Unit(ABC):
         return sums
 
     def in_any_lane(self, condition: Val) -> Val:
-        """For a branch that does no harm where the condition is false. A unit may widen it to the whole sub-group."""
+        """The condition, which a unit may widen to the whole sub-group.
+
+        It is for a branch that does no harm where the condition is false.
+        """
         return condition
 
     def settle(self, *registers: Registers | Tile) -> None:  # noqa: B027

@@ -79,7 +79,7 @@ class TensorCores(Unit):
         return self.b.registers(self._blocks(tile.layout.outer, side)[0], steps, dtype=DType.I32, width=4)
 
     def _load(self, held: Registers, slot: Expr | int, tile: Tile, k: Expr | int, side: int) -> None:
-        """This worker's fragments at the `k`th 16 of its slice of the tile's depth."""
+        """Loads this worker's fragments at the `k`th 16 of its slice of the tile's depth."""
         start = self._corner(tile.layout.outer, tile.layout.outer)[side]
         depth = self._slice * (tile.layout.depth // self.tiling.slices) + k * 16
         count, distance = self._blocks(tile.layout.outer, side)
@@ -113,7 +113,10 @@ class TensorCores(Unit):
                 self._multiply_column(into, held, slot, self._fragments(right, first + n * 16, k * 16, False), n)
 
     def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
-        """Fragments are loaded one multiplication ahead, across the barrier too, so the tensor cores never wait."""
+        """Builds a GEMM's main loop.
+
+        Fragments are loaded one multiplication ahead, across the barrier too, so the tensor cores never wait.
+        """
         b, depth, tiles = self.b, left.layout.depth // 16 // self.tiling.slices, [left, *rights]
         assert depth % 2 == 0
         assert pipeline.stages > 1

@@ -36,7 +36,10 @@ class _InMemory(Accumulator):
 
 
 class VectorUnit(Unit):
-    """The microkernel holds 6 rows by 2 vectors of sums in AVX2's 16 registers, and 6 by 4 in AVX-512's 32."""
+    """A CPU's vectors.
+
+    The microkernel holds 6 rows by 2 vectors of sums in AVX2's 16 registers, and 6 by 4 in AVX-512's 32.
+    """
 
     least_columns = 16
 

@@ -23,7 +23,10 @@ _REGISTERS_A_UNIT, _MOST_REGISTERS, _OTHER_REGISTERS = 65536, 255, 48
 
 @dataclass(frozen=True)
 class BlockedLayout(TileLayout):
-    """The hardware's swizzle spans at most 128 bytes, so longer lines are cut into blocks that lie in a row."""
+    """A tile's layout for wgmma.
+
+    The hardware's swizzle spans at most 128 bytes, so longer lines are cut into blocks that lie in a row.
+    """
 
     is_read_in_background = True
 
@@ -49,7 +52,7 @@ class WarpGroups(TensorCores):
 
     @property
     def can_multiply_fp8(self) -> bool:
-        """It then needs registers for two sets of sums."""
+        """Whether the tiling has registers for the two sets of sums that fp8 needs."""
         tiling = self.tiling
         registers = min(_REGISTERS_A_UNIT // (tiling.occupancy * self.group_size), _MOST_REGISTERS)
         return 2 * tiling.rows * tiling.columns // self.group_size + _OTHER_REGISTERS <= registers
@@ -96,7 +99,10 @@ class WarpGroups(TensorCores):
         self.b.primitive("commit_products")
 
     def hold(self, left: Tile) -> Tile:
-        """The assembler of CUDA 13.0 may overwrite fragments that a loop multiplies by again."""
+        """Leaves the operand in shared memory.
+
+        The assembler of CUDA 13.0 may overwrite fragments that a loop multiplies by again.
+        """
         return left
 
     def product(self, shape: TileLayout, left: Tile | Registers, right: Tile) -> Accumulator:
@@ -119,7 +125,10 @@ class WarpGroups(TensorCores):
         self._pin(sums.values)
 
     def multiply_all(self, sums: Sequence[Accumulator], left: Tile, rights: Sequence[Tile], pipeline: Pipeline) -> None:
-        """The fp8 instructions add with only 14 bits, so every few steps their sums are moved to f32 ones."""
+        """Builds a GEMM's main loop.
+
+        The fp8 instructions add with only 14 bits, so every few steps their sums are moved to f32 ones.
+        """
         b = self.b
         if self.instruction not in map(BYTE_TYPES.get, FP8_OPS):
             self._multiply_steps(sums, left, rights, pipeline, ZERO, pipeline.steps)

@@ -19,7 +19,7 @@ from ov_mlir_ext.program.symbolic import ZERO, Expr
 
 @dataclass(frozen=True)
 class _Slabs(TileLayout):
-    """[depth / 16][outer][16], so that 8 neighbouring rows of a slab are one block read."""
+    """A tile's layout as [depth / 16][outer][16], so that 8 neighbouring rows of a slab are one block read."""
 
     @property
     def lines_at_once(self) -> int:

@@ -38,7 +38,7 @@ class GlobalTile(Tile):
 
 
 class Prefetch:
-    """In place of a copy. The sub-groups each bring a part of the tile into the cache."""
+    """Takes the place of a tile's copy. The sub-groups each bring a part of the tile into the cache."""
 
     is_async = False
 
