@@ -17,7 +17,7 @@ from support import processes
 from support.models import small_attention
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/results/*.md")])]
 COUNTS_KERNELS = """
 import openvino, support.routes
 with support.routes.launches() as seen:

@@ -24,10 +24,10 @@ def _workers() -> Workers:
 
 
 class Copies:
-    """A batch of `count` copies, all of which have ended when the `with` block does. A single one needs no thread."""
+    """A batch of copies, on threads or not, all of which have ended when the `with` block does."""
 
-    def __init__(self, count: int) -> None:
-        self._is_parallel, self._started = count > 1, list[Future[np.ndarray]]()
+    def __init__(self, is_parallel: bool) -> None:
+        self._is_parallel, self._started = is_parallel, list[Future[np.ndarray]]()
 
     def start(self, destination: np.ndarray, source: np.ndarray) -> Future[np.ndarray]:
         """Starts a copy. The future's result is `destination`."""

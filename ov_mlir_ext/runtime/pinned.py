@@ -15,7 +15,14 @@ from ov_mlir_ext.runtime.scratch import DeviceBuffer
 
 _HEADROOM = 1.5
 PIECE = 2**21  # bytes; the DMA of one piece overlaps the host's copy of another
+_LEAST_FOR_THREADS = (
+    2**22
+)  # bytes; below it, waking threads costs more than they save, and smaller pieces overlap better
 _ZERO = np.zeros((), np.uint8)
+
+
+def _piece_for(size: int) -> int:
+    return PIECE if size >= _LEAST_FOR_THREADS else PIECE // 4
 
 
 def _mapped(device: Device, size: int) -> Bytes:
@@ -51,9 +58,9 @@ class Pinned:
         queue, staged = self._device.queue, self.array(source.shape, dtype)
         if not source.flags.c_contiguous:
             staged[...], source = source, staged
-        flat, flat_source, step = staged.reshape(-1), source.reshape(-1), PIECE // dtype.itemsize
+        flat, flat_source, step = staged.reshape(-1), source.reshape(-1), _piece_for(staged.nbytes) // dtype.itemsize
         starts = range(0, flat.size, step)
-        with Copies(len(starts)) as copies:
+        with Copies(staged.nbytes >= _LEAST_FOR_THREADS) as copies:
             staging = [copies.start(flat[n : n + step], flat_source[n : n + step]) for n in starts]
             for n, copy in zip(starts, staging, strict=True):
                 events.append(
@@ -68,9 +75,11 @@ class Download:
 
     def __init__(self, queue: cl.CommandQueue, buffer: cl.Buffer, array: np.ndarray) -> None:
         self._array, self._bytes = array, array.reshape(-1).view(np.uint8)
+        piece = _piece_for(self._bytes.size)
+        self._pieces = [slice(start, start + piece) for start in range(0, self._bytes.size, piece)]
         self.events = [
-            cl.enqueue_copy(queue, self._bytes[start : start + PIECE], buffer, src_offset=start, is_blocking=False)
-            for start in range(0, self._bytes.size, PIECE)
+            cl.enqueue_copy(queue, self._bytes[piece], buffer, src_offset=piece.start, is_blocking=False)
+            for piece in self._pieces
         ]
 
     def wait(self) -> None:
@@ -86,16 +95,16 @@ class Download:
         if flat.ctypes.data == self._bytes.ctypes.data:
             self.wait()
             return
-        with Copies(len(self.events)) as copies:
-            for start, event in zip(range(0, flat.size, PIECE), self.events, strict=True):
+        is_parallel = flat.size >= _LEAST_FOR_THREADS
+        if len(self.events) > 1 and self.events[0].command_execution_status > cl.command_execution_status.COMPLETE:
+            with Copies(is_parallel) as copies:  # these take the page faults while the device is still computing
+                for piece in self._pieces:
+                    copies.start(flat[piece][::PAGE], _ZERO)
+        with Copies(is_parallel) as copies:
+            for piece, event in zip(self._pieces, self.events, strict=True):
                 event.wait()
-                copies.start(flat[start : start + PIECE], self._bytes[start : start + PIECE])
+                copies.start(flat[piece], self._bytes[piece])
 
     def copy(self) -> np.ndarray:
-        copy = np.empty_like(self._array)
-        flat = copy.reshape(-1).view(np.uint8)
-        with Copies(len(self.events)) as copies:  # these take the page faults while the device is still computing
-            for start in range(0, flat.size, PIECE):
-                copies.start(flat[start : start + PIECE : PAGE], _ZERO)
-        self.copy_to(copy)
+        self.copy_to(copy := np.empty_like(self._array))
         return copy

@@ -66,9 +66,9 @@ def test_the_dump_has_each_stage_and_names_the_nodes(monkeypatch, tmp_path):
     (folder,) = (tmp_path / "dump").iterdir()
     files = {path.name: path.read_text() for path in folder.iterdir()}
     stages = [f"3-{n:02}-{name}.ir" for n, name in enumerate(["read", *(run.__name__ for run in PASSES)])]
-    assert sorted(files)[:-2] == ["1-input.mlir", "2-simplified.mlir", *stages, "3-fused.txt"]
+    assert sorted(files)[:-2] == ["1-input.mlir", "2-simplified.mlir", *stages, "3-fused.txt", "3-refused.txt"]
     assert [name[0] for name in sorted(files)[-2:]] == ["4", "5"]
-    assert all("my \\" in text for text in files.values())
+    assert all("my \\" in text for name, text in files.items() if name != "3-refused.txt")
     assert "__kernel" in files["5-kernel-000-attention.cl"]
 
 

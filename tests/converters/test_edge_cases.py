@@ -13,4 +13,5 @@ def test_edge_case(route, name):
     "name", [name for name in EDGE_CASES if "grouped" in name or "split" in name or "kv_cache" in name]
 )
 def test_attention_between_native_nodes(route, name):
-    assert set(route.check_edge_case(name, "sdpa=ScaledDotProductAttention").kernels) == {"attention"}
+    kernels = set(route.check_edge_case(name, "sdpa=ScaledDotProductAttention").kernels)
+    assert kernels - {"rows"} == {"attention"}  # a row kernel adds up the parts of split keys
