@@ -280,7 +280,10 @@ class Instance:
                 call.events.append(cl.enqueue_copy(device.queue, buffer, source, is_blocking=False))
             else:
                 runner.keep_pointing(argument, buffer := self._staging(slot, -1 - n, source.size * slot.dtype.itemsize))
-                copy = slot.pinned.send(source, slot.dtype, buffer, call.events)
+                if slot.unpinned() is None:
+                    copy = slot.pinned.send(source, slot.dtype, buffer, call.events)
+                else:
+                    call.events.append(cl.enqueue_copy(device.queue, buffer, source, is_blocking=False))
             call.sent[n] = source if copy is None else copy
             slot.keep(copy)
         if call.is_awaited:
@@ -312,7 +315,8 @@ class Instance:
             others = (x for other in (*self.inputs, *self._of_kernels[:n]) if (x := other.host_data) is not None)
             if own is None or not (buffer := slot.viewed(own, others)):
                 buffer = self._staging(slot, -1 - len(self.inputs) - n, plan.result_bytes[n])
-                own = slot.pinned.array(plan.shapes[n], slot.dtype)
+                if (own := slot.unpinned()) is None:
+                    own = slot.pinned.array(plan.shapes[n], slot.dtype)
             runner.keep_pointing(runner.program.outputs[n], buffer)
             received.append((slot, buffer, own))
         return received
@@ -329,7 +333,7 @@ class Instance:
         for slot, buffer, array in received:
             slot.array = array
             if array.size:
-                call.arriving[slot] = Download(queue, buffer, array)
+                call.arriving[slot] = Download(queue, buffer, array, slot.pinned.holds(array))
                 call.events += call.arriving[slot].events
         if not ((call.arriving or has_last_event) and self._device.is_in_order):
             call.events.append(cl.enqueue_marker(queue))

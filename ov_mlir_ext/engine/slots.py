@@ -12,7 +12,7 @@ from ov_mlir_ext.engine.tensors import CallerTensor
 from ov_mlir_ext.program.tensor_type import Dims
 from ov_mlir_ext.runtime.device import Device, DeviceMemory
 from ov_mlir_ext.runtime.host_views import HostView, can_be_viewed
-from ov_mlir_ext.runtime.pinned import Download, Pinned
+from ov_mlir_ext.runtime.pinned import Download, Pinned, is_better_unpinned
 from ov_mlir_ext.runtime.scratch import DeviceBuffer
 
 
@@ -26,7 +26,8 @@ class Slot:
         self.memory: DeviceMemory | None = None
         self.array: np.ndarray = self._blank
         self.version = object()  # another one whenever `memory` is
-        self._view = HostView(device)
+        self._view, self._has_own_memory = HostView(device), not device.shares_host_memory
+        self.may_block = False  # whether the caller waits for the call anyway, and so for a copy within it
         self._allowed: Dims | None = None
 
     def check(self, shape: Dims) -> Dims:
@@ -54,6 +55,12 @@ class Slot:
     def host_data(self) -> np.ndarray | None:
         """The data, or None if it isn't in host memory."""
         return self.on_host() if self.tensor is None or self.tensor.is_on_host else None
+
+    def unpinned(self) -> np.ndarray | None:
+        """The caller's array, if the device should copy straight to or from that."""
+        if self.may_block and self._has_own_memory and self.tensor is not None and self.tensor.is_on_host:
+            return data if is_better_unpinned(data := self.tensor.read()) else None
+        return None
 
     def on_host(self) -> np.ndarray:
         return self.array if self.tensor is None else self.tensor.read()

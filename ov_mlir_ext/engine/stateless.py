@@ -67,7 +67,7 @@ class StatelessModel:
         blocks += (Pinned(self.loaded.device) for _ in range(len(slots) - len(blocks)))
         for slot, tensor, block in zip(slots, [*inputs, *outputs], blocks, strict=False):
             slot.set(tensor)
-            slot.pinned = block
+            slot.pinned, slot.may_block = block, True
         try:
             _check_device_memory(slots, len(inputs))
             yield instance

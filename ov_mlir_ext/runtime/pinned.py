@@ -25,6 +25,11 @@ def _piece_for(size: int) -> int:
     return PIECE if size >= _LEAST_FOR_THREADS else PIECE // 4
 
 
+def is_better_unpinned(array: np.ndarray) -> bool:
+    """Whether the driver's own staging is quicker for this array. Such a copy may block until the queue gets to it."""
+    return PIECE // 4 < array.nbytes < _LEAST_FOR_THREADS and array.flags.c_contiguous
+
+
 def _mapped(device: Device, size: int) -> Bytes:
     buffer, access = device.allocate(size, cl.mem_flags.ALLOC_HOST_PTR), cl.map_flags.READ | cl.map_flags.WRITE
     mapped: Bytes = cl.enqueue_map_buffer(device.queue, buffer, access, 0, (size,), np.uint8)[0]
@@ -53,6 +58,9 @@ class Pinned:
             self._bytes = aligned_bytes(size) if device.shares_host_memory else _mapped(device, size)
         return np.ndarray(shape, dtype, self._bytes)
 
+    def holds(self, array: np.ndarray) -> bool:
+        return np.may_share_memory(array, self._bytes)
+
     def send(self, source: np.ndarray, dtype: np.dtype[Any], buffer: cl.Buffer, events: list[cl.Event]) -> np.ndarray:
         """Starts a copy to the device, as `dtype`. Returns the pinned copy, and adds to `events`."""
         queue, staged = self._device.queue, self.array(source.shape, dtype)
@@ -71,11 +79,11 @@ class Pinned:
 
 
 class Download:
-    """A copy from the device into a pinned `array`. The host can pass each piece on as soon as it has arrived."""
+    """A copy from the device into `array`. If that is pinned, the host can pass each piece on as it arrives."""
 
-    def __init__(self, queue: cl.CommandQueue, buffer: cl.Buffer, array: np.ndarray) -> None:
+    def __init__(self, queue: cl.CommandQueue, buffer: cl.Buffer, array: np.ndarray, is_pinned: bool = True) -> None:
         self._array, self._bytes = array, array.reshape(-1).view(np.uint8)
-        piece = _piece_for(self._bytes.size)
+        piece = _piece_for(self._bytes.size) if is_pinned else self._bytes.size
         self._pieces = [slice(start, start + piece) for start in range(0, self._bytes.size, piece)]
         self.events = [
             cl.enqueue_copy(queue, self._bytes[piece], buffer, src_offset=piece.start, is_blocking=False)

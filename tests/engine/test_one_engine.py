@@ -84,6 +84,16 @@ def test_ops_share_their_pinned_memory_and_keep_none_of_the_callers():
     assert not any(slot.tensor for instance in model._idle for slot in (*instance.inputs, *instance.outputs))
 
 
+@pytest.mark.parametrize("kilobytes", [1, 300, 2000, 9000])
+def test_host_tensors_of_each_size_that_is_copied_in_its_own_way(kilobytes):
+    (op,) = mlir_ops(ov_mlir_ext.transform(model_of(ops.negative, normal(9), dynamic=[0]), "*"))
+    x = normal(kilobytes * 256 + 3)
+    np.testing.assert_array_equal(evaluate(op, x), -x)
+    in_place = ov.Tensor(x.copy())
+    op.evaluate([in_place], [in_place])
+    np.testing.assert_array_equal(in_place.data, -x)
+
+
 def test_threads_call_one_op_at_once():
     (op,) = mlir_ops(ov_mlir_ext.transform(model_of(ops.negative, normal(9), dynamic=[0]), "*"))
 
