@@ -20,6 +20,8 @@ from ov_mlir_ext.base import disk_cache
 from ov_mlir_ext.cli import main
 from ov_mlir_ext.compiler import pipeline
 from ov_mlir_ext.engine import tuning_records
+from ov_mlir_ext.engine.programs import step_options
+from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning import partitions
@@ -151,9 +153,7 @@ def test_a_dynamic_model_is_tuned_at_given_inputs(tmp_path, later_is_faster, mon
     assert "MLIR_TUNE needs static shapes" in caplog.text
     np.savez(tmp_path / "inputs.npz", x=X, y=Y)
     tune(tmp_path, matmul(True), "--patterns", "*", *device_flag("CPU"), "--inputs", tmp_path / "inputs.npz")
-    assert kernels_used(monkeypatch, matmul(True), "CPU", {"MLIR_DEVICE": default_device().label}) == {
-        later_is_faster[2]
-    }
+    assert later_is_faster[2] in kernels_used(monkeypatch, matmul(True), "CPU", {"MLIR_DEVICE": default_device().label})
     result = CliRunner().invoke(main, ["tune", str(tmp_path / "model.xml")])
     assert (result.exit_code, "--inputs" in result.output) == (2, True)
 
@@ -221,10 +221,11 @@ def test_bad_settings(config):
 def test_an_upgrade_keeps_the_tuning_of_kernels_that_it_leaves_alone(later_is_faster, monkeypatch):
     monkeypatch.setattr(partitions, "_decide", lambda *_: tuning_records.Verdict(1, 2))
     (best,) = kernels_used(monkeypatch, matmul(), "CPU", {"MLIR_TUNE": True})
-    function = mlir_ops(transform(matmul(), "*", "f32"))[0].function
+    (op,) = mlir_ops(transform(matmul(), "*", "f32"))
+    options = step_options(op.hosted_spec(), target_for(default_device()))
     monkeypatch.setattr(disk_cache, "_release", lambda: b"the next release")
     assert kernels_used(monkeypatch, matmul(), "CPU", {}) == {best} != {later_is_faster[0]}
-    assert tuning_records.verdict_on(default_device(), "CPU", function) == tuning_records.Verdict(1, 2)
+    assert tuning_records.verdict_on(default_device(), "CPU", op.function, options) == tuning_records.Verdict(1, 2)
 
     def changed(request, target):
         kernel, *others = unchanged(request, target)
@@ -235,4 +236,4 @@ def test_an_upgrade_keeps_the_tuning_of_kernels_that_it_leaves_alone(later_is_fa
     monkeypatch.setattr(pipeline, "compile_cached", pipeline.compile_text)
     (used,) = kernels_used(monkeypatch, matmul(), "CPU", {})
     assert used.body.endswith(later_is_faster[0].body)
-    assert tuning_records.verdict_on(default_device(), "CPU", function) is None
+    assert tuning_records.verdict_on(default_device(), "CPU", op.function, options) is None

@@ -12,7 +12,7 @@ from ov_mlir_ext.engine.programs import step_options
 from ov_mlir_ext.program.f16_range import F16Range
 from ov_mlir_ext.rewrite.matching import read_patterns
 from ov_mlir_ext.rewrite.route import choose_route
-from ov_mlir_ext.weights.compile import describe_as_configured
+from ov_mlir_ext.resident.compile import describe_as_configured
 from support.motifs import SCALES, motif_graph
 from support.routes import core, launches, needs_cpu_plugin
 
