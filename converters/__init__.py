@@ -7,6 +7,7 @@ from ov_mlir_ext.converters.arithmetic import (
     elementwise,
     matrices,
     normalisations,
+    paged_attention,
     quantising,
     reductions,
 )

@@ -9,6 +9,7 @@ from openvino import Node
 from ov_mlir_ext.converters.elements import element_of, type_name
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import REGISTRY, Entry
+from ov_mlir_ext.converters.states import POOL_PORTS
 from ov_mlir_ext.converters.writing.linalg import require_shape
 from ov_mlir_ext.converters.writing.values import Value
 from ov_mlir_ext.program.symbolic import Expr, expr
@@ -17,8 +18,10 @@ from ov_mlir_ext.program.symbolic import Expr, expr
 def entry_for(node: Node) -> Entry:
     """The registry's entry, if the node's ports are of a kind that it covers."""
     entry, version = REGISTRY.get(node.get_type_name()), str(node.get_type_info().version_id)
-    if entry is None or not version.startswith(("opset", "ie_internal_opset")):
+    if entry is None or not (entry.has_pools or version.startswith(("opset", "ie_internal_opset"))):
         raise Refusal(f"{node.get_type_name()} has no converter")
+    if entry.has_pools and any(node.input_value(n).get_node().get_type_name() != "ReadValue" for n in POOL_PORTS):
+        raise Refusal("its caches belong to the caller")
     for port in [*node.inputs(), *node.outputs()]:
         element_of(port.get_element_type())
         if port.get_partial_shape().rank.is_dynamic:
@@ -36,13 +39,15 @@ def entry_for(node: Node) -> Entry:
 
 
 def convert_node(node: Node, inputs: Sequence[Value]) -> list[Value]:
-    """Converts a node that `entry_for` accepts, and returns its outputs."""
+    """Converts a node that `entry_for` accepts, and returns its outputs, and then any pools that it has written."""
     results = REGISTRY[node.get_type_name()].convert(node, *inputs)
     results = results if isinstance(results, list) else [results]
-    return [
+    count = node.get_output_size()
+    outputs = [
         with_static_sizes(result, [expr(d.get_length()) if d.is_static else None for d in output.get_partial_shape()])
-        for result, output in zip(results, node.outputs(), strict=True)
+        for result, output in zip(results[:count], node.outputs(), strict=True)
     ]
+    return outputs + results[count:]
 
 
 def with_static_sizes(value: Value, sizes: Sequence[Expr | None]) -> Value:

@@ -83,11 +83,14 @@ def convert_whole(
 
 
 def _tie_lengths(conversion: _Conversion, states: Sequence[StateNodes]) -> None:
-    """Asserts that caches which grow by the same amount have one length. All layers can then share their kernels.
+    """Asserts that caches which grow by the same amount have one length, and so all pools. All layers can then share their kernels.
 
     Amounts also count as the same if one is a broadcast of the other, as that of tokens and their positions is.
     """
     families: list[tuple[Expr, Expr]] = []
+    slots = [conversion.values[pool.read, 0].shape[0] for pool in states if pool.written]
+    for count in slots[1:]:
+        conversion.writer.require(equal(count, slots[0]), "the pools differ in length")
     for cache in states:
         if cache.concat is None or cache.is_window:
             continue

@@ -21,22 +21,28 @@ Converter = Callable[..., Value | list[Value]]
 
 @dataclass(frozen=True)
 class Entry:
-    """What the registry knows of one op. `types` are those of the op's first data input."""
+    """What the registry knows of one op. `types` are those of the op's first data input.
+
+    An op that `has_pools` converts only where the engine keeps those, so it can't be tried on its own.
+    """
 
     name: str
     convert: Converter
     types: tuple[str, ...]
     limits: str
+    has_pools: bool = False
 
 
 REGISTRY: dict[str, Entry] = {}
 
 
-def converts(*names: str, types: tuple[str, ...] = ANY, limits: str = "") -> Callable[[Converter], Converter]:
+def converts(
+    *names: str, types: tuple[str, ...] = ANY, limits: str = "", has_pools: bool = False
+) -> Callable[[Converter], Converter]:
     """Registers a function that takes the node and its inputs, and returns its outputs or raises `Refusal`."""
 
     def register(convert: Converter) -> Converter:
-        REGISTRY.update({name: Entry(name, convert, types, limits) for name in names})
+        REGISTRY.update({name: Entry(name, convert, types, limits, has_pools) for name in names})
         return convert
 
     return register

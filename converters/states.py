@@ -15,12 +15,16 @@ from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import attribute
 
 Feeds = Sequence[Sequence[int]]  # for each node, the positions of the nodes that it reads
+PAGED_ATTENTION, POOL_PORTS = "PagedAttentionExtension", (3, 4)  # the op, and its inputs for keys and values
 _SLICES = ("Slice", "StridedSlice")
 
 
 @dataclass(frozen=True)
 class StateNodes:
-    """Where a state lies in the graph, as positions of nodes. A cache has a `concat`, which appends along `axis`."""
+    """Where a state lies in the graph, as positions of nodes. A cache has a `concat`, which appends along `axis`.
+
+    A pool's new value is the `written` port of its paged attention: the node, and a number behind its outputs.
+    """
 
     name: str
     read: int
@@ -30,6 +34,7 @@ class StateNodes:
     gather: int | None = None
     start: int | None = None  # the Broadcast that gives a cache its empty first value
     is_window: bool = False
+    written: tuple[int, int] | None = None
 
     @property
     def source(self) -> int:
@@ -65,12 +70,18 @@ def find_states(nodes: Sequence[Node], feeds: Feeds) -> list[StateNodes]:
         if node.get_type_name() in ("ReadValue", "Assign"):
             found[node.get_variable_id()][node.get_type_name()].append(position)
     caches = {(c.read, c.assign): c for c in find_caches(nodes, feeds) if _grows_in_place(c, nodes, feeds)}
+    pools = {
+        feeds[position][port]: (position, node.get_output_size() + n)
+        for position, node in enumerate(nodes)
+        if node.get_type_name() == PAGED_ATTENTION
+        for n, port in enumerate(POOL_PORTS)
+    }
     states = []
     for name, uses in found.items():
         if any(len(positions) != 1 for positions in uses.values()):
             raise Refusal(f"the state {name!r} doesn't have just one ReadValue and one Assign")
         (read,), (assign,) = uses.values()
-        states.append(caches.get((read, assign)) or StateNodes(name, read, assign))
+        states.append(caches.get((read, assign)) or StateNodes(name, read, assign, written=pools.get(read)))
     return states
 
 

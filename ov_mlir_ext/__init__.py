@@ -7,7 +7,7 @@ from ov_mlir_ext.api.compile_mlir import compile_mlir
 from ov_mlir_ext.api.core import Core
 from ov_mlir_ext.api.core import adopt as _adopt
 from ov_mlir_ext.api.execution import Execution, what_runs
-from ov_mlir_ext.api.genai import guard_genai as _guard_genai
+from ov_mlir_ext.api.genai.converted import guard_genai as _guard_genai
 from ov_mlir_ext.api.install import install
 from ov_mlir_ext.base.errors import CompileError, ConfigError, DeviceError, InputError, MLIRError
 from ov_mlir_ext.op.mlir_op import MLIROp

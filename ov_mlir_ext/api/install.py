@@ -10,6 +10,7 @@ import openvino as ov
 
 from ov_mlir_ext.api import report
 from ov_mlir_ext.api.core import Core
+from ov_mlir_ext.api.genai.pipelines import serve_genai
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.op.mlir_op import MLIROp
 
@@ -19,7 +20,7 @@ _STOCK_CORE = ov.Core
 def install() -> None:
     """Makes `openvino.Core` our `Core`, also in modules that are already imported, and turns the switch on.
 
-    OV_GPU_ENABLE_MLIR=0 keeps it off. At exit, a summary says what ran on MLIR.
+    It also reaches openvino-genai's pipelines. OV_GPU_ENABLE_MLIR=0 keeps the switch off. At exit, a summary says what ran on MLIR.
     """
     if settings.variable("OV_GPU_ENABLE_MLIR") is None:
         os.environ["OV_GPU_ENABLE_MLIR"] = "1"
@@ -30,5 +31,6 @@ def install() -> None:
                 names[name] = Core
             elif type(value) is _STOCK_CORE:  # such as the one that optimum-intel makes on import
                 value.add_extension(MLIROp)
+    serve_genai()
     if report.start() and not settings.variable(settings.REPORT_FILE_VARIABLE):
         atexit.register(lambda: print(report.summary(report.lines), file=sys.stderr))

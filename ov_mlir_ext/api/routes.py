@@ -10,7 +10,7 @@ import openvino as ov
 from ov_mlir_ext.api.execution import Execution, running
 from ov_mlir_ext.api.fallback import Setbacks, can_fall_back
 from ov_mlir_ext.base import settings
-from ov_mlir_ext.base.errors import ConfigError, gist
+from ov_mlir_ext.base.errors import gist
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.engine.programs import step_options
 from ov_mlir_ext.engine.self_check import target_for
@@ -20,7 +20,7 @@ from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.resident.compile import compile_resident, describe_as_configured
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.resident.model import ResidentModel
-from ov_mlir_ext.rewrite.route import Whole, choose_route
+from ov_mlir_ext.rewrite.route import NotResidentError, Whole, choose_route
 
 Compiled = tuple[ov.CompiledModel, Execution]
 
@@ -56,7 +56,7 @@ def _if_resident(
     if properties.count(config, "OFFLOAD_RATIO"):
         reason = "only the plugin can leave weights on the disk, as OFFLOAD_RATIO asks"
         if wanted == "resident":
-            raise ConfigError(f"MLIR_ROUTE is resident, but {reason}")
+            raise NotResidentError(reason)
         return reason
     route = choose_route(model, patterns, wanted)
     if route.whole is None:

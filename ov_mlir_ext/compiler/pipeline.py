@@ -119,8 +119,8 @@ def _as_compiled(state: State, function: Function) -> State:
     if (argument := state.argument) is None:
         return state
     update = Update.APPEND if argument in function.appends else Update.REPLACE
-    stored_as = function.storage[function.inputs[argument]]
-    return replace(state, update=Update.WINDOW if argument in function.drops else update, stored_as=stored_as)
+    update = Update.WINDOW if argument in function.drops else Update.PAGED if argument in function.pools else update
+    return replace(state, update=update, stored_as=function.storage[function.inputs[argument]])
 
 
 def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[Program, Variants]:

@@ -17,8 +17,8 @@ from ov_mlir_ext.program.states import State
 from ov_mlir_ext.runtime.device import Device
 
 Compile = Callable[[StoredFunction, Options], Program]
-_CACHE_TYPES = {name: DType(name) for name in ("f32", "f16", "bf16")}
-_CACHE_TYPES |= dict.fromkeys(("u8", "i8", "u4", "i4"), DType.I8)
+CACHE_TYPES = {name: DType(name) for name in ("f32", "f16", "bf16")}
+CACHE_TYPES |= dict.fromkeys(("u8", "i8", "u4", "i4"), DType.I8)
 
 
 def _options(spec: ModelSpec, function: BoundFunction, target: Target) -> Options:
@@ -33,9 +33,7 @@ def _options(spec: ModelSpec, function: BoundFunction, target: Target) -> Option
 
 def step_options(spec: ModelSpec, target: Target) -> Options:
     nameless = tuple(replace(state, name="") for state in spec.step.with_ports_of(spec.states))
-    return replace(
-        _options(spec, spec.step, target), states=nameless, cache_type=_CACHE_TYPES.get(spec.cache_precision)
-    )
+    return replace(_options(spec, spec.step, target), states=nameless, cache_type=CACHE_TYPES.get(spec.cache_precision))
 
 
 def compiled_states(spec: ModelSpec, step: Program) -> list[State]:

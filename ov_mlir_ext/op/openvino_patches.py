@@ -1,4 +1,4 @@
-"""Everything that we change in OpenVINO, and why. `install()` and `api/genai.py` aside, other code leaves it alone.
+"""Everything that we change in OpenVINO, and why. `install()` and `api/genai/` aside, other code leaves it alone.
 
 On import:
 - `Core.add_extension` and `OpExtension` notice our op. OpenVINO offers an extension no hook into `compile_model`.

@@ -20,11 +20,14 @@ from ov_mlir_ext.program.dtypes import DType, numpy_type
 from ov_mlir_ext.program.symbolic import Expr, size
 from ov_mlir_ext.program.tensor_type import Dims, TensorType
 
+BLOCK_SIZE = 32  # the slots in a block of a pool, as openvino-genai's scheduler counts them
+
 
 class Update(StrEnum):
     REPLACE = "replace"  # each call writes a whole new value to another buffer
     APPEND = "append"  # each call writes new positions behind the old ones
     WINDOW = "window"  # as APPEND, and then the call keeps only a slice of the positions
+    PAGED = "paged"  # a pool of slots, of which each call writes those that its tables name
 
 
 def dropped_of(argument: int) -> Expr:

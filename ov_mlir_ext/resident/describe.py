@@ -42,7 +42,8 @@ def describe(
     inputs = {positions[instance]: n for instance, n in numbers.items()}
     convert = partial(_function, whole, inputs, precision, scale)
     outputs = [survey.sources[positions[result.get_instance_id()]][0] for result in model.get_results()]
-    changed = {n: new for n, x in enumerate(survey.states) if (new := survey.sources[x.assign][0]) != (x.source, 0)}
+    new_values = (x.written or survey.sources[x.assign][0] for x in survey.states)
+    changed = {n: new for n, new in enumerate(new_values) if new != (survey.states[n].source, 0)}
     made = [
         convert(outputs, changed, survey.states),
         *(convert([], initial, []) for initial in _initial_values(survey)),
@@ -51,7 +52,7 @@ def describe(
         State(
             found.name,
             _type(survey.nodes[found.read].output(0)),
-            axis=None if found.concat is None else found.axis,
+            axis=None if found.concat is None and not found.written else found.axis,
             beams=None if found.gather is None else inputs[survey.sources[found.gather][1][0]],
         )
         for found in survey.states

@@ -23,6 +23,12 @@ from ov_mlir_ext.rewrite.tail import HeadAndTail, split_off_tail
 _STATE_OPS = ("ReadValue", "Assign")
 
 
+class NotResidentError(ConfigError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"MLIR_ROUTE is resident, but {reason}")
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class Whole:
     """A model that converts whole. `name` is that of the patterns that cover it."""
@@ -73,7 +79,7 @@ def choose_route(model: ov.Model, patterns: list[Pattern], wanted: str) -> Route
         whole = _only_op(model) if mlir_ops(model) else _whole(model, patterns)
     except Refusal as refusal:
         if wanted == "resident":
-            raise ConfigError(f"MLIR_ROUTE is resident, but {refusal}") from None
+            raise NotResidentError(str(refusal)) from None
         return Route(str(refusal))
     return Route("the whole model converts", whole)
 

@@ -57,6 +57,7 @@ class Device:
         self.largest_fill = _NVIDIAS_LARGEST_FILL if self.info.nvidia_capability else math.inf
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
         self._programs: dict[int, cl.Program] = {}  # on Intel's runtime, a kernel can't give its own back
+        self._buffers = weakref.WeakValueDictionary[int, DeviceBuffer]()
         self.scratch = Scratch(self)
 
     @classmethod
@@ -166,7 +167,15 @@ class Device:
             raise DeviceError(
                 f"a buffer of {size} bytes is needed, but {self.label} allows at most {self.largest_buffer}"
             )
-        return DeviceBuffer(self.context, cl.mem_flags.READ_WRITE | flags, max(size, _SMALLEST_BUFFER))
+        buffer = DeviceBuffer(self.context, cl.mem_flags.READ_WRITE | flags, max(size, _SMALLEST_BUFFER))
+        self._buffers[id(buffer)] = buffer
+        return buffer
+
+    @property
+    def allocated_bytes(self) -> int:
+        """The size of all buffers that we hold on this hardware, through any queue."""
+        devices = [other for other in list(self._open.values()) if other.queue.device == self.queue.device]
+        return sum(buffer.size for other in devices for buffer in list(other._buffers.values()))
 
     def upload(self, data: Bytes) -> DeviceBuffer:
         buffer = self.allocate(data.nbytes)

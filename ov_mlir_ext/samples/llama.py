@@ -122,8 +122,8 @@ class LlamaBuilder:
     def __init__(self, shape: Sizes, weights: Weights, store: Store) -> None:
         self.shape, self.weights, self.store, self.sinks = shape, weights, store, list[ov.Node]()
         names = ("input_ids", "attention_mask", "position_ids")
-        self.inputs = [ops.parameter([-1, -1], np.int64, name) for name in names]
-        self.inputs.append(ops.parameter([-1], np.int32, "beam_idx"))
+        self.inputs = [ops.parameter([-1, -1], np.int64, name=name) for name in names]
+        self.inputs.append(ops.parameter([-1], np.int32, name="beam_idx"))
         rates = 10000 ** -(np.arange(0, shape.head, 2, dtype=np.float32) / shape.head).reshape(1, -1, 1)
         places = ops.convert(ops.unsqueeze(self.inputs[2], np.int64(1)), np.float32)
         angles = ops.transpose(ops.matmul(rates, places, False, False), _list(0, 2, 1))

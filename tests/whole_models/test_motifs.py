@@ -10,9 +10,9 @@ from ov_mlir_ext.compiler.pipeline import compile_text
 from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.engine.programs import step_options
 from ov_mlir_ext.program.f16_range import F16Range
+from ov_mlir_ext.resident.compile import describe_as_configured
 from ov_mlir_ext.rewrite.matching import read_patterns
 from ov_mlir_ext.rewrite.route import choose_route
-from ov_mlir_ext.resident.compile import describe_as_configured
 from support.motifs import SCALES, motif_graph
 from support.routes import core, launches, needs_cpu_plugin
 

@@ -21,7 +21,7 @@ class Function:
     - `constants` are the same in every call, and the `exact` tensors must keep all their digits.
     - `storage` has the type in which each of the jobs' tensors lies in memory.
     - `appends` maps the input of each cache that grows in place to its output. For the windows among those, `drops` has
-      how many positions a call drops from the front.
+      how many positions a call drops from the front. The `pools` among them get their new rows in given slots instead.
     """
 
     interface: Interface
@@ -32,6 +32,7 @@ class Function:
     storage: dict[Tensor, DType] = field(default_factory=dict)
     appends: dict[int, int] = field(default_factory=dict)
     drops: dict[int, Expr] = field(default_factory=dict)
+    pools: set[int] = field(default_factory=set)
     exact: set[Tensor] = field(default_factory=set)
     refusals: dict[RefusedFusion, None] = field(default_factory=dict)
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ov_mlir_ext.compiler.ir.scalar import LINE_OPS, Scalar, constant, node
+from ov_mlir_ext.compiler.ir.sequences import Lookup, Sequences
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Indices, Shape, axes, binding
-from ov_mlir_ext.program.symbolic import ZERO, Expr, product
+from ov_mlir_ext.program.symbolic import ZERO, Expr, product, variable
 
 OPAQUE = ("attention", *LINE_OPS)  # bodies that are a whole kernel, so no other formula can take them in
 ANCHORS = ("reduce", *OPAQUE)
+_PLAIN_VARIABLES = 4  # of attention: row, column, depth and key
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class Tensor:
     data: bytes | None = field(default=None, repr=False)
     softmax_of: tuple[Tensor, int] | None = field(default=None, repr=False)
     concat_of: tuple[tuple[Tensor, ...], int] | None = field(default=None, repr=False)
+    rows_of: tuple[Tensor, Tensor, Tensor] | None = field(default=None, repr=False)  # a pool, new rows and their slots
     used: Shape | None = None  # the part that holds data, if the rest is padding
     is_kept: bool = False
     is_image: bool = False
@@ -84,13 +87,34 @@ def attention(
     depth: Expr,
     key: Expr,
     causal: bool,
+    sequences: Sequences | None = None,
 ) -> Scalar:
     """The sum over `key` of softmax(score) * value, where `operands` are the query, key and value elements.
 
     `score` is a function of `PRODUCT`, the sum over `depth` of query * key. `sink` is one more score, whose value
     is zero. `row` and `column` are the result's axes that only the query, and only the value, depend on.
+    With `sequences`, the rows are tokens, and each attends to the keys of its own sequence.
     """
-    return node("attention", operands[2].dtype, [*operands, score, sink], [row, column, depth, key], causal)
+    parts, variables = [*operands, score, sink], [row, column, depth, key]
+    if sequences is not None:
+        parts += [lookup.value for lookup in sequences.lookups]
+        variables += sequences.variables
+    return node("attention", operands[2].dtype, parts, variables, (causal, sequences.window if sequences else 0))
+
+
+def sequences_of(body: Scalar) -> Sequences | None:
+    """The `sequences` that `attention` was given."""
+    if len(body.indices) == _PLAIN_VARIABLES:
+        return None
+    sequence, *indices = body.indices[_PLAIN_VARIABLES:]
+    start, end, past, first_block, block = map(Lookup, indices, body.operands[-len(indices) :])
+    return Sequences(sequence, start, end, past, first_block, block, window=body.detail[1])
+
+
+def rows_placed(value: Scalar, shape: Shape, slot: Scalar, slots: Expr) -> Scalar:
+    """The body of a tensor whose rows each go to their `slot` in a larger buffer."""
+    index = variable("slot", slots)
+    return node("placed", value.dtype, [slot, value], [index, (index - axes(shape)[0]) * product(shape[1:])])
 
 
 def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.scalar import Scalar
+from ov_mlir_ext.compiler.ir.sequences import Sequences
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Shape, binding, flatten
 from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, expr, variable
@@ -183,6 +184,7 @@ class Attention:
     split: KeySplit | None = None
     visible: VisibleKeys | None = None
     value_padding: int = 1
+    sequences: Sequences | None = None
 
     @property
     def operands(self) -> tuple[Scalar, ...]:

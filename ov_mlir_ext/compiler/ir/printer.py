@@ -135,6 +135,11 @@ class Printer:
             yield f"{'causal ' * kernel.causal}attention({ranges}) in {kernel.operand_type.value}"
             if kernel.split:
                 yield f"split by {_ranges(kernel.split.part)}, statistics at out[{_index(kernel.split.offset)}]"
+            if sequences := kernel.sequences:
+                window = f", window {sequences.window}" * bool(sequences.window)
+                yield f"for {_ranges(sequences.sequence)}, decoding up to {_index(sequences.few)} tokens{window}"
+                for lookup in sequences.lookups:
+                    yield from self._formula(f"{_index(lookup.index)} =", lookup.value)
             for name in ("query", "key", "value", "score", "sink"):
                 yield from self._formula(f"{name} =", getattr(kernel, name))
             if kernel.visible:
@@ -188,12 +193,16 @@ class Printer:
                 return f"({operands[0]} if {_listed(scalar.indices)} else {operands[1]})"
             case "let":
                 return f"let({_ranges(*scalar.indices)} = {operands[0]}: {operands[1]})"
+            case "placed":
+                index, distance = scalar.indices
+                return f"placed({_ranges(index)} = {operands[0]}, moved by {_index(distance)}: {operands[1]})"
             case "reduce":
                 term = _bare(scalar.operands[0], operands[0])
                 return f"reduce.{scalar.detail.partition('.')[2]}({_ranges(*scalar.indices)}: {term})"
             case "attention":
-                parts = map("{} = {}".format, ("query", "key", "value", "score", "sink"), operands)
-                return f"{'causal_' * scalar.detail}attention({_ranges(*scalar.bound)}: {', '.join(parts)})"
+                names = map(_index, scalar.indices[5:])
+                parts = map("{} = {}".format, ("query", "key", "value", "score", "sink", *names), operands)
+                return f"{'causal_' * scalar.detail[0]}attention({_ranges(*scalar.bound)}: {', '.join(parts)})"
             case op if op in _INFIX:
                 return f"({operands[0]} {_INFIX[op]} {operands[1]})"
         name = scalar.op.rpartition(".")[2]

@@ -7,6 +7,8 @@ Besides the `arith` and `math` ops, under their MLIR names, a node is one of:
     load          the element of `detail` at `indices`
     choose        `operands[0]` if `indices[0]` holds, else `operands[1]`; only the chosen one is computed
     let           `operands[1]`, with the variable `indices[0]` set to `operands[0]`, clamped to its range
+    placed        as `let`, but only as a whole stored value: it moves the store by `indices[1]`, and drops it if
+                  `operands[0]` is out of the variable's range
     reduce        `operands[0]` combined by the op `detail` over the variable `indices[0]`
     retype        a float that is declared narrower than `operands[0]`, but needn't be rounded
     multiply_add  a * b + c, fused or not
@@ -28,8 +30,7 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, intern
 
 LINE_OPS = ("scan", "sort", "scatter")
-_BOUND_VARIABLES = {"let": slice(0, 1), "reduce": slice(0, 1), "attention": slice(2, 4)}
-_BOUND_VARIABLES |= dict.fromkeys(LINE_OPS, slice(0, 1))
+_BOUND_VARIABLES = dict.fromkeys(("let", "placed", "reduce", *LINE_OPS), slice(0, 1)) | {"attention": slice(2, None)}
 
 
 class Scalar:

@@ -5,7 +5,7 @@ fma isfinite isinf isnan log log10 log1p log2 powf round roundeven rsqrt sin sin
 _ARITH = """addf subf mulf divf remf negf maxnumf minnumf maximumf minimumf cmpf extf truncf
 addi subi muli divsi remsi divui remui shli shrui shrsi andi ori xori maxsi minsi maxui minui cmpi extsi extui trunci
 select sitofp uitofp fptosi fptoui index_cast index_castui bitcast"""
-_OURS = """constant index load choose let reduce retype multiply_add field nibble from_e4m3 from_e5m2 attention
+_OURS = """constant index load choose let placed reduce retype multiply_add field nibble from_e4m3 from_e5m2 attention
 scan sort scatter product value"""
 
 # The ops that turn a byte into a float, each with the matrix instructions' name for such bytes.

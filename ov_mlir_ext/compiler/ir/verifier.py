@@ -96,22 +96,29 @@ def _in_kernel(kernel: Computation) -> Iterator[str]:
             for store in part.stores:
                 yield from _in_store(store, [kernel.batch, kernel.row, part.column], PRODUCTS[: len(kernel.rights)])
     elif isinstance(kernel, Attention):
-        batch, row, position = kernel.batch, kernel.row, kernel.position
-        yield from _in_scalar(kernel.query, [batch, row, kernel.depth])
-        yield from _in_scalar(kernel.key, [batch, position, kernel.depth])
-        yield from _in_scalar(kernel.value, [batch, position, kernel.column])
-        yield from _in_scalar(kernel.score, [batch, row, position], PRODUCTS[:1])
-        yield from _in_scalar(kernel.sink, [batch, row])
-        if visible := kernel.visible:
-            yield from (problem for limit in visible.limits for problem in _in_scalar(limit, [batch, visible.block]))
-            yield from _in_scalar(visible.clear_score, [batch, row, position], PRODUCTS[:1])
-        part_of_keys = kernel.split.part if kernel.split else ZERO
-        yield from _in_store(kernel.store, [batch, row, kernel.column, part_of_keys], PRODUCTS[:1])
+        yield from _in_attention(kernel)
     else:
         more = [kernel.pixel, kernel.channel] if isinstance(kernel, Window) else []
         yield from _in_store(kernel.store, [kernel.row, kernel.column, *more], reduces=True)
         if any(reduction.depends_on(kernel.column) for reduction in kernel.store.value.find("reduce")):
             yield "has a row reduction that depends on the column"
+
+
+def _in_attention(kernel: Attention) -> Iterator[str]:
+    row, position, sequences = kernel.row, kernel.position, kernel.sequences
+    outer = [kernel.batch, *(sequences.variables if sequences else ())]
+    yield from _in_scalar(kernel.query, [*outer, row, kernel.depth])
+    yield from _in_scalar(kernel.key, [*outer, position, kernel.depth])
+    yield from _in_scalar(kernel.value, [*outer, position, kernel.column])
+    yield from _in_scalar(kernel.score, [*outer, row, position], PRODUCTS[:1])
+    yield from _in_scalar(kernel.sink, [*outer, row])
+    if visible := kernel.visible:
+        yield from (problem for limit in visible.limits for problem in _in_scalar(limit, [*outer, visible.block]))
+        yield from _in_scalar(visible.clear_score, [*outer, row, position], PRODUCTS[:1])
+    for lookup in sequences.lookups if sequences else ():
+        yield from _in_scalar(lookup.value, [*outer, position])
+    part_of_keys = kernel.split.part if kernel.split else ZERO
+    yield from _in_store(kernel.store, [*outer, row, kernel.column, part_of_keys], PRODUCTS[:1])
 
 
 def _in_store(

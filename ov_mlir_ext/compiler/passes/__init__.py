@@ -18,6 +18,7 @@ from ov_mlir_ext.compiler.passes.graph import (
     scale_activations,
     separate_outputs,
     split_reductions,
+    write_pools,
 )
 from ov_mlir_ext.compiler.passes.kernels import (
     find_visible_keys,
@@ -49,6 +50,7 @@ Pass = Callable[[Function, Options], None]
 PASSES: tuple[Pass, ...] = (
     # On the tensor graph
     add_pitches.add_pitches,
+    write_pools.write_pools,
     append_in_place.append_in_place,
     separate_outputs.separate_outputs,
     saturate_outputs.saturate_outputs,

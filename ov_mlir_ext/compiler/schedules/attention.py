@@ -13,6 +13,7 @@ from functools import partial, reduce
 from ov_mlir_ext.compiler.ir.kernels import MASK_BLOCK, Attention, VisibleKeys, substituted
 from ov_mlir_ext.compiler.ir.runs import lane_of, run_width
 from ov_mlir_ext.compiler.ir.scalar import PRODUCT, Scalar
+from ov_mlir_ext.compiler.schedules import sequences
 from ov_mlir_ext.compiler.schedules.building.builder import Registers
 from ov_mlir_ext.compiler.schedules.building.evaluate import LOG2_E, KernelBuilder, at, held, store_at
 from ov_mlir_ext.compiler.schedules.building.ops import Val
@@ -44,10 +45,11 @@ class _TileLayouts:
 
 def _operands(kernel: Attention) -> tuple[Operand, Operand, Operand]:
     padded = variable("position", ceil_divide(kernel.position.extent, kernel.value_padding) * kernel.value_padding)
+    block = kernel.sequences.block if kernel.sequences else None
     return (
         Operand(kernel.query, kernel.row, kernel.depth),
-        Operand(kernel.key, kernel.position, kernel.depth),
-        Operand(at(kernel.value, [kernel.position], [padded]), kernel.column, padded),
+        Operand(kernel.key, kernel.position, kernel.depth, block),
+        Operand(at(kernel.value, [kernel.position], [padded]), kernel.column, padded, block),
     )
 
 
@@ -201,14 +203,16 @@ class _OnlineSoftmax:
 def build(b: KernelBuilder, kernel: Attention) -> None:
     tiling = _choose_tiling(b, kernel)
     unit, row_tiles = make_unit(b, kernel.operand_type, tiling), ceil_divide(kernel.row.extent, tiling.rows)
+    row_tiles = sequences.tiles_of(kernel, kernel.sequences, tiling.rows) if kernel.sequences else row_tiles
     part = kernel.split.part if kernel.split else ZERO
     for group in b.work_groups(kernel.batch.extent * row_tiles * part.extent, unit.group_size):
         batch, tile = _place(b, kernel, b.pin(group // part.extent, kernel.batch.extent * row_tiles), row_tiles)
-        key_part, first_row = b.pin(group % part.extent, part.extent), tile * tiling.rows
-        unit.live_rows = kernel.row.extent - first_row
-        unit.begin()
-        tile_kernel = substituted(kernel, binding([kernel.batch, part], [batch, key_part]))
-        _store(b, tile_kernel, unit, _attend(b, tile_kernel, unit, tiling, first_row), first_row)
+        head = substituted(kernel, binding([kernel.batch, part], [batch, b.pin(group % part.extent, part.extent)]))
+        tasks = sequences.entered(b, head, tile, tiling.rows) if kernel.sequences else [(head, tile * tiling.rows)]
+        for own, first_row in tasks:
+            unit.live_rows = own.row.extent - first_row
+            unit.begin()
+            _store(b, own, unit, _attend(b, own, unit, tiling, first_row), first_row)
 
 
 def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) -> tuple[Expr, Expr]:
@@ -218,7 +222,7 @@ def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) ->
     first, for as many heads as fit in L2, so that the kernel's tail consists of short tiles.
     """
     heads = kernel.batch.extent
-    if not kernel.causal and (kernel.visible is None or kernel.visible.block is ZERO):
+    if kernel.split or (not kernel.causal and (kernel.visible is None or kernel.visible.block is ZERO)):
         return b.pin(group // row_tiles, heads), b.pin(group % row_tiles, row_tiles)
     a_head = typical(kernel.position.extent) * (typical(kernel.depth.extent) + typical(kernel.column.extent))
     together = power_of_two_above(b.target.cache_bytes // kernel.operand_type.bytes_for(a_head) // 2 + 1)
@@ -231,7 +235,7 @@ def _place(b: KernelBuilder, kernel: Attention, group: Expr, row_tiles: Expr) ->
 def _attend(b: KernelBuilder, kernel: Attention, unit: Unit, tiling: Tiling, first_row: Expr) -> Accumulator:
     layouts = _layouts(kernel, unit, tiling)
     all_steps = ceil_divide(kernel.position.extent, tiling.columns)
-    first_step, steps = _steps(b, kernel, all_steps, ceil_divide(first_row + tiling.rows, tiling.columns))
+    first_step, steps = _steps(b, kernel, all_steps, tiling, first_row)
     if kernel.visible:
         first, end, clear_first, clear_end = _visible_keys(b, kernel, kernel.visible, first_row, tiling.rows)
         first_step = b.pin(first // tiling.columns, all_steps + 1)
@@ -315,22 +319,41 @@ def _in_turn(
     b: KernelBuilder, kernel: Attention, tiling: Tiling, first_row: Expr, first_step: Expr, steps: Expr
 ) -> Iterator[tuple[Expr, bool]]:
     """Each step, and whether it may have keys to hide. Some compilers make a tighter loop of those that can't."""
-    if not b.target.spells_out_loops:
+    if not b.target.spells_out_loops or _window(kernel):
         yield from ((step, True) for step in b.loop(steps, unroll=1))
         return
-    seen_by_all = minimum(kernel.position.extent, first_row + 1) if kernel.causal else kernel.position.extent
+    seen_by_all = _end_of_keys(kernel, first_row)
     inner = b.pin(minimum(steps, maximum(seen_by_all // tiling.columns - first_step, 0)), steps + 1)
     yield from ((step, False) for step in b.loop(inner, unroll=1))
     edges = b.loop(steps, inner, unroll=1) if kernel.causal else (inner for _ in b.when(less(inner, steps)))
     yield from ((step, True) for step in edges)
 
 
-def _steps(b: KernelBuilder, kernel: Attention, all_steps: Expr, to_diagonal: Expr) -> tuple[Expr, Expr]:
+def _own_key(kernel: Attention, row: Expr) -> Expr:
+    """The last key that a causal row sees."""
+    return row // kernel.sequences.sharers + kernel.sequences.diagonal if kernel.sequences else row
+
+
+def _end_of_keys(kernel: Attention, row: Expr) -> Expr:
+    return minimum(kernel.position.extent, _own_key(kernel, row) + 1) if kernel.causal else kernel.position.extent
+
+
+def _window(kernel: Attention) -> int:
+    return kernel.sequences.window if kernel.sequences else 0
+
+
+def _steps(b: KernelBuilder, kernel: Attention, all_steps: Expr, tiling: Tiling, first_row: Expr) -> tuple[Expr, Expr]:
     """The first tile of keys that this work-group visits, and how many it visits."""
+    to_diagonal = ceil_divide(_own_key(kernel, first_row + tiling.rows - 1) + 1, tiling.columns)
+    skipped, count = ZERO, minimum(all_steps, to_diagonal) if kernel.causal else all_steps
+    if window := _window(kernel):
+        skipped = b.pin(maximum(_own_key(kernel, first_row) + 1 - window, 0) // tiling.columns, all_steps + 1)
+    if kernel.sequences:
+        count = b.pin(maximum(count - skipped, 0), all_steps + 1)
     if kernel.split is None:
-        return ZERO, minimum(all_steps, to_diagonal) if kernel.causal else all_steps
+        return skipped, count
     part = kernel.split.part
-    first, end = (b.pin(n * all_steps // part.extent, all_steps + 1) for n in (part, part + 1))
+    first, end = (b.pin(skipped + n * count // part.extent, all_steps + 1) for n in (part, part + 1))
     return first, b.pin(end - first, all_steps + 1)
 
 
@@ -366,17 +389,18 @@ def _compute_scores(b: KernelBuilder, kernel: Attention, scores: Accumulator, fi
 
 
 def _hide_keys(b: KernelBuilder, kernel: Attention, scores: Accumulator, first_row: Expr, first_key: Expr) -> None:
-    """Masks keys past the end or after the query. Only the last tile and tiles on the causal diagonal pay for this."""
-    length, last_key = kernel.position.extent, first_key + scores.shape[1] - 1
-    on_diagonal = less(first_row, last_key) if kernel.causal else ZERO
+    """Masks keys past the end, after the query, or before its window. Only the tiles at those edges pay for this."""
+    length, last_key, window = kernel.position.extent, first_key + scores.shape[1] - 1, _window(kernel)
+    on_diagonal = less(_own_key(kernel, first_row), last_key) if kernel.causal else ZERO
+    at_window = less(first_key + window - 1, _own_key(kernel, first_row + scores.shape[0] - 1)) if window else ZERO
 
-    def hidden_from(end: Expr, column: Expr, score: Val) -> Val:
-        return b.select(less(first_key + column, end), score, _MINUS_INFINITY)
+    def hidden(row: Expr, column: Expr, score: Val) -> Val:
+        is_recent = less(_own_key(kernel, row), first_key + column + window) if window else ONE
+        return b.select(less(first_key + column, _end_of_keys(kernel, row)) * is_recent, score, _MINUS_INFINITY)
 
-    for _ in b.when(maximum(less(length - 1, last_key), on_diagonal)):
+    for _ in b.when(maximum(maximum(less(length - 1, last_key), on_diagonal), at_window)):
         for r in scores.rows():
-            end = minimum(length, first_row + scores.row(r) + 1) if kernel.causal else length
-            scores.update(r, 1, partial(hidden_from, end))
+            scores.update(r, 1, partial(hidden, first_row + scores.row(r)))
 
 
 def _sinks(b: KernelBuilder, kernel: Attention, result: Accumulator, first_row: Expr) -> Registers | None:

@@ -23,7 +23,8 @@ def build(b: KernelBuilder, kernel: Map) -> None:
     varying = [axis for axis in axes(kernel.shape) if axis is not ZERO]
     dtype = computed_as(kernel.store.value.dtype)
     fits = dtype.bytes_for(_SQUARE * (_SQUARE + 1)) <= b.target.local_memory
-    read_along = _transposed_axis(kernel, varying) if fits and dtype is not DType.BOOL else None
+    may_transpose = fits and dtype is not DType.BOOL and kernel.store.value.op != "placed"
+    read_along = _transposed_axis(kernel, varying) if may_transpose else None
     if read_along is None:
         _in_order(b, kernel)
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ov_mlir_ext.compiler.ir.graph import sequences_of
 from ov_mlir_ext.compiler.ir.inline import Inliner
 from ov_mlir_ext.compiler.ir.kernels import (
     Attention,
@@ -114,10 +115,13 @@ def _contraction(epilogue: Epilogue, merger: _Merger) -> Contraction | None:
 def _attention(epilogue: Epilogue, merger: _Merger) -> Attention:
     anchor = epilogue.members[0]
     assert anchor.body is not None
-    variables = anchor.body.indices
+    variables, (causal, _) = anchor.body.indices[:4], anchor.body.detail
     batch = merger.merge("batch", _without(anchor.axes, variables))
     names = ["row", "column", "depth", "position"]
     row, column, depth, position = (merger.merge(name, [axis]) for name, axis in zip(names, variables, strict=True))
-    query, key, value, score, sink = map(merger, anchor.body.operands)
+    query, key, value, score, sink = map(merger, anchor.body.operands[:5])
     store = merger.store(epilogue.value, epilogue.offset)
-    return Attention(batch, row, column, depth, position, query, key, value, score, sink, anchor.body.detail, store)
+    sequences = with_scalars(sequences_of(anchor.body), merger)
+    return Attention(
+        batch, row, column, depth, position, query, key, value, score, sink, causal, store, sequences=sequences
+    )

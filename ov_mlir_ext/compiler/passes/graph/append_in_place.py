@@ -22,7 +22,7 @@ from ov_mlir_ext.program.symbolic import ZERO, Expr
 
 def append_in_place(function: Function, options: Options) -> None:
     for state in options.states:
-        if state.axis is None or state.argument is None or state.result is None:
+        if state.axis is None or state.argument is None or state.result is None or state.argument in function.pools:
             continue
         axis, past, kept = state.axis, function.inputs[state.argument], function.outputs[state.result]
         present, first_kept = _unsliced(kept, axis)

@@ -72,7 +72,7 @@ class _Narrowing:
         elif isinstance(kernel, Attention):
             dtype = self._operand_type(kernel, tilings.attention)
             if dtype is not DType.F32:
-                reuse = 0 if kernel.split else kernel.row.extent.bounds[1]
+                reuse = 0 if kernel.split or kernel.sequences else kernel.row.extent.bounds[1]
                 key, value = (narrow(operand, dtype, reuse) for operand in (kernel.key, kernel.value))
                 # Each query is read once, so it never gets a copy.
                 is_ours = (

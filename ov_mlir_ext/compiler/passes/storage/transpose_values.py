@@ -33,7 +33,9 @@ def transpose_values(function: Function, options: Options) -> None:
 def _with_copy(job: Job, function: Function, options: Options) -> list[Job]:
     whole = job.computation
     kernel = whole.then if isinstance(whole, Choice) else whole
-    if not isinstance(kernel, Attention) or kernel.split or kernel.row.extent.bounds[1] < _FEWEST_QUERIES:
+    if not isinstance(kernel, Attention) or kernel.split or kernel.sequences:
+        return [job]
+    if kernel.row.extent.bounds[1] < _FEWEST_QUERIES:
         return [job]
     value, keys = kernel.value.unwidened, kernel.position.extent
     stored = value.dtype if value.dtype in options.target.matrix_types else options.narrow_type

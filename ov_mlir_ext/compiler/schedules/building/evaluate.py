@@ -20,7 +20,7 @@ from ov_mlir_ext.compiler.schedules.building.unpack import biased, fields_of, is
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import binding
-from ov_mlir_ext.program.symbolic import Expr, Symbol, expr
+from ov_mlir_ext.program.symbolic import Expr, Symbol, expr, less, minimum
 
 LOG2_E = math.log2(math.e)
 _DISCONTINUOUS = {f"math.{name}" for name in ("floor", "ceil", "round", "roundeven", "trunc")}
@@ -120,6 +120,9 @@ class KernelBuilder(Builder):
 
         Computes first and then branches, so the indices must be valid even where nothing is stored.
         """
+        if store.value.op == "placed":
+            self._write_placed(store, width, only_if)
+            return
         result = self.stored_value(store, width)
         for _ in self.when(only_if):
             if start := aligned_start(store.offset, width):
@@ -127,6 +130,23 @@ class KernelBuilder(Builder):
             else:
                 for n, lane in enumerate(_lanes(width)):
                     self.output.store(store.offset.substitute(lane), result[n])
+
+    def _write_placed(self, store: Store, width: int, only_if: Expr) -> None:
+        (position, value), (index, distance) = store.value.operands, store.value.indices
+        if position.depends_on(lane_of(width)):
+            for lane in _lanes(width):
+                self._write_placed(Store(store.value.substitute(lane), store.offset.substitute(lane)), 1, only_if)
+            return
+        wanted = self.index_from(position, index.extent + 1)
+        nearest = self.pin(minimum(wanted, index.extent - 1), index.extent)
+        moved = store_at(Store(value, store.offset + distance), [index], [nearest])
+        self.write(moved, width, only_if * less(wanted, index.extent))
+
+    def index_from(self, value: Scalar, extent: Expr) -> Expr:
+        """Computes an i32 formula as an index. One that is negative, or not below `extent`, gives the last."""
+        last = self.op("arith.index_cast", [extent - 1], DType.I32)
+        limited = self.arithmetic("arith.minui", self._value(value, 1), last)
+        return self.pin(self.op("arith.index_cast", [limited], DType.INDEX), extent)
 
     @contextmanager
     def relaxed_sigmoids(self, value: Scalar) -> Iterator[None]:
@@ -176,9 +196,9 @@ class KernelBuilder(Builder):
                 then, otherwise = value.operands
                 sides = lambda: self._value(then, width), lambda: self._value(otherwise, width)
                 return self.branch(value.indices[0], *sides, dtype, width)
-            case "let" if not value.operands[0].depends_on(lane):
+            case "let" | "placed" if not value.operands[0].depends_on(lane):
                 return self._value(self.looked_up(value), width)
-            case "index" | "load" | "choose" | "let":
+            case "index" | "load" | "choose" | "let" | "placed":
                 return self._lane_by_lane(value, width)
             case "field":
                 shifted = arithmetic("arith.shrui", value.operands[0], index_value(value.indices[0] * 4, DType.I32))
@@ -218,9 +238,11 @@ class KernelBuilder(Builder):
 
     def looked_up(self, let: Scalar) -> Scalar:
         """Computes a lookup's position here, and gives the element at that position."""
-        (position, element), (index,) = let.operands, let.indices
+        (position, element), index = let.operands, let.indices[0]
         last = self.op("arith.index_cast", [index.extent - 1], DType.I64)
-        clamped = self.arithmetic("arith.minsi", self._value(position, 1), last)
+        clamped = self.arithmetic(
+            "arith.minsi", self._value(resize(position, DType.I64) if let.op == "placed" else position, 1), last
+        )
         clamped = self.arithmetic("arith.maxsi", clamped, self.number(0, DType.I64))
         pinned = self.pin(self.op("arith.index_cast", [clamped], DType.INDEX), index.extent)
         return at(element, [index], [pinned])

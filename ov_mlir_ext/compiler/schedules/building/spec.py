@@ -48,7 +48,8 @@ def bind_arguments(
             new = variable(f"inner{len(renamed)}", old.extent)
             renamed.append(scalar)
             *outside, inside = scalar.operands
-            return scalar.with_parts([*outside, inside.substitute({old.symbol: new})], [new])
+            indices = [index.substitute({old.symbol: new}) for index in scalar.indices]
+            return scalar.with_parts([*outside, inside.substitute({old.symbol: new})], indices)
         if scalar.op != "load":
             return cheaper(scalar)
         tensor: Tensor = scalar.detail

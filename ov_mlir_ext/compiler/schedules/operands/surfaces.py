@@ -83,7 +83,7 @@ def operand_matrix(b: KernelBuilder, operand: Operand, dtype: DType, in_bands: b
     Its lines run as in memory: along the depth, unless the operand `lies_along_outer`.
     """
     found = guarded_load(operand.value)
-    if found is None or found[1].dtype is not dtype:
+    if found is None or found[1].dtype is not dtype or operand.lookup:
         return None
     guard, load = found
     line, position = (operand.depth, operand.outer) if operand.lies_along_outer else (operand.outer, operand.depth)

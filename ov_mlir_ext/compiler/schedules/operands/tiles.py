@@ -10,6 +10,7 @@ from typing import ClassVar, Protocol
 
 from ov_mlir_ext.compiler.ir.runs import advances_along, in_runs, lane_of, run_width
 from ov_mlir_ext.compiler.ir.scalar import Scalar, node
+from ov_mlir_ext.compiler.ir.sequences import Lookup
 from ov_mlir_ext.compiler.ir.views import guarded_load
 from ov_mlir_ext.compiler.schedules.building.builder import Builder
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, aligned_start, at
@@ -23,11 +24,15 @@ _MOST_PREFETCHED = 32  # words that a work-item holds for one operand while it c
 
 @dataclass(frozen=True)
 class Operand:
-    """A matrix, as a formula of two index variables. `depth` is the GEMM's K, and `outer` is its M or N."""
+    """A matrix, as a formula of two index variables. `depth` is the GEMM's K, and `outer` is its M or N.
+
+    The formula may use one more variable, whose `lookup` depends on those two, as the block of a paged key does.
+    """
 
     value: Scalar
     outer: Expr
     depth: Expr
+    lookup: Lookup | None = None
 
     @property
     def lies_along_outer(self) -> bool:
@@ -175,6 +180,9 @@ class TileCopy:
         inside = less(place[0], operand.outer.extent) * less(place[1], operand.depth.extent)
         place[0 if self.tile.layout.transposed else 1] += lane_of(self._width)
         value = at(operand.value, [operand.outer, operand.depth], place)
+        if lookup := operand.lookup:
+            found = self.b.index_from(at(lookup.value, [operand.outer, operand.depth], place), lookup.index.extent)
+            value = at(value, [lookup.index], [found])
         if self._plain_load is not None and value.unwidened.number == 0:  # all padding, but a copy needs an address
             return node("load", self._dtype, [], [lane_of(self._width)], self._plain_load.detail), ZERO
         guard, load = (self._is_plain and guarded_load(value)) or (ONE, value)

@@ -217,5 +217,5 @@ def _store(b: KernelBuilder, kernel: Contraction, height: Expr, corner: tuple[Ex
 
 
 def _target(b: KernelBuilder, kernel: Contraction, part: ColumnRange, store: Store, height: Expr) -> Matrix | None:
-    is_aligned = part.first % _LANES == 0 and len(b.outputs) == 1
+    is_aligned = part.first % _LANES == 0 and len(b.outputs) == 1 and store.value.op != "placed"
     return matrix_at(b.output, store.offset, kernel.row, part.column, height) if is_aligned else None

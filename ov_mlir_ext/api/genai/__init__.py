@@ -1,0 +1,1 @@
+"""Runs openvino-genai's pipelines on our kernels. docs/architecture.md has the picture."""

@@ -1,0 +1,124 @@
+"""Paged attention, on every kind of unit, against a reference that knows no blocks."""
+
+import numpy as np
+import openvino as ov
+import pytest
+from openvino._offline_transformations import paged_attention_transformation
+
+import ov_mlir_ext
+from support.language import TINY, reference_logits, tiny_llama
+from support.paged import BLOCK, BLOCKS, Paged, attend, paged_node
+from support.routes import EVALUATE, INTEL_TARGETS, Route, core, needs_cpu_plugin, needs_sub_groups, slow
+
+CALLS = [
+    {"a": 70},  # one prompt
+    {"a": 1},
+    {"b": 3, "a": 1, "c": 150},  # prompts and a token
+    {"c": 1, "a": 1, "b": 1},
+    {"b": 4, "c": 2},  # speculation
+    {"a": 66, "c": 1},  # the next chunk of a prompt
+    {**dict.fromkeys(range(18), 1), "d": 9, "b": 20},  # more sequences than one round of the search covers
+]
+FEATURES = {
+    "plain": {},
+    "window": {"window": 40},
+    "all": {"window": 7, "slopes": [0.5, 0.1, 0.02, 0.01], "sinks": [1.0, -1.0, 3.0, 0.0]},
+}
+GPU, SLOW = pytest.mark.gpu, pytest.mark.slow
+UNITS = [
+    EVALUATE,
+    pytest.param(Route("evaluate", "portable", "f32"), marks=SLOW),
+    pytest.param(Route("evaluate", "nvidia", "f16"), marks=[GPU, SLOW]),
+    pytest.param(Route("evaluate", "hopper", "f16"), marks=[GPU, SLOW]),
+    *(pytest.param(Route("evaluate", name, "f16"), marks=[GPU, SLOW, needs_sub_groups]) for name in INTEL_TARGETS),
+]
+
+
+def converse(run, sizes, features, calls=CALLS, offsets=0):
+    """Each call's result, and what it should be."""
+    heads, key_heads, head, value_head = sizes
+    rng, kept = np.random.default_rng(0), {}
+    for counts in calls:
+        shapes = {"query": (heads, head), "key": (key_heads, head), "value": (key_heads, value_head)}
+        rows = {name: rng.standard_normal((sum(counts.values()), *x), np.float32) for name, x in shapes.items()}
+        rows["key"] += offsets
+        parts, expected = (np.split(x, np.cumsum([*counts.values()])[:-1]) for x in rows.values()), []
+        for name, query, *new in zip(counts, *parts, strict=True):
+            kept[name] = [np.concatenate(pair) for pair in zip(kept[name], new, strict=True)] if name in kept else new
+            expected.append(attend(query, *kept[name], **features))
+        yield run(counts, **{name: x.reshape(len(x), -1) for name, x in rows.items()}), np.concatenate(expected)
+
+
+def check(route, sizes, features):
+    for actual, expected in converse(Paged(paged_node(*sizes, **features), route.precision), sizes, features):
+        route.check(actual, expected)
+
+
+@pytest.mark.parametrize("route", UNITS, ids=str, indirect=True)
+@pytest.mark.parametrize("features", FEATURES)
+def test_prompts_and_tokens_in_one_call(route, features):
+    check(route, (4, 2, 32, 32), FEATURES[features])
+
+
+@GPU
+@pytest.mark.parametrize("route", [Route("evaluate", "nvidia", "f16")], ids=str, indirect=True)
+def test_on_tensor_cores(route):
+    check(route, (4, 1, 16, 16), {"window": 40})
+
+
+@pytest.mark.parametrize("route", UNITS[:3], ids=str, indirect=True)
+@pytest.mark.parametrize("sizes", [(3, 3, 10, 6), slow((24, 1, 16, 16)), slow((2, 1, 320, 320))], ids=str)
+def test_odd_heads(route, sizes):
+    check(route, sizes, {})
+
+
+@needs_cpu_plugin
+@pytest.mark.parametrize("features", ["window", "slopes", "sinks"])
+def test_the_reference_agrees_with_the_cpu_plugin(features):
+    """The op has no written specification, so the plugin is the one."""
+    features, sizes = {features: FEATURES["all"][features]}, (4, 2, 32, 32)
+    model, ours = paged_node(*sizes, **features), Paged(paged_node(*sizes))
+    compiled = core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"})
+    caches = {f"{name}_cache.0": ov.Tensor(np.zeros((BLOCKS, 2, BLOCK, 32), np.float32)) for name in ("key", "value")}
+
+    def run(counts, **rows):
+        given = rows | ours.tables(counts) | caches | {"max_context_len": np.int32(max(ours.lengths.values()))}
+        return compiled([given[parameter.get_friendly_name()] for parameter in model.get_parameters()])[0]
+
+    for actual, expected in converse(run, sizes, features):
+        EVALUATE.check(actual, expected)
+
+
+def test_a_copied_block_is_a_fork():
+    run, rng = Paged(paged_node()), np.random.default_rng(0)
+    query, key, value = (rng.standard_normal((21, n, 32), np.float32) for n in (4, 2, 2))
+
+    def add(name, span):
+        given = {"query": query, "key": key, "value": value}
+        return run({name: len(key[span])}, **{n: x[span].reshape(len(x[span]), -1) for n, x in given.items()})
+
+    add("a", slice(0, 20)), add("b", slice(5, 9))
+    (a,), (b,) = run.blocks["a"], run.blocks["b"]
+    run.pools.copy_blocks({a: b, b: a})
+    run.lengths["b"] = 20
+    EVALUATE.check(add("b", slice(20, 21)), attend(query[20:], key, value))
+
+
+def test_a_llama_writes_its_keys_in_the_projection_and_decodes_in_six_launches():
+    model, weights = tiny_llama()
+    paged_attention_transformation(model)
+    model.validate_nodes_and_infer_types()
+    run, rng, texts = Paged(model), np.random.default_rng(0), {}
+    for counts in [{"a": 40, "b": 3}, {"b": 1, "c": 12}, {"a": 1}]:
+        new = {name: rng.integers(0, TINY.vocabulary, count) for name, count in counts.items()}
+        texts |= {name: np.append(texts.get(name, tokens[:0]), tokens) for name, tokens in new.items()}
+        places = np.concatenate([np.arange(len(texts[name]))[-count:] for name, count in counts.items()])
+        logits = run(counts, input_ids=np.concatenate([*new.values()]), position_ids=places)
+        whole = (reference_logits(TINY, weights, texts[n][None], np.ones((1, len(texts[n])), int))[0] for n in counts)
+        EVALUATE.check(logits[:, 0], np.concatenate([x[0, -n:] for x, n in zip(whole, counts.values(), strict=True)]))
+    a_layer = ["contraction", "attention", "rows", "contraction", "contraction", "contraction"]
+    assert run.kernels[-13:] == [*a_layer * TINY.layers, "contraction"]
+
+
+def test_caches_that_the_caller_holds_stay_native():
+    assert "its caches belong to the caller" in str(ov_mlir_ext.explain(paged_node(), "*"))
