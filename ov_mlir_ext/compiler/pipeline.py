@@ -120,7 +120,8 @@ def _as_compiled(state: State, function: Function) -> State:
         return state
     update = Update.APPEND if argument in function.appends else Update.REPLACE
     update = Update.WINDOW if argument in function.drops else Update.PAGED if argument in function.pools else update
-    return replace(state, update=update, stored_as=function.storage[function.inputs[argument]])
+    stored_as = function.storage[function.inputs[argument]]
+    return replace(state, update=update, stored_as=stored_as, outliers=function.outliers.get(argument, 0))
 
 
 def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[Program, Variants]:

@@ -41,7 +41,8 @@ class State:
 
     - A cache has the `axis` of its positions. Before each call, the model's input number `beams` reorders its rows.
     - `argument` and `result` are its ports in the function that each call runs, if that reads and writes it.
-    - The compiler decides `update` and `stored_as`. A float cache that is stored as integers is quantised.
+    - The compiler decides `update` and `stored_as`. A float cache that is stored as integers is quantised,
+      and keeps so many `outliers` of each head.
     """
 
     name: str
@@ -52,6 +53,7 @@ class State:
     result: int | None = None
     update: Update = Update.REPLACE
     stored_as: DType | None = None
+    outliers: int = 0
 
     @cached_property
     def is_in_place(self) -> bool:
@@ -72,14 +74,14 @@ class State:
 
     def bytes_for(self, shape: Dims) -> int:
         if self.is_quantised and shape:
-            return math.prod(shape[:-1]) * quantised_cache.words_for(shape[-1]) * quantised_cache.WORD
+            return math.prod(shape[:-1]) * quantised_cache.words_for(shape[-1], self.outliers) * quantised_cache.WORD
         return self.dtype.bytes_for(math.prod(shape))
 
     def encoded(self, numbers: np.ndarray) -> np.ndarray:
         """The bytes in memory for a value in the model's order of axes."""
         ordered = self._in_stored_order(numbers)
         if self.is_quantised:
-            return quantised_cache.quantised(np.ascontiguousarray(ordered, np.float32)).reshape(-1)
+            return quantised_cache.quantised(np.ascontiguousarray(ordered, np.float32), self.outliers).reshape(-1)
         return np.ascontiguousarray(ordered, numpy_type(self.dtype, self.type.unsigned)).reshape(-1).view(np.uint8)
 
     def decoded(self, stored: np.ndarray, shape: Dims) -> np.ndarray:
@@ -87,7 +89,7 @@ class State:
         numbers = np.empty(shape, self.type.numpy_type)
         target = self._in_stored_order(numbers)
         if self.is_quantised:
-            target[...] = quantised_cache.dequantised(stored.reshape(*target.shape[:-1], -1))
+            target[...] = quantised_cache.dequantised(stored.reshape(*target.shape[:-1], -1), self.outliers)
         else:
             target[...] = stored.view(numpy_type(self.dtype, self.type.unsigned)).reshape(target.shape)
         return numbers

@@ -136,7 +136,9 @@ class LlamaBuilder:
         return ops.multiply(gain, x * (_number(1, 3) / ops.sqrt(mean + _number(1e-5, 3))))
 
     def linear(self, x: ov.Node, name: str) -> ov.Node:
-        return ops.matmul(x, self.store(self.weights[f"model.{name}_proj.weight"]), False, True)
+        return ops.matmul(
+            x, self.store(self.weights[f"model.{name}_proj.weight"]), False, True, name=f"model.{name}_proj"
+        )
 
     def heads(self, x: ov.Node, name: str, count: int) -> ov.Node:
         split = ops.reshape(self.linear(x, name), _list(0, 0, count, self.shape.head), True)

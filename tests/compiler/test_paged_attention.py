@@ -89,6 +89,18 @@ def test_the_reference_agrees_with_the_cpu_plugin(features):
         EVALUATE.check(actual, expected)
 
 
+@pytest.mark.parametrize("route", UNITS, ids=str, indirect=True)
+def test_8_bit_keys_stay_accurate_when_a_few_channels_lie_far_from_zero(route):
+    """The CPU plugin's by-channel mode reaches 0.007, and one range for a whole head 0.2."""
+    sizes, offsets = (4, 2, 64, 64), np.zeros(64, np.float32)
+    offsets[[3, 40]] = 100, -100
+    run = Paged(paged_node(*sizes), route.precision, KV_CACHE_PRECISION="u8")
+    for actual, expected in converse(run, sizes, {}, CALLS[:5], offsets):
+        route.check(actual, expected, tolerance=0.007)
+    assert run.kernels.count("rows") == 4, "the slots, one kernel for each pool, and the sum of the parts"
+    assert run.pools.block_bytes == BLOCK * 2 * (88 + 72)
+
+
 def test_a_copied_block_is_a_fork():
     run, rng = Paged(paged_node()), np.random.default_rng(0)
     query, key, value = (rng.standard_normal((21, n, 32), np.float32) for n in (4, 2, 2))

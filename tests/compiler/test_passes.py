@@ -147,6 +147,12 @@ func.func @f(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>, tensor<8xf32>)
   %y = arith.negf %x : tensor<8xf32> loc("negate")
   return %x, %y, %y : tensor<8xf32>, tensor<8xf32>, tensor<8xf32>
 }"""
+WRITTEN_POOL = """
+func.func @f(%pool: tensor<?x2x8xf32>, %rows: tensor<?x2x8xf32>, %slots: tensor<?xi32>) -> tensor<?x2x8xf32> {
+  %0 = "ov_mlir_ext.write_rows"(%pool, %rows, %slots)
+      : (tensor<?x2x8xf32>, tensor<?x2x8xf32>, tensor<?xi32>) -> tensor<?x2x8xf32> loc("write")
+  return %0 : tensor<?x2x8xf32>
+}"""
 NOTHING_TO_DO = Case(lambda x: [ops.transpose(x, integers(1, 0))], [[4, 8]], options=F16)
 
 
@@ -164,6 +170,11 @@ def before_and_after(name, function, options):
 def test_a_pass(name):
     if name == "separate_outputs":  # OpenVINO's models never reach us in this form
         function, options = read(simplify(RETURNED_TWICE)), NOTHING_TO_DO.function_and_options()[1]
+    elif name == "write_pools":
+        function, options = (
+            read(simplify(WRITTEN_POOL)),
+            replace(NOTHING_TO_DO.function_and_options()[1], states=cache(0)),
+        )
     else:
         function, options = CASES[name].function_and_options()
     before, after = before_and_after(name, function, options)

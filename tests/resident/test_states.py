@@ -184,8 +184,10 @@ def test_attentions_cache_is_f16_at_f16_precision(config, dtype, monkeypatch):
 @pytest.mark.parametrize("target", ["cpu", pytest.param("nvidia", marks=pytest.mark.slow)])
 def test_a_cache_of_8_bits(target, monkeypatch):
     def rounded(x):
-        least, span = x.min(-1, keepdims=True), np.ptp(x, -1, keepdims=True)
-        return np.rint((x - least) / span * 255) / 255 * span + least
+        """The four values of the largest magnitude are kept, and the others share 252 levels."""
+        others = np.where(abs(x) < np.sort(abs(x))[..., -4:-3], x, np.nan)
+        least, most = np.nanmin(others, -1, keepdims=True), np.nanmax(others, -1, keepdims=True)
+        return np.where(np.isnan(others), x, np.rint((x - least) / (most - least) * 251) / 251 * (most - least) + least)
 
     monkeypatch.setenv("OV_MLIR_TARGET", target)
     route, model = Route("resident", target, "f16"), with_cache(lambda new, present: sdpa(new, present, present))
@@ -196,7 +198,7 @@ def test_a_cache_of_8_bits(target, monkeypatch):
         route.check(beams.state.state.data, rounded(beams.kept), tolerance=1e-4)
         if count == 2:
             beams.state.state = ov.Tensor(beams.kept)
-    assert beams.request._instance.states.values[0].size == beams.kept[..., 0].size * (beams.kept.shape[-1] + 8)
+    assert beams.request._instance.states.values[0].size == beams.kept[..., 0].size * (beams.kept.shape[-1] + 24)
 
 
 @pytest.mark.parametrize("start", [None, np.full((2, 3), 5, np.float32)], ids=["zeros", "a constant"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from ov_mlir_ext.api.genai.model_files import HookedFiles
 from ov_mlir_ext.api.genai.replace import PoolSize
-from ov_mlir_ext.base.errors import DeviceError
+from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.engine.programs import CACHE_TYPES
 from ov_mlir_ext.engine.states.pools import promised_bytes
 from ov_mlir_ext.op import properties
@@ -32,7 +32,7 @@ def pool_size(files: HookedFiles, scheduler: Any, device: Device, config: Config
     if asked := scheduler.num_kv_blocks or scheduler.cache_size * _GIB // sum(heads):
         if asked * sum(heads) > free:
             sizes = f"{asked * sum(heads) / _GIB:.1f} GiB, but {max(free, 0) / _GIB:.1f} are free on {device.label}"
-            raise DeviceError(f"the scheduler's config asks for a KV cache of {sizes}")
+            raise ConfigError(f"the scheduler's config asks for a KV cache of {sizes}")
         return PoolSize(min(asked, most), is_asked_for=True)
     fitting = math.floor(_SHARE * (free - promised_bytes(device)) / sum(heads))
     return PoolSize(min(max(fitting, _FEWEST_BLOCKS), _MOST_BLOCKS, most))
@@ -41,4 +41,8 @@ def pool_size(files: HookedFiles, scheduler: Any, device: Device, config: Config
 def _head_bytes(channels: int, config: Config) -> int:
     usual = DType.F32 if properties.precision(config, on_gpu=True) in (None, "f32") else DType.F16
     dtype = CACHE_TYPES.get(properties.text(config.get("KV_CACHE_PRECISION", "")).lower(), usual)
-    return dtype.bytes_for(channels) if dtype.is_float else quantised_cache.words_for(channels) * quantised_cache.WORD
+    return (
+        dtype.bytes_for(channels)
+        if dtype.is_float
+        else quantised_cache.words_for(channels, quantised_cache.KEY_OUTLIERS) * quantised_cache.WORD
+    )

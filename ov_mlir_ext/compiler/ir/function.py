@@ -22,6 +22,7 @@ class Function:
     - `storage` has the type in which each of the jobs' tensors lies in memory.
     - `appends` maps the input of each cache that grows in place to its output. For the windows among those, `drops` has
       how many positions a call drops from the front. The `pools` among them get their new rows in given slots instead.
+    - `outliers` has, for the input of each quantised cache, how many values of a head it keeps whole.
     """
 
     interface: Interface
@@ -33,6 +34,7 @@ class Function:
     appends: dict[int, int] = field(default_factory=dict)
     drops: dict[int, Expr] = field(default_factory=dict)
     pools: set[int] = field(default_factory=set)
+    outliers: dict[int, int] = field(default_factory=dict)
     exact: set[Tensor] = field(default_factory=set)
     refusals: dict[RefusedFusion, None] = field(default_factory=dict)
 
