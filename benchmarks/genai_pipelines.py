@@ -93,35 +93,36 @@ class Direct:
         whole = np.append(prompt, answer[:-1]).astype(np.int64)
         for part in np.split(whole, range(4096, len(whole) - len(answer), 4096)):
             logits = self.request.infer(self.inputs(part, len(answer)), share_outputs=True)[0][0]
-        shortfall = (logits.max(-1) - logits[np.arange(len(answer)), answer]) / logits[:, ::16].std(-1)
+        shortfall = (logits.max(-1) - logits[np.arange(len(answer)), answer]) / logits[:, :4096].std(-1)
         assert shortfall.max() <= MOST_SHORTFALL, f"a token's logit is {shortfall.max():.2f} deviations below the best"
 
 
 def one_user(folder: Path, direct: Direct, stock: Direct) -> dict[str, str]:
-    pipeline = genai.LLMPipeline(folder, "GPU")
+    pipeline, answers = genai.LLMPipeline(folder, "GPU"), []
 
-    def metrics(prompt: Tokens, count: int, checker: Direct = direct) -> Any:
+    def metrics(prompt: Tokens, count: int) -> Any:
         result = pipeline.generate(ov.Tensor(prompt[None]), greedy(count))
-        checker.check(prompt, result.tokens[0])
+        answers.append((prompt, result.tokens[0]))
         return result.perf_metrics
 
-    metrics(tokens(PROMPT), 33, stock)
+    metrics(tokens(LONG), 2)  # this also grows the pool
+    scratch = sum(buffer.size for buffer in direct.compiled.loaded.device.scratch._buffers.values())
     runs = [metrics(tokens(PROMPT), 33) for _ in range(ROUNDS)]
     first, each = (statistics.median(getattr(run, name)().mean for run in runs) for name in ("get_ttft", "get_tpot"))
     prompt, token = direct.times()
     pairs = [
-        [metrics(np.append(x, tokens(20)), 2).get_ttft().mean for _ in range(2)] for x in map(tokens, [SHARED] * 3)
+        [metrics(np.append(x, tokens(20)), 2).get_ttft().mean for _ in range(2)] for x in map(tokens, [SHARED] * 5)
     ]
     cold, warm = map(statistics.median, zip(*pairs, strict=True))
-    long = tokens(LONG)
-    result = pipeline.generate(ov.Tensor(long[None]), greedy(4))
-    scratch = sum(buffer.size for buffer in direct.compiled.loaded.device.scratch._buffers.values())
-    direct.check(long, result.tokens[0])
+    long = metrics(tokens(LONG), 2).get_ttft().mean
+    stock.check(*answers[1])
+    for answer in answers:
+        direct.check(*answer)
     return {
         f"a token after {PROMPT:,}, ms (direct)": f"{each:.2f} ({token:.2f})",
         f"the first token of a prompt of {PROMPT:,}, ms (direct)": f"{first:.2f} ({prompt:.2f})",
         f"a second prompt that shares {SHARED:,} tokens, ms (the first)": f"{warm:.1f} ({cold:.1f})",
-        f"a prompt of {LONG:,}, ms (scratch, MB)": f"{result.perf_metrics.get_ttft().mean:.0f} ({scratch / 1e6:.0f})",
+        f"a prompt of {LONG:,}, ms (scratch, MB)": f"{long:.0f} ({scratch / 1e6:.0f})",
     }
 
 

@@ -18,6 +18,7 @@ PIECE = 2**21  # bytes; the DMA of one piece overlaps the host's copy of another
 _LEAST_FOR_THREADS = (
     2**22
 )  # bytes; below it, waking threads costs more than they save, and smaller pieces overlap better
+_LEAST_UNPINNED = 2**18  # bytes
 _ZERO = np.zeros((), np.uint8)
 
 
@@ -27,7 +28,7 @@ def _piece_for(size: int) -> int:
 
 def is_better_unpinned(array: np.ndarray) -> bool:
     """Whether the driver's own staging is quicker for this array. Such a copy may block until the queue gets to it."""
-    return PIECE // 4 < array.nbytes < _LEAST_FOR_THREADS and array.flags.c_contiguous
+    return _LEAST_UNPINNED < array.nbytes < _LEAST_FOR_THREADS and array.flags.c_contiguous
 
 
 def _mapped(device: Device, size: int) -> Bytes:

@@ -67,6 +67,14 @@ def export(name, folder):
     main_export(str(folder / "torch"), folder, task=task, library_name="transformers")
 
 
+def exported(request, name):
+    """The architecture's folder, which pytest's cache keeps."""
+    folder = request.config.cache.mkdir("architectures") / name
+    if not (folder / "openvino_model.bin").exists():
+        export(name, folder)
+    return folder
+
+
 def calls(model):
     """A prompt, a token, and a token after the beams have swapped; or else two batches."""
     rng, names = np.random.default_rng(0), [port.any_name for port in model.inputs]

@@ -24,13 +24,6 @@ def _strict_on_the_target_that_builds_quickest(monkeypatch):
     monkeypatch.setenv("OV_MLIR_TARGET", "cpu")
 
 
-def exported(request, name):
-    folder = request.config.cache.mkdir("architectures") / name
-    if not (folder / "openvino_model.bin").exists():
-        architectures.export(name, folder)
-    return folder
-
-
 def results_of(compiled, calls):
     request = compiled.create_infer_request()
     return [request.infer(inputs)[0] for inputs in calls]
@@ -38,7 +31,7 @@ def results_of(compiled, calls):
 
 @pytest.mark.parametrize("name", architectures.NAMES)
 def test_an_architecture(request, name):
-    model = core().read_model(exported(request, name) / "openvino_model.xml")
+    model = core().read_model(architectures.exported(request, name) / "openvino_model.xml")
     calls = architectures.calls(model)
     expected = results_of(ov.Core().compile_model(model, "CPU", EXACT), calls)
     for config, tolerance in [(EXACT, 1e-4), ({}, 1e-2)]:
@@ -59,7 +52,7 @@ def test_a_mixture_gives_stocks_tokens(request, name):
     from optimum.intel.openvino import modeling_base
 
     modeling_base.core.add_extension(ov_mlir_ext.MLIROp)
-    folder, prompts, tokens = exported(request, name), torch.from_numpy(np.arange(5, 29).reshape(2, 12)), []
+    folder, prompts, tokens = architectures.exported(request, name), torch.from_numpy(np.arange(5, 29).reshape(2, 12)), []
     for device, config in (("CPU", EXACT), ("GPU", EXACT | ALL)):
         model = OVModelForCausalLM.from_pretrained(folder, device=device, ov_config=config)
         options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False}

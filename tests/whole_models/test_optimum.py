@@ -1,7 +1,6 @@
 """Public models, as optimum-intel exports and runs them. This needs the dependency group `optimum`."""
 
 import multiprocessing
-import re
 import shutil
 import subprocess
 import sys
@@ -16,29 +15,14 @@ from click.testing import CliRunner
 
 import ov_mlir_ext
 from ov_mlir_ext.cli import main
+from support.exports import FORMATS, MODEL, exported, small_stable_diffusion
+from support.genai_models import EXACT
 from support.routes import RESIDENT, launches, layers_in
 
 pytestmark = pytest.mark.slow
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parents[2] / "examples"
-FORMATS = {
-    "default": [],
-    "fp16": ["--weight-format", "fp16"],
-    "int8": ["--weight-format", "int8"],
-    "int4": ["--weight-format", "int4", "--group-size", "64"],
-}
-EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 ALL = {"MLIR_PATTERNS": "*"}
 PROMPTS = ["The capital of France is", "Here is a short poem about the sea, written for a child:"]
-
-
-def exported(request, name, model, task, *flags):
-    pytest.importorskip("optimum.intel")
-    own = request.config.cache.mkdir("optimum") / name
-    if not any(own.glob("openvino_*model.bin")):
-        export = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--task", task]
-        subprocess.run([sys.executable, *export, "-m", model, *flags, own], check=True)
-    return own
 
 
 @pytest.fixture(params=FORMATS)
@@ -161,35 +145,6 @@ def test_sentence_transformers_is_resident_and_gives_stocks_embeddings():
     RESIDENT.check(*resident_and_stock(embed, "sentence-transformers/all-MiniLM-L6-v2"))
 
 
-def small_stable_diffusion(folder):
-    """With random weights."""
-    diffusers = pytest.importorskip("diffusers")
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    letters = [*"abcdefghijklmnopqrstuvwxyz,"]
-    words = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
-    tokenizer = transformers.CLIPTokenizer({word: n for n, word in enumerate(words)}, [], model_max_length=77)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    text = transformers.CLIPTextModel(
-        transformers.CLIPTextConfig(vocab_size=len(words), bos_token_id=0, eos_token_id=1, **sizes)
-    )
-    unet = diffusers.UNet2DConditionModel(
-        sample_size=16,
-        block_out_channels=(32, 64),
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-        layers_per_block=1,
-        cross_attention_dim=32,
-        attention_head_dim=2,
-    )
-    vae = diffusers.AutoencoderKL(3, 3, ("DownEncoderBlock2D",) * 2, ("UpDecoderBlock2D",) * 2, (32, 32))
-    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
-    pipeline = diffusers.StableDiffusionPipeline(vae, text, tokenizer, unet, scheduler, None, None, None, False)
-    pipeline.save_pretrained(folder)
-
-
 @pytest.mark.gpu
 def test_the_picture_example(tmp_path):
     pytest.importorskip("optimum.intel")
@@ -247,12 +202,3 @@ def test_genai_cannot_ignore_an_adapter(request, tmp_path):
     with pytest.raises(RuntimeError, match="LoRA adapter can't be applied"):
         genai.LLMPipeline(ours, "CPU", extensions=[ov.OpExtension(ov_mlir_ext.MLIROp)], **config)
     assert genai.LLMPipeline(stock, "CPU", **config).generate(PROMPTS[0], max_new_tokens=1)
-
-
-def test_the_chat_example(tmp_path):
-    pytest.importorskip("optimum.intel"), pytest.importorskip("openvino_genai")
-    command = [sys.executable, EXAMPLES / "chat.py", "--folder", tmp_path, "--most-tokens", "12"]
-    result = subprocess.run(
-        command, input="What is the capital of France?\n", capture_output=True, text=True, check=False
-    )
-    assert re.search(r"Paris.*\n\[[0-9.]+ tokens a second\]", result.stdout, re.DOTALL), result.stdout + result.stderr

@@ -91,6 +91,10 @@ class Hook(ReleasableOp):
     def has_evaluate(self) -> bool:
         return False
 
+    def evaluate(self, *_: object) -> bool:
+        """Refuses. The inherited method would have a hook on weights folded to uninitialised memory."""
+        return False
+
     def visit_attributes(self, visitor: ov.AttributeVisitor) -> bool:
         visitor.on_attributes(self._attributes)
         if self._attributes["label"] and (takeover := _current.get()):

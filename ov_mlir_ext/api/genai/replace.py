@@ -64,8 +64,7 @@ class Replacer:
         for name, value in zip(names, op.outputs(), strict=False):
             _reconnect(ends.results[name], value)
         for name in own:
-            past = ends.reads[name].output(0)
-            present = ops.concat([past, restored(op.output(len(names)), past.get_element_type())], axis)
+            present = ops.concat([ends.reads[name].output(0), op.output(len(names))], axis)
             ends.assigns[name].input(0).replace_source_output(present.output(0))
 
     def _compiled(self, model: ov.Model, route: str | None = None) -> ov.CompiledModel:
@@ -119,21 +118,25 @@ def _detach(node: ov.Node) -> None:
 
 
 def _shrink_caches(ends: Ends) -> ov.Output:
-    """Leaves genai's paged caches one number for each block, and returns one of them."""
-    for cache in (node for name, node in ends.parameters.items() if name.startswith(_CACHES)):
-        _detach(cache)
-        cache.set_element_type(ov.Type.i32)
-        cache.set_partial_shape(ov.PartialShape([-1, 1, 1, 1]))
-        cache.validate_and_infer_types()
+    """Leaves genai one layer's caches, with one number for each block, and returns one of them."""
+    for name, cache in ends.parameters.items():
+        if name.startswith(_CACHES):
+            _detach(cache)
+            is_kept = name.endswith("_cache.0")
+            cache.set_element_type(ov.Type.i32)
+            cache.set_partial_shape(ov.PartialShape([-1, 1, 1, 1] if is_kept else [1]))
+            cache.validate_and_infer_types()
+            cache.output(0).set_names({name if is_kept else f"unused_{name}"})
     return ends.parameters["value_cache.0"].output(0)
 
 
 def _shrink_state(read: ov.Node, shape: ov.PartialShape) -> ov.Output:
-    """Gives a state this shape, and an empty first value."""
+    """Gives a state this shape in f32, and an empty first value."""
     _detach(read)
     for port in read.inputs():
-        port.replace_source_output(ov.op.Constant(ov.Tensor(port.get_element_type(), shape.get_min_shape())).output(0))
+        port.replace_source_output(ov.op.Constant(ov.Tensor(ov.Type.f32, shape.get_min_shape())).output(0))
     read.set_attribute("variable_shape", shape)
+    read.set_attribute("variable_type", ov.Type.f32)
     read.validate_and_infer_types()
     return read.output(0)
 
