@@ -83,9 +83,10 @@ def convert_whole(
 
 
 def _tie_lengths(conversion: _Conversion, states: Sequence[StateNodes]) -> None:
-    """Asserts that caches which grow by the same amount have one length, and so all pools. All layers can then share their kernels.
+    """Asserts that caches which grow by the same amount have one length, as all pools do.
 
-    Amounts also count as the same if one is a broadcast of the other, as that of tokens and their positions is.
+    All layers can then share their kernels. Amounts also count as the same if one is a broadcast of the other, as that
+    of tokens and their positions is.
     """
     families: list[tuple[Expr, Expr]] = []
     slots = [conversion.values[pool.read, 0].shape[0] for pool in states if pool.written]

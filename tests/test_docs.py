@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import ov_mlir_ext
 from ov_mlir_ext.cli import main
 from ov_mlir_ext.op.properties import OUR_KEYS
 from support import processes
+from support.exports import MODEL, exported
 from support.models import small_attention
 
 ROOT = Path(__file__).parents[1]
@@ -34,13 +36,13 @@ def blocks(page, heading):
     return found
 
 
-def follow(heading, folder):
+def follow(heading, folder, page="docs/guides.md"):
     """What the guide's last example prints."""
     paths = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]),
     }
-    for language, code in blocks("docs/guides.md", heading):
+    for language, code in blocks(page, heading):
         command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", COUNTS_KERNELS.format(code)]
         result = subprocess.run(
             command, cwd=folder, env=os.environ | paths, capture_output=True, text=True, check=False
@@ -71,11 +73,17 @@ def test_the_optimum_guide(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_genai_guide(tmp_path):
-    pytest.importorskip("optimum.intel"), pytest.importorskip("openvino_genai")
-    export = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--task", "text-generation-with-past"]
-    subprocess.run([sys.executable, *export, "-m", "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "llm"], check=True)
-    assert "Paris" in follow("With openvino-genai", tmp_path)
+@pytest.mark.parametrize(
+    ("heading", "page"),
+    [
+        pytest.param("With openvino-genai", "docs/guides.md", marks=pytest.mark.gpu),
+        ("A converted model", "docs/genai.md"),
+    ],
+)
+def test_the_genai_guides(request, tmp_path, heading, page):
+    pytest.importorskip("openvino_genai")
+    shutil.copytree(exported(request, "default", MODEL, "text-generation-with-past"), tmp_path / "llm")
+    assert "Paris" in follow(heading, tmp_path, page)
 
 
 @pytest.mark.gpu

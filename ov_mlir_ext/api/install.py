@@ -20,7 +20,8 @@ _STOCK_CORE = ov.Core
 def install() -> None:
     """Makes `openvino.Core` our `Core`, also in modules that are already imported, and turns the switch on.
 
-    It also reaches openvino-genai's pipelines. OV_GPU_ENABLE_MLIR=0 keeps the switch off. At exit, a summary says what ran on MLIR.
+    It also reaches openvino-genai's pipelines. OV_GPU_ENABLE_MLIR=0 keeps the switch off. At exit, a summary says
+    what ran on MLIR.
     """
     if settings.variable("OV_GPU_ENABLE_MLIR") is None:
         os.environ["OV_GPU_ENABLE_MLIR"] = "1"

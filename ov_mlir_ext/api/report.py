@@ -40,5 +40,5 @@ def _name_of(model: Any) -> str:
 
 def summary(noted: Iterable[str]) -> str:
     counted = [line + f" ({count} times)" * (count > 1) for line, count in Counter(noted).items()]
-    nothing = "nothing ran on MLIR: the program compiled no model through OpenVINO's Python Core"
+    nothing = "nothing ran on MLIR: the program compiled no model through OpenVINO's Python Core or openvino-genai"
     return "\n".join(f"ov-mlir: {line}" for line in counted or [nothing])

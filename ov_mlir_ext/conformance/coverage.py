@@ -11,7 +11,7 @@ _INTRODUCTION = f"""\
 This page is generated from the op registry by `python -m ov_mlir_ext.conformance.coverage > docs/coverage.md`.
 
 - `ov_mlir_ext.explain(model, "*")` says what converts in your model, and why the rest doesn't.
-- `ov-mlir conformance --json result.json` runs every row below on your device, against NumPy.
+- `ov-mlir conformance --json result.json` runs every row below but paged attention on your device, against NumPy.
 
 Float means {", ".join(FLOAT)}. Integer means {", ".join(INTEGER)}.
 Every op takes static and dynamic dimensions, but needs a static rank. The bodies of If and Loop stay native.

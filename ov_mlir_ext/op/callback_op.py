@@ -56,12 +56,8 @@ class CallbackOp(ReleasableOp):
         return True
 
     def clone_with_new_inputs(self, new_inputs: Sequence[ov.Output]) -> ov.Node:
-        """A copy of the op, or a node with its shapes if only those are wanted.
-
-        In each call the plugin infers shapes by cloning the op onto Constants that hold the inputs. A Python op is
-        never freed, so that mustn't make a new one.
-        """
-        if not (new_inputs and _is_constant(new_inputs[0]) and not _is_constant(self.input_value(0))):
+        """A copy of the op, or a node with its shapes if only those are wanted."""
+        if not self.is_asked_for_shapes(new_inputs):
             return CallbackOp(new_inputs, self._callback)
         if (shape := self._callback.shape_for(new_inputs)) is None:
             return self
@@ -78,7 +74,3 @@ class CallbackOp(ReleasableOp):
     def evaluate(self, outputs: Sequence[ov.Tensor], inputs: Sequence[ov.Tensor], *_: Any) -> bool:
         self._callback.evaluate(outputs, inputs)
         return True
-
-
-def _is_constant(value: ov.Output) -> bool:
-    return isinstance(value.get_node(), ov.op.Constant)

@@ -30,6 +30,17 @@ class ReleasableOp(ov.Op):  # type: ignore[misc]
         if keep_plugins_loaded():
             _unreleased[id(self)] = self
 
+    def is_asked_for_shapes(self, new_inputs: Sequence[ov.Output]) -> bool:
+        """Whether a clone with these inputs would only serve the CPU plugin's shape inference.
+
+        In each call, that clones a dynamic op onto Constants that hold its inputs. A new op for each would be a leak.
+        """
+        return all(map(_is_constant, new_inputs)) and not all(map(_is_constant, self.input_values()))
+
+
+def _is_constant(value: ov.Output) -> bool:
+    return isinstance(value.get_node(), ov.op.Constant)
+
 
 def _owners(op: ReleasableOp) -> int | None:
     """The use count of the node's shared_ptr, which Python has no other way to see.

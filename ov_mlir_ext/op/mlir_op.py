@@ -42,6 +42,7 @@ class MLIROp(ReleasableOp):
     ) -> None:
         self._function, self.device = function, device
         self._evaluator: Evaluator | CacheEvaluator | None = None
+        self._probes: dict[int, MLIROp] = {}  # for shape inference, by thread
         super().__init__(inputs)
 
     @property
@@ -102,7 +103,13 @@ class MLIROp(ReleasableOp):
             self.set_output_type(n, output_type(port, types), shape)
 
     def clone_with_new_inputs(self, new_inputs: Sequence[ov.Output]) -> MLIROp:
-        return type(self)(new_inputs, function=self._function, device=self.device)
+        if not self.is_asked_for_shapes(new_inputs):
+            return type(self)(new_inputs, function=self._function, device=self.device)
+        if (probe := self._probes.get(thread := threading.get_ident())) is None:
+            probe = self._probes[thread] = type(self)(new_inputs, function=self._function, device=self.device)
+        else:
+            probe.set_arguments(list(new_inputs))
+        return probe
 
     def has_evaluate(self) -> bool:
         return True

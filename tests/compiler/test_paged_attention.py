@@ -6,6 +6,7 @@ import pytest
 from openvino._offline_transformations import paged_attention_transformation
 
 import ov_mlir_ext
+from ov_mlir_ext.op.devices import default_device
 from support.language import TINY, reference_logits, tiny_llama
 from support.paged import BLOCK, BLOCKS, Paged, attend, paged_node
 from support.routes import EVALUATE, INTEL_TARGETS, Route, core, needs_cpu_plugin, needs_sub_groups, slow
@@ -99,6 +100,35 @@ def test_8_bit_keys_stay_accurate_when_a_few_channels_lie_far_from_zero(route):
         route.check(actual, expected, tolerance=0.007)
     assert run.kernels.count("rows") == 4, "the slots, one kernel for each pool, and the sum of the parts"
     assert run.pools.block_bytes == BLOCK * 2 * (88 + 72)
+
+
+@pytest.mark.parametrize("route", [pytest.param(Route("evaluate", "nvidia", "f16"), marks=[GPU, SLOW])], indirect=True)
+def test_the_pools_follow_when_values_leave_the_range_of_f16(route):
+    run, rng = Paged(paged_node(), precision=None), np.random.default_rng(0)
+    query, key, value = (rng.standard_normal((41, n, 32), np.float32) for n in (4, 2, 2))
+    value[40, 0] *= 1e6
+    for span in (slice(0, 40), slice(40, 41)):
+        rows = {
+            name: x[span].reshape(len(x[span]), -1) for name, x in {"query": query, "key": key, "value": value}.items()
+        }
+        actual = run({"a": span.stop - span.start}, **rows)
+    for half in np.split(np.stack([actual, attend(query[40:], key, value)]), 2, -1):
+        route.check(*half, tolerance=1e-2)
+    assert {value.state.dtype.value for value in run.instance.states.values} == {"bf16"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("block_size = 32", "block_size = 0", "the integer attribute `block_size`"),
+        ("extras = []", 'extras = ["sinks"]', "the slopes and sinks that `extras` lists"),
+        ("", "", "write_rows needs a state"),
+    ],
+)
+def test_text_that_makes_no_sense(old, new, message):
+    text = Paged(paged_node()).instance._loaded.spec.step.stored.text.replace(old, new)
+    with pytest.raises(ov_mlir_ext.CompileError, match=message):
+        ov_mlir_ext.compile_mlir(text, default_device().queue)
 
 
 def test_a_copied_block_is_a_fork():

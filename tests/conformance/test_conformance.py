@@ -100,7 +100,7 @@ def test_the_command_in_a_process_of_its_own():
 
 
 def test_every_registered_op_has_a_case():
-    assert {case.op for case in CASES} == set(REGISTRY)
+    assert {case.op for case in CASES} == {name for name, entry in REGISTRY.items() if not entry.has_pools}
 
 
 def test_the_coverage_page_is_current():

@@ -4,22 +4,27 @@ import gc
 import logging
 import os
 import shutil
+import signal
 import weakref
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import openvino as ov
 import pytest
+from click.testing import CliRunner
+from ml_dtypes import bfloat16
 
 from ov_mlir_ext import ConfigError
 from ov_mlir_ext.api.genai import pool_size, served
+from ov_mlir_ext.cli import main
 from ov_mlir_ext.engine.states import pools
 from ov_mlir_ext.op import lifetime
 from ov_mlir_ext.samples.llama import compressed, weight_sizes
 from support import processes
 from support.genai_models import EXACT, agree, prompt, save_llama
 from support.language import TINY
-from support.routes import builds, launches
+from support.routes import builds, launches, slow
 
 pytestmark = [pytest.mark.gpu, pytest.mark.cpu_plugin]
 listed = pytest.mark.listed
@@ -216,7 +221,8 @@ def save_adapter(path, rank, seed, dtype):
     ("back_end", "dtype"),
     [
         ({}, np.float32),
-        *(pytest.param(x, np.float16, marks=pytest.mark.slow) for x in ({}, {"ATTENTION_BACKEND": "SDPA"})),
+        slow({}, bfloat16),
+        slow({"ATTENTION_BACKEND": "SDPA"}, np.float16),
     ],
     ids=str,
 )
@@ -251,7 +257,7 @@ def test_the_other_modes_of_adapters(genai, llama, tmp_path, mode):
 
 @pytest.fixture
 def stock_calls(genai, monkeypatch):
-    """The calls that reach genai as the user made them. The stand-in GPU would take minutes to build stock's kernels."""
+    """The calls that reach genai as the user made them. On the stand-in GPU, stock's kernels take minutes to build."""
     from ov_mlir_ext.api.genai.arguments import Arguments
 
     seen, call = [], Arguments.call
@@ -313,6 +319,46 @@ def test_a_failure_of_ours_leaves_the_pipeline_to_stock(genai, llama, stock_call
     monkeypatch.setenv("OV_MLIR_STRICT", "1")
     with pytest.raises(KeyError):
         genai.LLMPipeline(llama, "GPU")
+
+
+def test_ctrl_c_arrives_after_the_call_as_in_stock(genai, llama):
+    pipeline, call = genai.LLMPipeline(llama, "GPU", **EXACT), served.ServedResident._call
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    interrupted = mock.patch.object(
+        served.ServedResident, "_call", lambda *x: (signal.raise_signal(signal.SIGINT), call(*x))
+    )
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        generate(pipeline, prompt(70))
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert generate(pipeline, prompt(70)) == generate(genai.LLMPipeline(llama, "CPU", **EXACT), prompt(70))
+
+
+def test_after_a_failed_step_no_request_reads_its_blocks(genai, llama):
+    pipeline = genai.LLMPipeline(llama, "GPU", **EXACT)
+    failing = mock.patch.object(served.ServedResident, "_call", side_effect=MemoryError)
+    with failing, pytest.raises(RuntimeError, match="MemoryError"):
+        generate(pipeline, prompt(70))
+    with pytest.raises(RuntimeError, match="Make a new pipeline"):
+        generate(pipeline, prompt(70))
+
+
+@listed("Text2SpeechPipeline, Text2VideoPipeline and OmniPipeline", "any", "as in stock, with a warning")
+def test_other_kinds_of_pipeline(genai, llama, stock_calls):
+    for kind in ("Text2SpeechPipeline", "Text2VideoPipeline", "OmniPipeline"):
+        with pytest.raises(RuntimeError):  # stock's, since this is no such model
+            getattr(genai, kind)(llama, "GPU")
+    assert stock_calls == [{0: llama, 1: "GPU"}] * 3
+
+
+@listed("LLMPipeline", "a model from `ov-mlir convert`")
+@pytest.mark.slow
+def test_a_converted_model(genai, llama, tmp_path):
+    shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
+    flags = ["--patterns", "*", "--precision", "f32", "-o", str(tmp_path / "openvino_model.xml")]
+    assert CliRunner().invoke(main, ["convert", str(llama / "openvino_model.xml"), *flags]).exit_code == 0
+    agree(
+        lambda device: generate(genai.LLMPipeline(tmp_path if device == "GPU" else llama, device, **EXACT), prompt(9))
+    )
 
 
 def test_bad_arguments(genai, llama, tmp_path, caplog):

@@ -5,10 +5,12 @@ from unittest import mock
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 import pyopencl as cl
 import pytest
 
 import ov_mlir_ext
+from ov_mlir_ext.op import lifetime
 from support.models import attention, encoder, normal, small_attention
 from support.routes import EVALUATE, core, launches, mlir_ops, needs_cpu_plugin
 
@@ -145,3 +147,14 @@ def test_kernels_are_enqueued_on_the_queue_of_the_given_context():
     foreign = [remote(default, array) for array in arrays]
     with pytest.raises(ov_mlir_ext.InputError, match="another context"):
         mlir_ops(clone)[0].evaluate([ov.Tensor(arrays[0] * 0)], foreign)
+
+
+@needs_cpu_plugin
+def test_calls_with_changing_shapes_leave_no_ops_behind():
+    x = ops.parameter([-1, 4], np.float32)
+    compiled = core().compile_model(ov_mlir_ext.transform(ov.Model([ops.tanh(x)], [x]), "*"), "CPU")
+    counts = set()
+    for rows in range(1, 9):
+        EVALUATE.check(compiled(normal(rows, 4))[0], np.tanh(normal(rows, 4)))
+        counts.add(len(lifetime._unreleased))
+    assert len(counts) == 1

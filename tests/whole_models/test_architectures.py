@@ -52,7 +52,11 @@ def test_a_mixture_gives_stocks_tokens(request, name):
     from optimum.intel.openvino import modeling_base
 
     modeling_base.core.add_extension(ov_mlir_ext.MLIROp)
-    folder, prompts, tokens = architectures.exported(request, name), torch.from_numpy(np.arange(5, 29).reshape(2, 12)), []
+    folder, prompts, tokens = (
+        architectures.exported(request, name),
+        torch.from_numpy(np.arange(5, 29).reshape(2, 12)),
+        [],
+    )
     for device, config in (("CPU", EXACT), ("GPU", EXACT | ALL)):
         model = OVModelForCausalLM.from_pretrained(folder, device=device, ov_config=config)
         options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False}

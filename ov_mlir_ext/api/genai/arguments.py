@@ -1,4 +1,4 @@
-"""Finds the device, the models and the properties among the arguments of genai's constructors, whatever the overload."""
+"""Finds the device, the models and the properties among a genai constructor's arguments, whatever the overload."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ov_mlir_ext.op.properties import Config
 _DEVICE = re.compile(r"(CPU|GPU|NPU|AUTO|HETERO|MULTI|BATCH)([.:].*)?")
 _FOR_GENAI = ("ATTENTION_BACKEND", "ENABLE_MMAP")  # its other keys are in lower case
 _PROPERTIES = ("config", "properties")  # as a dict that is passed by name
-# With no streams, the plugin calls our ops on the caller's thread. Some constructors would deadlock on the GIL otherwise.
+# With no streams, the plugin calls our ops on the caller's thread. Else some constructors deadlock on the GIL.
 HOST_CONFIG = {"NUM_STREAMS": "0", "INFERENCE_PRECISION_HINT": "f32"}
 Key = int | str
 
@@ -32,7 +32,7 @@ class Arguments:
 
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any], needs_a_dict: bool = False) -> Arguments:
-        values: dict[Key, Any] = {**dict(enumerate(args)), **kwargs}
+        values = dict[Key, Any]([*enumerate(args), *kwargs.items()])
         candidates = (key for key in values if isinstance(key, int) or key in _PROPERTIES)
         holder = next((key for key in candidates if isinstance(x := values[key], Mapping) and not _are_models(x)), None)
         return Arguments(values, "properties" if holder is None and needs_a_dict else holder)

@@ -47,7 +47,7 @@ def _refusing_adapters(stock: Any, self: object, *args: Any, **kwargs: Any) -> A
         if any(map(_hides_weights, _ops_in(sources, weights))):
             raise RunError(
                 "a LoRA adapter can't be applied to this converted model, whose weights lie inside an MLIROp. "
-                "Use the original model, convert it with the default patterns, or merge the adapter before exporting"
+                "Use the original model under `install()`, or merge the adapter before exporting"
             )
     return stock(self, *args, **kwargs)
 

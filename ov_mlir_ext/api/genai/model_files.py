@@ -1,4 +1,4 @@
-"""Makes the folder that genai reads in place of the user's: links to its files, and each model's XML with a hook in it."""
+"""Makes the folder that genai reads in place of the user's: links to its files, and each model's XML with a hook."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ class HookedFiles:
         source = Path(os.path.abspath(source))
         self.folders.append(temporary := tempfile.TemporaryDirectory(prefix="ov-mlir-", ignore_cleanup_errors=True))
         copy = Path(temporary.name, source.name)
-        siblings = source.parent.glob("*/*") if with_siblings else ()
-        own = {*source.glob("*"), *source.glob("*/*")}
-        for path in filter(Path.is_file, {*own, *siblings}):
+        others = {*source.glob("*/*"), *(source.parent.glob("*/*") if with_siblings else ())}
+        own = {*source.glob("*"), *(source.glob("*/*") if (source / "model_index.json").exists() else ())}
+        for path in filter(Path.is_file, sorted(own | others)):
             (place := Path(temporary.name, path.relative_to(source.parent))).parent.mkdir(parents=True, exist_ok=True)
             if path in own and path.match("openvino_*model*.xml") and path.with_suffix(".bin").is_file():
                 place.write_bytes(self.text(path.read_bytes(), str(path), path.with_suffix(".bin").stat().st_size))

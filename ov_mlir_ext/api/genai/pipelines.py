@@ -1,8 +1,9 @@
-"""Wraps genai's constructors, so that a pipeline that asks for a GPU runs on our kernels, or else says why it doesn't."""
+"""Wraps genai's constructors, so that a pipeline for a GPU runs on our kernels, or else says why it doesn't."""
 
 from __future__ import annotations
 
 import contextlib
+import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,11 +20,12 @@ from ov_mlir_ext.api.core import Core
 from ov_mlir_ext.api.fallback import can_fall_back
 from ov_mlir_ext.api.genai.arguments import Arguments
 from ov_mlir_ext.api.genai.hook import Hook, Takeover, UnservedError, taking_over
+from ov_mlir_ext.api.genai.interrupts import signals_deferred
 from ov_mlir_ext.api.genai.model_files import HookedFiles
 from ov_mlir_ext.api.genai.replace import Replacer
-from ov_mlir_ext.api.genai.scheduling import LANGUAGE_PIPELINES, back_ends, remember_draft
+from ov_mlir_ext.api.genai.scheduling import LANGUAGE_PIPELINES, back_ends, draft_device, remember_draft
 from ov_mlir_ext.base import settings
-from ov_mlir_ext.base.errors import RunError, gist
+from ov_mlir_ext.base.errors import DeviceError, RunError, gist
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.lifetime import editing_graphs, sweep
 from ov_mlir_ext.op.mlir_op import MLIROp
@@ -31,6 +33,7 @@ from ov_mlir_ext.op.openvino_patches import wraps_method
 from ov_mlir_ext.op.properties import Config, is_gpu
 
 _UNSERVED = ("OmniPipeline", "Text2SpeechPipeline", "Text2VideoPipeline", "LTXVideo")  # parts of classes' names
+_RUNS_MODELS = re.compile(r"generate|step|add_request|embed.*|rerank|start_.*_async|infer|encode|decode")
 
 
 @dataclass
@@ -56,6 +59,8 @@ def _wrap(genai: ModuleType) -> None:
             for method, wrapper in (("__init__", _construct), ("compile", _compile), ("export_model", _export)):
                 if method in vars(found):
                     wraps_method(found, method)(partial(wrapper, genai, name))
+            for method in [*filter(_RUNS_MODELS.fullmatch, vars(found))]:
+                wraps_method(found, method)(_run)
     stock = genai.draft_model
     genai.draft_model = wraps(stock)(lambda *args, **kwargs: remember_draft(stock, Arguments.of(args, kwargs)))  # type: ignore[attr-defined]
 
@@ -90,10 +95,7 @@ def _construct(genai: ModuleType, name: str, stock: Any, self: object, *args: An
     if gpu and given.devices:
         _serve_or_warn(name, given, construct, partial(_construct_served, genai, name, self, construct, given, gpu))
         return
-    copied = next(
-        (_hooked[x] for x in given.values.values() if type(x).__module__ == type(self).__module__ and x in _hooked),
-        None,
-    )
+    copied = next((own for other, own in list(_hooked.items()) if any(x is other for x in given.values.values())), None)
     if gpu and not copied and hasattr(self, "compile") and not any(part in name for part in _UNSERVED):
         with contextlib.suppress(Exception):  # stock then reports a bad folder, and `compile` any other cause
             own, takeover = _Hooked(), Takeover(lambda *_: None)
@@ -105,6 +107,17 @@ def _construct(genai: ModuleType, name: str, stock: Any, self: object, *args: An
     given.without_our_keys().call(construct)
     if copied:
         _hooked[self] = copied
+    _note_stock(name, given)
+
+
+def _note_stock(name: str, given: Arguments) -> None:
+    """Puts a pipeline that didn't ask for our kernels into the summary."""
+    if device := next(iter(given.devices.values()), None):
+        report.note(
+            name, device, f"no MLIR, since {'the switch is off' if is_gpu(device) else 'the switch affects only GPUs'}"
+        )
+        if not is_gpu(device) and is_gpu(draft_device(given)) and settings.switch("OV_GPU_ENABLE_MLIR"):
+            settings.log.warning("%s's draft model runs as in stock, since the main model isn't on a GPU", name)
 
 
 def _construct_served(genai: ModuleType, name: str, self: object, construct: Any, given: Arguments, gpu: str) -> None:
@@ -124,8 +137,8 @@ def _construct_served(genai: ModuleType, name: str, self: object, construct: Any
         try:
             _take_over(self, own, own_replacer, partial(arguments.call, construct))
             return
-        except (UnservedError, RuntimeError) as error:
-            if n == len(attempts):
+        except (UnservedError, RuntimeError) as error:  # genai's own, if its transformation doesn't fit the model
+            if n == len(attempts) or (isinstance(error, DeviceError) and not can_fall_back(error)):
                 raise
             settings.log.info("%s uses the SDPA back end, since %s", name, gist(error))
 
@@ -133,6 +146,7 @@ def _construct_served(genai: ModuleType, name: str, self: object, construct: Any
 def _compile(genai: ModuleType, name: str, stock: Any, self: object, *args: Any, **kwargs: Any) -> Any:
     given, compile_ = Arguments.of(args, kwargs), partial(stock, self)
     if (gpu := _gpu_in(genai, given)) is None:
+        _note_stock(name, given)
         return given.without_our_keys().call(compile_)
 
     def served() -> Any:
@@ -152,6 +166,11 @@ def _export(genai: ModuleType, name: str, stock: Any, self: object, *args: Any, 
     if self in _hooked and _hooked[self].is_served:
         raise RunError(f"this {name} runs on MLIR kernels, which genai can't export. Give it GPU_ENABLE_MLIR=False")
     return stock(self, *args, **kwargs)
+
+
+def _run(stock: Any, self: object, *args: Any, **kwargs: Any) -> Any:
+    with signals_deferred() if self in _hooked else contextlib.nullcontext():
+        return stock(self, *args, **kwargs)
 
 
 def _take_over(self: object, own: _Hooked, replacer: Replacer, call: Callable[[], Any]) -> Any:

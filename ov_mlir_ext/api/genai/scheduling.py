@@ -30,6 +30,12 @@ def remember_draft(stock: Callable[..., Any], given: Arguments) -> Any:
     return draft
 
 
+def draft_device(given: Arguments) -> str | None:
+    """The device that a pipeline's draft model was made for, if it names one."""
+    known = _drafts.get(id(given.properties.get("draft_model")))
+    return known and next(iter(known[1].devices.values()), None)
+
+
 def back_ends(
     genai: ModuleType, name: str, given: Arguments, files: HookedFiles, replacer: Replacer
 ) -> list[tuple[Arguments, Replacer]]:

@@ -49,7 +49,7 @@ class Served:
 
     def _hold(self, values: Mapping[str, np.ndarray]) -> None:
         for state in self._compiled.query_state():
-            state.state = ov.Tensor(values[state.name].astype(state.state.element_type.to_dtype()))
+            state.state = ov.Tensor(values[state.name])
 
 
 class ServedResident(Served):
@@ -106,10 +106,12 @@ class ServedPaged(ServedResident):
         self._pools = Pools(self._instance.states, most_blocks)
         self._pools.make_room(most_blocks if is_asked_for else 1)
         self._table = [port.node_name for port in compiled.loaded.spec.inputs].index("block_indices")
-        self._numbers = np.empty(0, np.int32)
+        self._numbers, self._is_whole = np.empty(0, np.int32), True
 
     def _call(self, outputs: Tensors, arrays: Sequence[np.ndarray]) -> None:
-        marks = arrays[-1].reshape(-1)
+        if not self._is_whole:
+            raise RunError("an earlier step failed, and genai counts its keys as cached. Make a new pipeline")
+        marks, self._is_whole = arrays[-1].reshape(-1), False
         if marks.size != self._numbers.size:
             self._numbers = marks[:] = np.arange(marks.size, dtype=np.int32)
         copied = (marks != self._numbers).nonzero()[0]
@@ -118,6 +120,7 @@ class ServedPaged(ServedResident):
             self._pools.copy_blocks(dict(zip(copied.tolist(), marks[copied].tolist(), strict=True)))
             marks[copied] = copied
         super()._call(outputs, arrays)
+        self._is_whole = True
 
 
 class ServedStateful(ServedResident):

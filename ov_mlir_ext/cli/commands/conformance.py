@@ -20,7 +20,7 @@ from ov_mlir_ext.op.devices import default_device
     "--op",
     "ops",
     multiple=True,
-    type=click.Choice(sorted(REGISTRY), case_sensitive=False),
+    type=click.Choice(sorted(name for name, entry in REGISTRY.items() if not entry.has_pools), case_sensitive=False),
     metavar="OP",
     help="Only this op. May be repeated.",
 )

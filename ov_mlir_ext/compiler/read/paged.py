@@ -15,7 +15,7 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import LARGEST_HEAD, axes
 from ov_mlir_ext.program.symbolic import ZERO, Expr, equal, less, minimum
 
-_EXTRAS = ([], ["slopes"], ["sinks"], ["slopes", "sinks"])
+_EXTRAS: tuple[list[str], ...] = ([], ["slopes"], ["sinks"], ["slopes", "sinks"])
 _TENSORS = 7  # the operands before the scale
 
 

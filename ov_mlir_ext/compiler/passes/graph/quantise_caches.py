@@ -110,7 +110,7 @@ def _quantised(added: Tensor, outliers: int) -> Tensor:
         return Tensor(tuple(leading), nothing.dtype, body, added.origin).load(outer)
 
     for n in range(outliers):
-        ranks.append(extreme(f"outlier{n}", "arith.maxui", _rank, _word(0)))  # noqa: PERF401  (each reads the last)
+        ranks.append(extreme(f"outlier{n}", "arith.maxui", _rank, _word(0)))
     least = extreme("minimum", "arith.minimumf", lambda value: value, constant(math.inf, DType.F32))
     most = extreme("maximum", "arith.maximumf", lambda value: value, constant(-math.inf, DType.F32))
     scale = arithmetic("arith.divf", arithmetic("arith.subf", most, least), constant(top, DType.F32))

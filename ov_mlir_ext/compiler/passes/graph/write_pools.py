@@ -2,8 +2,8 @@
 
     %3 = write_rows(%0, %1, %2); return %3    becomes    %4 = %1, with row i placed at row %2[i]; return %4
 
-As in `append_in_place`, the pool's readers load from %4 past its own rows. That keeps them after its kernel, and lets %4
-join an epilogue like any other result. `place_appends` then gives it the pool's shape.
+As in `append_in_place`, the pool's readers load from %4 past its own rows. That keeps them after its kernel, and lets
+%4 join an epilogue like any other result. `place_appends` then gives it the pool's shape.
 """
 
 from __future__ import annotations

@@ -159,7 +159,7 @@ def _joined(
 ) -> Store:
     """The store that combines the parts. It reduces over them once for each element of the result.
 
-    `values` give the kernel's variables for that element. Where it isn't `is_used`, the parts may never have been written.
+    `values` give the kernel's variables for that element. Where it isn't `is_used`, its parts weren't computed.
     """
     columns = kernel.column.extent
     start, zero = start.substitute(values), constant(0, DType.F32)
