@@ -35,14 +35,15 @@ UNITS = [
 ]
 
 
-def converse(run, sizes, features, calls=CALLS, offsets=0):
+def converse(run, sizes, features, calls=CALLS, offsets=None):
     """Each call's result, and what it should be."""
     heads, key_heads, head, value_head = sizes
     rng, kept = np.random.default_rng(0), {}
     for counts in calls:
         shapes = {"query": (heads, head), "key": (key_heads, head), "value": (key_heads, value_head)}
         rows = {name: rng.standard_normal((sum(counts.values()), *x), np.float32) for name, x in shapes.items()}
-        rows["key"] += offsets
+        if offsets is not None:  # Near 100, f16 operands alone would add an error of 0.0025, with any cache.
+            rows["key"] = (rows["key"] + offsets).astype(np.float16).astype(np.float32)
         parts, expected = (np.split(x, np.cumsum([*counts.values()])[:-1]) for x in rows.values()), []
         for name, query, *new in zip(counts, *parts, strict=True):
             kept[name] = [np.concatenate(pair) for pair in zip(kept[name], new, strict=True)] if name in kept else new
