@@ -29,7 +29,7 @@ from ov_mlir_ext.rewrite.pools import with_pools
 
 PROMPT, NEW, ROUNDS = 1000, 200, 7
 SHARED, LONG = 4000, 32000
-TOKENS_A_STEP = 2048
+TOKENS_A_STEP, CACHE_GIB = 2048, 20
 MOST_SHORTFALL = 0.05  # of a chosen token's logit below the best, in standard deviations of the logits
 Tokens = np.ndarray
 rng = np.random.default_rng(0)
@@ -128,7 +128,7 @@ def one_user(folder: Path, direct: Direct, stock: Direct) -> dict[str, str]:
 
 def many_users(folder: Path, direct: Direct) -> dict[str, str]:
     scheduler = genai.SchedulerConfig()
-    scheduler.max_num_batched_tokens, scheduler.cache_size = TOKENS_A_STEP, 20
+    scheduler.max_num_batched_tokens, scheduler.cache_size = TOKENS_A_STEP, CACHE_GIB
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "GPU")
 
     def served(users: int, is_checked: bool = True) -> tuple[float, float]:

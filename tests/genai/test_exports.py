@@ -68,7 +68,7 @@ def test_a_chat(genai, int4, back_end, ran):
     assert ran == {"int4": "ServedStateful" if back_end else "ServedPaged"}
 
 
-@listed("LLMPipeline", "35 architectures, among them mixtures, sliding windows, ALiBi and sinks")
+@listed("LLMPipeline", "36 architectures, among them mixtures, sliding windows, ALiBi and sinks")
 @pytest.mark.parametrize("name", architectures.DECODERS)
 def test_an_architecture(genai, request, name, ran):
     pytest.importorskip("optimum.intel")
