@@ -35,6 +35,12 @@ def switch(name: str) -> bool:
     return parse_switch(variable(name) or "0", name)
 
 
+def chains() -> bool | None:
+    """Whether the user wants chains of kernels everywhere or nowhere. None leaves it to the cost model and tuning."""
+    given = variable("OV_MLIR_CHAINS")
+    return None if given is None else parse_switch(given, "OV_MLIR_CHAINS")
+
+
 def patterns_variable() -> str | None:
     """The patterns that the environment asks for.
 

@@ -1,4 +1,4 @@
-"""The whole compiler on one page: simplify, read, the passes, schedule, emit."""
+"""The whole compiler on one page: simplify, read, the passes, schedule, emit, chain."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.disk_cache import cached
 from ov_mlir_ext.compiler import mlir
+from ov_mlir_ext.compiler.chains import Candidate, find_chains, weight_bytes
 from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.emit.kernel import emit
 from ov_mlir_ext.compiler.ir import graph
@@ -131,6 +132,7 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
     numbers = {tensor: n for n, tensor in enumerate(function.inputs)}
     setup: list[Launch] = []
     launches: list[Launch] = []
+    candidates: list[Candidate] = []
     variants, tuned = Variants(), dict(options.variants)
     to_watch = results_to_watch(function) if options.f16_range is F16Range.WATCHED else None
     for position, job in enumerate(function.jobs):
@@ -139,11 +141,14 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
         spec, sources, sizes = bind_arguments(bound, storage, job.result in unsigned)
         spec = replace(spec, watched=_watched(job, to_watch)) if to_watch is not None else spec
         inputs, outputs = (tuple(numbers.setdefault(t, len(numbers)) for t in side) for side in (sources, job.results))
-        for case in _cases(spec, options):
+        for case in (cases := _cases(spec, options)):
             make = partial(_launch, case, options.target, inputs, outputs, sizes, only_if, job.origins)
             variant = tuned.get(make(0).kernel.digest, 0) if tuned else 0
             variants[launch := make(variant)] = make
             (setup if job.result in fixed else launches).append(launch)
+            if len(cases) == 1 and job.result not in fixed and not options.inside_plugin:
+                groups_of = partial(_groups, sizes=sizes, only_if=only_if)
+                candidates.append(Candidate(launch, case, groups_of, weight_bytes(job, storage)))
             if dump:
                 module = schedule(replace(case, variant=variant), options.target, job.origins).module
                 dump.write_kernel(position, case.case, launch, mlir.to_text(module))
@@ -160,4 +165,8 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
         drops=tuple(function.drops.values()),
         refusals=tuple(function.refusals),
     )
-    return program, variants
+    chains = find_chains(program, candidates, options.target)
+    for number, chain in enumerate(chains if dump else ()):
+        assert dump is not None
+        dump.write(f"6-chain-{number}.cl", chain.kernel.source)
+    return replace(program, chains=chains), variants

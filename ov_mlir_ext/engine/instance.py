@@ -227,7 +227,7 @@ class Instance:
             if runner.launches:
                 pairs = zip(map(states.values.__getitem__, function.writes), plan.result_bytes, strict=True)
                 buffers = [value.buffer if value.is_fresh else self._device.allocate(size) for value, size in pairs]
-                runner.prepare(plan)
+                runner.prepare(plan, may_chain=False)
                 for number, buffer in zip(runner.program.outputs, buffers, strict=True):
                     runner.point(number, buffer)
                 for argument, n in function.states:
@@ -247,7 +247,7 @@ class Instance:
             orders, plan = {}, self._plan(runner, call.shapes)
         for slot, shape in zip(self._of_kernels, plan.shapes, strict=False):
             slot.fit(shape)
-        runner.prepare(plan)
+        runner.prepare(plan, may_chain=call.is_awaited and not self._shares_the_queue)
         received = self._place_outputs(runner, plan)
         during = updates.place(states, runner, plan, orders) if updates else states.now
         self._receive(call, received, self._launch(call, runner, plan, received))
@@ -287,18 +287,19 @@ class Instance:
             call.sent[n] = source if copy is None else copy
             slot.keep(copy)
         if call.is_awaited:
-            staged.send(plan.sizes, call.events)
+            table = runner.chosen.table
+            staged.send(plan.sizes, table(plan.tasks) if table else None, call.events)
         else:
             runner.staging.send_sizes(plan.sizes)
-        with_events = runner.launch(ends_the_call=not (received or runner.watch.size))
+        with_events = runner.launch(ends_the_call=not (received or runner.takes_notes))
         call.events += [event for _, event in with_events[-1:]]
         if device.has_profiling:
             self.timed.append((runner.function, with_events))
-        if runner.watch.size:
+        if runner.takes_notes:
             arrival, scrutiny = runner.fetch_notes(staged.notes)
             call.events.append(arrival)
             call.noted.append((runner, staged.notes, arrival, scrutiny))
-        return bool(with_events or runner.watch.size)
+        return bool(with_events or runner.takes_notes)
 
     def _place_outputs(self, runner: Runner, plan: Plan) -> _Received:
         """Binds each result's buffer, and returns those that must be copied to the host. Device memory that two

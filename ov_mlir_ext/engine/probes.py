@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import ml_dtypes
 import numpy as np
@@ -271,3 +272,25 @@ def _fp8(target: Target) -> Probe:
     x = np.random.default_rng(0).standard_normal((37, 160)).astype(ml_dtypes.float8_e4m3fn)
     expected = x.astype(np.float64) @ x.astype(np.float64).T, _TOLERANCES[DType.F16]
     return Probe(_FP8, Options(target), (x.shape,), [x.view(np.uint8)], {"fp8 MatMul": expected})
+
+
+# GEMVs that each read all that the one before wrote, from many work-groups, in buffers that are used again.
+_CHAIN = """
+!x = tensor<1x512xf32>
+!w = tensor<512x512xf32>
+#maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]
+func.func @self_check(%x0: !x, %w: !w) -> !x {
+  %zeros = arith.constant dense<0.0> : !x
+STEPS  return %xLAST : !x
+}"""
+_STEP = "  %x{} = linalg.contract indexing_maps = #maps ins(%x{}, %w : !x, !w) outs(%zeros : !x) -> !x\n"
+_STEPS = 24
+
+
+def chain_probe(target: Target) -> Probe:
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((1, 512), np.float32), rng.standard_normal((512, 512), np.float32) / 23
+    expected = reduce(np.matmul, [w.T] * _STEPS, x.astype(np.float64))
+    text = _CHAIN.replace("STEPS", "".join(_STEP.format(n + 1, n) for n in range(_STEPS))).replace("LAST", str(_STEPS))
+    options, checks = Options(target, constants=frozenset([1])), {"chain of GEMVs": (expected, _TOLERANCES[DType.F32])}
+    return Probe(text, options, (x.shape, w.shape), [x, w], checks)

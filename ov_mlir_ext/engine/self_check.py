@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +11,10 @@ import pyopencl as cl
 
 from ov_mlir_ext.base import disk_cache, settings
 from ov_mlir_ext.base.difference import relative_error
-from ov_mlir_ext.base.errors import MLIRError, UnusableDeviceError, gist
+from ov_mlir_ext.base.errors import DeviceError, MLIRError, UnusableDeviceError, gist
 from ov_mlir_ext.compiler.targets import Target, choose_target
 from ov_mlir_ext.engine.loaded import CompiledSpec
-from ov_mlir_ext.engine.probes import Probe, probes_for
+from ov_mlir_ext.engine.probes import Probe, chain_probe, probes_for
 from ov_mlir_ext.engine.spec import spec_of_function
 from ov_mlir_ext.engine.stateless import StatelessModel
 from ov_mlir_ext.engine.stored_function import StoredFunction
@@ -24,7 +25,7 @@ from ov_mlir_ext.runtime.device import Device
 _PASSED = "passed"
 
 _lock = threading.Lock()
-_verdicts: dict[tuple[str, Target], str] = {}
+_verdicts: dict[tuple[object, ...], str] = {}
 
 
 def target_for(device: Device) -> Target:
@@ -35,7 +36,21 @@ def target_for(device: Device) -> Target:
             cure = intel_cpu.HOW_TO_INSTALL if device.info.is_cpu else "update its OpenCL driver"
             raise UnusableDeviceError(f"{device.label} failed the self-check: {verdict}. To mend that, {cure}")
         target = choose_target(device.info, target.fallback)
-    return target
+    if (wanted := settings.chains()) is not None:
+        target = target.with_chains(wanted)
+    return target.with_chains(False) if target.uses_chains and not runs_chains(device, target) else target
+
+
+def runs_chains(device: Device, target: Target) -> bool:
+    """Whether chains pass their own check. A device on which they fail loses nothing else."""
+    key = device.identity, (chained := target.with_chains(True)), "chains"
+    with _lock:
+        if key not in _verdicts:
+            _verdicts[key] = disk_cache.cached("verdicts", key, lambda: _check(device, [chain_probe(chained)]))
+            if _verdicts[key] != _PASSED:
+                message = "chains of kernels failed their self-check on %s, so each is launched singly: %s"
+                settings.log.warning(message, device.label, _verdicts[key])
+        return _verdicts[key] == _PASSED
 
 
 def verdict_on(device: Device, target: Target) -> str:
@@ -43,7 +58,7 @@ def verdict_on(device: Device, target: Target) -> str:
     with _lock:
         if key not in _verdicts:
             if (verdict := disk_cache.load("verdicts", key)) is None:
-                verdict = _check(device, target)
+                verdict = _check(device, probes_for(target.with_chains(False)))
                 # A full disk can fail a build, and that mustn't rule the whole device out for later processes.
                 if verdict == _PASSED or target.fallback:
                     disk_cache.store("verdicts", key, verdict)
@@ -54,12 +69,12 @@ def verdict_on(device: Device, target: Target) -> str:
         return _verdicts[key]
 
 
-def _check(device: Device, target: Target) -> str:
+def _check(device: Device, probes: Sequence[Probe]) -> str:
     try:
-        checks = [(probe, _compiled(device, probe)) for probe in probes_for(target)]
+        checks = [(probe, _compiled(device, probe)) for probe in probes]
         device.build((kernel for _, compiled in checks for kernel in compiled.kernels), wide_index=False)
     except MLIRError as error:
-        settings.log.debug("the self-check of %s: %s", target.name, error)
+        settings.log.debug("the self-check of %s: %s", probes[0].options.target.name, error)
         return f"a kernel failed to build ({gist(error)})"
     for probe, compiled in checks:
         try:
@@ -87,5 +102,7 @@ def _run(probe: Probe, compiled: CompiledSpec) -> list[np.ndarray]:
         DeviceArray.of(compiled.device, np.full(expected.shape, np.nan, port.type.numpy_type))
         for (expected, _), port in zip(probe.expected.values(), spec.results, strict=True)
     ]
-    StatelessModel(compiled.load([weights])).run(inputs, outputs)
+    StatelessModel(loaded := compiled.load([weights])).run(inputs, outputs)
+    if probe.options.target.uses_chains and loaded.runners[0].chosen.table is None:
+        raise DeviceError("its chain gave up, or has no schedule")
     return [output.read() for output in outputs]

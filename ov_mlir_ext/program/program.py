@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 from ov_mlir_ext.base.errors import InputError
 from ov_mlir_ext.program.dtypes import DType
@@ -14,6 +15,9 @@ from ov_mlir_ext.program.f16_range import NOTE_BYTES
 from ov_mlir_ext.program.shapes import Shape, SizeValues, describe
 from ov_mlir_ext.program.states import State, Update, dropped_of
 from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, Symbol, size
+
+if TYPE_CHECKING:
+    from ov_mlir_ext.program.chains import ChainKernel
 
 C_STORAGE = {
     DType.F32: "float",
@@ -28,6 +32,7 @@ C_STORAGE = {
 NARROW_INDEX_LIMIT = 2**31 - 2**24
 WIDE_INDEX_OPTION = "-DWIDE_INDEX"
 ARENA_UNIT = 256  # bytes
+_FEWEST_PHASES, _LEAST_SHARE_OF_PHASES = 6, 2 / 3
 
 
 def pitch_of(position: int) -> Expr:
@@ -146,26 +151,34 @@ class Kernel:
         sub_group = f" __attribute__((intel_reqd_sub_group_size({self.sub_group_size})))" if self.sub_group_size else ""
         return f"__attribute__((reqd_work_group_size({self.group_size}, 1, 1))){sub_group}"
 
-    @cached_property
-    def source(self) -> str:
-        """A complete program for buffers that hold just what `inputs` says."""
-        names = [*(f"in{n}" for n in range(len(self.inputs))), "out"]
-        macros = "".join(f"#define {x}_ALIGNED 1\n#define {x}_ON_A_LINE 1\n#define {x}_HALF 0\n" for x in names)
+    @property
+    def ports(self) -> list[tuple[str, str]]:
+        """The name and the C type of each of the body's buffers."""
         ports = [(f"in{n}", "const ", dtype) for n, dtype in enumerate(self.inputs)]
         ports += [(f"out{n or ''}", "", dtype) for n, dtype in enumerate((self.output, *self.more_outputs))]
         ports += [("notes", "", DType.I8)] * bool(self.notes)
+        return [(name, f"__global {access}{C_STORAGE[dtype]}*") for name, access, dtype in ports]
+
+    @cached_property
+    def source(self) -> str:
+        """A complete program for buffers that hold just what `inputs` says."""
         parameters, arenas, pointers = [], {}, ""
-        for (name, access, dtype), arena in zip_longest(ports, self.arenas):
-            type_ = f"__global {access}{C_STORAGE[dtype]}*"
+        for (name, type_), arena in zip_longest(self.ports, self.arenas):
             parameters.append(f"{type_} restrict {name}" if arena is None else f"uint {name}_at")
             if arena is not None:
-                arenas[arena] = f"__global {access}char* restrict arena{arena}"
+                arenas[arena] = f"__global {'const ' * name.startswith('in')}char* restrict arena{arena}"
                 unit = NOTE_BYTES if name == "notes" else ARENA_UNIT
                 pointers += f"  {type_} {name} = ({type_})(arena{arena} + (ulong){name}_at * {unit});\n"
         parameters += [*["uint sample"] * bool(self.notes), *(arenas[n] for n in range(len(arenas)))]
         signature = f"__kernel {self.attributes}\nvoid {self.kind}(\n    " + ",\n    ".join(parameters)
         flag = "#define MLIR_HAS_ARENAS\n" if arenas else ""
-        return f"{flag}{self.prelude}\n{macros}\n{signature}) {{\n{pointers}{self.body}}}\n"
+        return f"{flag}{self.prelude}\n{port_macros(len(self.inputs))}\n{signature}) {{\n{pointers}{self.body}}}\n"
+
+
+def port_macros(inputs: int) -> str:
+    """The macros that a kernel's body expects, for buffers that are aligned and hold their declared types."""
+    names = [*(f"in{n}" for n in range(inputs)), "out"]
+    return "".join(f"#define {x}_ALIGNED 1\n#define {x}_ON_A_LINE 1\n#define {x}_HALF 0\n" for x in names)
 
 
 @dataclass(frozen=True)
@@ -199,6 +212,28 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """A `plain` launch as a part of a chain. There it is the `launch` whose kernel is the chain's case `body`."""
+
+    plain: Launch
+    launch: Launch
+    body: int
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A kernel that can run any sequence of these phases in one launch. `chains.py` says how."""
+
+    kernel: ChainKernel
+    phases: tuple[Phase, ...]
+
+    @staticmethod
+    def suits(phases: int, launches: int) -> bool:
+        """Whether a call with so many launches, of which so many can be phases, gains by the chain."""
+        return phases >= max(_FEWEST_PHASES, _LEAST_SHARE_OF_PHASES * launches)
+
+
+@dataclass(frozen=True)
 class RefusedFusion:
     """Work that the pass `rule` left in a kernel of its own. `origins` are the locations of that work."""
 
@@ -216,6 +251,7 @@ class Program:
       place must be given the same buffer.
     - `drops` has, for each of the `windows`, how many more of its first positions a call drops.
     - `refusals` say which fusions the compiler considered, and why it didn't make them.
+    - A call may run its `launches` through one of the `chains`.
     """
 
     interface: Interface
@@ -229,6 +265,7 @@ class Program:
     states: tuple[State, ...] = ()
     drops: tuple[Expr, ...] = ()
     refusals: tuple[RefusedFusion, ...] = ()
+    chains: tuple[Chain, ...] = ()
 
     @property
     def windows(self) -> list[int]:

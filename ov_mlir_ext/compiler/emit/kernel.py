@@ -286,12 +286,19 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
     names += ["notes", "sample"] * bool(scheduled.notes)
     for argument, name in zip(block.arguments, names, strict=True):
         printer.name(argument, name)
-    if scheduled.local_bytes:
-        aligned = f"__attribute__((aligned({target.local_alignment})))"
-        printer.line(f"__local uint4 local_memory[{scheduled.local_bytes // 16}] {aligned};")
-    if scheduled.primitives:
-        printer.line(f"MLIR_BEGIN_KERNEL({scheduled.group_size})")
     printer.block(block)
+    head = "" if scheduled.is_phase else declarations(scheduled, target)
+    return finished(scheduled, target, head + "".join(printer.lines))
+
+
+def declarations(scheduled: Scheduled, target: Target) -> str:
+    """What must stand at the start of the kernel's function."""
+    aligned = f"__attribute__((aligned({target.local_alignment})))"
+    local = f"  __local uint4 local_memory[{scheduled.local_bytes // 16}] {aligned};\n" * bool(scheduled.local_bytes)
+    return local + f"  MLIR_BEGIN_KERNEL({scheduled.group_size})\n" * bool(scheduled.primitives and target.primitives)
+
+
+def finished(scheduled: Scheduled, target: Target, body: str) -> Kernel:
     multiplies = any(name.startswith(("mma", "product")) for name in scheduled.primitives)
     limit = _register_limit(scheduled, target)
     option = f" {target.register_limits.option.format(limit)}" if limit and target.register_limits else ""
@@ -301,7 +308,7 @@ def emit(scheduled: Scheduled, target: Target) -> Kernel:
         scheduled.output,
         scheduled.group_size,
         prelude=target.prelude(scheduled.primitives),
-        body="".join(printer.lines),
+        body=body,
         options=f"{target.build_options} {target.matrix_options * multiplies}".strip() + option,
         sub_group_size=target.sub_group_size if scheduled.primitives else None,
         variants=scheduled.variants,

@@ -77,7 +77,8 @@ def _choose_tiling(b: KernelBuilder, kernel: Attention) -> Tiling:
             max(layouts.query.depth, layouts.value.outer) <= tiling.largest_head
             and (tiling.takes_masks or _plain_scale(kernel.score) is not None)
             and max(needed, unit.result_bytes(tiling.rows, layouts.value.outer)) <= b.target.local_memory
-            and unit.group_size <= b.target.max_group_size
+            and b.allows_group_of(unit.group_size)
+            and not (b.is_phase and tiling.is_heavy)
         )
 
     def time(tiling: Tiling) -> float:

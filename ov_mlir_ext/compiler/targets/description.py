@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -40,6 +41,7 @@ class Tiling:
     occupancy: int = 1  # work-groups at a time on a compute unit
     unit: str | None = None  # in place of the target's matrix unit
     needs_aligned_buffers: bool = False  # that start at a cache line
+    is_heavy: bool = False  # it takes so many registers that it can't be a phase of a chain
 
     def __str__(self) -> str:
         flags = {
@@ -73,6 +75,31 @@ class RegisterLimits:
 
 
 @dataclass(frozen=True)
+class Chaining:
+    """How a device runs chains. All phases have work-groups of `group_size`, and at most `local_memory`.
+
+    - A launch that reads more than `most_bytes` of weights is no phase, since it takes long enough by itself.
+    - A chain is used if its phases read no more than `most_mean_bytes` each. That is 0 where nobody has measured.
+    - `counters` names the .cl file with the atomics, and `language` the version of OpenCL C that it needs.
+    - A wait is given up after `most_polls`, which should take seconds.
+    """
+
+    group_size: int
+    local_memory: int
+    most_polls: int
+    occupancy: int = 1
+    own_bytes: int = 2048  # of local memory, for the chain's row and the driver
+    most_bytes: int = 2**26
+    most_mean_bytes: float = 0
+    counters: str = "counters.cl"
+    language: str = "CL3.0"
+
+    @property
+    def is_forced(self) -> bool:
+        return self.most_mean_bytes == math.inf
+
+
+@dataclass(frozen=True)
 class Target:
     """All that passes and schedules know of a device. They test these fields, and never a vendor's or a unit's name.
 
@@ -96,6 +123,7 @@ class Target:
     cache_bytes: int = 32 * 2**20  # how much of the last-level cache one kernel can count on
     local_alignment: int = 128
     register_limits: RegisterLimits | None = None
+    chaining: Chaining | None = None
 
     # The matrix unit
     matrix_unit: str | None = None  # a key of schedules.units.MATRIX_UNITS
@@ -129,6 +157,15 @@ class Target:
     def is_serial(self) -> bool:
         """Whether it is a CPU. A work-group is then one thread with wide vectors, whose shared memory is its stack."""
         return self.vector_width > 0
+
+    @property
+    def uses_chains(self) -> bool:
+        return self.chaining is not None and self.chaining.most_mean_bytes > 0
+
+    def with_chains(self, is_wanted: bool) -> Target:
+        """The target that uses chains wherever it can, or nowhere."""
+        chaining = self.chaining and replace(self.chaining, most_mean_bytes=math.inf if is_wanted else 0)
+        return replace(self, chaining=chaining)
 
     def for_misaligned_buffers(self) -> Target:
         own = self.matrix_tilings

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
+from ov_mlir_ext.compiler.targets.description import Chaining, Target, Tiling, Tilings
 from ov_mlir_ext.program.program import DeviceInfo
 
+_CHAIN_GROUP_SIZE = 128
 _SCALAR_TILINGS = Tilings(
     attention=(
         Tiling(64, 32, (16, 8), stages=1, largest_head=128),
@@ -36,7 +37,14 @@ def portable(device: DeviceInfo) -> Target:
     options = "-cl-std=CL1.2 -w" + (" -cl-fp32-correctly-rounded-divide-sqrt" if device.exact_division else "")
     local_memory = min(device.local_memory, 64 * 1024)
     limits = local_memory, device.max_group_size, device.compute_units
-    return Target("portable", *limits, options, _SCALAR_TILINGS, closes_branches_with_barriers=True)
+    size = min(_CHAIN_GROUP_SIZE, 1 << device.max_group_size.bit_length() - 1)
+    chaining = Chaining(size, local_memory * 3 // 4, most_polls(device))
+    return Target("portable", *limits, options, _SCALAR_TILINGS, chaining=chaining, closes_branches_with_barriers=True)
+
+
+def most_polls(device: DeviceInfo) -> int:
+    """A CPU polls its own cache, and a GPU the shared one."""
+    return 2**32 - 1 if device.is_cpu else 2**23
 
 
 def cpu(device: DeviceInfo) -> Target:
@@ -50,5 +58,6 @@ def cpu(device: DeviceInfo) -> Target:
         portable(device).build_options,
         _CPU_TILINGS,
         vector_width=width,
+        chaining=Chaining(1, stack // 2, most_polls(device)),
         weight_panels=("outer", 64),
     )

@@ -11,7 +11,7 @@ from ov_mlir_ext.compiler.targets.description import RegisterLimits, Target, Til
 from ov_mlir_ext.compiler.targets.nvidia import nvidia
 from ov_mlir_ext.program.program import DeviceInfo
 
-_wide = partial(Tiling, unit="wgmma")  # the speeds are from an H200, on the scale of nvidia's
+_wide = partial(Tiling, unit="wgmma", is_heavy=True)  # the speeds are from an H200, on the scale of nvidia's
 _ATTENTION = (
     _wide(128, 128, (2, 1), largest_head=64, occupancy=2, speed=1.4),
     _wide(64, 128, (1, 1), largest_head=64, overlaps=True, speed=1.37),

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 
-from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
-from ov_mlir_ext.compiler.targets.generic import portable
+from ov_mlir_ext.compiler.targets.description import Chaining, Target, Tiling, Tilings
+from ov_mlir_ext.compiler.targets.generic import most_polls, portable
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import DeviceInfo
 
 _NVIDIA_TILINGS = Tilings(
     attention=(
-        Tiling(128, 64, (4, 1), largest_head=64, holds_query=True),
-        Tiling(128, 64, (4, 1), largest_head=128, speed=0.98),
-        Tiling(128, 32, (4, 1), largest_head=128, speed=0.92),
+        Tiling(128, 64, (4, 1), largest_head=64, holds_query=True, is_heavy=True),
+        Tiling(128, 64, (4, 1), largest_head=128, is_heavy=True, speed=0.98),
+        Tiling(128, 32, (4, 1), largest_head=128, is_heavy=True, speed=0.92),
         Tiling(64, 64, (4, 1), largest_head=128, holds_query=True, speed=0.87),
         Tiling(64, 64, (4, 1), speed=0.85),
         Tiling(64, 32, (4, 1), speed=0.72),
@@ -33,7 +33,14 @@ _NVIDIA_TILINGS = Tilings(
         Tiling(32, 32, (1, 1), step=128, stages=4, slices=4, speed=0.37),
         Tiling(16, 64, (1, 4), step=64, stages=4, speed=0.25),
     ),
-    decoding=(Tiling(16, 32, (1, 1), stages=3, largest_head=128, holds_query=True), Tiling(16, 16, (1, 1), stages=3)),
+    decoding=(
+        Tiling(16, 32, (1, 1), stages=3, largest_head=128, holds_query=True),
+        Tiling(16, 16, (1, 1), stages=3),
+        # For the work-groups of a chain
+        Tiling(64, 32, (4, 1), stages=3, largest_head=96),
+        Tiling(64, 32, (4, 1), largest_head=128),
+        Tiling(64, 16, (4, 1)),
+    ),
 )
 # The driver reports 48 KB of local memory, but grants what the hardware has.
 _NVIDIA_LOCAL_MEMORY = {(9, 0): 227 * 1024}
@@ -46,12 +53,16 @@ def nvidia(device: DeviceInfo) -> Target:
     On any other device, the same kernels run on twins: emulations of the primitives in plain OpenCL.
     """
     is_real = has_tensor_cores(device)
+    chaining = Chaining(128, 72 * 1024, most_polls(device), occupancy=4)
     return dataclasses.replace(
         portable(device),
         name="nvidia",
         local_memory=_NVIDIA_LOCAL_MEMORY.get(device.nvidia_capability or (9, 0), _LEAST_NVIDIA_LOCAL_MEMORY),
         max_group_size=min(device.max_group_size, 1024),
         primitives=("nvidia.cl" if is_real else "nvidia_twin.cl",),
+        chaining=dataclasses.replace(chaining, counters="nvidia_counters.cl", language="CL1.2")
+        if is_real
+        else chaining,
         matrix_unit="mma.sync",
         closes_branches_with_barriers=not is_real,
         has_matrix_gemv=True,

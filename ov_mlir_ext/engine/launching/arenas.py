@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from ov_mlir_ext.engine.spec import BoundFunction
-from ov_mlir_ext.program.program import ARENA_UNIT, Kernel, Launch, Program
+from ov_mlir_ext.program.chains import MOST_BUFFERS, ChainKernel
+from ov_mlir_ext.program.program import ARENA_UNIT, Chain, Kernel, Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
+from ov_mlir_ext.program.states import State
 from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide
 from ov_mlir_ext.runtime.device import Device, DeviceMemory
 
@@ -33,6 +35,20 @@ def padded(size: int) -> int:
 def starts_of(sizes: Iterable[int]) -> list[int]:
     """The offsets of tensors that lie one behind the other, and then their end."""
     return list(accumulate(map(padded, sizes), initial=0))
+
+
+class PlacedChain(NamedTuple):
+    """A chain, cut into segments that each need no more buffers than its kernel takes.
+
+    `segments` has the segment of each phase, `homes` the name of the buffer that holds each tensor, and `buffers`, for
+    each segment, the position of those among the kernel's arguments.
+    """
+
+    chain: Chain
+    kernel: ChainKernel
+    segments: list[int]
+    homes: dict[int, Hashable]
+    buffers: list[dict[Hashable, int]]
 
 
 class Placement:
@@ -56,6 +72,18 @@ class Placement:
         described = self.program.buffers[buffer]
         return ceil_divide(described.elements * max(described.dtype.bits, 8), 8)
 
+    @cached_property
+    def chains(self) -> list[PlacedChain]:
+        homes: dict[int, Hashable] = {n: n for launch in self.launches for n in launch.inputs + launch.outputs}
+        homes |= dict.fromkeys(self.inner, "scratch") | dict.fromkeys(self.packed_weights, "weights")
+        homes |= {self.program.outputs[x.result]: x.argument for x in self.states_in_place if x.result is not None}
+        return [_in_segments(chain, homes) for chain in self.program.chains]
+
+    @property
+    def states_in_place(self) -> list[State]:
+        """The states whose argument and result are one buffer."""
+        return [state for state in self.program.states if state.is_in_place]
+
     def kernel_of(self, launch: Launch, packs_scratch: bool = True) -> Kernel:
         """The launch's kernel, with offsets for the tensors that lie in arenas.
 
@@ -76,6 +104,19 @@ class Placement:
         return _in_arenas(launch.kernel, tuple(None if name is None else distinct.index(name) for name in names))
 
 
+def _in_segments(chain: Chain, homes: dict[int, Hashable]) -> PlacedChain:
+    always: dict[Hashable, int] = {"table": 0, "scratch": 1}
+    segments, buffers = [], [always.copy()]
+    for phase in chain.phases:
+        own = [homes[n] for n in phase.launch.inputs + phase.launch.outputs]
+        if len({*buffers[-1], *own}) > MOST_BUFFERS:
+            buffers.append(always.copy())
+        for name in own:
+            buffers[-1].setdefault(name, len(buffers[-1]))
+        segments.append(len(buffers) - 1)
+    return PlacedChain(chain, replace(chain.kernel, buffers=max(map(len, buffers))), segments, homes, buffers)
+
+
 @lru_cache(maxsize=1024)
 def _in_arenas(kernel: Kernel, arenas: tuple[int | None, ...]) -> Kernel:
     return replace(kernel, arenas=arenas)
@@ -85,4 +126,6 @@ def kernels_of(placements: Sequence[Placement]) -> list[Kernel]:
     setup = (
         launch.kernel for placement in placements for launch in placement.program.setup if launch.groups is not ZERO
     )
-    return list(dict.fromkeys([*setup, *(own.kernel_of(launch) for own in placements for launch in own.launches)]))
+    chains = (chain.kernel for own in placements for chain in own.chains)  # first, since they take longest to build
+    plain = (own.kernel_of(launch) for own in placements for launch in own.launches)
+    return list(dict.fromkeys([*chains, *setup, *plain]))

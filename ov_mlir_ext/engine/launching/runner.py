@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from ctypes import c_size_t
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,13 @@ import pyopencl as cl
 
 from ov_mlir_ext.base.errors import RunError
 from ov_mlir_ext.engine.launching.arenas import Place, Placement, padded, starts_of
+from ov_mlir_ext.engine.launching.chains import ChainedCall, LoadedChain, PhaseArgument
 from ov_mlir_ext.engine.launching.staging import StagingBuffer
 from ov_mlir_ext.engine.launching.watch import Scrutiny, Watch
 from ov_mlir_ext.engine.launching.weights import Weights
 from ov_mlir_ext.program.f16_range import NOTE_BYTES
 from ov_mlir_ext.program.formulas import formulas_of_shapes
-from ov_mlir_ext.program.program import ARENA_UNIT, NARROW_INDEX_LIMIT, Launch
+from ov_mlir_ext.program.program import ARENA_UNIT, NARROW_INDEX_LIMIT, Chain, Launch
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.program.states import dropped_of
 from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, expr, from_atom
@@ -43,8 +45,17 @@ class Plan(NamedTuple):
     scratch_bytes: tuple[int, ...]
     sizes: tuple[int, ...]
     items: tuple[int, ...]
+    tasks: tuple[int, ...]  # of the chains' phases
     index_ranges: tuple[int, ...]
     drops: tuple[int, ...]  # of the windows
+
+
+class _Dispatches(NamedTuple):
+    """What a call enqueues, with a launch that stands for each dispatch. A chain needs a `table`, for its tasks."""
+
+    launches: list[Launch]
+    batch: Batch
+    table: Callable[[Sequence[int]], np.ndarray] | None = None
 
 
 class _Argument(NamedTuple):
@@ -79,14 +90,18 @@ class Runner:
         self.owner: object = None  # stands for the states that the kernels point to
         typical = SizeValues(dict.fromkeys((source.symbol for source in program.interface.sizes), _TYPICAL_SIZE))
         slots, _ = assign_slots(self.launches, {n: program.byte_size(n, typical) for n in placement.inner}, ())
-        self.watch = Watch(self.launches)
+        phases = [phase.launch for chain in program.chains for phase in chain.phases]
+        self.watch = Watch([*self.launches, *phases], has_chains=bool(phases))
+        tasks = {groups: n for n, groups in enumerate(dict.fromkeys(phase.groups for phase in phases))}
+        self._tasks_of = [np.array([tasks[x.launch.groups] for x in chain.phases]) for chain in program.chains]
         self._slots = {n: slot + bool(self.watch.size) for n, slot in slots.items()}
         self._needs = [(0, expr(self.watch.size))] * bool(self.watch.size)
         self._needs += dict.fromkeys((slot, placement.bytes_of(n)) for n, slot in self._slots.items())
         self._held = list[DeviceBuffer]()
         self._size_lists = list(dict.fromkeys(launch.sizes for launch in self.launches if launch.sizes))
         self._items = {_items(launch): c_size_t() for launch in self.launches}
-        self.staging = StagingBuffer(device, [*map(len, self._size_lists)], placement.small_inputs)
+        table_bytes = max((chain.kernel.table_bytes for chain in program.chains), default=0)
+        self.staging = StagingBuffer(device, [*map(len, self._size_lists)], placement.small_inputs, table_bytes)
         ports, sizes = program.interface, [from_atom(source.symbol) for source in program.interface.sizes]
         self._evaluate = formulas_of_shapes(
             [
@@ -100,6 +115,7 @@ class Runner:
                 [need for _, need in self._needs],
                 [size for sizes in self._size_lists for size in sizes],
                 [*self._items],
+                [*tasks],
                 [*dict.fromkeys([*program.index_ranges, *sizes])],
                 program.drops,
             ],
@@ -119,7 +135,7 @@ class Runner:
             device.build(forms, self._is_wide),
             dict(zip(self._size_lists, self.staging.size_lists, strict=True)),
         )
-        self._uses: dict[int, list[_Argument]] = defaultdict(list)
+        self._uses: dict[int, list[_Argument | PhaseArgument]] = defaultdict(list)
         self._dispatches: list[Dispatch] = []
         self._takers_of_notes: dict[int, _Argument] = {}
         self._scrutiny: Scrutiny | None = None
@@ -139,13 +155,23 @@ class Runner:
             self._dispatches.append(
                 Dispatch(device.queue, kernel, self._items[_items(launch)], launch.kernel.group_size)
             )
-        self._batches: dict[tuple[bool, ...], tuple[list[Launch], Batch]] = {}
+        self._load_chains({launch: size_lists[launch.sizes] for launch in self.launches if launch.sizes})
+        self._batches: dict[tuple[bool, ...], _Dispatches] = {}
         self._lasting: dict[int, object] = {}
         self._rooms, self._scratch = [-1] * len(self._needs), list[weakref.ref[DeviceBuffer]]()
-        self._prepared: Plan | None = None
+        self._prepared: tuple[Plan, bool] | None = None
         self.owner = None
         for n, place in self.weights.places.items():
             self.point(n, *place)
+
+    def _load_chains(self, sizes: Mapping[Launch, Place]) -> None:
+        self._chains, first = list[LoadedChain](), len(self.launches)
+        for placed in self._placement.chains if self._packs_scratch else ():
+            (built,) = self.device.build([placed.kernel], self._is_wide).values()
+            self._chains.append(chain := LoadedChain(placed, self.device, built, self.staging.buffer))
+            for n, argument in chain.arguments(sizes, self.watch.first_notes[first:]):
+                self._uses[n].append(argument)
+            first += len(chain.phases)
 
     def plan(self, shapes: list[Dims]) -> Plan:
         """Computes all sizes of a call.
@@ -165,14 +191,18 @@ class Runner:
         self._planned = shapes, plan
         return plan
 
-    def prepare(self, plan: Plan) -> None:
-        """Gives the intermediate buffers room for this call, and chooses its launches."""
+    def prepare(self, plan: Plan, may_chain: bool) -> None:
+        """Gives the intermediate buffers room for this call, and chooses its launches.
+
+        Only a call whose notes the host will read `may_chain`.
+        """
         was_abandoned, self._is_in_a_call = self._is_in_a_call, True
         if was_abandoned:  # by an error or by Ctrl-C, so any argument may be half set
             self._make_kernels()
         self._held = [*filter(None, map(operator.call, self._scratch))]
-        if plan is not self._prepared or len(self._held) < len(self._scratch):
-            self._fit(plan)
+        wanted = plan, may_chain and self.watch.trusts_chains
+        if wanted != self._prepared or len(self._held) < len(self._scratch):
+            self._fit(*wanted)
         if self.watch.size:
             self._prepare_notes()
         if self._held:
@@ -182,11 +212,14 @@ class Runner:
         if self._scrutiny is not (wanted := self.watch.scrutiny):
             for number, (kernel, position, _) in self._takers_of_notes.items():
                 set_number(kernel, position + 1, wanted.samples[number])
+            first = len(self.launches)
+            for chain in self._chains:
+                chain.set_samples(wanted.samples[first : (first := first + len(chain.phases))])
             self._scrutiny = wanted
         if self._held[0].prepared_for is not wanted:
             self._clear_notes()
 
-    def _fit(self, plan: Plan) -> None:
+    def _fit(self, plan: Plan, may_chain: bool) -> None:
         if not self._is_wide and max(plan.index_ranges, default=0) > NARROW_INDEX_LIMIT:
             self._is_wide = True
             self._make_kernels()
@@ -194,10 +227,28 @@ class Runner:
             self._place_in_scratch(plan)
         for items, count in zip(self._items.values(), plan.items, strict=True):
             items.value = count
-        if (runs := tuple(map(bool, plan.items))) not in self._batches:
-            chosen = [n for n, launch in enumerate(self.launches) if self._items[_items(launch)].value]
-            self._batches[runs] = [self.launches[n] for n in chosen], Batch([self._dispatches[n] for n in chosen])
-        self.chosen, self._prepared = self._batches[runs], plan
+        if (runs := (*map(bool, plan.items + plan.tasks), may_chain)) not in self._batches:
+            self._batches[runs] = self._dispatches_for(plan, may_chain)
+        self.chosen, self._prepared = self._batches[runs], (plan, may_chain)
+
+    def _dispatches_for(self, plan: Plan, may_chain: bool) -> _Dispatches:
+        running = [
+            pair for pair in zip(self.launches, self._dispatches, strict=True) if self._items[_items(pair[0])].value
+        ]
+        counts = [sum(launch in chain.numbers for launch, _ in running) for chain in self._chains if may_chain]
+        if not Chain.suits(max(counts, default=0), len(running)):
+            return _Dispatches([launch for launch, _ in running], Batch([dispatch for _, dispatch in running]))
+        chain, tasks_of = self._chains[best := counts.index(max(counts))], self._tasks_of[best]
+        steps = [chain.numbers.get(pair[0], pair) for pair in running]
+        memory_of: dict[int, Hashable] = {n: ("slot", slot) for n, slot in self._slots.items()}
+        memory_of |= {self.program.outputs[x.result or 0]: x.argument for x in self._placement.states_in_place}
+        call = ChainedCall(chain, [x for x in steps if not isinstance(x, int) or plan.tasks[tasks_of[x]]], memory_of)
+        return _Dispatches(call.launches, call.batch, partial(call.table, of_phase=tasks_of))
+
+    @property
+    def takes_notes(self) -> bool:
+        """Whether the prepared call does."""
+        return self.watch.watches_range or self.chosen.table is not None
 
     def _place_in_scratch(self, plan: Plan) -> None:
         device, needs = self.device, [0] * len({slot for slot, _ in self._needs})
@@ -219,6 +270,8 @@ class Runner:
         for kernel, _, position in self._takers_of_notes.values():
             assert position is not None
             set_argument(kernel, position, self._held[0])
+        for chain in self._chains:
+            chain.set_scratch(self._held[0])
         self._rooms, self._scratch = [rooms[slot] for slot, _ in self._needs], [*map(weakref.ref, self._held)]
 
     def _clear_notes(self) -> None:
@@ -267,7 +320,7 @@ class Runner:
 
         On a queue that profiles, all have. Otherwise only the one that `ends_the_call` has, since events cost time.
         """
-        (launches, batch), device = self.chosen, self.device
+        (launches, batch, _), device = self.chosen, self.device
         if device.is_in_order and not device.has_profiling:
             if not (ends_the_call and launches):
                 batch.enqueue()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from ov_mlir_ext.engine.launching.arenas import Place, starts_of
+from ov_mlir_ext.engine.launching.arenas import Place, padded, starts_of
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.pinned import Pinned
 
@@ -17,14 +17,15 @@ _BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.int32)
 
 
 class StagingBuffer:
-    """An arena on the device that holds each launch's list of sizes, and then each small input.
+    """An arena on the device that holds a chain's table, each launch's list of sizes, and then each small input.
 
     `rooms` has the bytes for each of those inputs, and `sent` the sizes that the buffer will hold after its last copy.
     """
 
-    def __init__(self, device: Device, lengths: Sequence[int], rooms: Mapping[int, int]) -> None:
+    def __init__(self, device: Device, lengths: Sequence[int], rooms: Mapping[int, int], table_bytes: int) -> None:
         starts = starts_of([*(length * _WORD.itemsize for length in lengths), *rooms.values()])
-        self.size, self.end_of_sizes = starts[-1], starts[len(lengths)]
+        starts = [start + padded(table_bytes) * bool(table_bytes) for start in starts]
+        self.end_of_table, self.end_of_sizes, self.size = starts[0], starts[len(lengths)], starts[-1]
         self.device, self.rooms, self.buffer = device, rooms, device.allocate(self.size)
         self.size_lists = [Place(self.buffer, start) for start in starts[: len(lengths)]]
         self.inputs = {n: (self.buffer, start) for n, start in zip(rooms, starts[len(lengths) :], strict=False)}
@@ -73,10 +74,12 @@ class StagedCall:
         self._end = max(self._end, start + size)
         return copy
 
-    def send(self, sizes: Sequence[int], events: list[cl.Event]) -> None:
+    def send(self, sizes: Sequence[int], table: np.ndarray | None, events: list[cl.Event]) -> None:
         staging = self._staging
-        if self._end or sizes != staging.sent:
-            staging.sent, self._words[staging.places] = None, sizes
-            used = self._bytes[: self._end or staging.end_of_sizes]
-            events.append(cl.enqueue_copy(staging.device.queue, staging.buffer, used, is_blocking=False))
+        if self._end or sizes != staging.sent or table is not None:
+            staging.sent, self._words[staging.places], start = None, sizes, staging.end_of_table
+            if table is not None:
+                self._bytes[: table.size], start = table, 0
+            used, queue = self._bytes[start : self._end or staging.end_of_sizes], staging.device.queue
+            events.append(cl.enqueue_copy(queue, staging.buffer, used, dst_offset=start, is_blocking=False))
             staging.sent, self._end = sizes, 0

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ov_mlir_ext.base import settings
 from ov_mlir_ext.program import f16_range
 from ov_mlir_ext.program.program import Launch
 
@@ -24,18 +25,27 @@ class Scrutiny(NamedTuple):
 
 
 class Watch:
-    """Judges a program's notes. `first_notes` has the number of each launch's first note."""
+    """Judges a program's notes. `first_notes` has the number of each launch's first note.
 
-    def __init__(self, launches: Sequence[Launch]) -> None:
-        *self.first_notes, count = accumulate((launch.kernel.notes for launch in launches), initial=0)
+    A program that `has_chains` has one more note before those, which a chain sets if it has given up a wait.
+    """
+
+    def __init__(self, launches: Sequence[Launch], has_chains: bool) -> None:
+        *self.first_notes, count = accumulate((launch.kernel.notes for launch in launches), initial=int(has_chains))
         self.size, self._launches = count * f16_range.NOTE_BYTES, launches
+        self.watches_range, self._has_chains, self.trusts_chains = count > has_chains, has_chains, has_chains
         self.scrutiny = Scrutiny((f16_range.FEW_WARPS,) * len(launches))
         self._harmless = b""  # most calls repeat these notes, and comparing is quicker than reading
 
     def verdict(self, notes: np.ndarray, used: Scrutiny) -> Launch | bool:
-        """The launch that has left the range, or else whether the call must be repeated with a closer look."""
+        """The launch that has left the range, or else whether the call must be repeated in another way."""
         if (flags := notes.tobytes()) == self._harmless and used is self.scrutiny:
             return False
+        if self._has_chains and notes[0]:
+            if self.trusts_chains:
+                settings.log.warning("a chain of kernels waited for seconds, so this model now launches them singly")
+            self.trusts_chains, self.scrutiny = False, self.scrutiny._replace()
+            return True
         if overflows := f16_range.overflowed(notes):
             return self._launches[self._launch_at(overflows[0])]
         doubtful = {self._launch_at(note) for note in f16_range.without_normal_values(notes)}

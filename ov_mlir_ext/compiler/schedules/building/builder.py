@@ -16,9 +16,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.compiler import mlir
 from ov_mlir_ext.compiler.mlir import ir
 from ov_mlir_ext.compiler.schedules.building.ops import Memory, OpBuilder, Operand, Val
@@ -59,6 +60,7 @@ class Scheduled:
     more_outputs: tuple[DType, ...]
     cases: int
     notes: int
+    is_phase: bool
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,9 @@ class Builder(OpBuilder):
     def __init__(self, kind: str, spec: KernelSpec, target: Target) -> None:
         super().__init__()
         self.kind, self.spec, self.target = kind, spec, target
-        self.group_size, self.thread, self.groups = 0, ZERO, ZERO  # `work_groups` sets these
+        self.is_phase, self._has_waited = spec.settled is not None, spec.settled is None
+        self.group_size = target.max_group_size if self.is_phase else 0
+        self.thread, self.groups = ZERO, ZERO  # `work_groups` sets these, and the group's size
         self._sub_group = ZERO
         self.occupancy: int | None = None
         self._condition = ONE
@@ -124,6 +128,10 @@ class Builder(OpBuilder):
         buffers = [Memory(self, v, t) for v, t in zip(self._entry.arguments, dtypes, strict=True)]
         self.inputs, self.outputs = buffers[: len(spec.inputs)], buffers[len(spec.inputs) :]
         self.output = self.outputs[0]  # the one that stores go to
+        if spec.settled is not None:
+            self.inputs = [replace(x, is_settled=own) for x, own in zip(self.inputs, spec.settled, strict=True)]
+            self.outputs = [replace(x, is_settled=False) for x in self.outputs]
+            self.output = self.outputs[0]
         self._load_sizes()
 
     def finish(self) -> Scheduled:
@@ -147,6 +155,7 @@ class Builder(OpBuilder):
             more_outputs=self.spec.more_outputs,
             cases=self._cases,
             notes=len(self._noted),
+            is_phase=self.is_phase,
         )
 
     def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:
@@ -295,18 +304,51 @@ class Builder(OpBuilder):
         yield from self.when(condition)
         self._condition = outer
 
-    def work_groups(self, count: Expr, size: int) -> Iterator[Expr]:
+    def allows_group_of(self, size: int) -> bool:
+        return size == self.group_size if self.is_phase else size <= self.target.max_group_size
+
+    def wait(self) -> None:
+        """In a phase, waits until the phases before have finished. All threads must come here together."""
+        if not self._has_waited:
+            self._has_waited = True
+            self.primitive("wait")
+
+    def statement(
+        self, name: str, operands: Sequence[Operand], results: Sequence[Any] = (), regions: int = 0, **attributes: Any
+    ) -> mlir.Operation:
+        if not self._has_waited and any(isinstance(x, Memory) and not x.is_settled for x in operands):
+            raise CompileError(f"a {self.kind} phase uses another's memory before it has waited")
+        return super().statement(name, operands, results, regions, **attributes)
+
+    def work_groups(self, count: Expr, size: int, loads_early: bool = False) -> Iterator[Expr]:
         """The kernel's grid: `count` tasks, each for a work-group of `size` threads.
 
         A dynamic count gets a grid-stride loop, so the kernel is right however many work-groups are launched. In a
         kernel with several outputs, each call takes the next `count` work-groups instead.
+
+        A phase of a chain waits at the start of its task. One that `loads_early` calls `wait` itself.
         """
+        if self.is_phase and size != self.group_size:
+            raise CompileError(f"a {self.kind} kernel has no schedule for work-groups of {self.group_size}")
         assert self.group_size in (0, size)
         before, self.groups, self.group_size = self.groups, self.groups + self._condition * count, size
         x = ir.Attribute.parse("#gpu.dim<x>")
         self.thread = self.pin(self.op("gpu.thread_id", [], DType.INDEX, dimension=x), size)
         if lanes := self.target.sub_group_size:
             self._sub_group = self.pin(self.op("gpu.subgroup_id", [], DType.INDEX), -(-size // lanes))
+        if self.is_phase:
+            index = self.pin(self.primitive("task", [], DType.INDEX), LARGEST_SIZE) - (
+                before if self.spec.more_outputs else 0
+            )
+            for _ in self.when(less(-1, index) * less(index, count) if self.spec.more_outputs else ONE):
+                self._has_waited = False
+                if not loads_early:
+                    self.wait()
+                yield self.pin(index, count)
+                self.wait()
+                if self.target.closes_branches_with_barriers:
+                    self.barrier()
+            return
         group = self.op("gpu.block_id", [], DType.INDEX, dimension=x)
         if self.spec.more_outputs:
             index = self.pin(group, LARGEST_SIZE) - before
@@ -371,7 +413,7 @@ class Builder(OpBuilder):
         view = self.statement(
             "memref.view", [self.inputs[position], ZERO, expr(LARGEST_SIZE)], [self._buffer_type(dtype)]
         )
-        self.inputs.append(Memory(self, view.results[0], dtype))
+        self.inputs.append(Memory(self, view.results[0], dtype, self.inputs[position].is_settled))
         return len(self.inputs) - 1
 
     def reuse_local(self) -> None:

@@ -85,11 +85,12 @@ class KernelBuilder(Builder):
         self.is_relaxed = False  # whether exponentials and divisions may be a few bits off
         self.reads_once = False  # whether loads should pass the first-level cache by
         self._computed: dict[Scalar, Val] = {}
-        self.scoped.append(self._computed)
+        self._loaded: dict[Scalar, Val] = {}
+        self.scoped += [self._computed, self._loaded]
         self.range_notes: RangeNotes | None = None  # of the present task
 
-    def work_groups(self, count: Expr, size: int) -> Iterator[Expr]:
-        for task in super().work_groups(count, size):
+    def work_groups(self, count: Expr, size: int, loads_early: bool = False) -> Iterator[Expr]:
+        for task in super().work_groups(count, size, loads_early):
             self.range_notes = RangeNotes(self) if self.spec.watched else None
             yield task
             if self.range_notes:
@@ -102,6 +103,28 @@ class KernelBuilder(Builder):
 
     def evaluate(self, value: Scalar, width: int = 1) -> Val:
         return self.widen(self._value(value, width), width)
+
+    def are_settled(self, values: Iterable[Scalar]) -> bool:
+        """Whether the formulas can be computed before `wait`."""
+        return all(self.inputs[load.detail.position].is_settled for value in values for load in value.find("load"))
+
+    def load_early(self, value: Scalar, width: int) -> None:
+        """Starts the loads of a formula that needn't wait for other phases. `evaluate` then finds them in registers."""
+        guarded = value.guarded_loads()
+        for load in value.find("load"):
+            is_free = load not in guarded and load.symbols <= value.symbols
+            if is_free and self.inputs[load.detail.position].is_settled:
+                self._load(load, width if load.depends_on(lane_of(width)) else 1)
+
+    def _load(self, load: Scalar, width: int) -> Val | None:
+        """A run as it lies in memory, or None unless one access gives it."""
+        if load not in self._loaded:
+            memory = self.inputs[load.detail.position]
+            if start := aligned_start(load.indices[0], width):
+                self._loaded[load] = memory.load(start, width, self.reads_once)
+            elif words := _words_of_a_run(load, width):
+                self._loaded[load] = memory.load(words, width // _NIBBLES)
+        return self._loaded.get(load)
 
     def stored_value(self, store: Store, width: int) -> Val:
         """The value that a store writes, in the output's type."""
@@ -186,12 +209,10 @@ class KernelBuilder(Builder):
                 return register if width > 1 else register[value.indices[0].constant or 0]
             case "index" if width == 1:
                 return self.op("arith.index_cast", value.indices, dtype)
-            case "load" if start := aligned_start(value.indices[0], width):
-                loaded = self.inputs[value.detail.position].load(start, width, self.reads_once)
+            case "load" if loaded := self._load(value, width):
+                if loaded.width < width:
+                    return self.vector([loaded[n // _NIBBLES] for n in range(width)])
                 return self.convert_float(loaded, dtype) if dtype.is_float else loaded
-            case "load" if words := _words_of_a_run(value, width):
-                loaded = self.inputs[value.detail.position].load(words, width // _NIBBLES)
-                return self.vector([loaded[n // _NIBBLES] for n in range(width)])
             case "choose" if not value.indices[0].depends_on(lane):
                 then, otherwise = value.operands
                 sides = lambda: self._value(then, width), lambda: self._value(otherwise, width)

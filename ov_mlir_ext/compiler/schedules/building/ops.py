@@ -71,15 +71,16 @@ class Val:
 
 @dataclass(frozen=True)
 class Memory:
-    """A flat buffer in global or shared memory."""
+    """A flat buffer in global or shared memory. Other phases of a chain may use one that isn't `is_settled`."""
 
     builder: OpBuilder
     value: mlir.Value
     dtype: DType
+    is_settled: bool = True
 
     def load(self, offset: Expr, width: int = 1, is_read_once: bool = False) -> Val:
         """Loads a vector. `offset` must be a multiple of `width`."""
-        hint = {"nontemporal": ir.BoolAttr.get(True)} if is_read_once else {}
+        hint = {"nontemporal": ir.BoolAttr.get(True)} if is_read_once and self.is_settled else {}
         name = "vector.load" if width > 1 else "memref.load"
         return self.builder.op(name, [self, offset], self.dtype, width, **hint)
 

@@ -33,7 +33,7 @@ def power_of_two_above(count: int) -> int:
 
 
 def group_size_up_to(b: Builder, wanted: int) -> int:
-    return min(wanted, 1 << b.target.max_group_size.bit_length() - 1)
+    return b.group_size if b.is_phase else min(wanted, 1 << b.target.max_group_size.bit_length() - 1)
 
 
 def widest_run(b: Builder, value: Scalar) -> int:

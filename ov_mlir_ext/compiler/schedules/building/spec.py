@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Argument, Computation, Job, with_scalars
+from ov_mlir_ext.compiler.ir.kernels import Argument, Computation, Contraction, Job, products_in, with_scalars
 from ov_mlir_ext.compiler.ir.scalar import Scalar, node, resize
 from ov_mlir_ext.compiler.schedules.building.algebra import cheaper
 from ov_mlir_ext.compiler.schedules.building.size_names import SizeNames
@@ -21,6 +21,7 @@ class KernelSpec:
 
     `sizes` is the number of run-time sizes, which formulas know as `size_argument(n)`. A kernel with
     `watched` takes notes of f16's range: for the operands that it rounds, and for each output that is True there.
+    A phase of a chain has `settled`, which is True for the inputs that no phase writes.
     """
 
     computation: Computation
@@ -33,6 +34,11 @@ class KernelSpec:
     more_outputs: tuple[DType, ...] = ()
     case: int | None = None  # see `Builder.case_among`. None if the job must be one kernel.
     watched: tuple[bool, ...] = ()
+    settled: tuple[bool, ...] | None = None
+
+    @property
+    def is_gemv(self) -> bool:
+        return any(isinstance(x, Contraction) and x.is_gemv for x in products_in(self.computation))
 
 
 def bind_arguments(

@@ -67,7 +67,7 @@ def _candidates(b: KernelBuilder, kernel: Contraction) -> list[Tiling]:
             return False
         is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
         has_room = _local_bytes(b, kernel, tiling) <= b.target.local_memory
-        return is_whole and has_room and unit.group_size <= b.target.max_group_size
+        return is_whole and has_room and b.allows_group_of(unit.group_size) and not (b.is_phase and tiling.is_heavy)
 
     return fitting(b, filter(fits, tilings_for(b.target, kernel.operand_type).contraction))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import chain, repeat
 
 from ov_mlir_ext.compiler.ir.kernels import Contraction
@@ -19,7 +19,7 @@ from ov_mlir_ext.compiler.schedules.building.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
-from ov_mlir_ext.compiler.schedules.building.sizing import group_size_up_to, tiles_over, typical, widest_run
+from ov_mlir_ext.compiler.schedules.building.sizing import group_size_up_to, round_up, tiles_over, typical, widest_run
 from ov_mlir_ext.compiler.schedules.building.team import Team
 from ov_mlir_ext.compiler.schedules.operands.tiles import Operand
 from ov_mlir_ext.compiler.schedules.products.block_reads import (
@@ -32,6 +32,8 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import unflatten
 from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, less, minimum, product
 
+_Weights = Callable[[Expr, Expr, int], Scalar]  # by step, run and right operand
+
 _GROUP_SIZE = 128
 _LEAST_LANES = 32
 _NEIGHBOURS = 8  # teams that read one cache line together, if the weights are contiguous along their columns
@@ -39,6 +41,7 @@ _THREADS_TO_FILL_A_UNIT = 256
 _RUNS = 4
 _MOST_SUMS = 32
 _STEPS_IN_FLIGHT = 4
+_EARLY_LOADS = 16  # vectors that a thread of a phase holds while it waits
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class _GemvShape:
     """How a GEMV divides its work. A work-group has `teams` teams of `lanes` threads.
 
     At each step, a thread loads `runs` vectors of `width` weights. Those lie along the depth or along the columns,
-    whichever is contiguous.
+    whichever is contiguous. In a phase of a chain, it loads those of its first `early` steps before it waits.
     """
 
     rows: int
@@ -56,6 +59,7 @@ class _GemvShape:
     lanes: int
     teams: int
     reads_blocks: bool = False
+    early: int = 0
 
     @property
     def columns_a_run(self) -> int:
@@ -80,6 +84,8 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _GemvShape:
     if not along_depth:
         teams = min(_NEIGHBOURS, size)
         return _GemvShape(rows, 1, run_width(extent, min(widest, room)), False, size // teams, teams)
+    if b.is_phase and extent.constant and b.are_settled(kernel.rights):
+        return _phase_shape(b, kernel, rows, run_width(extent, widest), room)
     if (width := width_for_block_reads(b, kernel)) and (least := b.target.sub_group_size) and size % least == 0:
         blocks = typical(extent) // width // STEPS_A_BLOCK
         splits = [n for n in (64, 32, 16, 8) if least <= n <= blocks and size % n == 0]
@@ -113,6 +119,18 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _GemvShape:
     return _GemvShape(rows, runs, width, True, lanes, size // lanes)
 
 
+def _phase_shape(b: KernelBuilder, kernel: Contraction, rows: int, width: int, room: int) -> _GemvShape:
+    """A task takes as many weights as its registers hold, since each costs a ticket and a count."""
+    steps, count = typical(kernel.depth.extent) // width, len(kernel.rights)
+    splits = (n for n in (128, 64, 32) if n <= b.group_size)
+    lanes = min(splits, key=lambda n: round_up(steps, n), default=b.group_size)
+    rounds, teams = tiles_over(steps, lanes), b.group_size // lanes
+    columns = typical(kernel.batch.extent, 4) * typical(kernel.column.extent)
+    most = min(_EARLY_LOADS // (rounds * count), room, columns // (teams * b.target.compute_units) * 2)
+    runs = 1 << max(most, 1).bit_length() - 1
+    return _GemvShape(rows, runs, width, True, lanes, teams, early=min(rounds, _EARLY_LOADS // (runs * count)))
+
+
 def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
     """Builds a GEMV.
 
@@ -121,7 +139,7 @@ def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
     shape = _shape(b, kernel, rows)
     blocks = ceil_divide(kernel.column.extent, shape.teams * shape.columns)
     grid = [kernel.batch.extent, blocks, ceil_divide(kernel.row.extent, rows)]
-    for group in b.work_groups(product(grid), shape.lanes * shape.teams):
+    for group in b.work_groups(product(grid), shape.lanes * shape.teams, loads_early=bool(shape.early)):
         batch, block, row_block = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
         stride = 1 if shape.along_depth else shape.teams
         member, team = b.thread // stride % shape.lanes, b.thread // (shape.lanes if shape.along_depth else 1)
@@ -147,9 +165,26 @@ def _steps(b: KernelBuilder, shape: _GemvShape, count: Expr, member: Expr, done:
         yield b.pin(count // lanes * lanes + member, count)
 
 
+def _steps_loaded_early(
+    b: KernelBuilder, kernel: Contraction, shape: _GemvShape, member: Expr, weights: _Weights, left: Scalar
+) -> Iterator[tuple[Expr, _Weights]]:
+    """Starts the loads of the first steps at once, and returns those steps. A norm's weights come along."""
+    count = kernel.depth.extent // shape.width
+    wanted = [n * shape.lanes + member for n in range(shape.early)]
+    steps = [b.pin(minimum(step, count - 1), count) for step in wanted]
+    for step in steps:
+        b.reads_once = True
+        for run in range(shape.runs):
+            for which in range(len(kernel.rights)):
+                b.load_early(weights(step, expr(run), which), shape.width)
+        b.reads_once = False
+        b.load_early(at(left, [kernel.depth], [step * shape.width + lane_of(shape.width)]), shape.width)
+    return ((step, weights) for step, own in zip(steps, wanted, strict=True) for _ in b.when(less(own, count)))
+
+
 def _steps_in_blocks(
-    b: KernelBuilder, shape: _GemvShape, count: Expr, weights: Callable[[Expr, Expr, int], Scalar], rights: int
-) -> Iterator[tuple[Expr, Callable[[Expr, Expr, int], Scalar]]]:
+    b: KernelBuilder, shape: _GemvShape, count: Expr, weights: _Weights, rights: int
+) -> Iterator[tuple[Expr, _Weights]]:
     """The steps that whole block reads cover. Each comes with its `weights`, whose codes are then in registers."""
     lanes = b.target.exchange_width
     for n in b.loop(count // (shape.lanes * STEPS_A_BLOCK), unroll=1):
@@ -184,7 +219,6 @@ def _sums(
     sums = b.registers(len(kernel.rights), shape.rows, shape.runs, width=width if in_vectors else 1).fill(0)
     clamped_rows = [b.pin(minimum(corner[0] + r, rows - 1), rows) for r in range(shape.rows)]
     factored = [_factored(at(kernel.left, [kernel.batch, kernel.row], [batch, row]), kernel) for row in clamped_rows]
-    elements = [team.with_totals(b, element) for element, _ in factored]
 
     def weights_at(step: Expr, run: Expr, which: int) -> Scalar:
         column = b.pin(minimum(corner[1] // across + run, runs - 1), runs) * across + lane_of(across)
@@ -192,16 +226,20 @@ def _sums(
         return at(kernel.rights[which], [kernel.batch, kernel.column, kernel.depth], place)
 
     count = kernel.depth.extent // deep
-    done = count // (shape.lanes * STEPS_A_BLOCK) * STEPS_A_BLOCK if shape.reads_blocks else ZERO
+    early = _steps_loaded_early(b, kernel, shape, team.member, cache(weights_at), factored[0][0])
+    b.wait()
+    elements = [team.with_totals(b, element) for element, _ in factored]
+    done = count // (shape.lanes * STEPS_A_BLOCK) * STEPS_A_BLOCK if shape.reads_blocks else expr(shape.early)
     in_blocks = _steps_in_blocks(b, shape, count, weights_at, len(kernel.rights)) if shape.reads_blocks else ()
-    for step, weights_of in chain(in_blocks, zip(_steps(b, shape, count, team.member, done), repeat(weights_at))):
+    others = _steps(b, shape, count, team.member, done) if less(done * shape.lanes, count) is not ZERO else ()
+    for step, weights_of in chain(early, in_blocks, zip(others, repeat(weights_at))):
         depth = step * deep + lane_of(deep)
         row_runs = [at(element, [kernel.depth], [depth]) for element in elements]
         if shape.reads_blocks:
             _add_row_by_row(b, sums, row_runs, partial(weights_of, step), width)
             continue
         lefts = [b.evaluate(run, deep) for run in row_runs]
-        for run in b.unrolled(shape.runs):
+        for run in map(expr, range(shape.runs)) if shape.early else b.unrolled(shape.runs):
             for n, right in enumerate(kernel.rights):
                 element = weights_of(step, run, n)
                 weights, scale = (element, None) if in_vectors else _without_scale(element, width)

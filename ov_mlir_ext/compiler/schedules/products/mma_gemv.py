@@ -44,7 +44,9 @@ def build(b: KernelBuilder, kernel: Contraction, shape: MmaGemvShape) -> None:
     across = shape.blocks * COLUMNS
     b.occupancy = shape.occupancy(len(kernel.rights))
     grid = [kernel.batch.extent, ceil_divide(kernel.column.extent, across)]
-    for group in b.work_groups(product(grid), 32 * shape.warps):
+    for group in b.work_groups(product(grid), 32 * shape.warps, loads_early=True):
+        if not b.are_settled(kernel.rights):
+            b.wait()
         batch, tile = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
         sums = _sums(b, b.for_batch(kernel, batch), shape, batch, tile * across)
         for row, column, products in _added_up(b, kernel, shape, sums):
@@ -84,9 +86,11 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: MmaGemvShape, batch: Exp
     def used_slots(round_: Expr) -> Iterator[int]:
         return (slot for slot in range(shape.ahead) for _ in b.when(is_used(round_, slot)))
 
-    rows = _Rows(b, kernel, batch, forms[0].bits)
+    rows = None if b.is_phase else _Rows(b, kernel, batch, forms[0].bits)
     for slot in range(shape.ahead):
         fetch(streams, ZERO, slot)
+    b.wait()
+    rows = rows or _Rows(b, kernel, batch, forms[0].bits)
     rows.stage()
     for table in tables:
         table.fill()

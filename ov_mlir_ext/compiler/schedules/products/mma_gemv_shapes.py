@@ -17,6 +17,7 @@ _MOST_STAGED = 32 * 1024  # elements of a single row
 _WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in flight
 _LIGHT_WARPS_A_UNIT = 24  # with no more than two steps of a block in flight
 _MOST_AHEAD = 4
+_IN_A_PHASE = 8  # steps of a block that are loaded before the wait
 _MOST_FACTORS = 4096  # in a work-group's tables
 
 
@@ -78,8 +79,10 @@ def _shapes(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights]) -
     if warps == 4 and 8 in sizes and tiles <= _LIGHT_WARPS_A_UNIT // 8 * units:
         warps, in_flight = 8, 2
 
+    in_flight, most_ahead = (_IN_A_PHASE, _IN_A_PHASE) if b.is_phase else (in_flight, _MOST_AHEAD)
+
     def shape(blocks: int, warps: int, in_flight: int) -> MmaGemvShape:
-        ahead = max(min(in_flight // (blocks * count), _MOST_AHEAD, tiles_over(steps, warps)), 1)
+        ahead = max(min(in_flight // (blocks * count), most_ahead, tiles_over(steps, warps)), 1)
         return MmaGemvShape(blocks, warps, ahead, _tables_pay(b, kernel, forms, blocks * count * COLUMNS, warps))
 
     best = shape(blocks, warps, in_flight)

@@ -8,11 +8,11 @@ from functools import reduce
 from ov_mlir_ext.compiler.schedules.building.builder import Registers
 from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
-from ov_mlir_ext.compiler.schedules.building.sizing import round_up, tiles_over
+from ov_mlir_ext.compiler.schedules.building.sizing import round_up
 from ov_mlir_ext.compiler.schedules.operands.tiles import Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units.base import Accumulator, Unit
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.symbolic import ZERO, Expr, expr, less, minimum
+from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, less, minimum
 
 
 class TensorCores(Unit):
@@ -186,7 +186,8 @@ class TensorCores(Unit):
         b.barrier()
         in_a_row = columns // width
         assert self.live_rows is not None
-        for n in b.loop(tiles_over(rows * in_a_row, b.group_size), unroll=8):
+        wanted = minimum(self.live_rows, rows) if b.is_phase else expr(rows)  # a phase's tile is mostly empty
+        for n in b.loop(ceil_divide(wanted * in_a_row, b.group_size), unroll=8 if wanted.constant else 1):
             piece = n * b.group_size + b.thread
             for _ in b.when(less(piece, rows * in_a_row)):
                 row, column = piece // in_a_row, piece % in_a_row * width

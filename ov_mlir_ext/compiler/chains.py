@@ -1,0 +1,101 @@
+"""Finds the launches that can run as a chain, and schedules them as its phases. `program/chains.py` says what that is.
+
+A program's smallest calls are the ones that its launches bound. So it gets a chain for the launches that run when each
+dynamic size is 1, as for one token, and another for when each is 2, as for a few. Any call that runs mostly the same
+launches uses that chain.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from ov_mlir_ext.base.errors import CompileError
+from ov_mlir_ext.compiler.emit.chain import emit_chain
+from ov_mlir_ext.compiler.emit.kernel import emit
+from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.kernels import Contraction, Job, products_in
+from ov_mlir_ext.compiler.schedules import schedule
+from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
+from ov_mlir_ext.compiler.schedules.building.spec import KernelSpec
+from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.compiler.targets.description import Chaining
+from ov_mlir_ext.program.chains import MOST_ARGUMENTS
+from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.program import Chain, Kernel, Launch, Phase, Program
+from ov_mlir_ext.program.shapes import SizeValues
+from ov_mlir_ext.program.states import dropped_of
+from ov_mlir_ext.program.symbolic import Expr, total
+
+_SMALL_SIZES = (1, 2)
+_MOST_PHASES = 1024  # each work-group searches them
+_MOST_BODIES = 64  # they are built as one program
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A launch that is its job's only one. `groups_of` gives a schedule's work-groups in the program's sizes."""
+
+    launch: Launch
+    spec: KernelSpec
+    groups_of: Callable[[Expr], Expr]
+    weight_bytes: Expr
+
+
+def find_chains(program: Program, candidates: Sequence[Candidate], target: Target) -> tuple[Chain, ...]:
+    if (chaining := target.chaining) is None or not target.uses_chains:
+        return ()
+    found: dict[tuple[Launch, ...], Chain | None] = {}
+    for size in _SMALL_SIZES:
+        sizes = {source.symbol: size for source in program.interface.sizes}
+        values = SizeValues(sizes | {dropped_of(argument).symbol: 0 for argument in program.windows})
+        running = tuple(launch for launch in program.launches if values(launch.groups))
+        if running not in found:
+            short = [x for x in candidates if values(x.launch.groups) and values(x.weight_bytes) <= chaining.most_bytes]
+            pays = sum(values(x.weight_bytes) for x in short) <= chaining.most_mean_bytes * len(short)
+            is_wanted = pays and (chaining.is_forced or any(x.spec.is_gemv for x in short))
+            found[running] = _chain(program, short, len(running), target, chaining) if is_wanted else None
+    return tuple(filter(None, found.values()))
+
+
+def weight_bytes(job: Job, storage: Mapping[Tensor, DType]) -> Expr:
+    """About how much the job's products read for their right operands."""
+    found = []
+    for gemm in (kernel for kernel in products_in(job.computation) if isinstance(kernel, Contraction)):
+        bits = sum(min((storage[x.detail].bits for x in right.find("load")), default=0) for right in gemm.rights)
+        found.append(gemm.batch.extent * gemm.column.extent * gemm.depth.extent * bits // 8)
+    return total(found)
+
+
+def _chain(
+    program: Program, candidates: Sequence[Candidate], launches: int, target: Target, chaining: Chaining
+) -> Chain | None:
+    bodies: dict[Kernel, tuple[int, Scheduled]] = {}
+    phases = []
+    for candidate in candidates[:_MOST_PHASES]:
+        plain = candidate.launch
+        spec = replace(candidate.spec, settled=tuple(n in program.weights for n in plain.inputs))
+        if (body := _as_phase(spec, target)) is None or (body[1] not in bodies and len(bodies) == _MOST_BODIES):
+            continue
+        scheduled, kernel = body
+        number, _ = bodies.setdefault(kernel, (len(bodies), scheduled))
+        phases.append(Phase(plain, replace(plain, kernel=kernel, groups=candidate.groups_of(scheduled.groups)), number))
+    if not Chain.suits(len(phases), launches):
+        return None
+    kinds = [(scheduled, kernel) for kernel, (_, scheduled) in bodies.items()]
+    return Chain(emit_chain(kinds, len(phases), target, chaining), tuple(phases))
+
+
+@lru_cache(maxsize=1024)
+def _as_phase(spec: KernelSpec, target: Target) -> tuple[Scheduled, Kernel] | None:
+    """The spec's schedule and code in a chain, or None if it has none for a chain's work-groups."""
+    assert target.chaining is not None
+    within = replace(target, local_memory=target.chaining.local_memory, max_group_size=target.chaining.group_size)
+    try:
+        scheduled = schedule(spec, within)
+    except CompileError:
+        return None
+    kernel = emit(scheduled, target)
+    fits = scheduled.local_bytes <= within.local_memory and len(kernel.ports) <= MOST_ARGUMENTS
+    return (replace(scheduled, module=None), kernel) if fits and scheduled.cases == 1 else None
