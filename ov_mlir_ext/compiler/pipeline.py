@@ -70,7 +70,7 @@ def run_passes(function: Function, options: Options) -> Iterator[str]:
     function.constants.update(tensor for tensor in graph.in_order(function.outputs) if tensor.data is not None)
     if options.inside_plugin:
         reason = "inside the GPU plugin a kernel has one output, and is launched in every call"
-        function.refuse("fuse_norms, launch_together", (), reason)
+        function.refuse("fuse_prologues, launch_together", (), reason)
     yield "read"
     for run in PASSES:
         run(function, options)

@@ -68,6 +68,13 @@ def appended(past, x):
     return [ops.reduce_max(present, 1), present]
 
 
+def keys_beside_a_query(past, x):
+    both = linear(x) + normal(64)
+    query, key = (ops.slice(both, *map(integers, (start, start + 32, 1, 2))) for start in (0, 32))
+    present = ops.concat([past, key], 1)
+    return [sdpa(query, present, present), present]
+
+
 def two_projections(x):
     x = linear(x)
     return [linear(x, seed=1), linear(x, 32)]
@@ -102,6 +109,7 @@ CASES = {
         [[2, -1, 8], [2, 1, 8]],
         options={"states": cache(0), "cache_type": DType.I8},
     ),
+    "split_projections": Case(keys_beside_a_query, [[2, -1, 32], [2, 1, 64]], options={"states": cache(1)}),
     "factor_scales": QUANTISED,
     "integer_operands": QUANTISED,
     "saturate_outputs": Case(no_limit, [[8]], options={"output_types": (DType.I32,)}),
@@ -113,7 +121,7 @@ CASES = {
     "merge_projections": Case(lambda x: [sdpa(*(linear(x, seed=n) for n in range(3)))], [[1, 32, 64]]),
     "split_kv": Case(lambda *qkv: [sdpa(*qkv)], [[2, 1, 64], [2, 1024, 64], [2, 1024, 64]]),
     "specialise": Case(lambda x: [linear(x)], [[-1, 64]]),
-    "fuse_norms": Case(lambda x: [linear(normalised(x))], [[1, 64]]),
+    "fuse_prologues": Case(lambda x: [linear(normalised(x))], [[1, 64]]),
     "find_visible_keys": Case(lambda *x: [sdpa(*x)], [[4, 32, 16], *[[4, 256, 16]] * 2, [32, 256]]),
     "keep_digits": Case(lambda x: [ops.sin(ops.softmax(linear(x), -1))], [[32, 64]], options=F16),
     "widen_range": Case(

@@ -68,7 +68,7 @@ class Lines:
     """An `op` that makes each `line` of the result, of this `length`, from the operands' elements at every `position`.
 
     A scan gives the running sums, and a sort the elements in falling order. A scatter's operands are targets and
-    values. At each place it combines the values whose target that is.
+    values. At each place it combines the values whose target that is. A sort's operand may hold reductions over a line.
     """
 
     op: str
@@ -202,9 +202,9 @@ class Choice:
 
 @dataclass(frozen=True)
 class HorizontalFusion:
-    """Independent GEMMs in one launch. Each has a range of the work-groups, and writes an output of its own."""
+    """Independent kernels in one launch. Each has a range of the work-groups, and writes an output of its own."""
 
-    parts: tuple[Contraction, ...]
+    parts: tuple[Computation, ...]
 
 
 Computation = Map | RowReduction | Window | Lines | Contraction | Attention | Choice | HorizontalFusion
@@ -293,7 +293,7 @@ def products_in(computation: Computation) -> Iterator[Contraction | Attention]:
     if isinstance(computation, Contraction | Attention):
         yield computation
     elif isinstance(computation, HorizontalFusion):
-        yield from computation.parts
+        yield from (kernel for part in computation.parts for kernel in products_in(part))
     elif isinstance(computation, Choice):
         yield from (*products_in(computation.then), *products_in(computation.otherwise))
 

@@ -85,7 +85,8 @@ def _in_kernel(kernel: Computation) -> Iterator[str]:
     elif isinstance(kernel, HorizontalFusion):
         yield from (problem for part in kernel.parts for problem in _in_kernel(part))
     elif isinstance(kernel, Lines):
-        yield from (problem for x in kernel.operands for problem in _in_scalar(x, [kernel.line, kernel.position]))
+        for operand in kernel.operands:
+            yield from _in_scalar(operand, [kernel.line, kernel.position], reduces=kernel.op == "sort")
     elif isinstance(kernel, Map):
         yield from _in_store(kernel.store, axes(kernel.shape))
     elif isinstance(kernel, Contraction):

@@ -17,13 +17,14 @@ from ov_mlir_ext.compiler.passes.graph import (
     saturate_outputs,
     scale_activations,
     separate_outputs,
+    split_projections,
     split_reductions,
     write_pools,
 )
 from ov_mlir_ext.compiler.passes.kernels import (
     find_visible_keys,
     fuse_column_pairs,
-    fuse_norms,
+    fuse_prologues,
     merge_projections,
     place_appends,
     specialise,
@@ -55,6 +56,7 @@ PASSES: tuple[Pass, ...] = (
     separate_outputs.separate_outputs,
     saturate_outputs.saturate_outputs,
     recognise_attention.recognise_attention,
+    split_projections.split_projections,
     quantise_caches.quantise_caches,
     scale_activations.scale_activations,
     factor_scales.factor_scales,
@@ -69,7 +71,7 @@ PASSES: tuple[Pass, ...] = (
     split_heads.split_heads,
     split_kv.split_kv,
     specialise.specialise,
-    fuse_norms.fuse_norms,
+    fuse_prologues.fuse_prologues,
     find_visible_keys.find_visible_keys,
     # On how their tensors are stored
     keep_digits.keep_digits,

@@ -14,10 +14,11 @@ from ov_mlir_ext.compiler.schedules import attention, elementwise, lines, rows, 
 from ov_mlir_ext.compiler.schedules.building.broadcasts import with_equal_sizes
 from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
+from ov_mlir_ext.compiler.schedules.building.sizing import group_size_for
 from ov_mlir_ext.compiler.schedules.building.spec import KernelSpec
 from ov_mlir_ext.compiler.schedules.products import gemm
 from ov_mlir_ext.compiler.targets import Target
-from ov_mlir_ext.program.symbolic import ONE
+from ov_mlir_ext.program.symbolic import ONE, Expr
 
 _DIALECTS = ("arith", "func", "gpu", "math", "memref", "scf", "vector")
 _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
@@ -27,21 +28,44 @@ _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
     kernels.Lines: ("lines", lines.build),
     kernels.Contraction: ("contraction", gemm.build),
     kernels.Attention: ("attention", attention.build),
-    kernels.HorizontalFusion: ("contraction", gemm.build_side_by_side),
 }
+_SHARED_GROUP_SIZE = 256  # of short kernels side by side
 
 
 def schedule(spec: KernelSpec, target: Target, origins: Sequence[str] = ()) -> Scheduled:
-    whole = with_equal_sizes(spec.computation)
-    kind, _ = _SCHEDULES[type(whole.then if isinstance(whole, kernels.Choice) else whole)]
-    ways = (
-        [(whole.condition, whole.then), (1 - whole.condition, whole.otherwise)]
-        if isinstance(whole, kernels.Choice)
-        else None
-    )
+    kind = _kind(spec.computation)
     with mlir.new_context(_DIALECTS), ir.Location.fused([ir.Location.name(name) for name in origins or [kind]]):
         builder = KernelBuilder(kind, spec, target)
-        for condition, way in ways or [(ONE, whole)]:
-            for _ in builder.alternative(spec.only_if * condition):
-                _SCHEDULES[type(way)][1](builder, way)
+        _build(builder, spec.computation, spec.only_if)
         return builder.finish()
+
+
+def _kind(kernel: kernels.Computation) -> str:
+    if isinstance(kernel, kernels.HorizontalFusion):
+        return _kind(kernel.parts[0])
+    return _kind(kernel.then) if isinstance(kernel, kernels.Choice) else _SCHEDULES[type(kernel)][0]
+
+
+def _build(b: KernelBuilder, kernel: kernels.Computation, only_if: Expr) -> None:
+    if isinstance(kernel, kernels.HorizontalFusion):
+        _side_by_side(b, kernel)
+        return
+    whole = with_equal_sizes(kernel)
+    ways = [(ONE, whole)]
+    if isinstance(whole, kernels.Choice):
+        ways = [(whole.condition, whole.then), (1 - whole.condition, whole.otherwise)]
+    for condition, way in ways:
+        for _ in b.alternative(only_if * condition):
+            _SCHEDULES[type(way)][1](b, way)
+
+
+def _side_by_side(b: KernelBuilder, kernel: kernels.HorizontalFusion) -> None:
+    products = [part for part in kernel.parts if isinstance(part, kernels.Contraction)]
+    if products and products[0].is_tiled:
+        gemm.build_side_by_side(b, products)
+        return
+    if not products:
+        b.group_size = group_size_for(b, _SHARED_GROUP_SIZE)
+    for output, part in zip(b.outputs, kernel.parts, strict=True):
+        b.output = output
+        _build(b, part, ONE)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ov_mlir_ext.compiler.ir.kernels import Map, Store
 from ov_mlir_ext.compiler.ir.runs import advances_along, lane_of, run_width
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, computed_as, held, store_at
-from ov_mlir_ext.compiler.schedules.building.sizing import group_size_up_to, typical, widest_run
+from ov_mlir_ext.compiler.schedules.building.sizing import group_size_for, typical, widest_run
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Indices, axes, flatten, unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product
@@ -36,7 +36,7 @@ def _in_order(b: KernelBuilder, kernel: Map) -> None:
 
     Vectors run across the ends of rows. The last few elements, which fill none, come singly.
     """
-    elements, size, width = product(kernel.shape), group_size_up_to(b, _GROUP_SIZE), _width(b, kernel)
+    elements, size, width = product(kernel.shape), group_size_for(b, _GROUP_SIZE), _width(b, kernel)
     runs, rest = elements // width, elements % width
     # Two vectors a thread keep more loads in flight, once there is enough work to fill the device.
     each = 2 if typical(elements) > _ELEMENTS_TO_FILL_A_UNIT * b.target.compute_units else 1
@@ -134,7 +134,7 @@ def _in_blocks(b: KernelBuilder, kernel: Map, varying: list[Expr], read_along: E
     variables, extents = [*others, read_along, write_along], [read_along.extent, write_along.extent]
     down, across = (run_width(extent, widest_run(b, kernel.store.value)) for extent in extents)
     grid = [*(axis.extent for axis in others), *(ceil_divide(extent, _SQUARE) for extent in extents)]
-    for group in b.work_groups(product(grid), group_size_up_to(b, _GROUP_SIZE)):
+    for group in b.work_groups(product(grid), group_size_for(b, _GROUP_SIZE)):
         *outer, top, left = (b.pin(i, n) for i, n in zip(unflatten(group, grid), grid, strict=True))
         shared = b.local(computed_as(kernel.store.value.dtype), _SQUARE * (_SQUARE + 1))
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from ov_mlir_ext.compiler.ir.kernels import Lines, Store
 from ov_mlir_ext.compiler.ir.scalar import identity_of
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, computed_as, held
 from ov_mlir_ext.compiler.schedules.building.ops import Val
-from ov_mlir_ext.compiler.schedules.building.sizing import group_size_up_to, power_of_two_above, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.building.sizing import group_size_for, power_of_two_above, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.building.team import Team
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, expr, less, maximum, minimum, xor
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, maximum, minimum, xor
 
+_LONGEST_RANKED = 256
+_GREATER, _AT_LEAST = 4, 5  # arith.cmpi's signed predicates
 _GROUP_SIZE, _SORTING_GROUP_SIZE, _LEAST_GROUP_SIZE = 256, 512, 32
 _RUN = 8  # neighbours that a thread scans by itself
 _LEAST_PART = 1024  # of a line, for one work-group of a scatter
@@ -23,7 +27,7 @@ def build(b: KernelBuilder, kernel: Lines) -> None:
 
 
 def _group_size(b: KernelBuilder, work: int, most: int = _GROUP_SIZE) -> int:
-    return group_size_up_to(b, min(max(power_of_two_above(work), _LEAST_GROUP_SIZE), most))
+    return group_size_for(b, min(max(power_of_two_above(work), _LEAST_GROUP_SIZE), most))
 
 
 def _element(b: KernelBuilder, kernel: Lines, line: Expr, position: Expr, operand: int = 0) -> Val:
@@ -73,13 +77,39 @@ def _power_of_two(b: KernelBuilder, exponent: Expr) -> Expr:
     return b.pin(b.op("arith.shli", [ONE, exponent], DType.INDEX), 2**30 + 1)
 
 
+def _sorted_elements(b: KernelBuilder, kernel: Lines, line: Expr) -> Iterator[tuple[Expr, Val]]:
+    """This thread's share of what is to be sorted, after the work-group has run any prologue."""
+    value = Team(b.group_size, 1, b.thread, 1).with_totals(b, at(kernel.operands[0], [kernel.line], [line]))
+    return ((place, b.evaluate(at(value, [kernel.position], [place]))) for place in _shared_out(b, kernel.length))
+
+
+def _sort_by_rank(b: KernelBuilder, kernel: Lines) -> None:
+    """Each element of a short line counts those that belong before it. That takes one barrier."""
+    length = kernel.length
+    for line in b.work_groups(kernel.line.extent, _group_size(b, typical(length))):
+        shared = b.local(DType.I64, max(typical(length), 1))
+        for place, element in _sorted_elements(b, kernel, line):
+            shared.store(place, element)
+        b.barrier()
+        for place in _shared_out(b, length):
+            own, rank = shared.load(place), b.registers(1, dtype=DType.INDEX).fill(0)
+            for other in b.loop(length, unroll=8):
+                compare = partial(b.arithmetic, "arith.cmpi", shared.load(other), own, dtype=DType.BOOL)
+                is_before = b.select(less(other, place), compare(predicate=_AT_LEAST), compare(predicate=_GREATER))
+                rank[0] = b.arithmetic("arith.addi", rank[0], b.select(is_before, b(ONE), b(ZERO)))
+            b.output.store(line * length + b.pin(rank[0], length), own)
+
+
 def _sort(b: KernelBuilder, kernel: Lines) -> None:
     """A bitonic sort in which every comparison has one direction. The line so needs no padding to a power of two."""
     length = kernel.length
+    if length.bounds[1] <= _LONGEST_RANKED and not b.target.is_serial:
+        _sort_by_rank(b, kernel)
+        return
     stages = max(int(min(length.bounds[1], 2**31)) - 1, 0).bit_length()
     for line in b.work_groups(kernel.line.extent, _group_size(b, typical(length) // 2, _SORTING_GROUP_SIZE)):
-        for place in _shared_out(b, length):
-            b.output.store(line * length + place, _element(b, kernel, line, place))
+        for place, element in _sorted_elements(b, kernel, line):
+            b.output.store(line * length + place, element)
         for stage in b.loop(stages, unroll=1):
             for _ in b.when(less(_power_of_two(b, stage), length)):
                 for step in b.loop(stage + 1, unroll=1):

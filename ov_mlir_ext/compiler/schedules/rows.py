@@ -9,6 +9,7 @@ from ov_mlir_ext.compiler.ir.runs import advances_along
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, store_at
 from ov_mlir_ext.compiler.schedules.building.sizing import (
+    group_size_for,
     group_size_up_to,
     power_of_two_above,
     tiles_over,
@@ -42,7 +43,7 @@ def _team_shape(b: KernelBuilder, kernel: RowReduction, reductions: list[Scalar]
     longest = max(typical(v.extent, 256) for v in [kernel.column, *(r.indices[0] for r in reductions)])
     if by_rows and not any(advances_along(offset, over) and offset.depends_on(kernel.row) for offset, over in offsets):
         # A reduction down columns. Loads coalesce if neighbouring threads take neighbouring results.
-        size = b.group_size or group_size_up_to(b, 256)
+        size = group_size_for(b, 256)
         lanes = min(power_of_two_above(tiles_over(longest, 16)), max(size // 16, 1))
         return lanes, size, size // lanes, 1
     widest = widest_run(b, kernel.store.value)

@@ -22,7 +22,7 @@ from ov_mlir_ext.compiler.schedules.building.evaluate import (
     store_at,
 )
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
-from ov_mlir_ext.compiler.schedules.building.sizing import group_size_up_to, power_of_two_above, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.building.sizing import group_size_for, power_of_two_above, tiles_over, typical
 from ov_mlir_ext.program.shapes import unflatten
 from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, expr, less, minimum, product, select, variable
 
@@ -60,8 +60,8 @@ def _shape(b: KernelBuilder, kernel: Window, reductions: Sequence[Scalar]) -> _W
     if line > 1:
         count = min(_NEIGHBOURS, power_of_two_above(pixels), power_of_two_above(2 * threads // to_fill))
         count = b.choose([count, 1, 2, 4, 8], "neighbouring windows a work-item: {}".format)
-        return _WindowShape(width, count, line, 1, group_size_up_to(b, _GROUP_SIZE))
-    size = group_size_up_to(b, _TEAMS_GROUP_SIZE)
+        return _WindowShape(width, count, line, 1, group_size_for(b, _GROUP_SIZE))
+    size = group_size_for(b, _TEAMS_GROUP_SIZE)
     while size > 1 and 4 * size * width * len(reductions) > b.target.local_memory:
         size //= 2
     most = max(size // _LEAST_VECTORS, 1)

@@ -131,10 +131,13 @@ class _Fusion:
     def _require(self, group: Group, value: Scalar, use: Use) -> None:
         # A reduction runs before the branch around its use, at an index that may be valid only inside that branch.
         guarded = value.guarded_loads()
+        # A product looks its matrix up once.
+        lets = (let for let in value.find("let") if use is Use.MATRIX and let.operands[1].op == "load")
+        positions = {x for let in lets if len(let.operands[0].symbols) == 1 for x in let.operands[0].find("load")}
         for scalar in value.walk():
             group.nodes += 1
             if scalar.op == "load":
-                load_use = Use.POINT if use is Use.ROW and scalar in guarded else use
+                load_use = Use.POINT if (use is Use.ROW and scalar in guarded) or scalar in positions else use
                 self.needs[scalar.detail][_Need(group, scalar.indices, load_use)] = None
 
     def _may_inline(self, tensor: Tensor, needs: list[_Need]) -> bool:
@@ -158,9 +161,9 @@ class _Fusion:
         if any(need.use is Use.MATRIX for need in needs):
             return "a matrix product reads each element many times"
         if tensor.body.op == "reduce":
-            return (
-                self._claim_rows(tensor, needs[0]) if len(needs) == 1 else "they need this reduction in several places"
-            )
+            if len({(need.group, need.indices) for need in needs}) > 1:
+                return "they need this reduction in several places"
+            return self._claim_rows(tensor, min(needs, key=lambda need: need.use is not Use.ROW))
         if self.costs[tensor] <= _CHEAP or (len(groups) == 1 and len(needs) <= _MOST_COPIES):
             return None
         return f"it is too costly to repeat in {len(needs)} places"

@@ -10,14 +10,16 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import ColumnRange, Contraction, Job, Map, RowReduction, Store, substituted
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar
+from ov_mlir_ext.compiler.ir.views import offset_of
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.shapes import Indices, axes, binding, flatten, unflatten
-from ov_mlir_ext.program.symbolic import Expr, variable
+from ov_mlir_ext.program.symbolic import Expr, less, maximum, select, variable
 
 
 def fuse_column_pairs(function: Function, options: Options) -> None:
@@ -33,7 +35,7 @@ def fuse_column_pairs(function: Function, options: Options) -> None:
                 del result[producer.result]
                 break
             if _may_mix_columns(producer, job):
-                reason = "it is no gate, and no rotation of neighbouring columns or of the two halves of a head"
+                reason = "it is no gate, and no rotation of neighbouring columns or of two halves in a head"
                 function.refuse("fuse_column_pairs", job.origins, reason)
         else:
             if isinstance(job.computation, Contraction) and readers[job.result] == 1 and job.result not in outputs:
@@ -111,31 +113,53 @@ def _with_pairs(projection: Contraction, pair: Expr, sides: Sequence[Expr], stor
 
 
 def _rotated(producer: Job, consumer: Job) -> Contraction | None:
-    """A rotary embedding: a map that mixes each element of a projection with its neighbour, or the one half a head
-    away.
+    """A rotary embedding: a map that mixes each element of a projection with one at a fixed distance in its head.
+
+    That is its neighbour, or the one half a head away. If only the start of a head rotates, it is half of that.
     """
     projection, mixing = producer.computation, consumer.computation
     if not isinstance(projection, Contraction) or not isinstance(mixing, Map):
         return None
-    if consumer.result.elements is not producer.result.elements:
-        return None
     columns, head = projection.column.extent.constant, mixing.shape[-1].constant or 0
-    distances = (n for n in (head // 2, 1) if n and columns and columns > 2 and columns % (2 * n) == 0)
-    return next(filter(None, (_in_pairs(projection, producer.result, mixing, n) for n in distances)), None)
+    if consumer.result.elements is not producer.result.elements or not columns or columns <= 2:
+        return None
+    offsets = [offset_of(load) for load in mixing.store.value.find("load") if load.detail is producer.result]
+    halves = {abs((offset - offsets[0]).constant or 0) for offset in offsets} if head and head % 2 == 0 else set()
+    pairings = [[_Pairs(0, n, 2 * n)] for n in (head // 2, 1) if n]
+    pairings += [[_Pairs(0, n, head), _Pairs(2 * n, head // 2 - n, head)] for n in sorted(halves) if 0 < n < head // 2]
+    fitting = (pairing for pairing in pairings if columns % pairing[0].period == 0)
+    return next(filter(None, (_in_pairs(projection, producer.result, mixing, x) for x in fitting)), None)
 
 
-def _in_pairs(projection: Contraction, result: Tensor, mixing: Map, distance: int) -> Contraction | None:
-    pair = variable("column", projection.column.extent // 2)
-    head, place_in_half = variable("head", pair.extent // distance), variable("place", distance)
-    sides = [(2 * head + n) * distance + place_in_half for n in range(2)]
-    values, stores = _values_at(projection, sides), []
-    for offset in values:
-        place = binding(axes(mixing.shape), _place_in(mixing, result, offset))
-        if (value := _with_values(mixing.store.value.substitute(place), result, values)) is None:
-            return None
-        stores.append(Store(value, mixing.store.offset.substitute(place)))
-    fused = _with_pairs(projection, pair, sides, stores)
-    return substituted(fused, binding([head, place_in_half], [pair // distance, pair % distance]))
+class _Pairs(NamedTuple):
+    """In each `period` of columns, those from `start` on, each with the one that lies `distance` behind it."""
+
+    start: int
+    distance: int
+    period: int
+
+
+def _in_pairs(projection: Contraction, result: Tensor, mixing: Map, pairing: Sequence[_Pairs]) -> Contraction | None:
+    """The projection with the map in its epilogue, which has a range of columns for each kind of pair."""
+    whole, first = variable("column", projection.column.extent // 2), 0
+    ranges, columns = list[ColumnRange](), list[Expr]()
+    for start, distance, period in pairing:
+        head, place_in_half = variable("head", projection.column.extent // period), variable("place", distance)
+        sides = [head * period + start + n * distance + place_in_half for n in range(2)]
+        values, stores = _values_at(projection, sides), []
+        for offset in values:
+            place = binding(axes(mixing.shape), _place_in(mixing, result, offset))
+            if (value := _with_values(mixing.store.value.substitute(place), result, values)) is None:
+                return None
+            stores.append(Store(value, mixing.store.offset.substitute(place)))
+        pair, own = variable("column", head.extent * distance), maximum(whole - first, 0)
+        in_range = binding([head, place_in_half], [pair // distance, pair % distance])
+        ranges.append(ColumnRange(first, pair, substituted(tuple(stores), in_range)))
+        sides = [side.substitute(binding([head, place_in_half], [own // distance, own % distance])) for side in sides]
+        columns = [select(less(whole, first), *both) for both in zip(columns, sides, strict=True)] if first else sides
+        first += pair.extent.constant or 0
+    rights = tuple(projection.rights[0].substitute(binding([projection.column], [side])) for side in columns)
+    return dataclasses.replace(projection, column=whole, rights=rights, ranges=tuple(ranges))
 
 
 def _place_in(mixing: Map, projection: Tensor, offset: Expr) -> Indices:

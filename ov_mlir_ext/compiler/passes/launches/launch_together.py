@@ -1,55 +1,106 @@
-"""Horizontal fusion: runs the GEMMs of one input in one launch, such as a language model's query, key and value.
+"""Horizontal fusion: runs independent kernels side by side in one launch.
 
     %1 = gemv(%0, wq); %2 = gemv(%0, wk); %3 = gemv(%0, wv)    becomes    %1, %2, %3 = together(…)
 
+GEMMs join those of the same input, wherever they are. Short kernels join a neighbour that is short too, or a GEMV.
 Unlike `merge_projections`, this leaves each its weights, its epilogue and its buffer, which may be a KV cache.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Contraction, HorizontalFusion, Job
+from ov_mlir_ext.compiler.ir.kernels import Contraction, HorizontalFusion, Job, Lines, Map, RowReduction
 from ov_mlir_ext.compiler.options import Options
 
 _MOST_PARTS = 4
 _MOST_SOURCES = 64  # OpenCL promises a kernel 128 buffers
+_FARTHEST_NEIGHBOUR = 12  # jobs back. Moving a kernel further would keep its result in memory for long.
+_MOST_SHORT_ELEMENTS = 2**16  # that a short kernel may have, at the least sizes
+_LONGEST_SHORT_ROW = 8192
 
 
 def launch_together(function: Function, options: Options) -> None:
     if options.inside_plugin:
         return
-    fixed = function.fixed_tensors()
-    launches: list[list[Job]] = []
-    made_at: dict[Tensor, int] = {}
-    read: set[Tensor] = set()
-    newest: dict[Hashable, int] = {}
+    fixed, launches = function.fixed_tensors(), _Launches(function)
     for job in (job for job in function.jobs if job.result not in fixed):
-        key, place = _key(job), len(launches)
-        launches.append([job])
-        read.update(job.sources)
-        if key is not None and key in newest and _has_room(earlier := launches[newest[key]], job):
-            # The job moves up if what it reads is ready there. Else the others move down, if nothing needed them yet.
-            if all(made_at.get(source, -1) < newest[key] for source in job.sources):
-                place = newest[key]
-                earlier += launches.pop()
-            elif read.isdisjoint(part.result for part in earlier):
-                launches[place], launches[newest[key]] = [*earlier, job], []
-            else:
-                function.refuse(
-                    "launch_together", job.origins, "it depends on a reader of the product that it could join"
-                )
-        elif key is not None and key in newest:
-            function.refuse("launch_together", job.origins, "the launch that it could join has no room for more")
-        newest[key] = place
-        made_at |= {part.result: max(place, made_at.get(part.result, -1)) for part in launches[place]}
-    if any(len(parts) > 1 for parts in launches):
-        function.jobs = [*(job for job in function.jobs if job.result in fixed), *map(_joined, filter(None, launches))]
+        launches.add(job)
+    if any(len(parts) > 1 for parts in launches.parts):
+        joined = map(_joined, filter(None, launches.parts))
+        function.jobs = [*(job for job in function.jobs if job.result in fixed), *joined]
 
 
-def _key(job: Job) -> Hashable | None:
+class _Launches:
+    """Has a list of `parts` for each job so far. It is empty if the job has moved to another."""
+
+    def __init__(self, function: Function) -> None:
+        self._function, self.parts = function, list[list[Job]]()
+        self._made_at: dict[Tensor, int] = {}
+        self._read: set[Tensor] = set()
+        self._newest: dict[Hashable, int] = {}  # for each input of GEMMs, their last launch
+
+    def add(self, job: Job) -> None:
+        self._read.update(job.sources)
+        self.parts.append([])
+        key, ready = _input_of(job), 1 + max((self._made_at.get(source, -1) for source in job.sources), default=-1)
+        place = self._with_its_siblings(job, self._newest[key], ready) if key in self._newest else None
+        place = next(self._neighbours(job, ready), len(self.parts) - 1) if place is None else place
+        self.parts[place].append(job)
+        if key is not None:
+            self._newest[key] = place
+        self._made_at |= {x.result: max(place, self._made_at.get(x.result, -1)) for x in self.parts[place]}
+
+    def _with_its_siblings(self, job: Job, place: int, ready: int) -> int | None:
+        """The job moves up if what it reads is ready there. Else the others move down, if nothing needed them yet."""
+        earlier, last = self.parts[place], len(self.parts) - 1
+        if not _has_room(earlier, job):
+            reason = "the launch that it could join has no room for more"
+        elif ready <= place:
+            return place
+        elif self._read.isdisjoint(part.result for part in earlier):
+            self.parts[last], self.parts[place] = earlier, []
+            self._newest = {key: last if own == place else own for key, own in self._newest.items()}
+            return last
+        else:
+            reason = "it depends on a reader of the product that it could join"
+        self._function.refuse("launch_together", job.origins, reason)
+        return None
+
+    def _neighbours(self, job: Job, ready: int) -> Iterator[int]:
+        """The launches nearby that the job may join. Two GEMVs of different inputs would each want its own threads."""
+        if not (_is_gemv(job) or self._is_short(job)):
+            return
+        for place in range(max(ready, len(self.parts) - 1 - _FARTHEST_NEIGHBOUR), len(self.parts)):
+            parts = self.parts[place]
+            if not parts or parts[0].only_if is not job.only_if or not _has_room(parts, job):
+                continue
+            are_short = all(self._is_short(part) or (_is_gemv(part) and not _is_gemv(job)) for part in parts)
+            if are_short and all(part.result is not job.result for part in parts):
+                yield place
+
+    def _is_short(self, job: Job) -> bool:
+        kernel, result = job.computation, job.result
+        if isinstance(kernel, RowReduction):
+            rows = [kernel.column, *(reduction.indices[0] for reduction in kernel.store.value.find("reduce"))]
+        elif isinstance(kernel, Lines) and kernel.op == "sort":
+            rows = [kernel.position]
+        elif isinstance(kernel, Map):
+            rows = []
+        else:
+            return False
+        may_be_small = result.elements.factor <= _MOST_SHORT_ELEMENTS and not job.is_repeated
+        has_short_rows = all(row.extent.bounds[1] <= _LONGEST_SHORT_ROW for row in rows)
+        return may_be_small and has_short_rows and (result.dtype.is_float or result not in self._function.outputs)
+
+
+def _is_gemv(job: Job) -> bool:
+    return isinstance(job.computation, Contraction) and job.computation.is_gemv and job.result.dtype.is_float
+
+
+def _input_of(job: Job) -> Hashable | None:
     gemm = job.computation
     if isinstance(gemm, Contraction) and (gemm.is_gemv or gemm.is_tiled) and job.result.dtype.is_float:
         return gemm.left, gemm.is_tiled, gemm.operand_type, job.only_if
@@ -61,9 +112,10 @@ def _has_room(parts: list[Job], job: Job) -> bool:
 
 
 def _joined(jobs: list[Job]) -> Job:
-    first, *others = jobs
+    """The products come first, since the first part chooses the size of the work-groups."""
+    first, *others = jobs = sorted(jobs, key=lambda job: not isinstance(job.computation, Contraction))
     if not others:
         return first
-    parts = tuple(job.computation for job in jobs if isinstance(job.computation, Contraction))
     origins = tuple(dict.fromkeys(origin for job in jobs for origin in job.origins))
-    return Job(HorizontalFusion(parts), first.result, origins, first.only_if, tuple(job.result for job in others))
+    parts = HorizontalFusion(tuple(job.computation for job in jobs))
+    return Job(parts, first.result, origins, first.only_if, tuple(job.result for job in others))

@@ -9,6 +9,7 @@ It runs last, so the program keeps its buffers. A loaded model then only has to 
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
@@ -40,8 +41,9 @@ def _is_ours(kernel: Contraction | Attention) -> bool:
 def _in_bf16(kernel: Computation) -> Computation:
     if isinstance(kernel, Choice):
         return Choice(kernel.condition, _in_bf16(kernel.then), _in_bf16(kernel.otherwise))
-    if isinstance(kernel, HorizontalFusion) and any(map(_is_ours, kernel.parts)):
-        return HorizontalFusion(tuple(dataclasses.replace(part, operand_type=DType.BF16) for part in kernel.parts))
+    if isinstance(kernel, HorizontalFusion) and any(map(_is_ours, products_in(kernel))):
+        as_bf16 = partial(dataclasses.replace, operand_type=DType.BF16)
+        return HorizontalFusion(tuple(as_bf16(x) if isinstance(x, Contraction) else x for x in kernel.parts))
     if isinstance(kernel, Contraction | Attention) and _is_ours(kernel):
         return dataclasses.replace(kernel, operand_type=DType.BF16)
     return kernel

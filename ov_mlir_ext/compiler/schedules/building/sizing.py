@@ -33,7 +33,12 @@ def power_of_two_above(count: int) -> int:
 
 
 def group_size_up_to(b: Builder, wanted: int) -> int:
-    return b.group_size if b.is_phase else min(wanted, 1 << b.target.max_group_size.bit_length() - 1)
+    return min(wanted, 1 << b.target.max_group_size.bit_length() - 1)
+
+
+def group_size_for(b: Builder, wanted: int) -> int:
+    """The size of a schedule's work-groups. A chain, or an earlier part of the same kernel, may have chosen it."""
+    return b.group_size or group_size_up_to(b, wanted)
 
 
 def widest_run(b: Builder, value: Scalar) -> int:

@@ -76,7 +76,7 @@ def bind_arguments(
             computation, lambda value: value.rewrite(lambda s: s.with_parts(s.operands, list(map(names, s.indices))))
         )
     inputs, output = tuple(_addressable(storage[tensor]) for tensor in positions), _addressable(storage[job.result])
-    only_if, more = names(job.only_if), tuple(storage[tensor] for tensor in job.more_results)
+    only_if, more = names(job.only_if), tuple(_addressable(storage[tensor]) for tensor in job.more_results)
     return (
         KernelSpec(computation, inputs, output, is_unsigned, len(names.sizes), only_if, more_outputs=more),
         list(positions),

@@ -6,7 +6,9 @@ small tiles and two GEMVs.
 
 from __future__ import annotations
 
-from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, HorizontalFusion
+from collections.abc import Sequence
+
+from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction
 from ov_mlir_ext.compiler.ir.runs import run_width
 from ov_mlir_ext.compiler.ir.scalar_ops import FP8_OPS
 from ov_mlir_ext.compiler.schedules.building.epilogue import store_epilogue
@@ -99,15 +101,14 @@ def build(b: KernelBuilder, kernel: Contraction) -> None:
         gemv.build(b, kernel, 1)
 
 
-def build_side_by_side(b: KernelBuilder, kernel: HorizontalFusion) -> None:
-    parts, tiling = kernel.parts, None
-    if parts[0].is_tiled:
-        first, *others = (_candidates(b, part) for part in parts)
-        tiling = gemm_tilings.of_this_case(b, parts, fitting(b, (t for t in first if all(t in x for x in others))))
+def build_side_by_side(b: KernelBuilder, parts: Sequence[Contraction]) -> None:
+    """Builds tiled GEMMs that share a launch, and so a tiling."""
+    first, *others = (_candidates(b, part) for part in parts)
+    tiling = gemm_tilings.of_this_case(b, parts, fitting(b, (t for t in first if all(t in x for x in others))))
     for output, part in zip(b.outputs, parts, strict=True):
         b.output = output
         for _ in b.alternative(ONE):
-            _in_tiles(b, part, tiling) if tiling else build(b, part)
+            _in_tiles(b, part, tiling)
 
 
 def _tile_of(b: KernelBuilder, kernel: Contraction, group: Expr, grid: list[Expr]) -> Indices:

@@ -19,7 +19,13 @@ from ov_mlir_ext.compiler.schedules.building.epilogue import store_epilogue
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
-from ov_mlir_ext.compiler.schedules.building.sizing import group_size_up_to, round_up, tiles_over, typical, widest_run
+from ov_mlir_ext.compiler.schedules.building.sizing import (
+    group_size_for,
+    round_up,
+    tiles_over,
+    typical,
+    widest_run,
+)
 from ov_mlir_ext.compiler.schedules.building.team import Team
 from ov_mlir_ext.compiler.schedules.operands.tiles import Operand
 from ov_mlir_ext.compiler.schedules.products.block_reads import (
@@ -41,6 +47,7 @@ _THREADS_TO_FILL_A_UNIT = 256
 _RUNS = 4
 _MOST_SUMS = 32
 _STEPS_IN_FLIGHT = 4
+_LOADS_OF_A_NORM = 3  # the row, a scale and a bias
 _EARLY_LOADS = 16  # vectors that a thread of a phase holds while it waits
 
 
@@ -78,7 +85,7 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _GemvShape:
     extent, count = (kernel.depth if along_depth else kernel.column).extent, len(kernel.rights)
     if b.target.is_serial:
         return _GemvShape(rows, _RUNS // count, run_width(extent, b.target.vector_width), along_depth, 1, 1)
-    size = b.group_size or group_size_up_to(b, _GROUP_SIZE)
+    size = group_size_for(b, _GROUP_SIZE)
     room = max(min(_MOST_SUMS, b.target.local_memory // (4 * size)) // (rows * count), 1)
     room = 1 << room.bit_length() - 1
     if not along_depth:
@@ -114,6 +121,8 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _GemvShape:
             # Many short work-groups keep the memory busy to the kernel's end. Two columns share a norm's work.
             lanes = splits[-1]
             runs = min(2 if kernel.left.find("reduce") or steps * count < 2 * lanes else 1, room)
+            if sum(load.depends_on(kernel.depth) for load in kernel.left.find("load")) > _LOADS_OF_A_NORM:
+                runs = min(2 * runs, room)
         others = [(n, columns_each) for n in splits for columns_each in (1, 2, 4, 8) if columns_each <= room]
         lanes, runs = b.choose([(lanes, runs), *others], "depth split {0[0]} ways, columns a team: {0[1]}".format)
     return _GemvShape(rows, runs, width, True, lanes, size // lanes)

@@ -37,6 +37,7 @@ from ov_mlir_ext.program.shapes import unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product
 
 _MOST_HELD = 64  # elements of a single row that a thread loads early
+_ROW_PADDING = 4  # words, so that rows lie in different banks
 _MOST_UNROLLED = 32  # steps of a block
 
 
@@ -126,16 +127,22 @@ def _product(b: KernelBuilder, upper: Iterator[Val], lower: Iterator[Val], left:
 
 
 class _Rows:
-    """The left operand. A single row's loads start here, so that they don't queue up behind the weights."""
+    """The left operand. A single row's loads start here, so that they don't queue up behind the weights.
+
+    All threads stage a single row together. Of several, each warp takes its own.
+    """
 
     def __init__(self, b: KernelBuilder, kernel: Contraction, batch: Expr, bits: int) -> None:
+        self._b, self._kernel, self._depth, self._bits = b, kernel, kernel.depth, bits
         rows, depth = kernel.row.extent, typical(kernel.depth.extent)
-        row = b.pin(minimum(b.thread % 32 // QUARTERS, rows - 1), rows)
-        self._b, self._depth, self._bits, self._team = b, kernel.depth, bits, Team(b.group_size, 1, b.thread, 8)
-        self._value = at(kernel.left, [kernel.batch, kernel.row], [batch, row])
-        self._shared = b.local(DType.I32, depth // 2) if is_staged(kernel) else None
+        self._row = b.pin(minimum(b.thread % 32 // QUARTERS, rows - 1), rows)
+        self._team = Team(b.group_size, 1, b.thread, 8) if rows is ONE else Team(32, 1, b.thread % 32, 8)
+        self._left = at(kernel.left, [kernel.batch], [batch])
+        self._value = at(self._left, [kernel.row], [self._row])
+        self._pitch = depth // 2 + _ROW_PADDING * (rows is not ONE)
+        self._shared = b.local(DType.I32, typical(rows) * self._pitch) if is_staged(kernel) else None
         has_guarded_loads = self._value.find("choose") or self._value.find("let")
-        if self._shared and depth <= _MOST_HELD * b.group_size and not has_guarded_loads:
+        if self._shared and rows is ONE and depth <= _MOST_HELD * b.group_size and not has_guarded_loads:
             loads = [load for load in self._value.find("load") if load.depends_on(kernel.depth)]
             for index, width, _ in self._team.runs(b, kernel.depth, ()):
                 for load in loads:
@@ -143,15 +150,21 @@ class _Rows:
 
     def stage(self) -> None:
         """Copies the rows into shared memory. A barrier must follow."""
-        if self._shared:
-            b, value = self._b, self._team.with_totals(self._b, self._value)
+        if not self._shared:
+            return
+        b, rows, teams = self._b, self._kernel.row.extent, self._b.group_size // self._team.lanes
+        for round_ in b.loop(ceil_divide(rows, teams), unroll=1):
+            row = b.pin(minimum(round_ * teams + b.thread // self._team.lanes, rows - 1), rows)
+            value = self._team.with_totals(b, at(self._left, [self._kernel.row], [row]))
             for index, width, _ in self._team.runs(b, self._depth, ()):
                 start = index - lane_of(width)
-                self._shared.store(start // 2, self._computed(value, start))
+                self._shared.store(row * self._pitch + start // 2, self._computed(value, start))
 
     def read(self, start: Expr) -> Val:
         """This lane's 8 elements from that depth on, as pairs that match the weights'."""
-        return self._shared.load(start // 2, 4) if self._shared else self._computed(self._value, start)
+        if self._shared:
+            return self._shared.load(self._row * self._pitch + start // 2, 4)
+        return self._computed(self._value, start)
 
     def _computed(self, value: Scalar, start: Expr) -> Val:
         b, run = self._b, at(value, [self._depth], [start + lane_of(8)]).unwidened

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ov_mlir_ext.compiler.ir.kernels import Contraction, HorizontalFusion
+from ov_mlir_ext.compiler.ir.kernels import Contraction, HorizontalFusion, products_in
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
 from ov_mlir_ext.compiler.schedules.building.sizing import tiles_over, typical
 from ov_mlir_ext.compiler.schedules.operands.packed_weights import PackedWeights, as_packed
@@ -13,7 +13,7 @@ from ov_mlir_ext.program.symbolic import ZERO
 
 COLUMNS, ROWS, QUARTERS = 16, 8, 4  # of a block, and the lanes that share a column
 _MOST_ROWS_FOR_FMAS = 4  # with f16 weights
-_MOST_STAGED = 32 * 1024  # elements of a single row
+_MOST_STAGED = 32 * 1024  # elements
 _WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in flight
 _LIGHT_WARPS_A_UNIT = 24  # with no more than two steps of a block in flight
 _MOST_AHEAD = 4
@@ -43,8 +43,16 @@ class MmaGemvShape:
 
 
 def is_staged(kernel: Contraction) -> bool:
-    """Whether the left operand goes through shared memory. A single row would otherwise be computed 8 times."""
-    return kernel.row is ZERO and typical(kernel.depth.extent) <= _MOST_STAGED
+    """Whether the left operand goes through shared memory.
+
+    A single row would otherwise be computed 8 times, and a prologue needs whole rows.
+    """
+    is_wanted = kernel.row is ZERO or bool(kernel.left.find("reduce"))
+    return is_wanted and staged_elements(kernel) <= _MOST_STAGED
+
+
+def staged_elements(kernel: Contraction) -> int:
+    return typical(kernel.row.extent) * typical(kernel.depth.extent)
 
 
 def packed_rights(kernel: Contraction) -> list[PackedWeights]:
@@ -69,7 +77,8 @@ def choose_shape(b: KernelBuilder, kernel: Contraction) -> MmaGemvShape | None:
 def _shapes(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights]) -> list[MmaGemvShape]:
     """The candidate shapes, the best guess first."""
     bits, steps, count, units = forms[0].bits, typical(forms[0].step.extent), len(forms), b.target.compute_units
-    parts = b.spec.computation.parts if isinstance(b.spec.computation, HorizontalFusion) else [kernel]
+    is_shared = isinstance(b.spec.computation, HorizontalFusion)
+    parts = list(products_in(b.spec.computation)) if is_shared else [kernel]
     tiles = sum(typical(x.batch.extent, 4) * tiles_over(typical(x.column.extent), COLUMNS) for x in parts)
     blocks = 2 if count == 1 and bits < 16 and tiles >= 4 * units else 1
     sizes = [b.group_size // 32] if b.group_size else [n for n in (4, 8, 16) if n == 4 or 2 * n <= steps]
@@ -97,6 +106,6 @@ def _tables_pay(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights
     """
     steps = typical(forms[0].step.extent)
     in_groups = all(any(load.depends_on(form.step) for load in form.other_loads) for form in forms)
-    size = 2 * typical(kernel.depth.extent) + 8 * columns * (steps + 1) + 4 * warps * (columns * ROWS + 64)
+    size = 2 * staged_elements(kernel) + 8 * columns * (steps + 1) + 4 * warps * (columns * ROWS + 64)
     fits = steps * columns <= _MOST_FACTORS and size <= b.target.local_memory
     return is_staged(kernel) and in_groups and steps > 2 * warps and fits
