@@ -1,4 +1,4 @@
-"""Times a model with one kind of partition on MLIR, and with it native. Tuning runs this in a child process.
+"""Times a model under each of two verdicts, such as with a partition on MLIR and native. Tuning runs this in a child.
 
 The whole model is timed, since a native partition may fuse with its neighbours.
 """
@@ -28,20 +28,20 @@ def _milliseconds(request: ov.InferRequest) -> float:
 
 
 def time_both_ways(
-    core_class: type[ov.Core], path: Path, comparison: Comparison, partition: tuning_records.Key
+    core_class: type[ov.Core], path: Path, comparison: Comparison, key: tuning_records.Key
 ) -> tuple[float, float, float]:
-    """The median times on MLIR and native, and the relative difference between their outputs."""
+    """The median times by default and the other way, and the relative difference between their outputs."""
     core, requests = core_class(), []
     model = core.read_model(path)
     inputs = dict(enumerate(map(tensor_like, model.inputs, comparison.inputs)))
-    for is_native in (False, True):
-        tuning_records.assume(partition, is_native)
+    for is_the_other in (False, True):
+        tuning_records.assume(key, is_the_other)
         requests.append(core.compile_model(model, comparison.host, comparison.config).create_infer_request())
         requests[-1].set_input_tensors(inputs)
         _milliseconds(requests[-1])
     rounds: list[list[float]] = []
     while len(rounds) < _LEAST_ROUNDS or sum(map(sum, rounds)) < _SECONDS * 1e3:
         rounds.append([*map(_milliseconds, requests)])
-    on_mlir, native = map(statistics.median, zip(*rounds, strict=True))
+    by_default, otherwise = map(statistics.median, zip(*rounds, strict=True))
     ours, theirs = ([*map(as_float64, request.output_tensors)] for request in requests)
-    return on_mlir, native, max(map(relative_error, theirs, ours), default=0)
+    return by_default, otherwise, max(map(relative_error, theirs, ours), default=0)

@@ -63,7 +63,7 @@ def _if_resident(
         return route.reason
     (spec, weights), gpu = describe_as_configured(model, route.whole, config), open_gpu()
     verdict = tuning_records.verdict_on(gpu.device, "GPU", spec.step.stored, step_options(spec, target_for(gpu.device)))
-    if wanted == "auto" and isinstance(route.whole, Whole) and verdict is not None and verdict.is_native:
+    if wanted == "auto" and isinstance(route.whole, Whole) and verdict is not None and verdict.prefers_the_other:
         return gpu.compile_natively(model), Execution(reason="tuning found what matches faster native")
     compiled = compile_resident(core, spec, weights, gpu, route.split)
     return compiled, resident_execution(compiled, route.reason)

@@ -17,6 +17,7 @@ from ov_mlir_ext.runtime.device import Device
 
 Key = tuple[object, ...]
 Ratios = Mapping[int, float]  # each tried variant's time over the default's, infinite for one that was rejected
+CHAINS = "chains"  # in place of a host, for the verdict on a function's chains
 _LEAST_GAIN = 0.98  # less than this is noise
 _unsaved: dict[Key, Any] = {}  # where the disk cache is off or full
 _assumed: dict[Key, Verdict] = {}
@@ -24,15 +25,18 @@ _assumed: dict[Key, Verdict] = {}
 
 @dataclass(frozen=True)
 class Verdict:
-    """A model's time with a partition on MLIR, and with it native. A `note` says why it can't be native."""
+    """A model's time as it is by default, and the other way. A `note` says why it can't take that.
 
-    mlir_ms: float | None = None
-    native_ms: float | None = None
+    For a partition the other way is native. For `CHAINS` it is the opposite of what the cost model chose.
+    """
+
+    default_ms: float | None = None
+    other_ms: float | None = None
     note: str = ""
 
     @property
-    def is_native(self) -> bool:
-        return not self.note and (self.native_ms or 0) < _LEAST_GAIN * (self.mlir_ms or 0)
+    def prefers_the_other(self) -> bool:
+        return not self.note and (self.other_ms or 0) < _LEAST_GAIN * (self.default_ms or 0)
 
 
 def _load(*key: object) -> Any:
@@ -64,7 +68,11 @@ def tuned_program(device: Device, function: StoredFunction, options: Options) ->
     program = function.compile_with(options)
     kernels = dict.fromkeys(launch.kernel for launch in program.launches)
     variants = tuple((kernel.digest, variant) for kernel in kernels if (variant := winner(ratios_of(device, kernel))))
-    return function.compile_with(replace(options, variants=variants)) if variants else program
+    tuned = replace(options, variants=variants)
+    verdict = verdict_on(device, CHAINS, function, options) if settings.chains() is None else None
+    if verdict and verdict.prefers_the_other:
+        tuned = replace(tuned, target=options.target.with_chains(not program.chains))
+    return program if tuned == options else function.compile_with(tuned)
 
 
 def partition_key(device: Device, host: str, function: StoredFunction) -> Key:
@@ -89,6 +97,6 @@ def keep_verdict(device: Device, host: str, function: StoredFunction, options: O
     _store((astuple(verdict), _kernel_digests(function, options)), *partition_key(device, host, function))
 
 
-def assume(key: Key, is_native: bool) -> None:
+def assume(key: Key, is_the_other: bool) -> None:
     """Forces a verdict in this process alone, so that a comparison can compile the model both ways."""
-    _assumed[key] = Verdict(1, 0 if is_native else 1)
+    _assumed[key] = Verdict(1, 0 if is_the_other else 1)

@@ -1,18 +1,22 @@
-"""Tunes a model: first its kernels, and then which partitions are worth taking from the plugin."""
+"""Tunes a model: first its kernels, then its chains, and then which partitions are worth taking from the plugin."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import openvino as ov
 
 from ov_mlir_ext.base.errors import ConfigError
+from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.engine.programs import step_options
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.engine.spec import BoundFunction, ModelSpec
+from ov_mlir_ext.engine.stored_function import StoredFunction
+from ov_mlir_ext.engine.tuning_records import CHAINS
 from ov_mlir_ext.gpu_plugin.compile import precision_inside
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
@@ -24,8 +28,16 @@ from ov_mlir_ext.resident.compile import describe_as_configured
 from ov_mlir_ext.rewrite.route import Whole, choose_route, patterns_for
 from ov_mlir_ext.rewrite.transform import rewrite
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.tuning.chains import TimedChains, may_chain, time_chains
 from ov_mlir_ext.tuning.kernels import TunedKernel, Workload, all_are_tuned, tune_kernels
-from ov_mlir_ext.tuning.partitions import Comparison, TimeBothWays, TimedPartition, options_of_ops, time_partitions
+from ov_mlir_ext.tuning.partitions import (
+    Comparison,
+    TimeBothWays,
+    TimedPartition,
+    deciding,
+    options_of_ops,
+    time_partitions,
+)
 from ov_mlir_ext.tuning.sample_inputs import array_of, sample_inputs
 
 DEFAULT_SECONDS = 120
@@ -46,6 +58,7 @@ _PASSED_ON = (
 class TuningResult:
     kernels: list[TunedKernel]
     partitions: list[TimedPartition]
+    chains: TimedChains | None
 
 
 class Tuner:
@@ -64,7 +77,8 @@ class Tuner:
         if inputs is None and any(port.get_partial_shape().is_dynamic for port in model.inputs):
             raise ConfigError("a dynamic model is tuned at the shapes of real inputs: use `ov-mlir tune --inputs`")
         self._model, self._host, self._device, self._inputs = model, host, device, inputs
-        self._time_both_ways = time_both_ways
+        self._time_both_ways, self._family = time_both_ways, "GPU" if is_gpu(host) else host
+        self._chained: tuple[StoredFunction, Options] | None = None
         self._config = {key: properties.text(config[key]) for key in _PASSED_ON if config.get(key) is not None}
         wanted = properties.route(config) if is_gpu(host) else "plugin"
         patterns = patterns_for(wanted, config.get("MLIR_PATTERNS"))
@@ -76,6 +90,7 @@ class Tuner:
         step, options = spec.step.stored, step_options(spec, target_for(device))
         self._calls = [Workload(step, options, _first_call(spec, shapes))]
         self._matched = [(step, options)] if wanted == "auto" and isinstance(whole, Whole) else []
+        self._chained = (step, options) if may_chain(device, step, options) else None
         self.has_work = True
 
     def _take_partitions(self, patterns: list[Pattern], config: Config, runs_in_f16: bool) -> None:
@@ -100,27 +115,23 @@ class Tuner:
 
     @property
     def is_finished(self) -> bool:
-        host = "GPU" if is_gpu(self._host) else self._host
-        verdicts = (tuning_records.verdict_on(self._device, host, *matched) for matched in self._matched)
+        verdicts = [tuning_records.verdict_on(self._device, self._family, *matched) for matched in self._matched]
+        verdicts += [tuning_records.verdict_on(self._device, CHAINS, *self._chained)] if self._chained else []
         return all(verdicts) and all_are_tuned(self._device, self._calls)
 
     def run(self, seconds: float, advance: Callable[[], None] = lambda: None, afresh: bool = False) -> TuningResult:
-        start, share = time.monotonic(), _SHARE_FOR_KERNELS if self._matched else 1
+        start, share = time.monotonic(), _SHARE_FOR_KERNELS if self._matched or self._chained else 1
         kernels = tune_kernels(self._device, self._calls, start + seconds * share, advance, afresh)
         arrays = [array_of(tensor).copy() for tensor in self._inputs or sample_inputs(self._model)]
         comparison = Comparison(self._host, self._config | {"GPU_ENABLE_MLIR": True, "MLIR_TUNE": False}, arrays)
         is_stale = afresh or any(kernel.has_changed for kernel in kernels)
-        partitions = time_partitions(
-            self._model,
-            self._matched,
-            self._device,
-            comparison,
-            self._time_both_ways,
-            start + seconds,
-            advance,
-            is_stale,
-        )
-        return TuningResult(kernels, partitions)
+        with deciding(self._model, comparison, self._time_both_ways, start + seconds, advance) as decide:
+            chains = None
+            if self._chained:
+                function, options = self._chained
+                chains = time_chains(self._device, function, options, partial(decide, function.precision), is_stale)
+            partitions = time_partitions(self._matched, self._device, self._family, decide, is_stale)
+        return TuningResult(kernels, partitions, chains)
 
 
 def _first_call(spec: ModelSpec, inputs: Sequence[Dims]) -> tuple[Dims, ...]:

@@ -6,7 +6,8 @@ import math
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -73,40 +74,49 @@ def ops_faster_native(model: ov.Model, host: str, device: Device, runs_in_f16: b
         (op, tuning_records.verdict_on(device, family, op.function, options[op.get_instance_id()]))
         for op in mlir_ops(model)
     )
-    return [op for op, verdict in verdicts if verdict is not None and verdict.is_native]
+    return [op for op, verdict in verdicts if verdict is not None and verdict.prefers_the_other]
+
+
+@contextmanager
+def deciding(
+    model: ov.Model, comparison: Comparison, time_both_ways: TimeBothWays, deadline: float, advance: Callable[[], None]
+) -> Iterator[Callable[[str | None, Key], Verdict | None]]:
+    """A function that gives the verdict for a precision and a key, or None once the time has run out."""
+
+    def decide(precision: str | None, key: Key) -> Verdict | None:
+        if time.monotonic() >= deadline:
+            return None
+        if not path.exists():
+            ov.save_model(model, path, compress_to_fp16=False)
+        return _decide(partial(time_both_ways, path, comparison, key), precision, deadline, advance)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.xml")
+        yield decide
 
 
 def time_partitions(
-    model: ov.Model,
     functions: Sequence[tuple[StoredFunction, Options]],
     device: Device,
-    comparison: Comparison,
-    time_both_ways: TimeBothWays,
-    deadline: float,
-    advance: Callable[[], None],
+    host: str,
+    decide: Callable[[str | None, Key], Verdict | None],
     afresh: bool,
 ) -> list[TimedPartition]:
     groups: dict[Key, list[tuple[StoredFunction, Options]]] = defaultdict(list)
-    host = "GPU" if is_gpu(comparison.host) else comparison.host
     for function, options in functions:
         groups[tuning_records.partition_key(device, host, function)].append((function, options))
     found = []
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.xml")
-        for key, alike in sorted(groups.items(), key=lambda group: -sum(len(f.node_names) for f, _ in group[1])):
-            first, options = alike[0]
-            known = partial(tuning_records.verdict_on, device, host, first, options)
-            verdict = None if afresh else known()
-            if verdict is None and time.monotonic() < deadline:
-                if not path.exists():
-                    ov.save_model(model, path, compress_to_fp16=False)
-                if verdict := _decide(
-                    partial(time_both_ways, path, comparison, key), first.precision, deadline, advance
-                ):
-                    tuning_records.keep_verdict(device, host, first, options, verdict)
-            verdict = verdict or known() or Verdict(note="the time ran out")
-            place = (first.interface.name, "".join(first.node_names[-1:]), len(alike))
-            found.append(TimedPartition(*place, verdict.mlir_ms, verdict.native_ms, verdict.is_native, verdict.note))
+    for key, alike in sorted(groups.items(), key=lambda group: -sum(len(f.node_names) for f, _ in group[1])):
+        first, options = alike[0]
+        known = partial(tuning_records.verdict_on, device, host, first, options)
+        verdict = None if afresh else known()
+        if verdict is None and (verdict := decide(first.precision, key)):
+            tuning_records.keep_verdict(device, host, first, options, verdict)
+        verdict = verdict or known() or Verdict(note="the time ran out")
+        place = (first.interface.name, "".join(first.node_names[-1:]), len(alike))
+        found.append(
+            TimedPartition(*place, verdict.default_ms, verdict.other_ms, verdict.prefers_the_other, verdict.note)
+        )
     return found
 
 

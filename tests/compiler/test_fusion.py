@@ -103,4 +103,6 @@ def test_a_gate_on_half_of_a_projection_is_its_epilogue(route, dynamic):
 
     model, (values, gates) = model_of(build, x, dynamic=dynamic), np.split(x @ weights.astype(float) + bias, 2, -1)
     route.check(route.run(model, x)[0], values * np.tanh(gates))
-    assert [launch.kernel.kind for launch in program_of(model, "f32").launches] == ["contraction"]
+    program = program_of(model, "f32")
+    sizes = program.bind([x.shape, *(tuple(n.constant for n in port.shape) for port in program.interface.inputs[1:])])
+    assert [launch.kernel.kind for launch in program.launches if sizes(launch.groups)] == ["contraction"]

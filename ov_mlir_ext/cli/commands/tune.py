@@ -12,6 +12,7 @@ import click
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.sides import Sides, inputs_option, read_inputs
 from ov_mlir_ext.rewrite.explain import table
+from ov_mlir_ext.tuning.chains import TimedChains
 from ov_mlir_ext.tuning.kernels import TunedKernel
 from ov_mlir_ext.tuning.model import DEFAULT_SECONDS, TuningResult
 from ov_mlir_ext.tuning.partitions import TimedPartition
@@ -72,6 +73,7 @@ def tune(
 def _report(outcome: TuningResult) -> str:
     tables = [
         [("kernel", "at", "calls", "tried", "default, ms", "tuned, ms", "choice"), *map(_kernel_row, outcome.kernels)],
+        [("model in chains, ms", "launched singly", "choice"), *map(_chains_row, filter(None, [outcome.chains]))],
         [
             ("partition", "at", "count", "model, ms", "with it native", "choice"),
             *map(_partition_row, outcome.partitions),
@@ -91,6 +93,11 @@ def _kernel_row(kernel: TunedKernel) -> tuple[str, ...]:
         f"{kernel.best_ms:.4f}",
         kernel.best,
     )
+
+
+def _chains_row(chains: TimedChains) -> tuple[str, ...]:
+    times = ("" if ms is None else f"{ms:.3f}" for ms in (chains.chained_ms, chains.single_ms))
+    return *times, ("chains" if chains.are_used else "singly") + f", since {chains.note}" * bool(chains.note)
 
 
 def _partition_row(partition: TimedPartition) -> tuple[str, ...]:

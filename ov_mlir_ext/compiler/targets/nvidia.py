@@ -37,8 +37,7 @@ _NVIDIA_TILINGS = Tilings(
         Tiling(16, 32, (1, 1), stages=3, largest_head=128, holds_query=True),
         Tiling(16, 16, (1, 1), stages=3),
         # For the work-groups of a chain
-        Tiling(64, 32, (4, 1), stages=3, largest_head=96),
-        Tiling(64, 32, (4, 1), largest_head=128),
+        Tiling(64, 32, (4, 1), stages=3, largest_head=128),
         Tiling(64, 16, (4, 1)),
     ),
 )
@@ -53,7 +52,7 @@ def nvidia(device: DeviceInfo) -> Target:
     On any other device, the same kernels run on twins: emulations of the primitives in plain OpenCL.
     """
     is_real = has_tensor_cores(device)
-    chaining = Chaining(128, 72 * 1024, most_polls(device), occupancy=4)
+    chaining = Chaining(128, 72 * 1024, most_polls(device), occupancy=3)
     return dataclasses.replace(
         portable(device),
         name="nvidia",

@@ -8,7 +8,8 @@ Unlike `merge_projections`, this leaves each its weights, its epilogue and its b
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
+from itertools import islice
 
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
@@ -17,7 +18,8 @@ from ov_mlir_ext.compiler.options import Options
 
 _MOST_PARTS = 4
 _MOST_SOURCES = 64  # OpenCL promises a kernel 128 buffers
-_FARTHEST_NEIGHBOUR = 12  # jobs back. Moving a kernel further would keep its result in memory for long.
+# In launches that run in the same calls, and in all jobs. A kernel that moved further would hold memory for long.
+_FARTHEST_NEIGHBOUR, _FARTHEST_JOB = 8, 64
 _MOST_SHORT_ELEMENTS = 2**16  # that a short kernel may have, at the least sizes
 _LONGEST_SHORT_ROW = 8192
 
@@ -45,41 +47,48 @@ class _Launches:
     def add(self, job: Job) -> None:
         self._read.update(job.sources)
         self.parts.append([])
-        key, ready = _input_of(job), 1 + max((self._made_at.get(source, -1) for source in job.sources), default=-1)
-        place = self._with_its_siblings(job, self._newest[key], ready) if key in self._newest else None
-        place = next(self._neighbours(job, ready), len(self.parts) - 1) if place is None else place
-        self.parts[place].append(job)
+        key, place = _input_of(job), None
+        if key in self._newest and (place := self._joining(job, self._newest[key])) is None:
+            reason = "the launch that it could join is full, or it depends on a reader of that"
+            self._function.refuse("launch_together", job.origins, reason)
+        for neighbour in self._neighbours(job):
+            place = self._joining(job, neighbour) if place is None else place
+        self.parts[place := len(self.parts) - 1 if place is None else place].append(job)
         if key is not None:
             self._newest[key] = place
         self._made_at |= {x.result: max(place, self._made_at.get(x.result, -1)) for x in self.parts[place]}
 
-    def _with_its_siblings(self, job: Job, place: int, ready: int) -> int | None:
-        """The job moves up if what it reads is ready there. Else the others move down, if nothing needed them yet."""
+    def _joining(self, job: Job, place: int) -> int | None:
+        """Where the job can join a launch. It moves up if what it reads is ready there.
+
+        Else the launch moves down, if nothing has needed it yet.
+        """
         earlier, last = self.parts[place], len(self.parts) - 1
         if not _has_room(earlier, job):
-            reason = "the launch that it could join has no room for more"
-        elif ready <= place:
+            return None
+        if self._is_ready_at(job, place):
             return place
-        elif self._read.isdisjoint(part.result for part in earlier):
-            self.parts[last], self.parts[place] = earlier, []
-            self._newest = {key: last if own == place else own for key, own in self._newest.items()}
-            return last
-        else:
-            reason = "it depends on a reader of the product that it could join"
-        self._function.refuse("launch_together", job.origins, reason)
-        return None
+        if not self._read.isdisjoint(part.result for part in earlier):
+            return None
+        self.parts[last], self.parts[place] = earlier, []
+        self._newest = {key: last if own == place else own for key, own in self._newest.items()}
+        return last
 
-    def _neighbours(self, job: Job, ready: int) -> Iterator[int]:
-        """The launches nearby that the job may join. Two GEMVs of different inputs would each want its own threads."""
+    def _is_ready_at(self, job: Job, place: int) -> bool:
+        return all(self._made_at.get(source, -1) < place for source in job.sources)
+
+    def _neighbours(self, job: Job) -> list[int]:
+        """The launches nearby that suit the job. Two GEMVs of different inputs would each want its own threads."""
+
+        def suits(part: Job) -> bool:
+            return part.result is not job.result and (self._is_short(part) or (_is_gemv(part) and not _is_gemv(job)))
+
         if not (_is_gemv(job) or self._is_short(job)):
-            return
-        for place in range(max(ready, len(self.parts) - 1 - _FARTHEST_NEIGHBOUR), len(self.parts)):
-            parts = self.parts[place]
-            if not parts or parts[0].only_if is not job.only_if or not _has_room(parts, job):
-                continue
-            are_short = all(self._is_short(part) or (_is_gemv(part) and not _is_gemv(job)) for part in parts)
-            if are_short and all(part.result is not job.result for part in parts):
-                yield place
+            return []
+        nearby = range(len(self.parts) - 1, max(len(self.parts) - _FARTHEST_JOB, 0) - 1, -1)
+        alike = (n for n in nearby if self.parts[n] and self.parts[n][0].only_if is job.only_if)
+        found = [n for n in islice(alike, _FARTHEST_NEIGHBOUR) if all(map(suits, self.parts[n]))]
+        return sorted(found, key=lambda n: (not self._is_ready_at(job, n), n))
 
     def _is_short(self, job: Job) -> bool:
         kernel, result = job.computation, job.result

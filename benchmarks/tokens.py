@@ -1,0 +1,103 @@
+"""A token of real exports, with its kernels launched singly and in chains. Needs an NVIDIA card."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import skeleton
+from harness import OURS, check_route, core, print_table
+from together import measure_in_turn
+
+from ov_mlir_ext.base.difference import relative_error
+
+CALLS = {1: 1000, 8: 100}  # rows, and the tokens before those that are timed
+NEW, ROUNDS, TOLERANCE = 20, 3, 1e-2
+EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+
+
+class Times(NamedTuple):
+    """In ms. `enqueue` is the time until `start_async` returns."""
+
+    token: float
+    enqueue: float
+    launches: int
+
+
+def with_last_logits(model: ov.Model, count: int) -> ov.Model:
+    head = (model := model.clone()).get_results()[0].input_value(0).get_node()
+    last = ops.slice(head.input_value(0), *(np.array([n]) for n in (-count, 2**62, 1, 1)))
+    head.input(0).replace_source_output(last.output(0))
+    model.validate_nodes_and_infer_types()
+    return model
+
+
+def inputs_of(request: ov.InferRequest, text: np.ndarray, first: int, end: int) -> dict[str, np.ndarray]:
+    given = {
+        "input_ids": text[:, first:end].copy(),
+        "attention_mask": np.ones((len(text), end), np.int64),
+        "position_ids": np.tile(np.arange(first, end), (len(text), 1)),
+        "beam_idx": np.arange(len(text), dtype=np.int32),
+    }
+    return {port.any_name: given[port.any_name] for port in request.model_inputs}
+
+
+def timed(request: ov.InferRequest, text: np.ndarray, expected: np.ndarray) -> Times:
+    """Calls the request as optimum-intel does, and checks each token's logits."""
+    past, times = text.shape[1] - NEW, []
+    for _ in range(ROUNDS):
+        request.reset_state()
+        request.infer(inputs_of(request, text, 0, past))
+        logits = []
+        for end in range(past + 1, past + NEW + 1):
+            given, start = inputs_of(request, text, end - 1, end), time.perf_counter()
+            request.start_async(given, share_inputs=True)
+            enqueued = time.perf_counter()
+            request.wait()
+            result = request.get_tensor("logits").data
+            times.append((time.perf_counter() - start, enqueued - start))
+            logits.append(result[:, 0].copy())
+        if not (error := max(map(relative_error, logits, expected.swapaxes(0, 1)))) <= TOLERANCE:
+            raise RuntimeError(f"wrong logits: the relative error is {error:.1e}")
+    token, enqueue = (statistics.median(own) * 1e3 for own in zip(*times, strict=True))
+    return Times(token, enqueue, len(request._instance._loaded.runners[0].chosen.launches))
+
+
+def prepare(name: str) -> Callable[[], list[list[str]]]:
+    model, rng, requests, texts = skeleton.model_of(name), np.random.default_rng(0), [], []
+    for chains in "01":
+        os.environ["OV_MLIR_CHAINS"] = chains
+        check_route(compiled := core().compile_model(with_last_logits(model, 1), "GPU", OURS))
+        requests.append(compiled.create_infer_request())
+    stock = ov.Core().compile_model(with_last_logits(model, NEW), "CPU", EXACT).create_infer_request()
+    for rows, past in CALLS.items():
+        text, copies = rng.integers(100, 30000, (min(rows, 2), past + NEW)), np.arange(rows) % 2
+        stock.reset_state()
+        texts.append((text[copies], stock.infer(inputs_of(stock, text, 0, past + NEW))[0][copies]))
+
+    def measure() -> list[list[str]]:
+        one, few = ([timed(request, *text) for request in requests] for text in texts)
+        return [
+            [name, how, str(a.launches), f"{a.token:.2f}", f"{a.enqueue:.2f}", f"{b.token:.2f}"]
+            for how, a, b in zip(("singly", "in chains"), one, few, strict=True)
+        ]
+
+    return measure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=skeleton.NAMES, help="of files in benchmarks/skeletons")
+    rows = [row for both in measure_in_turn(prepare, parser.parse_args().names) for row in both]
+    print_table(["model", "kernels", "launches", "a token after 1,000", "enqueuing it", "8 rows after 100"], rows)
+
+
+if __name__ == "__main__":
+    main()

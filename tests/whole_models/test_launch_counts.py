@@ -1,0 +1,73 @@
+"""How many kernels a step of decoding takes in real exports, so that a lost fusion fails a test. It needs no device."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from ov_mlir_ext.cli.offline import RoutedModel
+from ov_mlir_ext.compiler.ir.kernels import Attention
+from ov_mlir_ext.compiler.pipeline import run_passes
+from ov_mlir_ext.compiler.read import read, simplify
+from ov_mlir_ext.compiler.targets import offline_target
+from ov_mlir_ext.engine.programs import step_options
+from ov_mlir_ext.program.shapes import SizeValues
+from ov_mlir_ext.program.states import dropped_of
+from ov_mlir_ext.resident.describe import describe
+from support import architectures
+from support.routes import core, slow
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+import skeleton
+
+PAST = 300
+# The others have six kernels a layer or fewer. A norm of the query and the key takes one more.
+MORE_THAN_SIX = {"qwen3": 7, "olmo2": 7, "xglm": 7, "gemma3_text": 8, "persimmon": 9}
+MIXTURES = {"mixtral": 9, "granitemoe": 9, "qwen2_moe": 10, "qwen3_moe": 10, "gpt_oss": 10, "phimoe": 14}
+
+
+def kernels_a_layer(model, *counts_of_rows):
+    """The launches from the first attention up to the second, for one token in each of so many rows."""
+    routed = RoutedModel(model, "*", "resident")
+    spec, _ = describe(routed.source, routed.route.whole, "f16", None)
+    function, inputs, states = read(simplify(spec.step.stored.text)), dict(spec.step.inputs), dict(spec.step.states)
+    list(run_passes(function, step_options(spec, offline_target("hopper"))))
+
+    def size(source, rows):
+        if source.input in states:
+            return PAST if source.axis == spec.states[states[source.input]].axis else rows
+        return rows if source.axis == 0 else 1 + PAST * ("attention_mask" in spec.inputs[inputs[source.input]].names)
+
+    counts, fixed = [], function.fixed_tensors()
+    for rows in counts_of_rows:
+        sizes = {source.symbol: size(source, rows) for source in function.interface.sizes}
+        value = SizeValues(sizes | {dropped_of(argument).symbol: 0 for argument in function.drops})
+        jobs = (job for job in function.jobs if job.result not in fixed and value(job.only_if))
+        running = (job for job in jobs if any(value(result.elements) for result in job.results))
+        letters = "".join("A" if isinstance(job.computation, Attention) else "k" for job in running)
+        counts.append(len(re.search("Ak*", letters)[0]))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("gpt2", [6, 6]),
+        ("llama-1b", [6, 6]),
+        ("qwen3-0.6b-int4", [7, 7]),
+        slow("qwen3-0.6b", [7, 7]),
+        slow("gemma3-1b", [7, 9]),
+    ],
+)
+def test_a_full_size_export(name, counts):
+    assert kernels_a_layer(skeleton.model_of(name, has_weights=False), 1, 8) == counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", architectures.DECODERS)
+def test_an_architecture(request, name):
+    pytest.importorskip("optimum.intel")
+    model = core().read_model(architectures.exported(request, name) / "openvino_model.xml")
+    rows = [1] if name in MIXTURES else [1, 8]  # with so few experts, 8 rows would be sorted by expert
+    assert max(kernels_a_layer(model, *rows)) <= (MORE_THAN_SIX | MIXTURES).get(name, 6)
