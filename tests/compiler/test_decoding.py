@@ -83,7 +83,7 @@ def test_a_gated_gemv_on_tensor_cores(route, kind, group, depth, rows):
     normed = (x - x.mean(1, keepdims=True, dtype=float)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
     route.check(session(x)[0], np.tanh(normed @ exact[0].T) * (normed @ exact[1].T))
     *others, last = session.request.get_compiled_model().loaded.runners[0].launches
-    assert (len(others), last.kernel.variants[0].partition(":")[0]) == (int(rows > 1), "tensor cores")
+    assert (len(others), last.kernel.variants[0].partition(":")[0]) == (0, "tensor cores")
 
 
 @every_unit

@@ -85,7 +85,8 @@ def test_a_chain_is_cut_where_its_buffers_run_out(monkeypatch):
     for n, (parameter, weights) in enumerate(zip(parameters, WEIGHTS, strict=True)):
         y, sums = ops.matmul(y, weights, False, True) + parameter, sums @ weights.T + X + n
     session = EVALUATE.open(ov.Model([y], parameters), "*")
-    EVALUATE.check(session(*(X + n for n in range(STEPS)))[0], sums)
+    for _ in range(2):  # the first call also packs the weights
+        EVALUATE.check(session(*(X + n for n in range(STEPS)))[0], sums)
     assert set(session.kernels) == {"chain"}
     assert 2 < len(session.kernels) < STEPS
 

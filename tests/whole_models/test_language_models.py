@@ -101,7 +101,7 @@ def test_the_resident_route_builds_nothing_and_takes_six_launches_a_layer(route)
     # Query, key and value; attention in parts, and their sum; its output; gate and up; down. Then come the logits.
     a_layer = ["contraction", "attention", "rows", "contraction", "contraction", "contraction"]
     assert [kind for kind in session.kernels if kind != "map"] == a_layer * TINY.layers + ["contraction"]
-    assert session.kernels.count("map") == 4  # the embedding, cosines, sines and the mask
+    assert session.kernels.count("map") == 1  # the embedding, cosines, sines and the mask, side by side
 
 
 @pytest.mark.gpu
