@@ -147,20 +147,27 @@ def test_a_copied_block_is_a_fork():
     EVALUATE.check(add("b", slice(20, 21)), attend(query[20:], key, value))
 
 
-def test_a_llama_writes_its_keys_in_the_projection_and_decodes_in_six_launches():
+@pytest.mark.parametrize(
+    ("route", "chains"),
+    [(EVALUATE, "0"), (EVALUATE, "1"), pytest.param(Route("evaluate", "hopper", "f16"), "1", marks=[GPU, SLOW])],
+    ids=str,
+    indirect=["route"],
+)
+def test_a_llama_writes_its_keys_in_the_projection_and_decodes_in_six_kernels(route, chains, monkeypatch):
+    monkeypatch.setenv("OV_MLIR_CHAINS", chains)
     model, weights = tiny_llama()
     paged_attention_transformation(model)
     model.validate_nodes_and_infer_types()
-    run, rng, texts = Paged(model), np.random.default_rng(0), {}
-    for counts in [{"a": 40, "b": 3}, {"b": 1, "c": 12}, {"a": 1}]:
+    run, rng, texts = Paged(model, route.precision), np.random.default_rng(0), {}
+    for counts in [{"a": 40, "b": 3}, {"b": 1, "c": 12}, {"a": 1, "b": 1, "c": 1}, {"b": 3, "c": 1}, {"a": 1}]:
         new = {name: rng.integers(0, TINY.vocabulary, count) for name, count in counts.items()}
         texts |= {name: np.append(texts.get(name, tokens[:0]), tokens) for name, tokens in new.items()}
         places = np.concatenate([np.arange(len(texts[name]))[-count:] for name, count in counts.items()])
         logits = run(counts, input_ids=np.concatenate([*new.values()]), position_ids=places)
         whole = (reference_logits(TINY, weights, texts[n][None], np.ones((1, len(texts[n])), int))[0] for n in counts)
-        EVALUATE.check(logits[:, 0], np.concatenate([x[0, -n:] for x, n in zip(whole, counts.values(), strict=True)]))
+        route.check(logits[:, 0], np.concatenate([x[0, -n:] for x, n in zip(whole, counts.values(), strict=True)]))
     a_layer = ["contraction", "attention", "rows", "contraction", "contraction", "contraction"]
-    assert run.kernels[-13:] == [*a_layer * TINY.layers, "contraction"]
+    assert run.kernels[-13:] == (["chain"] if chains == "1" else [*a_layer * TINY.layers, "contraction"])
 
 
 def test_caches_that_the_caller_holds_stay_native():

@@ -72,7 +72,7 @@ class Paged:
         with launches() as seen:
             (result,) = self.instance.run(is_shared=False)
         self.kernels = [name for _, name in seen]
-        assert "attention" in self.kernels
+        assert {"attention", "chain"} & set(self.kernels)
         return result
 
 
