@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 
 FOLDER = Path(__file__).with_name("skeletons")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.npz"))
@@ -35,6 +36,15 @@ def model_of(name: str, has_weights: bool = True) -> ov.Model:
             picks = np.frombuffer(rng.bytes(size // item), np.uint8)
             data[offset : offset + size] = _centred(piece.copy().view(f"u{item}"))[picks].view(np.uint8)
     return ov.Core().read_model(saved["xml"].tobytes(), ov.Tensor(data))
+
+
+def with_last_logits(model: ov.Model, count: int) -> ov.Model:
+    """A copy of a language model that gives logits only for so many positions."""
+    head = (model := model.clone()).get_results()[0].input_value(0).get_node()
+    last = ops.slice(head.input_value(0), *(np.array([n]) for n in (-count, 2**62, 1, 1)))
+    head.input(0).replace_source_output(last.output(0))
+    model.validate_nodes_and_infer_types()
+    return model
 
 
 def _centred(sample: np.ndarray) -> np.ndarray:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 import openvino as ov
-import openvino.opset13 as ops
 import skeleton
 from harness import OURS, check_route, core, print_table
+from skeleton import with_last_logits
 from together import measure_in_turn
 
 from ov_mlir_ext.base.difference import relative_error
@@ -29,14 +29,6 @@ class Times(NamedTuple):
     token: float
     enqueue: float
     launches: int
-
-
-def with_last_logits(model: ov.Model, count: int) -> ov.Model:
-    head = (model := model.clone()).get_results()[0].input_value(0).get_node()
-    last = ops.slice(head.input_value(0), *(np.array([n]) for n in (-count, 2**62, 1, 1)))
-    head.input(0).replace_source_output(last.output(0))
-    model.validate_nodes_and_infer_types()
-    return model
 
 
 def inputs_of(request: ov.InferRequest, text: np.ndarray, first: int, end: int) -> dict[str, np.ndarray]:

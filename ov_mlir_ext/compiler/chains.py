@@ -7,29 +7,28 @@ launches uses that chain.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.compiler.emit.chain import emit_chain
 from ov_mlir_ext.compiler.emit.kernel import emit
-from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Contraction, Job, products_in
+from ov_mlir_ext.compiler.ir.function import Function
+from ov_mlir_ext.compiler.ir.kernels import Attention, Contraction, Job, products_in
 from ov_mlir_ext.compiler.schedules import schedule
 from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.schedules.building.spec import KernelSpec
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.compiler.targets.description import Chaining
 from ov_mlir_ext.program.chains import MOST_ARGUMENTS
-from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import Chain, Kernel, Launch, Phase, Program
-from ov_mlir_ext.program.shapes import SizeValues
+from ov_mlir_ext.program.shapes import SMALL_SIZES, SizeValues
 from ov_mlir_ext.program.states import dropped_of
-from ov_mlir_ext.program.symbolic import Expr, total
+from ov_mlir_ext.program.symbolic import ONE, Expr, less, total
 
-_SMALL_SIZES = (1, 2)
 _MOST_PHASES = 1024  # each work-group searches them
+_PRODUCTS_A_BYTE = 9  # multiply-adds that a phase does in the time in which it reads a byte
 _MOST_BODIES = 64  # they are built as one program
 
 
@@ -40,32 +39,55 @@ class Candidate:
     launch: Launch
     spec: KernelSpec
     groups_of: Callable[[Expr], Expr]
-    weight_bytes: Expr
+    work: Expr
 
 
 def find_chains(program: Program, candidates: Sequence[Candidate], target: Target) -> tuple[Chain, ...]:
     if (chaining := target.chaining) is None or not target.uses_chains:
         return ()
     found: dict[tuple[Launch, ...], Chain | None] = {}
-    for size in _SMALL_SIZES:
+    for size in SMALL_SIZES:
         sizes = {source.symbol: size for source in program.interface.sizes}
         values = SizeValues(sizes | {dropped_of(argument).symbol: 0 for argument in program.windows})
         running = tuple(launch for launch in program.launches if values(launch.groups))
         if running not in found:
-            short = [x for x in candidates if values(x.launch.groups) and values(x.weight_bytes) <= chaining.most_bytes]
-            pays = sum(values(x.weight_bytes) for x in short) <= chaining.most_mean_bytes * len(short)
-            is_wanted = pays and (chaining.is_forced or any(x.spec.is_gemv for x in short))
-            found[running] = _chain(program, short, len(running), target, chaining) if is_wanted else None
+            short = [x for x in candidates if values(x.launch.groups) and values(x.work) <= chaining.most_work]
+            is_promising = chaining.is_forced or (values(_pays(short, chaining)) and _has_narrow_heads(short, chaining))
+            found[running] = _chain(program, short, len(running), target, chaining) if is_promising else None
     return tuple(filter(None, found.values()))
 
 
-def weight_bytes(job: Job, storage: Mapping[Tensor, DType]) -> Expr:
-    """About how much the job's products read for their right operands."""
-    found = []
-    for gemm in (kernel for kernel in products_in(job.computation) if isinstance(kernel, Contraction)):
-        bits = sum(min((storage[x.detail].bits for x in right.find("load")), default=0) for right in gemm.rights)
-        found.append(gemm.batch.extent * gemm.column.extent * gemm.depth.extent * bits // 8)
-    return total(found)
+def work_of(job: Job, function: Function) -> Expr:
+    """The cost model: the bytes that a job moves, plus as many as it could move while it multiplies."""
+    storage, caches = function.storage, {function.outputs[result] for result in function.appends.values()}
+    given = set(function.inputs) - function.constants - {function.inputs[argument] for argument in function.appends}
+    # A result counts twice, for the job that reads it.
+    moved = [result.elements * (2 * storage[result].bits) for result in job.results if result not in caches]
+    moved += [source.elements * storage[source].bits for source in job.sources if source in given]
+    products = []
+    for kernel in products_in(job.computation):
+        if isinstance(kernel, Contraction):
+            matrices = [(x, kernel.column.extent * kernel.depth.extent) for x in kernel.rights]
+        else:
+            sides = (kernel.key, kernel.depth), (kernel.value, kernel.column)
+            matrices = [(x, side.extent * kernel.position.extent) for x, side in sides]
+        for operand, elements in matrices:
+            bits = min((storage[load.detail].bits for load in operand.find("load")), default=0)
+            moved.append(kernel.batch.extent * elements * bits)
+            products.append(kernel.batch.extent * elements * kernel.row.extent)
+    return job.only_if * (total(moved) // 8 + total(products) // _PRODUCTS_A_BYTE)
+
+
+def _pays(phases: Sequence[Candidate], chaining: Chaining) -> Expr:
+    """The condition on the sizes under which launching these would take longer than running them."""
+    if chaining.is_forced:
+        return ONE
+    return less(total(phase.work for phase in phases), int(chaining.most_mean_work) * len(phases))
+
+
+def _has_narrow_heads(phases: Sequence[Candidate], chaining: Chaining) -> bool:
+    kernels = (kernel for phase in phases for kernel in products_in(phase.spec.computation))
+    return all(x.column.extent.bounds[1] <= chaining.widest_head for x in kernels if isinstance(x, Attention))
 
 
 def _chain(
@@ -84,7 +106,7 @@ def _chain(
     if not Chain.suits(len(phases), launches):
         return None
     kinds = [(scheduled, kernel) for kernel, (_, scheduled) in bodies.items()]
-    return Chain(emit_chain(kinds, len(phases), target, chaining), tuple(phases))
+    return Chain(emit_chain(kinds, len(phases), target, chaining), tuple(phases), _pays(candidates, chaining))
 
 
 @lru_cache(maxsize=1024)

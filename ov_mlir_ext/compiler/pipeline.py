@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.disk_cache import cached
 from ov_mlir_ext.compiler import mlir
-from ov_mlir_ext.compiler.chains import Candidate, find_chains, weight_bytes
+from ov_mlir_ext.compiler.chains import Candidate, find_chains, work_of
 from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.emit.kernel import emit
 from ov_mlir_ext.compiler.ir import graph
@@ -146,9 +146,9 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
             variant = tuned.get(make(0).kernel.digest, 0) if tuned else 0
             variants[launch := make(variant)] = make
             (setup if job.result in fixed else launches).append(launch)
-            if len(cases) == 1 and job.result not in fixed and not options.inside_plugin:
+            if len(cases) == 1 and job.result not in fixed and options.target.uses_chains and not options.inside_plugin:
                 groups_of = partial(_groups, sizes=sizes, only_if=only_if)
-                candidates.append(Candidate(launch, case, groups_of, weight_bytes(job, storage)))
+                candidates.append(Candidate(launch, case, groups_of, work_of(job, function)))
             if dump:
                 module = schedule(replace(case, variant=variant), options.target, job.origins).module
                 dump.write_kernel(position, case.case, launch, mlir.to_text(module))

@@ -222,10 +222,14 @@ class Phase:
 
 @dataclass(frozen=True)
 class Chain:
-    """A kernel that can run any sequence of these phases in one launch. `chains.py` says how."""
+    """A kernel that can run any sequence of these phases in one launch. `chains.py` says how.
+
+    It is for the calls at whose sizes it `pays`.
+    """
 
     kernel: ChainKernel
     phases: tuple[Phase, ...]
+    pays: Expr
 
     @staticmethod
     def suits(phases: int, launches: int) -> bool:

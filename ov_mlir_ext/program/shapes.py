@@ -11,6 +11,8 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Atom, Call, Expr, Symbol, eq
 Shape = tuple[Expr, ...]
 Indices = tuple[Expr, ...]
 LARGEST_HEAD = 512  # of attention
+# Every dynamic size at one of these stands for a program's smallest calls: for one token, and for a few.
+SMALL_SIZES = (1, 2)
 
 
 def axes(shape: Sequence[Expr], prefix: str = "i") -> Indices:

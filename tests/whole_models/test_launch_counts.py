@@ -8,7 +8,7 @@ import pytest
 
 from ov_mlir_ext.cli.offline import RoutedModel
 from ov_mlir_ext.compiler.ir.kernels import Attention
-from ov_mlir_ext.compiler.pipeline import run_passes
+from ov_mlir_ext.compiler.pipeline import compile_text, run_passes
 from ov_mlir_ext.compiler.read import read, simplify
 from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.engine.programs import step_options
@@ -21,28 +21,37 @@ from support.routes import core, slow
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import skeleton
 
-PAST = 300
 # The others have six kernels a layer or fewer. A norm of the query and the key takes one more.
 MORE_THAN_SIX = {"qwen3": 7, "olmo2": 7, "xglm": 7, "gemma3_text": 8, "persimmon": 9}
 MIXTURES = {"mixtral": 9, "granitemoe": 9, "qwen2_moe": 10, "qwen3_moe": 10, "gpt_oss": 10, "phimoe": 14}
 
 
-def kernels_a_layer(model, *counts_of_rows):
-    """The launches from the first attention up to the second, for one token in each of so many rows."""
+def spec_and_options(model):
     routed = RoutedModel(model, "*", "resident")
     spec, _ = describe(routed.source, routed.route.whole, "f16", None)
-    function, inputs, states = read(simplify(spec.step.stored.text)), dict(spec.step.inputs), dict(spec.step.states)
-    list(run_passes(function, step_options(spec, offline_target("hopper"))))
+    return spec, step_options(spec, offline_target("hopper"))
 
-    def size(source, rows):
+
+def sizes_of_a_step(spec, interface, rows, past=300):
+    """The sizes for one token in each of so many rows."""
+    inputs, states = dict(spec.step.inputs), dict(spec.step.states)
+
+    def size(source):
         if source.input in states:
-            return PAST if source.axis == spec.states[states[source.input]].axis else rows
-        return rows if source.axis == 0 else 1 + PAST * ("attention_mask" in spec.inputs[inputs[source.input]].names)
+            return past if source.axis == spec.states[states[source.input]].axis else rows
+        return rows if source.axis == 0 else 1 + past * ("attention_mask" in spec.inputs[inputs[source.input]].names)
 
+    return SizeValues({x.symbol: size(x) for x in interface.sizes} | {dropped_of(n).symbol: 0 for n in states})
+
+
+def kernels_a_layer(model, *counts_of_rows):
+    """The kernels from the first attention up to the second, for each number of rows."""
+    spec, options = spec_and_options(model)
+    function = read(simplify(spec.step.stored.text))
+    list(run_passes(function, options))
     counts, fixed = [], function.fixed_tensors()
     for rows in counts_of_rows:
-        sizes = {source.symbol: size(source, rows) for source in function.interface.sizes}
-        value = SizeValues(sizes | {dropped_of(argument).symbol: 0 for argument in function.drops})
+        value = sizes_of_a_step(spec, function.interface, rows)
         jobs = (job for job in function.jobs if job.result not in fixed and value(job.only_if))
         running = (job for job in jobs if any(value(result.elements) for result in job.results))
         letters = "".join("A" if isinstance(job.computation, Attention) else "k" for job in running)
@@ -57,11 +66,17 @@ def kernels_a_layer(model, *counts_of_rows):
         ("llama-1b", [6, 6]),
         ("qwen3-0.6b-int4", [7, 7]),
         slow("qwen3-0.6b", [7, 7]),
-        slow("gemma3-1b", [7, 9]),
+        slow("gemma3-1b", [7, 7]),
     ],
 )
 def test_a_full_size_export(name, counts):
     assert kernels_a_layer(skeleton.model_of(name, has_weights=False), 1, 8) == counts
+
+
+@pytest.mark.slow
+def test_a_head_with_other_rows_than_the_layers_changes_nothing():
+    model = skeleton.with_last_logits(skeleton.model_of("gemma3-1b", has_weights=False), 1)
+    assert kernels_a_layer(model, 1, 8) == [7, 7]
 
 
 @pytest.mark.slow
@@ -71,3 +86,13 @@ def test_an_architecture(request, name):
     model = core().read_model(architectures.exported(request, name) / "openvino_model.xml")
     rows = [1] if name in MIXTURES else [1, 8]  # with so few experts, 8 rows would be sorted by expert
     assert max(kernels_a_layer(model, *rows)) <= (MORE_THAN_SIX | MIXTURES).get(name, 6)
+
+
+@pytest.mark.parametrize(("name", "is_chained"), [("gpt2", True), slow("llama-1b", False), slow("gemma3-1b", False)])
+def test_the_cost_model_chains_short_kernels(name, is_chained):
+    spec, options = spec_and_options(skeleton.model_of(name, has_weights=False))
+    program = compile_text(spec.step.stored.text, options)
+    assert len(program.chains) == 2 * is_chained
+    for rows, chain in zip((1, 8), program.chains, strict=False):
+        pays = [sizes_of_a_step(spec, program.interface, rows, past)(chain.pays) for past in (100, 100_000)]
+        assert pays == [1, 0]

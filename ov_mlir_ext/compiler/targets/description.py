@@ -78,8 +78,9 @@ class RegisterLimits:
 class Chaining:
     """How a device runs chains. All phases have work-groups of `group_size`, and at most `local_memory`.
 
-    - A launch that reads more than `most_bytes` of weights is no phase, since it takes long enough by itself.
-    - A chain is used if its phases read no more than `most_mean_bytes` each. That is 0 where nobody has measured.
+    - A launch with more than `most_work`, counted in bytes, is no phase. It takes long enough by itself.
+    - A chain is used while its phases have less than `most_mean_work` each, which is 0 where nobody has measured, and
+      unless attention's heads are wider than `widest_head`. Those need more registers than a phase has.
     - `counters` names the .cl file with the atomics, and `language` the version of OpenCL C that it needs.
     - A wait is given up after `most_polls`, which should take seconds.
     """
@@ -89,14 +90,15 @@ class Chaining:
     most_polls: int
     occupancy: int = 1
     own_bytes: int = 2048  # of local memory, for the chain's row and the driver
-    most_bytes: int = 2**26
-    most_mean_bytes: float = 0
+    most_work: int = 2**26
+    most_mean_work: float = 0
+    widest_head: int = 128
     counters: str = "counters.cl"
     language: str = "CL3.0"
 
     @property
     def is_forced(self) -> bool:
-        return self.most_mean_bytes == math.inf
+        return self.most_mean_work == math.inf
 
 
 @dataclass(frozen=True)
@@ -160,11 +162,11 @@ class Target:
 
     @property
     def uses_chains(self) -> bool:
-        return self.chaining is not None and self.chaining.most_mean_bytes > 0
+        return self.chaining is not None and self.chaining.most_mean_work > 0
 
     def with_chains(self, is_wanted: bool) -> Target:
         """The target that uses chains wherever it can, or nowhere."""
-        chaining = self.chaining and replace(self.chaining, most_mean_bytes=math.inf if is_wanted else 0)
+        chaining = self.chaining and replace(self.chaining, most_mean_work=math.inf if is_wanted else 0)
         return replace(self, chaining=chaining)
 
     def for_misaligned_buffers(self) -> Target:

@@ -39,12 +39,15 @@ _CONTRACTION = (
     _wide(256, 64, (2, 1), step=64, stages=5, overlaps=True, for_narrow=True, speed=1.1),
     _wide(128, 64, (2, 1), step=64, stages=4, occupancy=2, overlaps=True, for_narrow=True, speed=0.98),
 )
+# Of a chain's phases. On an H200, chains gain with 5 MB of weights in each, and no longer with 20.
+_MOST_MEAN_WORK = 12 * 2**20
 
 
 def hopper(device: DeviceInfo) -> Target:
     """The target with wgmma. It keeps `nvidia`'s mma.sync tilings too, which are better for small tiles."""
     base, is_real = nvidia(device), is_hopper(device)
     inherited = base.matrix_tilings
+    assert base.chaining is not None
     return dataclasses.replace(
         base,
         name="hopper",
@@ -52,6 +55,7 @@ def hopper(device: DeviceInfo) -> Target:
         matrix_tilings=Tilings(
             _ATTENTION + inherited.attention, _CONTRACTION + inherited.contraction, inherited.decoding
         ),
+        chaining=dataclasses.replace(base.chaining, most_mean_work=_MOST_MEAN_WORK * is_real),
         local_alignment=1024,
         register_limits=RegisterLimits(65536, 255, "-cl-nv-maxrregcount={}") if is_real else None,
         fallback="nvidia",

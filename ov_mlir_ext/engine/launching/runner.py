@@ -46,6 +46,7 @@ class Plan(NamedTuple):
     sizes: tuple[int, ...]
     items: tuple[int, ...]
     tasks: tuple[int, ...]  # of the chains' phases
+    pays: tuple[int, ...]  # for each chain
     index_ranges: tuple[int, ...]
     drops: tuple[int, ...]  # of the windows
 
@@ -116,6 +117,7 @@ class Runner:
                 [size for sizes in self._size_lists for size in sizes],
                 [*self._items],
                 [*tasks],
+                [chain.pays for chain in program.chains],
                 [*dict.fromkeys([*program.index_ranges, *sizes])],
                 program.drops,
             ],
@@ -227,7 +229,7 @@ class Runner:
             self._place_in_scratch(plan)
         for items, count in zip(self._items.values(), plan.items, strict=True):
             items.value = count
-        if (runs := (*map(bool, plan.items + plan.tasks), may_chain)) not in self._batches:
+        if (runs := (*map(bool, plan.items + plan.tasks + plan.pays), may_chain)) not in self._batches:
             self._batches[runs] = self._dispatches_for(plan, may_chain)
         self.chosen, self._prepared = self._batches[runs], (plan, may_chain)
 
@@ -235,7 +237,8 @@ class Runner:
         running = [
             pair for pair in zip(self.launches, self._dispatches, strict=True) if self._items[_items(pair[0])].value
         ]
-        counts = [sum(launch in chain.numbers for launch, _ in running) for chain in self._chains if may_chain]
+        usable = zip(self._chains if may_chain else (), plan.pays, strict=False)
+        counts = [pays * sum(launch in chain.numbers for launch, _ in running) for chain, pays in usable]
         if not Chain.suits(max(counts, default=0), len(running)):
             return _Dispatches([launch for launch, _ in running], Batch([dispatch for _, dispatch in running]))
         chain, tasks_of = self._chains[best := counts.index(max(counts))], self._tasks_of[best]

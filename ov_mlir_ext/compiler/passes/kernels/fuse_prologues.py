@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 from ov_mlir_ext.compiler.ir.function import Function
@@ -20,12 +20,13 @@ from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, Job, Lines, RowReduction
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.options import Options
-from ov_mlir_ext.program.shapes import binding, flatten
+from ov_mlir_ext.program.shapes import SMALL_SIZES, SizeValues, binding, flatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, maximum
 
 _MOST_OPS = 16  # for each element, since they are repeated for every few columns of the weights
 _MOST_STAGED = 32 * 1024  # elements of several rows, which tensor cores take from shared memory
 _MOST_COLUMNS = 16 * 1024  # with more, the work-groups take turns, and each turn would wait for those rows
+_IS_READY = "it is ready long before the product that reads it"
 
 
 def fuse_prologues(function: Function, options: Options) -> None:
@@ -37,13 +38,23 @@ def fuse_prologues(function: Function, options: Options) -> None:
     for n, job in enumerate(function.jobs):
         for source in job.sources:
             readers[source].append(n)
+    made_at = {job.result: n for n, job in enumerate(function.jobs)}
+
+    def waits(job: Job, position: int) -> bool:
+        """Whether the job at that position is the last that a product's left operand needs."""
+        loads = job.computation.left.find("load") if isinstance(job.computation, Contraction) else ()
+        return all(made_at.get(load.detail, 0) <= position or load.detail in fixed for load in loads)
+
     for position, rows in reversed(list(enumerate(function.jobs))):
         if rows.only_if is not ONE or rows.result in function.outputs or rows.result in fixed:
             continue
         if not isinstance(rows.computation, RowReduction):
             continue
         reading = [(n, job) for n in dict.fromkeys(readers[rows.result]) for job in jobs[n]]
-        outcomes = [(n, job, _with_prologue(job, rows, rows.computation, stages_rows)) for n, job in reading]
+        outcomes = [
+            (n, job, _with_prologue(job, rows, rows.computation, stages_rows) if waits(job, position) else _IS_READY)
+            for n, job in reading
+        ]
         fused = {n: new for n, _, new in outcomes if isinstance(new, Job)}
         if not fused:
             for _, _, reason in outcomes:
@@ -53,21 +64,24 @@ def fuse_prologues(function: Function, options: Options) -> None:
         for source in rows.sources:
             readers[source] += fused
         others = [job.only_if for n, job in reading if n not in fused]
-        jobs[position] = [*_still_needed(rows, others, [job.only_if for job in fused.values()])]
+        jobs[position] = _still_needed(rows, others, [job.only_if for job in fused.values()])
     function.jobs = [job for own in jobs.values() for job in own]
 
 
-def _still_needed(rows: Job, others: Sequence[Expr], fused: Sequence[Expr]) -> Iterator[Job]:
+def _still_needed(rows: Job, others: Sequence[Expr], fused: Sequence[Expr]) -> list[Job]:
     """The row kernel for its other readers, with a job of its own for the calls in which it can run beside a fused one.
 
     The arguments are those readers' conditions.
     """
-    beside = [condition for condition in dict.fromkeys(fused) if ONE in others or condition in others]
+    is_needed = reduce(maximum, dict.fromkeys(others), ZERO)
+    beside = [condition for condition in dict.fromkeys(fused) if _holds_in_a_small_call(condition * is_needed)]
     beside = [condition for condition in beside if condition is not ONE] or beside
-    rest = [ONE - reduce(maximum, beside)] if ONE in others else [x for x in others if x not in beside]
-    for condition in [ONE] if ONE in beside else dict.fromkeys([*beside, reduce(maximum, rest, ZERO)]):
-        if condition is not ZERO:
-            yield dataclasses.replace(rows, only_if=condition)
+    conditions = [*beside, ONE - reduce(maximum, beside)] if beside else [is_needed]
+    return [dataclasses.replace(rows, only_if=condition) for condition in conditions if condition is not ZERO]
+
+
+def _holds_in_a_small_call(condition: Expr) -> bool:
+    return any(SizeValues(dict.fromkeys(condition.symbols, size))(condition) for size in SMALL_SIZES)
 
 
 def _with_prologue(job: Job, source: Job, rows: RowReduction, stages_rows: bool) -> Job | str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Argument, Computation, Contraction, Job, products_in, with_scalars
+from ov_mlir_ext.compiler.ir.kernels import Argument, Computation, Job, with_scalars
 from ov_mlir_ext.compiler.ir.scalar import Scalar, node, resize
 from ov_mlir_ext.compiler.schedules.building.algebra import cheaper
 from ov_mlir_ext.compiler.schedules.building.size_names import SizeNames
@@ -35,10 +35,6 @@ class KernelSpec:
     case: int | None = None  # see `Builder.case_among`. None if the job must be one kernel.
     watched: tuple[bool, ...] = ()
     settled: tuple[bool, ...] | None = None
-
-    @property
-    def is_gemv(self) -> bool:
-        return any(isinstance(x, Contraction) and x.is_gemv for x in products_in(self.computation))
 
 
 def bind_arguments(
