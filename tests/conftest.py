@@ -36,6 +36,7 @@ def _no_settings_from_outside(request, monkeypatch, tmp_path_factory, worker_id)
     for name in list(os.environ):
         if name.startswith(("OV_MLIR_", "OV_GPU_")) and name != "OV_MLIR_DEVICE":
             monkeypatch.delenv(name)
+    monkeypatch.setenv("OV_MLIR_CHAINS", "0")  # many tests count launches, on any device
     if request.node.get_closest_marker("plugin_route"):
         monkeypatch.setenv("OV_MLIR_ROUTE", "plugin")
     own = tmp_path_factory.getbasetemp()

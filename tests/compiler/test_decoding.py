@@ -13,7 +13,7 @@ from ov_mlir_ext.compiler.targets import offline_target
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.samples import llama
 from support.models import attention, integers, model_of, normal, sdpa
-from support.programs import program_of
+from support.programs import program_of, weight_bytes
 from support.routes import EVALUATE, RESIDENT, Route, mlir_ops, slow
 
 SLOW_GPU = [pytest.mark.gpu, pytest.mark.slow]
@@ -209,3 +209,60 @@ def test_a_deep_gemv_fits_the_smallest_nvidia_card(depth):
     (launch,) = program_of(model, target=target).launches
     assert 16 * int(re.search(r"local_memory\[(\d+)", launch.kernel.body)[1]) <= target.local_memory
     assert ("scales in shared memory" in launch.kernel.variants[0]) == (depth == 14336)
+
+
+@every_unit
+@pytest.mark.parametrize("rows", [1, slow(5), slow(40)])
+def test_a_rotation_of_the_start_of_each_head_is_an_epilogue(route, rows):
+    """The turning part doesn't divide the head, as in Phi-2."""
+    heads, head, half = 3, 40, 8
+    x, weights, angles = normal(rows, 64), normal(heads * head, 64, seed=1) / 8, normal(rows, 1, 2 * half, seed=2)
+
+    def build(p, turn):
+        y = ops.reshape(ops.matmul(p, weights, False, True), integers(rows, heads, head), False)
+        first, second, rest = ops.variadic_split(y, np.int64(2), integers(half, half, -1)).outputs()
+        turned = ops.concat([first, second], 2) * ops.cos(turn) + ops.concat([ops.negative(second), first], 2) * turn
+        return ops.concat([turned, rest], 2)
+
+    first, second, rest = np.split((x @ weights.T.astype(float)).reshape(rows, heads, head), [half, 2 * half], 2)
+    turned = np.dstack([first, second]) * np.cos(angles) + np.dstack([-second, first]) * angles
+    model = model_of(build, x, angles)
+    route.check(route.run(model, x, angles)[0], np.dstack([turned, rest]))
+    assert program_of(model, "f32").launches[-1].kernel.kind == "contraction"
+
+
+@every_unit
+@pytest.mark.parametrize("rows", [1, slow(6)])
+def test_a_norm_behind_a_projection_runs_beside_the_next_one(route, rows):
+    x, weights = normal(rows, 64), [normal(64, 64, seed=n) / 8 for n in range(1, 4)]
+
+    def layers(y, multiply, norm):
+        for own in weights:
+            y = y + norm(multiply(norm(y), own))
+        return norm(y)
+
+    def native_norm(y):
+        return y / ops.sqrt(ops.reduce_mean(y * y, integers(1), True))
+
+    model = model_of(lambda p: layers(p, lambda y, w: ops.matmul(y, w, False, True), native_norm), x)
+    expected = layers(x.astype(float), lambda y, w: y @ w.T, lambda y: y / np.sqrt((y * y).mean(1, keepdims=True)))
+    route.check(route.run(model, x)[0], expected)
+    assert [launch.kernel.kind for launch in program_of(model).launches][:4] == ["contraction"] * 3 + ["rows"]
+
+
+@every_unit
+@pytest.mark.parametrize("dtype", [np.float16, slow(np.int8)])
+def test_weights_that_lie_across_a_gemv_are_transposed_once(route, dtype):
+    x, stored, scales = normal(1, 96), (normal(96, 40, seed=1) * 20).astype(dtype), normal(1, 40, seed=2)
+
+    def build(p):
+        weights = ops.convert(ops.constant(stored), np.float32)
+        return ops.matmul(p, weights * scales if dtype is np.int8 else weights, False, False)
+
+    model = model_of(build, x, dynamic=(0,))
+    session = route.open(model)
+    for given in (x, normal(20, 96)):
+        route.check(session(given)[0], given @ (stored.astype(float) * (scales if dtype is np.int8 else 1)))
+    program = program_of(model)
+    assert program.weights & {launch.output for launch in program.setup}
+    assert weight_bytes(program) < 2 * stored.nbytes

@@ -5,7 +5,11 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
+from ov_mlir_ext.program.program import Chain
 from support.models import integers, parameter_like, softmax
+from support.routes import EVALUATE, Route, launches
+
+TENSOR_CORES = Route("evaluate", "nvidia", "f16")
 
 
 def pointwise(rng, node, x, pick):
@@ -128,6 +132,20 @@ def random_graph(seed):
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 24))])
 def test_random_graph(route, seed):
+    check(route, seed)
+
+
+@pytest.mark.parametrize("route", [EVALUATE, pytest.param(TENSOR_CORES, marks=pytest.mark.gpu)], ids=str, indirect=True)
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=pytest.mark.slow) for n in range(24, 44)])
+def test_random_graph_in_a_chain(route, seed, monkeypatch):
+    monkeypatch.setenv("OV_MLIR_CHAINS", "1")
+    monkeypatch.setattr(Chain, "suits", staticmethod(lambda phases, _: phases > 0))
+    with launches() as seen:
+        check(route, seed)
+    assert "chain" in {name for _, name in seen}
+
+
+def check(route, seed):
     model, arrays, expected = random_graph(seed)
     # Values are of order 1 and may cancel, so the error is absolute.
     tolerance = 1e-2 if route.precision == "f16" else 2e-5

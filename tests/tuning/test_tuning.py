@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import uuid
+from functools import reduce
 
 import numpy as np
 import openvino as ov
@@ -26,7 +27,7 @@ from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning import partitions
 from ov_mlir_ext.tuning.trial import Trial
-from support.models import model_of, normal, small_attention
+from support.models import model_of, normal, small_attention, softmax
 from support.routes import EVALUATE, HOSTS, core, launches, layers_in, mlir_ops, needs_cpu_plugin, on_both_hosts
 
 ON = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*", "INFERENCE_PRECISION_HINT": "f32"}
@@ -199,6 +200,38 @@ def test_a_resident_model_competes_whole_unless_that_route_is_asked_for(ours, st
         with launches() as seen:
             EVALUATE.check(compiled(X)[0], -np.abs(X))
         assert (bool(seen), layers_in(compiled)) == (is_ours, [])
+
+
+def short_kernels():
+    """A model of many dependent kernels, and its result for X."""
+    model = model_of(lambda x: reduce(lambda y, n: ops.softmax(y, n % 2), range(8), x), X)
+    return model, reduce(lambda y, n: softmax(y, n % 2), range(8), X.astype(np.float64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("singly", "chained"), [(2, 1), (1, 2)])
+def test_chains_are_used_where_they_are_faster(singly, chained, monkeypatch):
+    monkeypatch.delenv("OV_MLIR_CHAINS")
+    monkeypatch.setenv("OV_MLIR_TARGET", "cpu")
+    monkeypatch.setattr(partitions, "_decide", lambda *_: tuning_records.Verdict(singly, chained))
+    monkeypatch.setattr(Trial, "ratio", lambda *_: (1, None))
+    model, expected = short_kernels()
+    for config, is_chained in [({}, False), ({"MLIR_TUNE": True}, chained < singly), ({}, chained < singly)]:
+        compiled = core().compile_model(model, "GPU", ON | config | {"MLIR_ROUTE": "resident"})
+        with launches() as seen:
+            EVALUATE.check(compiled(X)[0], expected)
+        assert (seen[0][1], len(seen) > 1) == (("chain", False) if is_chained else ("rows", True))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_chains_are_really_timed(tmp_path, monkeypatch):
+    monkeypatch.delenv("OV_MLIR_CHAINS")
+    monkeypatch.setenv("OV_MLIR_TARGET", "cpu")
+    found = tune(tmp_path, short_kernels()[0], *device_flag("GPU"), "--patterns", "*", "--seconds", 600, "--json", "-")
+    chains = found["chains"]
+    assert chains["chained_ms"] > 0 < chains["single_ms"]
+    assert (chains["are_used"], chains["note"]) == (chains["chained_ms"] < 0.98 * chains["single_ms"], "")
 
 
 @pytest.mark.parametrize("host", [HOSTS[0], pytest.param("GPU", marks=[pytest.mark.gpu, pytest.mark.slow])])
