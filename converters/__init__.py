@@ -5,6 +5,7 @@ from ov_mlir_ext.converters.arithmetic import (
     activations,
     attention,
     elementwise,
+    grouped_matmul,
     matrices,
     normalisations,
     paged_attention,

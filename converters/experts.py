@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from ov_mlir_ext.converters.arithmetic.grouped_matmul import BLOCK_ROWS, chosen_matrices
 from ov_mlir_ext.converters.elements import F32, I32, I64
 from ov_mlir_ext.converters.mixtures import Mixture
 from ov_mlir_ext.converters.registry import REGISTRY
@@ -31,8 +32,6 @@ from ov_mlir_ext.converters.writing.numbers import Number
 from ov_mlir_ext.converters.writing.values import Value
 from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, less, minimum
-
-_BLOCK_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def _by_expert(tokens: Value, choices: Value, is_used: Expr, expert_count: Expr)
     """
     (count, each), number = choices.shape, partial(Number.of_size, tokens.writer, element=I32)
     pairs, experts = is_used * count * each, is_used * expert_count
-    blocks = minimum(pairs, pairs // _BLOCK_ROWS + expert_count)
+    blocks = minimum(pairs, pairs // BLOCK_ROWS + expert_count)
 
     def expert_of(pair: Expr) -> Number:
         return choices.at(pair // each, pair % each).to(I32)
@@ -94,14 +93,14 @@ def _by_expert(tokens: Value, choices: Value, is_used: Expr, expert_count: Expr)
     ranks, totals = scan(hits), reduce(hits, [1], operator.add, 0)
 
     def blocks_before(at: Indices, other: Indices) -> Number:
-        needed = (totals.at(*other) + (_BLOCK_ROWS - 1)) // _BLOCK_ROWS
+        needed = (totals.at(*other) + (BLOCK_ROWS - 1)) // BLOCK_ROWS
         return needed.where(number(other[0]).compare("lt", number(at[0])), 0)
 
     starts = reduce_generated([totals], [experts + is_used], [experts], I32, blocks_before, operator.add, 0)
 
     def row_of(at: Indices) -> Number:
         expert = expert_of(pair := at[0] * each + at[1])
-        return starts.at(expert) * _BLOCK_ROWS + ranks.at(expert, pair) - 1
+        return starts.at(expert) * BLOCK_ROWS + ranks.at(expert, pair) - 1
 
     def has_ended(at: Indices, expert: Indices) -> Number:
         """1 if this expert's blocks end before the block `at`.
@@ -115,12 +114,12 @@ def _by_expert(tokens: Value, choices: Value, is_used: Expr, expert_count: Expr)
     rows = generate([choices, starts, ranks], [is_used * count, each], I32, row_of)
     targets = generate([rows], [is_used, pairs], I64, lambda at: rows.at(at[1] // each, at[1] % each).to(I64))
     owners = generate([rows], [is_used, pairs], I32, lambda at: number(at[1] // each))
-    sources = scatter(targets, owners, filled([is_used, blocks * _BLOCK_ROWS], number(ZERO)), "maxsi")
+    sources = scatter(targets, owners, filled([is_used, blocks * BLOCK_ROWS], number(ZERO)), "maxsi")
 
     def element(at: Indices) -> Number:
-        return tokens.at(sources.at(ZERO, at[0] * _BLOCK_ROWS + at[1]), at[2])
+        return tokens.at(sources.at(ZERO, at[0] * BLOCK_ROWS + at[1]), at[2])
 
-    inputs = generate([tokens, sources], [blocks, expr(_BLOCK_ROWS), tokens.shape[1]], tokens.element, element)
+    inputs = generate([tokens, sources], [blocks, expr(BLOCK_ROWS), tokens.shape[1]], tokens.element, element)
     return _Blocks(
         inputs, reduce_generated([starts, choices], [blocks], [experts], I32, has_ended, operator.add, 0), rows
     )
@@ -140,7 +139,4 @@ def _run(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey], Value],
 
 def _chosen(weights: Value, experts: Value) -> Value:
     """The weights of each block's expert, or the one matrix that all experts share."""
-    if weights.rank < 3 or weights.shape[0] is ONE:
-        return weights
-    shape = [experts.shape[0], *weights.shape[1:]]
-    return generate([weights, experts], shape, weights.element, lambda at: weights.at(experts.at(at[0]), *at[1:]))
+    return weights if weights.rank < 3 or weights.shape[0] is ONE else chosen_matrices(weights, experts)

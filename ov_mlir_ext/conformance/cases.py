@@ -11,6 +11,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset15 as ops
 import openvino.opset16
+import openvino.opset17
 
 from ov_mlir_ext.conformance import image_cases, index_cases
 from ov_mlir_ext.conformance.case import Array, Case, integers, like
@@ -34,6 +35,10 @@ _erf = np.vectorize(math.erf, otypes=[np.float64])
 def _softmax(x: Array, axis: int) -> Array:
     weights = np.exp(x - x.max(axis, keepdims=True))
     return np.asarray(weights / weights.sum(axis, keepdims=True))
+
+
+def _grouped(rows: Array, weights: Array, ends: Array) -> Array:
+    return np.concatenate([run @ own.T for run, own in zip(np.split(rows, ends[:-1]), weights, strict=True)])
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -236,6 +241,11 @@ CASES = [
     ),
     Case("MatMul", lambda a, b: ops.matmul(a, b, True, False), lambda a, b: a.mT @ b, ((2, 1, 9, 17), (3, 9, 24))),
     Case("MatMul", lambda a, b: ops.matmul(a, b, True, False), np.matmul, ((9,), (3, 9, 5))),
+    Case("GroupedMatMul", openvino.opset17.grouped_matmul, lambda a, b: a @ b.mT, ((3, 9, 16), (3, 8, 16)), static=1),
+    *(
+        Case("GroupedMatMul", openvino.opset17.grouped_matmul, _grouped, ((ends[-1], 16), (4, 8, 16)), "any", 1, [ends])
+        for ends in (integers(0, 2, 2, 3), np.array([70, 70, 73, 81], np.int32))
+    ),
     Case(
         "ScaledDotProductAttention",
         ops.scaled_dot_product_attention,

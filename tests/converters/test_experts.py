@@ -1,8 +1,10 @@
 """Mixtures of experts, in the graph that optimum-intel exports."""
 
 import numpy as np
+import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from openvino import opset17
 
 from support import models
 from support.models import integers, model_of, softmax
@@ -69,3 +71,18 @@ def test_on_every_route(route, counts, dynamic):
 def test_experts_whose_gates_are_not_zero_all_run():
     x = tokens(2)
     EVALUATE.check(EVALUATE.run(model_of(lambda p: mixture(p, unchosen=0.5), x), x)[0], expected(x, 0.5))
+
+
+@pytest.mark.parametrize("kind", ["f16", pytest.param("i8", marks=pytest.mark.slow)])
+def test_grouped_matmul_reads_only_the_groups_that_have_rows(route, kind):
+    weights = models.normal(5, 24, 32, seed=1)
+    scales = np.abs(weights).max(2, keepdims=True) / 127 if kind == "i8" else np.ones((5, 1, 1), np.float32)
+    stored = np.rint(weights / scales).astype(np.int8) if kind == "i8" else weights.astype(np.float16)
+    scales[1] = np.nan
+    rows, ends = ops.parameter([-1, 32], np.float32), ops.parameter([5], np.int32)
+    matrices = ops.convert(ops.constant(stored), np.float32) * scales
+    session = route.open(ov.Model([opset17.grouped_matmul(rows, matrices, ends)], [rows, ends]))
+    for counts in ([1, 0, 0, 2, 0], [0, 0, 64, 1, 130], [3, 0, 0, 0, 3], [0] * 5):
+        x, groups = models.normal(sum(counts), 32), np.repeat(range(5), counts)
+        expected = np.einsum("rk,rnk->rn", x.astype(float), (stored * scales.astype(float))[groups])
+        route.check(session(x, np.cumsum(counts, dtype=np.int32))[0], expected)
