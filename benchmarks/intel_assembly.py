@@ -20,7 +20,8 @@ import openvino.opset13 as ops
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import Target, choose_target
 from ov_mlir_ext.op.spec import constant_inputs
-from ov_mlir_ext.program.program import DeviceInfo, Kernel
+from ov_mlir_ext.program.kernel import Kernel
+from ov_mlir_ext.program.program import DeviceInfo
 
 OCLOC = Path(__file__).parents[1] / ".venv" / "ocloc" / "ocloc"
 CASES = ["attention 64", "attention 80", "attention 128", "MatMul"]

@@ -2,7 +2,7 @@
 
 A program's smallest calls are the ones that its launches bound. So it gets a chain for the launches that run when each
 dynamic size is 1, as for one token, and another for when each is 2, as for a few. Any call that runs mostly the same
-launches uses that chain.
+launches uses that chain. A dynamic program without states is seldom called so, and gets one only from tuning.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ from ov_mlir_ext.compiler.schedules.building.spec import KernelSpec
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.compiler.targets.description import Chaining
 from ov_mlir_ext.program.chains import MOST_ARGUMENTS
-from ov_mlir_ext.program.program import Chain, Kernel, Launch, Phase, Program
+from ov_mlir_ext.program.kernel import Kernel
+from ov_mlir_ext.program.program import Chain, Launch, Phase, Program
 from ov_mlir_ext.program.shapes import SMALL_SIZES, SizeValues
 from ov_mlir_ext.program.states import dropped_of
 from ov_mlir_ext.program.symbolic import ONE, Expr, less, total
@@ -44,6 +45,8 @@ class Candidate:
 
 def find_chains(program: Program, candidates: Sequence[Candidate], target: Target) -> tuple[Chain, ...]:
     if (chaining := target.chaining) is None or not target.uses_chains:
+        return ()
+    if program.interface.sizes and not (program.states or chaining.is_forced):
         return ()
     found: dict[tuple[Launch, ...], Chain | None] = {}
     for size in SMALL_SIZES:

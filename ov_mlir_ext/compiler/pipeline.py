@@ -27,7 +27,8 @@ from ov_mlir_ext.compiler.schedules.building.spec import KernelSpec, bind_argume
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.f16_range import F16Range
-from ov_mlir_ext.program.program import Buffer, Interface, Kernel, Launch, Program
+from ov_mlir_ext.program.kernel import Kernel
+from ov_mlir_ext.program.program import Buffer, Interface, Launch, Program
 from ov_mlir_ext.program.states import State, Update
 from ov_mlir_ext.program.symbolic import ONE, Expr
 

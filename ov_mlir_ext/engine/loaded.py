@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ov_mlir_ext.base import settings
+from ov_mlir_ext.base.errors import BuildError, gist
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.engine.launching.arenas import Placement, kernels_of
 from ov_mlir_ext.engine.launching.runner import Runner
@@ -15,7 +16,8 @@ from ov_mlir_ext.engine.programs import compiled_states, tuned_programs
 from ov_mlir_ext.engine.spec import ModelSpec
 from ov_mlir_ext.engine.states.values import States
 from ov_mlir_ext.program.f16_range import F16Range
-from ov_mlir_ext.program.program import Kernel, Program
+from ov_mlir_ext.program.kernel import Kernel
+from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.program.states import State
 from ov_mlir_ext.runtime.device import Data, Device
 
@@ -29,8 +31,11 @@ class CompiledSpec:
         self, spec: ModelSpec, device: Device, target: Target, programs: Sequence[Program] | None = None
     ) -> None:
         self.spec, self.device, self.target = spec, device, target
-        self.programs = programs or tuned_programs(spec, device, target)
-        self.placements = [Placement(*pair, device) for pair in zip(spec.functions, self.programs, strict=True)]
+        self._take(programs or tuned_programs(spec, device, target))
+
+    def _take(self, programs: Sequence[Program]) -> None:
+        self.programs = programs
+        self.placements = [Placement(*pair, self.device) for pair in zip(self.spec.functions, programs, strict=True)]
 
     @cached_property
     def states(self) -> list[State]:
@@ -40,9 +45,22 @@ class CompiledSpec:
     def kernels(self) -> list[Kernel]:
         return kernels_of(self.placements)
 
+    def build(self, through_cache: Callable[[list[Kernel]], bool] = lambda _: False) -> bool:
+        """Builds the kernels, and returns what `through_cache` says of them. Chains that don't build are dropped."""
+        try:
+            is_from_cache = through_cache(self.kernels)
+            self.device.build(self.kernels, wide_index=False)
+        except BuildError as error:
+            if settings.switch("OV_MLIR_STRICT") or not any(program.chains for program in self.programs):
+                raise
+            self._take([replace(program, chains=()) for program in self.programs])
+            is_from_cache = self.build(through_cache)
+            settings.log.warning("%r launches its kernels singly, since %s", self.spec.name, gist(error))
+        return is_from_cache
+
     def load(self, constants: Sequence[Constants]) -> LoadedModel:
         """Builds the kernels, and brings each function's weights to the device."""
-        self.device.build(self.kernels, wide_index=False)
+        self.build()
         weights = [
             Weights(placement, weights_in_turn(placement.program, self.device, given, placement.program.weights))
             for placement, given in zip(self.placements, constants, strict=True)
@@ -92,6 +110,7 @@ class LoadedModel:
             if self.spec.f16_range is F16Range.WATCHED:
                 warn_of_bf16(self.spec, cause)
                 wide = CompiledSpec(replace(self.spec, f16_range=F16Range.WIDENED), self.device, self.compiled.target)
+                wide.build()
                 weights = [runner.weights for runner in self.runners]
                 self._form = _Form(wide, [*map(Runner, wide.placements, weights)], has_its_weights=False)
 

@@ -12,7 +12,8 @@ from typing import Any
 from ov_mlir_ext.base import disk_cache, settings
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.engine.stored_function import StoredFunction
-from ov_mlir_ext.program.program import Kernel, Program
+from ov_mlir_ext.program.kernel import Kernel
+from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.runtime.device import Device
 
 Key = tuple[object, ...]

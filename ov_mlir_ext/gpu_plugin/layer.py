@@ -10,8 +10,9 @@ import openvino as ov
 
 from ov_mlir_ext.gpu_plugin.config_file import LayerEntry
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.kernel import C_STORAGE, Kernel
 from ov_mlir_ext.program.mlir_text import identifier
-from ov_mlir_ext.program.program import C_STORAGE, WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext.program.program import WIDE_INDEX_OPTION
 from ov_mlir_ext.program.symbolic import Expr, ceil_divide, expr, maximum, minimum
 
 # The plugin starts each source with "// Layer NODE using Custom Layer TYPE".

@@ -32,8 +32,9 @@ from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.ports import plugin_type
 from ov_mlir_ext.op.spec import constant_inputs, hosted_types
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.kernel import Kernel
 from ov_mlir_ext.program.mlir_text import identifier
-from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Kernel, Launch, Program, pitch_of
+from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Launch, Program, pitch_of
 from ov_mlir_ext.program.shapes import Shape, SizeValues
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, product
 from ov_mlir_ext.rewrite.matching import PLUMBING

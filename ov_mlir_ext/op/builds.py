@@ -37,5 +37,5 @@ def build_for_evaluate(op: MLIROp) -> CompiledSpec:
     """Builds the kernels that `evaluate` will need under the CPU plugin, and then finds in memory."""
     device = op.device or default_device()
     compiled = CompiledSpec(op.hosted_spec(), device, target_for(device))
-    device.build(compiled.kernels, wide_index=False)
+    compiled.build()
     return compiled

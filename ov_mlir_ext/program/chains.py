@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from ov_mlir_ext.program.program import Kernel, port_macros
+from ov_mlir_ext.program.kernel import Kernel, port_macros
 
 COUNTERS = 8  # used in turn, so that those who wait seldom poll one that is being counted up
 COUNTER_BYTES = 128  # a cache line each

@@ -26,7 +26,8 @@ from ov_mlir_ext.engine.launching.weights import Weights
 from ov_mlir_ext.engine.loaded import CompiledSpec, LoadedModel
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.engine.spec import ModelSpec
-from ov_mlir_ext.program.program import Kernel, Program
+from ov_mlir_ext.program.kernel import Kernel
+from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.resident.base_model import import_for_host
 from ov_mlir_ext.resident.gpu import Cipher
 from ov_mlir_ext.runtime.device import Bytes, Device

@@ -6,6 +6,7 @@ import io
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import openvino as ov
 
@@ -39,7 +40,9 @@ def compile_resident(
     core: ov.Core, spec: ModelSpec, constants: Sequence[Constants], gpu: Gpu, split: HeadAndTail | None
 ) -> ResidentModel:
     compiled, folder = CompiledSpec(spec, gpu.device, target_for(gpu.device)), gpu.cache_folder
-    is_from_cache = bool(folder) and blob.build_through_cache(folder, gpu.device, compiled.kernels, gpu.cipher)
+    is_from_cache = bool(folder) and compiled.build(
+        partial(blob.build_through_cache, folder, gpu.device, cipher=gpu.cipher)
+    )
     tail = compile_for_host(core, split.tail) if split else None
     with suppress(WeightOutOfRangeError):
         return ResidentModel(core, compiled.load(constants), tail, gpu, is_from_cache)

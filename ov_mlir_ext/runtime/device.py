@@ -17,7 +17,8 @@ import pyopencl as cl
 
 from ov_mlir_ext.base import disk_cache
 from ov_mlir_ext.base.errors import BuildError, DeviceError
-from ov_mlir_ext.program.program import WIDE_INDEX_OPTION, Kernel
+from ov_mlir_ext.program.kernel import Kernel
+from ov_mlir_ext.program.program import WIDE_INDEX_OPTION
 from ov_mlir_ext.runtime import bundled_pocl
 from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
 from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label

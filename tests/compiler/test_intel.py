@@ -15,7 +15,8 @@ from ov_mlir_ext.compiler.targets import choose_target
 from ov_mlir_ext.engine import self_check
 from ov_mlir_ext.engine.probes import probes_for
 from ov_mlir_ext.op.devices import default_device
-from ov_mlir_ext.program.program import DeviceInfo, Kernel
+from ov_mlir_ext.program.kernel import Kernel
+from ov_mlir_ext.program.program import DeviceInfo
 from ov_mlir_ext.samples import llama
 from support.models import attention, integers, model_of, normal, sdpa
 from support.programs import program_of

@@ -10,6 +10,7 @@ import pytest
 from ov_mlir_ext.compiler.targets import generic
 from ov_mlir_ext.engine import self_check
 from ov_mlir_ext.engine.launching import arenas
+from ov_mlir_ext.program.chains import ChainKernel
 from support.language import Conversation, tiny_llama
 from support.models import model_of, normal
 from support.routes import EVALUATE, Route, core, launches, needs_sub_groups
@@ -142,3 +143,27 @@ def test_a_phase_watches_the_range_of_f16(monkeypatch):
             EVALUATE.check(compiled([rows * scale])[0], expected(rows * scale), tolerance)
     assert compiled.loaded.spec.f16_range == "widened"
     assert seen[-1][1] == "chain"
+
+
+def test_a_chain_that_does_not_build_costs_only_itself(monkeypatch, caplog):
+    monkeypatch.setattr(self_check, "runs_chains", lambda *_: True)
+    monkeypatch.setattr(ChainKernel, "source", "this is no OpenCL C")
+    session = EVALUATE.open(model_of(lambda x: ops.negative(layers(x)), X), "*")
+    EVALUATE.check(session(X)[0], -expected(X))
+    assert session.kernels[-STEPS:] == ["contraction"] * STEPS
+    assert "launches its kernels singly" in caplog.text
+
+
+@GPU
+def test_a_chained_model_is_exported_and_serves_several_requests(monkeypatch):
+    monkeypatch.setenv("OV_MLIR_TARGET", "cpu")
+    config = ON | {"INFERENCE_PRECISION_HINT": "f32"}
+    compiled = core().import_model(core().compile_model(model_of(layers, X), "GPU", config).export_model(), "GPU", ON)
+    requests = [compiled.create_infer_request() for _ in range(3)]
+    with launches() as seen:
+        for n, request in enumerate(requests):
+            request.start_async([X + n])
+        for n, request in enumerate(requests):
+            request.wait()
+            EVALUATE.check(request.get_output_tensor().data, expected(X + n))
+    assert [name for _, name in seen] == ["chain"] * 3

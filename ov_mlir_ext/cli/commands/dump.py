@@ -10,7 +10,7 @@ import click
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.offline import RoutedModel
 from ov_mlir_ext.compiler.targets import TARGETS, offline_target
-from ov_mlir_ext.program.program import Kernel
+from ov_mlir_ext.program.kernel import Kernel
 
 
 @click.command(epilog=options.examples("dump model.xml --patterns '*' --precision f16 --target xe2 --out kernels"))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.program import C_STORAGE
+from ov_mlir_ext.program.kernel import C_STORAGE
 
 _NAMES = {**C_STORAGE, DType.BOOL: "int", DType.INDEX: "mlir_index"}
 

@@ -11,7 +11,7 @@ from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.compiler.targets.description import Chaining, read_source
 from ov_mlir_ext.program.chains import ChainKernel
-from ov_mlir_ext.program.program import Kernel
+from ov_mlir_ext.program.kernel import Kernel
 
 
 def emit_chain(

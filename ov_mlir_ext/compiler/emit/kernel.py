@@ -12,7 +12,7 @@ from ov_mlir_ext.compiler.mlir import Operation, ir
 from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.program import Kernel
+from ov_mlir_ext.program.kernel import Kernel
 
 # A rule returns the C expression for the op's result, or writes statements itself and returns None.
 Rule = Callable[..., str | None]

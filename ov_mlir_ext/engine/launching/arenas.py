@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ov_mlir_ext.engine.spec import BoundFunction
 from ov_mlir_ext.program.chains import MOST_BUFFERS, ChainKernel
-from ov_mlir_ext.program.program import ARENA_UNIT, Chain, Kernel, Launch, Program
+from ov_mlir_ext.program.kernel import ARENA_UNIT, Kernel
+from ov_mlir_ext.program.program import Chain, Launch, Program
 from ov_mlir_ext.program.shapes import SizeValues
-from ov_mlir_ext.program.states import State
 from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide
 from ov_mlir_ext.runtime.device import Device, DeviceMemory
 
@@ -40,14 +40,13 @@ def starts_of(sizes: Iterable[int]) -> list[int]:
 class PlacedChain(NamedTuple):
     """A chain, cut into segments that each need no more buffers than its kernel takes.
 
-    `segments` has the segment of each phase, `homes` the name of the buffer that holds each tensor, and `buffers`, for
-    each segment, the position of those among the kernel's arguments.
+    `segments` has the segment of each phase, and `buffers`, for each segment, the position of each of
+    `Placement.homes` among the kernel's arguments.
     """
 
     chain: Chain
     kernel: ChainKernel
     segments: list[int]
-    homes: dict[int, Hashable]
     buffers: list[dict[Hashable, int]]
 
 
@@ -73,16 +72,16 @@ class Placement:
         return ceil_divide(described.elements * max(described.dtype.bits, 8), 8)
 
     @cached_property
-    def chains(self) -> list[PlacedChain]:
+    def homes(self) -> dict[int, Hashable]:
+        """A name for the device buffer that holds each of the program's. A cache and its new value share one."""
         homes: dict[int, Hashable] = {n: n for launch in self.launches for n in launch.inputs + launch.outputs}
         homes |= dict.fromkeys(self.inner, "scratch") | dict.fromkeys(self.packed_weights, "weights")
-        homes |= {self.program.outputs[x.result]: x.argument for x in self.states_in_place if x.result is not None}
-        return [_in_segments(chain, homes) for chain in self.program.chains]
+        caches = (state for state in self.program.states if state.is_in_place)
+        return homes | {self.program.outputs[x.result]: x.argument for x in caches if x.result is not None}
 
-    @property
-    def states_in_place(self) -> list[State]:
-        """The states whose argument and result are one buffer."""
-        return [state for state in self.program.states if state.is_in_place]
+    @cached_property
+    def chains(self) -> list[PlacedChain]:
+        return [_in_segments(chain, self.homes) for chain in self.program.chains]
 
     def kernel_of(self, launch: Launch, packs_scratch: bool = True) -> Kernel:
         """The launch's kernel, with offsets for the tensors that lie in arenas.
@@ -114,7 +113,7 @@ def _in_segments(chain: Chain, homes: dict[int, Hashable]) -> PlacedChain:
         for name in own:
             buffers[-1].setdefault(name, len(buffers[-1]))
         segments.append(len(buffers) - 1)
-    return PlacedChain(chain, replace(chain.kernel, buffers=max(map(len, buffers))), segments, homes, buffers)
+    return PlacedChain(chain, replace(chain.kernel, buffers=max(map(len, buffers))), segments, buffers)
 
 
 @lru_cache(maxsize=1024)

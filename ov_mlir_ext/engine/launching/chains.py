@@ -4,18 +4,68 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from ctypes import c_size_t
-from itertools import groupby
+from itertools import compress, groupby, islice
 from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from ov_mlir_ext.engine.launching.arenas import Place, PlacedChain
+from ov_mlir_ext.engine.launching.arenas import Place, PlacedChain, Placement
 from ov_mlir_ext.program.chains import COUNTERS, OFFSET_BITS, Field
 from ov_mlir_ext.program.f16_range import NOTE_BYTES
-from ov_mlir_ext.program.program import Launch, Phase
+from ov_mlir_ext.program.program import Chain, Launch, Phase
+from ov_mlir_ext.program.symbolic import Expr
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.dispatch import Batch, Dispatch, set_argument
+
+
+class Chains:
+    """A program's chains. The launcher computes their `tasks` for each call.
+
+    `slots` has the scratch slot of each intermediate buffer.
+    """
+
+    def __init__(self, placement: Placement, slots: Mapping[int, int]) -> None:
+        self._placement, self._loaded, program = placement, list[LoadedChain](), placement.program
+        self.phases = [phase.launch for chain in program.chains for phase in chain.phases]
+        self.tasks = list(dict.fromkeys(phase.groups for phase in self.phases))
+        self.table_bytes = max((chain.kernel.table_bytes for chain in program.chains), default=0)
+        self._memory_of = {**placement.homes, **{n: ("slot", slot) for n, slot in slots.items()}}
+
+    def load(
+        self, table: cl.Buffer, sizes: Mapping[tuple[Expr, ...], Place], first_notes: Sequence[int], is_wide: bool
+    ) -> Iterator[tuple[int, PhaseArgument]]:
+        """Makes new kernels, and gives the arguments that are left to set, with the numbers of their buffers."""
+        device, notes, self._loaded = self._placement.device, iter(first_notes), []
+        for placed in self._placement.chains:
+            (built,) = device.build([placed.kernel], is_wide).values()
+            self._loaded.append(chain := LoadedChain(placed, device, built, table, self.tasks))
+            yield from chain.arguments(self._placement.homes, sizes, notes)
+
+    def set_scratch(self, arena: cl.Buffer) -> None:
+        for kernel in (kernel for chain in self._loaded for kernel in chain.kernels):
+            set_argument(kernel, 1, arena)
+
+    def set_samples(self, samples: Sequence[int]) -> None:
+        """Takes one for each of `phases`."""
+        left = iter(samples)
+        for chain in self._loaded:
+            chain.rows[:, Field.SAMPLE] = [*islice(left, len(chain.phases))]
+            chain.edition += 1
+
+    def call_for(
+        self, running: Sequence[tuple[Launch, Dispatch]], tasks: Sequence[int], pays: Sequence[int]
+    ) -> ChainedCall | None:
+        """The call through the chain that has most of these launches, if that is worth it."""
+        covered = {
+            chain: sum(launch in chain.numbers for launch, _ in running) for chain in compress(self._loaded, pays)
+        }
+        if not Chain.suits(max(covered.values(), default=0), len(running)):
+            return None
+        chain = max(covered, key=covered.__getitem__)
+        steps = (chain.numbers.get(pair[0], pair) for pair in running)
+        with_work = [step for step in steps if not isinstance(step, int) or tasks[chain.tasks_of[step]]]
+        return ChainedCall(chain, with_work, self._memory_of)
 
 
 class PhaseArgument(NamedTuple):
@@ -35,41 +85,35 @@ class PhaseArgument(NamedTuple):
 class LoadedChain:
     """A chain's kernels with their arguments, and a row for each phase. `edition` counts the changes to those rows."""
 
-    def __init__(self, placed: PlacedChain, device: Device, built: cl.Kernel, table: cl.Buffer) -> None:
+    def __init__(
+        self, placed: PlacedChain, device: Device, built: cl.Kernel, table: cl.Buffer, tasks: list[Expr]
+    ) -> None:
         self.form, self.phases, self._placed, self.device = placed.kernel, placed.chain.phases, placed, device
         self.numbers = {phase.plain: n for n, phase in enumerate(self.phases)}
-        self._kernels = [device.copy_of(built) for _ in placed.buffers]
-        for kernel in self._kernels:
+        self.kernels = [device.copy_of(built) for _ in placed.buffers]
+        for kernel in self.kernels:
             for position in range(self.form.buffers):
                 set_argument(kernel, position, table)
+        self.tasks_of = np.array([tasks.index(phase.launch.groups) for phase in self.phases])
         self.rows, self.edition = np.zeros((len(self.phases), self.form.row_words), np.uint64), 0
         self.rows[:, Field.BODY] = [phase.body for phase in self.phases]
 
     def kernel_of(self, phase: int) -> cl.Kernel:
-        return self._kernels[self._placed.segments[phase]]
+        return self.kernels[self._placed.segments[phase]]
 
     def arguments(
-        self, sizes: Mapping[Launch, Place], first_notes: Sequence[int]
+        self, homes: Mapping[int, Hashable], sizes: Mapping[tuple[Expr, ...], Place], first_notes: Iterator[int]
     ) -> Iterator[tuple[int, PhaseArgument]]:
-        """Sets the arguments that never change, and gives the others with the numbers of their buffers."""
-        for n, phase in enumerate(self.phases):
+        for n, (phase, first_note) in enumerate(zip(self.phases, first_notes, strict=False)):
             launch, buffers = phase.launch, self._placed.buffers[self._placed.segments[n]]
             ports = [*launch.inputs, *[None] * bool(launch.sizes), *launch.outputs]
             for word, port in enumerate(ports, len(Field)):
                 if port is None:
-                    self.rows[n, word] = sizes[phase.plain].offset
+                    self.rows[n, word] = sizes[launch.sizes].offset
                 else:
-                    yield port, PhaseArgument(self, self.kernel_of(n), buffers[self._placed.homes[port]], (n, word))
+                    yield port, PhaseArgument(self, self.kernel_of(n), buffers[homes[port]], (n, word))
             if launch.kernel.notes:
-                self.rows[n, len(Field) + len(ports)] = 1 << OFFSET_BITS | first_notes[n] * NOTE_BYTES
-
-    def set_scratch(self, arena: cl.Buffer) -> None:
-        for kernel in self._kernels:
-            set_argument(kernel, 1, arena)
-
-    def set_samples(self, samples: Sequence[int]) -> None:
-        self.rows[:, Field.SAMPLE] = samples
-        self.edition += 1
+                self.rows[n, len(Field) + len(ports)] = 1 << OFFSET_BITS | first_note * NOTE_BYTES
 
 
 class ChainedCall:
@@ -106,12 +150,12 @@ class ChainedCall:
         self._table = np.zeros(chain.form.rows_at + chain.rows[self._phases].nbytes, np.uint8)
         self._filled_for: tuple[Sequence[int], int] | None = None
 
-    def table(self, tasks: Sequence[int], of_phase: np.ndarray) -> np.ndarray:
-        """The table for a call in which phase n has `tasks[of_phase[n]]` tasks. This also sizes the dispatches."""
+    def table(self, tasks: Sequence[int]) -> np.ndarray:
+        """The table for a call with these values of `Chains.tasks`. This also sizes the dispatches."""
         chain, form = self._chain, self._chain.form
         if self._filled_for == (tasks, chain.edition):
             return self._table
-        self._filled_for, counts, stages = None, np.array(tasks)[of_phase[self._phases]], self._stages
+        self._filled_for, counts, stages = None, np.array(tasks)[chain.tasks_of[self._phases]], self._stages
         ends = np.cumsum(counts)
         tickets = self._table[form.tickets_at : form.rows_at].view(np.uint32)
         tickets[1 : len(ends) + 1], tickets[len(ends) + 1 :] = ends, ends[-1]
@@ -132,7 +176,7 @@ class ChainedCall:
 def _stages(phases: Sequence[Phase], memory_of: Mapping[int, Hashable]) -> Iterator[int]:
     stage, read, written = 0, set[Hashable](), set[Hashable]()
     for phase in phases:
-        reads, writes = ({memory_of.get(n, n) for n in side} for side in (phase.launch.inputs, phase.launch.outputs))
+        reads, writes = ({memory_of[n] for n in side} for side in (phase.launch.inputs, phase.launch.outputs))
         if reads & written or writes & (read | written):
             stage, read, written = stage + 1, set(), set()
         read |= reads

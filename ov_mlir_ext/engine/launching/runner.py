@@ -5,9 +5,8 @@ from __future__ import annotations
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_size_t
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +14,14 @@ import pyopencl as cl
 
 from ov_mlir_ext.base.errors import RunError
 from ov_mlir_ext.engine.launching.arenas import Place, Placement, padded, starts_of
-from ov_mlir_ext.engine.launching.chains import ChainedCall, LoadedChain, PhaseArgument
+from ov_mlir_ext.engine.launching.chains import Chains, PhaseArgument
 from ov_mlir_ext.engine.launching.staging import StagingBuffer
 from ov_mlir_ext.engine.launching.watch import Scrutiny, Watch
 from ov_mlir_ext.engine.launching.weights import Weights
 from ov_mlir_ext.program.f16_range import NOTE_BYTES
 from ov_mlir_ext.program.formulas import formulas_of_shapes
-from ov_mlir_ext.program.program import ARENA_UNIT, NARROW_INDEX_LIMIT, Chain, Launch
+from ov_mlir_ext.program.kernel import ARENA_UNIT
+from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Launch
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.program.states import dropped_of
 from ov_mlir_ext.program.symbolic import LARGEST_SIZE, Expr, expr, from_atom
@@ -91,18 +91,16 @@ class Runner:
         self.owner: object = None  # stands for the states that the kernels point to
         typical = SizeValues(dict.fromkeys((source.symbol for source in program.interface.sizes), _TYPICAL_SIZE))
         slots, _ = assign_slots(self.launches, {n: program.byte_size(n, typical) for n in placement.inner}, ())
-        phases = [phase.launch for chain in program.chains for phase in chain.phases]
-        self.watch = Watch([*self.launches, *phases], has_chains=bool(phases))
-        tasks = {groups: n for n, groups in enumerate(dict.fromkeys(phase.groups for phase in phases))}
-        self._tasks_of = [np.array([tasks[x.launch.groups] for x in chain.phases]) for chain in program.chains]
+        self._chains = Chains(placement, slots)
+        self.watch = Watch([*self.launches, *self._chains.phases], has_chains=bool(program.chains))
         self._slots = {n: slot + bool(self.watch.size) for n, slot in slots.items()}
         self._needs = [(0, expr(self.watch.size))] * bool(self.watch.size)
         self._needs += dict.fromkeys((slot, placement.bytes_of(n)) for n, slot in self._slots.items())
         self._held = list[DeviceBuffer]()
         self._size_lists = list(dict.fromkeys(launch.sizes for launch in self.launches if launch.sizes))
         self._items = {_items(launch): c_size_t() for launch in self.launches}
-        table_bytes = max((chain.kernel.table_bytes for chain in program.chains), default=0)
-        self.staging = StagingBuffer(device, [*map(len, self._size_lists)], placement.small_inputs, table_bytes)
+        lengths = [*map(len, self._size_lists)]
+        self.staging = StagingBuffer(device, lengths, placement.small_inputs, self._chains.table_bytes)
         ports, sizes = program.interface, [from_atom(source.symbol) for source in program.interface.sizes]
         self._evaluate = formulas_of_shapes(
             [
@@ -116,7 +114,7 @@ class Runner:
                 [need for _, need in self._needs],
                 [size for sizes in self._size_lists for size in sizes],
                 [*self._items],
-                [*tasks],
+                self._chains.tasks,
                 [chain.pays for chain in program.chains],
                 [*dict.fromkeys([*program.index_ranges, *sizes])],
                 program.drops,
@@ -157,7 +155,10 @@ class Runner:
             self._dispatches.append(
                 Dispatch(device.queue, kernel, self._items[_items(launch)], launch.kernel.group_size)
             )
-        self._load_chains({launch: size_lists[launch.sizes] for launch in self.launches if launch.sizes})
+        if self._packs_scratch:
+            first_notes = self.watch.first_notes[len(self.launches) :]
+            for n, own in self._chains.load(self.staging.buffer, size_lists, first_notes, self._is_wide):
+                self._uses[n].append(own)
         self._batches: dict[tuple[bool, ...], _Dispatches] = {}
         self._lasting: dict[int, object] = {}
         self._rooms, self._scratch = [-1] * len(self._needs), list[weakref.ref[DeviceBuffer]]()
@@ -165,15 +166,6 @@ class Runner:
         self.owner = None
         for n, place in self.weights.places.items():
             self.point(n, *place)
-
-    def _load_chains(self, sizes: Mapping[Launch, Place]) -> None:
-        self._chains, first = list[LoadedChain](), len(self.launches)
-        for placed in self._placement.chains if self._packs_scratch else ():
-            (built,) = self.device.build([placed.kernel], self._is_wide).values()
-            self._chains.append(chain := LoadedChain(placed, self.device, built, self.staging.buffer))
-            for n, argument in chain.arguments(sizes, self.watch.first_notes[first:]):
-                self._uses[n].append(argument)
-            first += len(chain.phases)
 
     def plan(self, shapes: list[Dims]) -> Plan:
         """Computes all sizes of a call.
@@ -214,9 +206,7 @@ class Runner:
         if self._scrutiny is not (wanted := self.watch.scrutiny):
             for number, (kernel, position, _) in self._takers_of_notes.items():
                 set_number(kernel, position + 1, wanted.samples[number])
-            first = len(self.launches)
-            for chain in self._chains:
-                chain.set_samples(wanted.samples[first : (first := first + len(chain.phases))])
+            self._chains.set_samples(wanted.samples[len(self.launches) :])
             self._scrutiny = wanted
         if self._held[0].prepared_for is not wanted:
             self._clear_notes()
@@ -237,16 +227,9 @@ class Runner:
         running = [
             pair for pair in zip(self.launches, self._dispatches, strict=True) if self._items[_items(pair[0])].value
         ]
-        usable = zip(self._chains if may_chain else (), plan.pays, strict=False)
-        counts = [pays * sum(launch in chain.numbers for launch, _ in running) for chain, pays in usable]
-        if not Chain.suits(max(counts, default=0), len(running)):
-            return _Dispatches([launch for launch, _ in running], Batch([dispatch for _, dispatch in running]))
-        chain, tasks_of = self._chains[best := counts.index(max(counts))], self._tasks_of[best]
-        steps = [chain.numbers.get(pair[0], pair) for pair in running]
-        memory_of: dict[int, Hashable] = {n: ("slot", slot) for n, slot in self._slots.items()}
-        memory_of |= {self.program.outputs[x.result or 0]: x.argument for x in self._placement.states_in_place}
-        call = ChainedCall(chain, [x for x in steps if not isinstance(x, int) or plan.tasks[tasks_of[x]]], memory_of)
-        return _Dispatches(call.launches, call.batch, partial(call.table, of_phase=tasks_of))
+        if may_chain and self._packs_scratch and (call := self._chains.call_for(running, plan.tasks, plan.pays)):
+            return _Dispatches(call.launches, call.batch, call.table)
+        return _Dispatches([launch for launch, _ in running], Batch([dispatch for _, dispatch in running]))
 
     @property
     def takes_notes(self) -> bool:
@@ -273,8 +256,8 @@ class Runner:
         for kernel, _, position in self._takers_of_notes.values():
             assert position is not None
             set_argument(kernel, position, self._held[0])
-        for chain in self._chains:
-            chain.set_scratch(self._held[0])
+        if self._held:
+            self._chains.set_scratch(self._held[0])
         self._rooms, self._scratch = [rooms[slot] for slot, _ in self._needs], [*map(weakref.ref, self._held)]
 
     def _clear_notes(self) -> None:
