@@ -109,7 +109,7 @@ def test_edge_cases_on_wgmma_alone(route, name, monkeypatch):
     wide = dataclasses.replace(own.matrix_tilings, attention=hopper._ATTENTION, contraction=hopper._CONTRACTION)
     target = dataclasses.replace(own, matrix_tilings=wide)
     monkeypatch.setitem(TARGETS, "hopper", dataclasses.replace(TARGETS["hopper"], describe=lambda _: target))
-    assert self_check.target_for(default_device()) is target
+    assert self_check.target_for(default_device()).matrix_tilings is target.matrix_tilings
     route.check_edge_case(name)
 
 

@@ -151,8 +151,9 @@ def int8_weights(*shape):
 
 
 def byte_products(model, route):
-    bodies = (launch.kernel.body for launch in program_of(model, target=route.target).launches)
-    return sum(bool(re.search("mlir_(mma|product)_([su]8|e4m3|e5m2)", body)) for body in bodies)
+    """How many GEMMs multiply bytes. A dynamic one has a launch for each tiling, and those share their output."""
+    launches = program_of(model, target=route.target).launches
+    return len({x.output for x in launches if re.search("mlir_(mma|product)_([su]8|e4m3|e5m2)", x.kernel.body)})
 
 
 @pytest.mark.gpu

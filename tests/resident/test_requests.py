@@ -278,7 +278,8 @@ def test_profiling(side):
     check_both(request.infer([X, Y]))
     ran = [line for line in request.get_profiling_info() if line.status == ov.ProfilingInfo.Status.EXECUTED]
     assert ran
-    assert sum(line.exec_type.startswith("mlir_all_") for line in ran) == (side != "stock")  # both run side by side
+    launches = {"stock": 0, "plugin": 2, "resident": 1}  # only the engine can run both side by side
+    assert sum(line.exec_type.startswith("mlir_all_") for line in ran) == launches[side]
 
 
 def test_export_and_import(side):
