@@ -40,8 +40,9 @@ def exported(name: str, folder: Path) -> tuple[torch.nn.Module, list[torch.Tenso
 def peers_of(network: torch.nn.Module, inputs: list[torch.Tensor]) -> tuple[list[Replay], int]:
     """The eager and the compiled network as CUDA graphs, and the least memory that either needs."""
     torch.backends.cudnn.benchmark = True
-    network = for_peer(network.half()).to(memory_format=torch.channels_last)
-    images = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
+    layout = torch.channels_last_3d if inputs[0].ndim == 5 else torch.channels_last
+    network = for_peer(network.half()).to(memory_format=layout)
+    images = [x.contiguous(memory_format=layout) if x.ndim >= 4 else x for x in inputs]
     peers = [Replay(function, [x.numpy() for x in images]) for function in (network, torch.compile(network))]
     torch.cuda.empty_cache()
     return peers, sum(weight.nbytes for weight in network.parameters()) + min(peer.peak_bytes for peer in peers)

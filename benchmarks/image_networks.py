@@ -36,14 +36,39 @@ def convnext_tiny() -> Network:
 
 
 @torch.no_grad()
-def mobilenet_v3_large() -> Network:
+def mobilenet_v3_large(batch: int) -> Network:
     """MobileNetV3, whose norms have the statistics of one batch.
 
     Untrained, it would shrink its activations to nothing.
     """
     model, images = torchvision.models.mobilenet_v3_large(), torch.randn(32, 3, 224, 224)
     torch.optim.swa_utils.update_bn([images[:8]], model)
-    return model, [images]
+    return model, [images[:batch]]
+
+
+class UNet3D(nn.Module):
+    """A level of the 3D U-Net of medical segmentation, with those below it. A deconvolution brings theirs back up."""
+
+    def __init__(self, inputs: int, width: int, *lower: int) -> None:
+        super().__init__()
+        self.down = self._convolutions(inputs, width)
+        self.below = lower and nn.Sequential(
+            nn.MaxPool3d(2), UNet3D(width, *lower), nn.ConvTranspose3d(lower[0], width, 2, 2)
+        )
+        self.up = lower and self._convolutions(2 * width, width)
+
+    @staticmethod
+    def _convolutions(inputs: int, width: int) -> nn.Module:
+        layers = ((nn.Conv3d(n, width, 3, padding=1), nn.InstanceNorm3d(width, affine=True)) for n in (inputs, width))
+        return nn.Sequential(*(layer for pair in layers for layer in (*pair, nn.LeakyReLU())))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.down(x)
+        return self.up(torch.cat([x, self.below(x)], 1)) if self.below else x
+
+
+def unet_3d() -> Network:
+    return nn.Sequential(UNet3D(1, 16, 32, 64, 128), nn.Conv3d(16, 3, 1)), [torch.randn(1, 1, 96, 96, 96)]
 
 
 def vae_decoder(side: int) -> Network:
@@ -92,7 +117,9 @@ NETWORKS: dict[str, Callable[[], Network]] = {
     "ResNet-50, batch 32": partial(resnet_50, 32),
     "ResNet-50, batch 1": partial(resnet_50, 1),
     "ConvNeXt-T, batch 16": convnext_tiny,
-    "MobileNetV3-large, batch 32": mobilenet_v3_large,
+    "MobileNetV3-large, batch 32": partial(mobilenet_v3_large, 32),
+    "MobileNetV3-large, batch 1": partial(mobilenet_v3_large, 1),
+    "3D U-Net, 96³": unet_3d,
     "VAE decoder, 512×512": partial(vae_decoder, 512),
     "VAE decoder, 1024×1024": partial(vae_decoder, 1024),
     "SDXL's UNet, a step at 1024×1024": sdxl_unet,

@@ -31,7 +31,7 @@ def traced(network: nn.Module, inputs: list[Tensor], side: int | None = None) ->
     Tracing runs the model on the CPU three times, so it gets a small part of the inputs: of images, up to `side`.
     """
     parts = tuple(x[:2, :128] if x.ndim == 3 or not x.is_floating_point() else x[:2] for x in inputs)
-    parts = tuple(x[..., :side, :side] if x.ndim == 4 else x for x in parts)
+    parts = tuple(x[:, :, *[slice(side)] * (x.ndim - 2)] if x.ndim >= 4 else x for x in parts)
     return ov.convert_model(network, example_input=parts, input=[list(x.shape) for x in inputs])
 
 

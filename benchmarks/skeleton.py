@@ -7,9 +7,11 @@ which random weights are drawn again.
 from __future__ import annotations
 
 import argparse
+import json
 import shutil
 import zlib
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -36,6 +38,28 @@ def model_of(name: str, has_weights: bool = True) -> ov.Model:
             picks = np.frombuffer(rng.bytes(size // item), np.uint8)
             data[offset : offset + size] = _centred(piece.copy().view(f"u{item}"))[picks].view(np.uint8)
     return ov.Core().read_model(saved["xml"].tobytes(), ov.Tensor(data))
+
+
+def config_of(name: str) -> dict[str, Any]:
+    """The architecture, as transformers saved it."""
+    return json.loads((FOLDER / f"{name}.json").read_bytes())
+
+
+def bytes_a_token(name: str, model: ov.Model) -> int:
+    """The bytes of the matrices that a token is multiplied by, with their scales. Only its own experts count."""
+    behind: dict[int, dict[int, int]] = {}  # for each node that reads constants alone, their bytes by their ids
+    config, read = config_of(name), dict[int, float]()
+    for node in model.get_ordered_ops():
+        sources = [behind.get(value.get_node().get_instance_id()) for value in node.input_values()]
+        if (type_ := node.get_type_name()) == "Constant":
+            behind[node.get_instance_id()] = {node.get_instance_id(): node.get_byte_size()}
+        elif sources and None not in sources:
+            behind[node.get_instance_id()] = {key: size for own in sources for key, size in own.items()}
+        elif type_ == "MatMul" and sources[1]:
+            shape = node.get_input_shape(1)
+            share = config["num_experts_per_tok"] / shape[0] if len(shape) == 3 and shape[0] > 1 else 1
+            read |= {key: share * size for key, size in sources[1].items()}
+    return round(sum(read.values()))
 
 
 def with_last_logits(model: ov.Model, count: int) -> ov.Model:

@@ -1,18 +1,24 @@
-"""A token of real exports, with its kernels launched singly and in chains. Needs an NVIDIA card."""
+"""A token of real exports, launched singly and in chains, against transformers and reading. Needs an NVIDIA card."""
 
 from __future__ import annotations
 
 import argparse
+import operator
 import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import openvino as ov
 import skeleton
+import torch
+from export_peer import StaticDecoder
 from harness import OURS, check_route, core, print_table
+from peers import Peer, over
+from reading import reading_time
 from skeleton import with_last_logits
 from together import measure_in_turn
 
@@ -20,6 +26,7 @@ from ov_mlir_ext.base.difference import relative_error
 
 CALLS = {1: 1000, 8: 100}  # rows, and the tokens before those that are timed
 NEW, ROUNDS, TOLERANCE = 20, 3, 1e-2
+PEERS_TOLERANCE = 2e-2  # its sums and its residual stream are f16 too
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 
 
@@ -62,7 +69,8 @@ def timed(request: ov.InferRequest, text: np.ndarray, expected: np.ndarray) -> T
     return Times(token, enqueue, len(request._instance._loaded.runners[0].chosen.launches))
 
 
-def prepare(name: str) -> Callable[[], list[list[str]]]:
+def prepare_ours(name: str) -> Callable[[], tuple[list[list[Times]], float]]:
+    """The times for each way and each number of rows, and the time to read a token's weights."""
     model, rng, requests, texts = skeleton.model_of(name), np.random.default_rng(0), [], []
     for chains in "01":
         os.environ["OV_MLIR_CHAINS"] = chains
@@ -74,21 +82,41 @@ def prepare(name: str) -> Callable[[], list[list[str]]]:
         stock.reset_state()
         texts.append((text[copies], stock.infer(inputs_of(stock, text, 0, past + NEW))[0][copies]))
 
-    def measure() -> list[list[str]]:
-        one, few = ([timed(request, *text) for request in requests] for text in texts)
-        return [
-            [name, how, str(a.launches), f"{a.token:.2f}", f"{a.enqueue:.2f}", f"{b.token:.2f}"]
-            for how, a, b in zip(("singly", "in chains"), one, few, strict=True)
-        ]
+    size = skeleton.bytes_a_token(name, model)
+    return lambda: ([[timed(request, *text) for text in texts] for request in requests], reading_time(size))
 
-    return measure
+
+@torch.inference_mode()
+def prepare_peer(name: str) -> Callable[[], float]:
+    past = CALLS[1]
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        network, text = StaticDecoder(name, -(-(past + 1) // 64) * 64), torch.randint(100, 30000, (1, past + 1))
+        network(text[:, :past], torch.arange(past))
+    expected = network.without_cache(text)
+    # With this option, the compiler writes tuned GEMV kernels in place of cuBLAS's.
+    compiled = torch.compile(network, fullgraph=True, options={"coordinate_descent_tuning": True})
+    peer = Peer(network, compiled, [text[:, past:].cpu().numpy(), np.array([past])])
+    return lambda: peer.times(expected, PEERS_TOLERANCE).with_numpy
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=skeleton.NAMES, help="of files in benchmarks/skeletons")
-    rows = [row for both in measure_in_turn(prepare, parser.parse_args().names) for row in both]
-    print_table(["model", "kernels", "launches", "a token after 1,000", "enqueuing it", "8 rows after 100"], rows)
+    names = parser.parse_args().names
+    in_f16 = [name for name in names if not name.endswith("int4")]
+    cases = [*(partial(prepare_ours, name) for name in names), *(partial(prepare_peer, name) for name in in_f16)]
+    found, rows = measure_in_turn(operator.call, cases), []
+    peers = dict(zip(in_f16, found[len(names) :], strict=True))
+    for name, (ways, reading) in zip(names, found, strict=False):
+        for how, (one, few) in zip(("singly", "in chains"), ways, strict=True):
+            token = over(one.token, peers[name]) if name in peers else f"{one.token:.2f}"
+            others = [f"{peers[name]:.2f}" if name in peers else "", f"{one.token / reading:.2f}×"]
+            rows.append(
+                [name, how, str(one.launches), token, f"{one.enqueue:.2f}", over(few.token, one.token), *others]
+            )
+    header = ["model", "kernels", "launches", "a token after 1,000", "enqueuing it", "8 rows after 100"]
+    print_table([*header, "transformers", "ours, over reading the weights"], rows)
 
 
 if __name__ == "__main__":

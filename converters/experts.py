@@ -7,14 +7,14 @@ which makes a grouped GEMM. If the number of tokens is dynamic, both ways are th
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from ov_mlir_ext.converters.arithmetic.grouped_matmul import BLOCK_ROWS, chosen_matrices
 from ov_mlir_ext.converters.elements import F32, I32, I64
-from ov_mlir_ext.converters.mixtures import Mixture
+from ov_mlir_ext.converters.mixtures import FEW_CHOICES, Mixture
 from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.converters.writing.linalg import (
@@ -54,6 +54,8 @@ def summed_experts(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey
         require_shape(value_of(port), [count, each], "a mixture of experts has another number of gates than tokens")
         for port in (mixture.choices, mixture.weights)
     )
+    if not mixture.are_distinct:
+        choices, weights = _as_scattered(choices, weights, experts)
     are_many = less(experts, count * each)
     ways = [] if are_many is ONE else [_in_pairs(tokens, choices, (1 - are_many) * count)]
     ways += [] if are_many is ZERO else [_by_expert(tokens, choices, are_many, experts)]
@@ -63,12 +65,41 @@ def summed_experts(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey
     def term(at: Indices, choice: Indices) -> Number:
         return weights.at(at[0], *choice).to(F32) * outputs.at(rows.at(at[0], *choice), at[1]).to(F32)
 
-    total = reduce_generated([outputs, rows, weights], [count, outputs.shape[1]], [each], F32, term, operator.add, 0)
-    return retyped(total, outputs.element)
+    def spelled_out(at: Indices) -> Number:
+        return functools.reduce(operator.add, (term(at, (expr(n),)) for n in range(each.constant or 0)))
+
+    sources, shape = [outputs, rows, weights], [count, outputs.shape[1]]
+    if each.bounds[1] <= FEW_CHOICES:  # as elementwise work, it can join an epilogue, such as a shared expert's
+        return retyped(generate(sources, shape, F32, spelled_out), outputs.element)
+    return retyped(reduce_generated(sources, shape, [each], F32, term, operator.add, 0), outputs.element)
+
+
+def _as_scattered(choices: Value, weights: Value, experts: Expr) -> tuple[Value, Value]:
+    """Choices that are in range, and weights that are 0 where a scatter would drop them or write over them."""
+    number = functools.partial(Number.of_size, choices.writer, element=I64)
+
+    def wanted(token: Expr, choice: Expr) -> Number:
+        own = choices.at(token, choice).to(I64)
+        return (own + number(experts)).where(own.compare("lt", 0), own)
+
+    def nearest(at: Indices) -> Number:
+        return wanted(*at).maximum(0).minimum(number(experts - 1))
+
+    def weight(at: Indices) -> Number:
+        own = wanted(*at)
+        counts = own.compare("eq", nearest(at))
+        for other in map(expr, range(1, choices.shape[1].constant or 0)):
+            counts &= number(other).compare("le", number(at[1])) | wanted(at[0], other).compare("ne", own)
+        return weights.at(*at).where(counts, 0)
+
+    return (
+        generate([choices], choices.shape, I32, lambda at: nearest(at).to(I32)),
+        generate([choices, weights], weights.shape, weights.element, weight),
+    )
 
 
 def _in_pairs(tokens: Value, choices: Value, count: Expr) -> _Blocks:
-    each, number = choices.shape[1], partial(Number.of_size, tokens.writer, element=I32)
+    each, number = choices.shape[1], functools.partial(Number.of_size, tokens.writer, element=I32)
     shape = [count * each, ONE, tokens.shape[1]]
     return _Blocks(
         generate([tokens], shape, tokens.element, lambda at: tokens.at(at[0] // each, at[2])),
@@ -82,7 +113,7 @@ def _by_expert(tokens: Value, choices: Value, is_used: Expr, expert_count: Expr)
 
     Every size is 0 unless this way `is_used`, so that none of its kernels is launched then.
     """
-    (count, each), number = choices.shape, partial(Number.of_size, tokens.writer, element=I32)
+    (count, each), number = choices.shape, functools.partial(Number.of_size, tokens.writer, element=I32)
     pairs, experts = is_used * count * each, is_used * expert_count
     blocks = minimum(pairs, pairs // BLOCK_ROWS + expert_count)
 

@@ -1,7 +1,7 @@
 """Finds mixtures of experts. Exporters run every expert on every token, and weight the unchosen ones with 0:
 
     results = experts(Tile(tokens))                  [expert, token, channel]
-    gates = Scatter(zeros, TopK's indices, weights)  [token, expert]
+    gates = Scatter(zeros, choices, weights)         [token, expert]
     ReduceSum(results * gatesᵀ, axis 0)
 
 `experts.py` converts the sum so that only the chosen experts run.
@@ -19,13 +19,15 @@ from ov_mlir_ext.program.symbolic import ONE
 _RESHAPES = ("Reshape", "Unsqueeze", "Squeeze")
 _ELEMENTWISE = ("Add", "Clamp", "Convert", "Gelu", "Minimum", "Multiply", "Relu", "Sigmoid", "Swish", "Tanh")
 _MOST_NODES = 64
+FEW_CHOICES = 8  # for a token, which can be spelled out
 
 
 @dataclass(frozen=True)
 class Mixture:
     """A mixture of experts in the graph.
 
-    `body` are the experts' nodes, in order. They start from `copies`: the `tokens`, once for each expert.
+    `body` are the experts' nodes, in order. They start from `copies`: the `tokens`, once for each expert. The `choices`
+    `are_distinct`, and in range, if a TopK made them.
     """
 
     tokens: PortKey
@@ -34,6 +36,7 @@ class Mixture:
     result: PortKey
     choices: PortKey
     weights: PortKey
+    are_distinct: bool
 
 
 def mixture_summed_by(survey: Survey, position: int) -> Mixture | None:
@@ -81,24 +84,32 @@ class _Graph:
         body, starts = self._body(result, (experts, count))
         if len(starts) != 1 or (tokens := self._tiled(starts[0], (experts, count))) is None:
             return None
-        return Mixture(tokens, starts[0], body, result, *self.sources(scatter)[1:3])
+        _, choices, weights, _ = self.sources(scatter)
+        return Mixture(tokens, starts[0], body, result, choices, weights, self._has_top_choices(scatter))
 
     def _is_routing(self, scatter: PortKey) -> bool:
-        """Whether the scatter puts weights into zeros at a TopK's indices, which are in range and distinct."""
+        """Whether the scatter puts weights into zeros, at some places in each row."""
         if self.type(scatter) != "ScatterElementsUpdate":
             return False
-        (zeros, choices, _, axis), nodes = self.sources(scatter), self._survey.nodes
-        top, filler = self.before(choices, "Convert"), self.known(self.before(zeros, "Broadcast"))
+        zeros, choices, _, axis = self.sources(scatter)
+        filler, (rows, each) = self.known(self.before(zeros, "Broadcast")), self.shape(choices)
+        are_few = rows is self.shape(scatter)[0] and each.bounds[1] <= FEW_CHOICES
         return (
-            mode_of(nodes[scatter[0]], "reduction") in ("", "none")
+            mode_of(self._survey.nodes[scatter[0]], "reduction") in ("", "none")
             and self.known(axis) in ([1], [-1])
             and filler is not None
             and all(value == 0 for value in filler)
-            and (self.type(top), top[1]) == ("TopK", 1)
-            and attribute(nodes[top[0]], "axis") in (1, -1)
-            and self.shape(self.sources(top)[0]) == self.shape(scatter)
-            and self.shape(choices)[1].constant not in (None, 0)
+            and each.constant not in (None, 0)
             and self._survey.values[choices].element.dtype.bits >= 32
+            and (are_few or self._has_top_choices(scatter))
+        )
+
+    def _has_top_choices(self, scatter: PortKey) -> bool:
+        top = self.before(self.sources(scatter)[1], "Convert")
+        return (
+            (self.type(top), top[1]) == ("TopK", 1)
+            and attribute(self._survey.nodes[top[0]], "axis") in (1, -1)
+            and self.shape(self.sources(top)[0]) == self.shape(scatter)
         )
 
     def _body(self, result: PortKey, leading: Shape) -> tuple[tuple[int, ...], list[PortKey]]:

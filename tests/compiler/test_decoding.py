@@ -266,3 +266,21 @@ def test_weights_that_lie_across_a_gemv_are_transposed_once(route, dtype):
     program = program_of(model)
     assert program.weights & {launch.output for launch in program.setup}
     assert weight_bytes(program) < 2 * stored.nbytes
+
+
+@every_unit
+@pytest.mark.parametrize("kind", [ov.Type.u4, slow(ov.Type.i4)], ids=str)
+def test_groups_of_4_bit_weights_that_lie_across_are_transposed_too(route, kind):
+    codes = np.random.default_rng(0).integers(0, 16, (2, 64, 40)) - 8 * (kind == ov.Type.i4)
+    x, scales = normal(1, 128), normal(2, 1, 40, seed=2).astype(np.float16)
+
+    def build(p):
+        weights = ops.convert(ov.op.Constant(kind, ov.Shape(codes.shape), codes.ravel().tolist()), np.float16) * scales
+        return ops.matmul(p, ops.convert(ops.reshape(weights, integers(128, 40), False), np.float32), False, False)
+
+    session = route.open(model := model_of(build, x, dynamic=(0,)))
+    for given in (x, normal(3, 128), normal(20, 128)):
+        route.check(session(given)[0], given @ (codes * scales.astype(float)).reshape(128, 40))
+    program = program_of(model)
+    assert any("mlir_mma" in launch.kernel.body for launch in program.launches[:2])
+    assert weight_bytes(program) == codes.size // 2 + scales.nbytes

@@ -8,6 +8,7 @@ from openvino import opset17
 
 from support import models
 from support.models import integers, model_of, softmax
+from support.programs import program_of, weight_bytes
 from support.routes import EVALUATE
 
 
@@ -71,6 +72,52 @@ def test_on_every_route(route, counts, dynamic):
 def test_experts_whose_gates_are_not_zero_all_run():
     x = tokens(2)
     EVALUATE.check(EVALUATE.run(model_of(lambda p: mixture(p, unchosen=0.5), x), x)[0], expected(x, 0.5))
+
+
+def routed_by(choices, weights, results):
+    blank = ops.broadcast(np.float32(0), ops.concat([ops.gather(ops.shape_of(choices), [0], 0), integers(EXPERTS)], 0))
+    gates = ops.scatter_elements_update(blank, choices, weights, 1)
+    return ops.reduce_sum(results * ops.unsqueeze(ops.transpose(gates, integers(1, 0)), 2), integers(0))
+
+
+def check_given_choices(route, experts, reference):
+    """The last of two equal choices counts, and a negative one counts from the end. Expert 3 is never chosen."""
+    x, choices = ops.parameter([-1, WIDTH], np.float32), ops.convert(ops.parameter([-1, 3], np.int64), np.int32)
+    choices_of_x = ops.broadcast(choices, ops.concat([ops.gather(ops.shape_of(x), [0], 0), integers(3)], 0))
+    copies = ops.reshape(ops.tile(x, integers(EXPERTS, 1)), integers(EXPERTS, -1, WIDTH), False)
+    total = routed_by(choices_of_x, ops.slice(x, integers(0), integers(3), integers(1), integers(1)), experts(copies))
+    model = ov.Model([total], [x, choices.input_value(0).get_node()])
+    session, rng = route.open(model), np.random.default_rng(0)
+    for count in (1, 2, 70):
+        given, chosen, gates = normal(count, WIDTH), rng.choice([0, 1, 4, -2, -1], (count, 3)), np.zeros((count, 6))
+        chosen[0] = 4, 1, -2
+        for n in range(3):
+            gates[range(count), chosen[:, n]] = given[:, n]
+        route.check(session(given, chosen)[0], np.einsum("te,etc->tc", gates, reference(given.astype(float))))
+    return model
+
+
+def test_choices_that_no_topk_made():
+    up = UP.copy()
+    up[3] = np.nan
+    check_given_choices(EVALUATE, lambda copies: ops.matmul(copies, up, False, True), lambda x: x @ UP.mT)
+
+
+@pytest.mark.slow
+def test_a_gate_in_neighbouring_columns_of_weights_that_lie_across(route):
+    down = DOWN[..., : HIDDEN // 2].copy()
+
+    def reference(x):
+        return np.maximum(x @ UP[:, ::2].mT, 0) * (x @ UP[:, 1::2].mT) @ down.mT
+
+    def experts(copies):
+        both = ops.matmul(copies, UP.mT.copy(), False, False)
+        gate, up = (ops.slice(both, *map(integers, (n, HIDDEN, 2, 2))) for n in range(2))
+        return ops.matmul(ops.relu(gate) * up, down, False, True)
+
+    program = program_of(check_given_choices(route, experts, reference), "f32")
+    assert weight_bytes(program) == UP.nbytes + down.nbytes
+    assert len(program.weights & {launch.output for launch in program.setup}) == 2
 
 
 @pytest.mark.parametrize("kind", ["f16", pytest.param("i8", marks=pytest.mark.slow)])

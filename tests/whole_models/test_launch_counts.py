@@ -23,7 +23,7 @@ import skeleton
 
 # The others have six kernels a layer or fewer. A norm of the query and the key takes one more.
 MORE_THAN_SIX = {"qwen3": 7, "olmo2": 7, "xglm": 7, "gemma3_text": 8, "persimmon": 9}
-MIXTURES = {"mixtral": 9, "granitemoe": 9, "qwen2_moe": 10, "qwen3_moe": 10, "gpt_oss": 10, "phimoe": 14}
+MIXTURES = dict.fromkeys(["mixtral", "granitemoe", "qwen2_moe", "gpt_oss"], 9) | {"qwen3_moe": 10, "phimoe": 15}
 
 
 def spec_and_options(model):

@@ -86,19 +86,19 @@ def _gated(producer: Job, consumer: Job) -> Contraction | None:
 
 
 def _halved(producer: Job, consumer: Job) -> Contraction | None:
-    """A gated MLP with one projection, as GEGLU has: a map that combines the two halves of its columns."""
+    """A gated MLP with one projection, as GEGLU has: a map that combines two halves of its columns, or neighbours."""
     projection, gating = producer.computation, consumer.computation
     if not isinstance(projection, Contraction) or not isinstance(gating, Map):
         return None
     if 2 * consumer.result.elements is not producer.result.elements or projection.column.extent.factor % 4:
         return None
-    pair = variable("column", projection.column.extent // 2)
-    sides, outer = [pair, pair + pair.extent], [projection.batch, projection.row]
+    pair, outer = variable("column", projection.column.extent // 2), [projection.batch, projection.row]
     offset = flatten([*outer, pair], [index.extent for index in (*outer, pair)])
     store = substituted(gating.store, binding(axes(gating.shape), unflatten(offset, gating.shape)))
-    if (value := _with_values(store.value, producer.result, _values_at(projection, sides))) is None:
-        return None
-    return _with_pairs(projection, pair, sides, [Store(value, store.offset)])
+    for sides in ([pair, pair + pair.extent], [2 * pair, 2 * pair + 1]):
+        if value := _with_values(store.value, producer.result, _values_at(projection, sides)):
+            return _with_pairs(projection, pair, sides, [Store(value, store.offset)])
+    return None
 
 
 def _values_at(projection: Contraction, sides: Sequence[Expr]) -> dict[Expr, Scalar]:
