@@ -9,8 +9,8 @@ import numpy as np
 
 from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
 from ov_mlir_ext.converters.elements import BOOL, I32, Element
-from ov_mlir_ext.converters.experts import summed_experts
 from ov_mlir_ext.converters.mixtures import mixture_summed_by
+from ov_mlir_ext.converters.mixtures.experts import summed_experts
 from ov_mlir_ext.converters.states import StateNodes
 from ov_mlir_ext.converters.survey import PortKey, Role, Survey
 from ov_mlir_ext.converters.writing.linalg import reshape

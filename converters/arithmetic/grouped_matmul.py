@@ -1,7 +1,7 @@
 """GroupedMatMul: runs of rows that each multiply a matrix of their own, as sorted tokens do their expert's.
 
-As in `experts.py`, it becomes a batched GEMM that looks its weights up. While there are no more rows than groups, each
-row is a batch. With more, each group's rows are cut into blocks. If their number is dynamic, one way is empty.
+It becomes a batched GEMM that looks its weights up. While there are no more rows than groups, each row is a batch.
+With more, each group's rows are cut into blocks. If their number is dynamic, one way is empty.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def grouped_matmul(node: Node, rows: Value, weights: Value, ends: Value | None =
         rows, wanted, "the inputs of a GroupedMatMul differ in their groups or in the summed dimension"
     )
     if ends is None:
-        return _batched(rows, weights)
+        return batched(rows, weights)
     ends = retyped(require_shape(ends, [groups], "a GroupedMatMul needs one offset for each group"), I32)
     are_many = less(groups, rows.shape[0])
     ways = [] if are_many is ONE else [_row_by_row(rows, weights, ends, (1 - are_many) * rows.shape[0])]
@@ -53,7 +53,7 @@ def chosen_matrices(weights: Value, choices: Value) -> Value:
     return generate([weights, choices], shape, weights.element, lambda at: weights.at(choices.at(at[0]), *at[1:]))
 
 
-def _batched(rows: Value, weights: Value) -> Value:
+def batched(rows: Value, weights: Value) -> Value:
     batch, row, column, depth = loop_names(4)
     factors = [(rows, [batch, row, depth]), (weights, [batch, column, depth])]
     return contract(factors, [*rows.shape[:2], weights.shape[1]], 4)
@@ -72,7 +72,7 @@ def _groups_of(count: Expr, ends: Value, groups: Expr) -> Value:
 def _row_by_row(rows: Value, weights: Value, ends: Value, count: Expr) -> Value:
     inputs = generate([rows], [count, ONE, rows.shape[1]], rows.element, lambda at: rows.at(at[0], at[2]))
     chosen = chosen_matrices(weights, _groups_of(count, ends, ends.shape[0]))
-    return reshape(_batched(inputs, chosen), [count, weights.shape[1]])
+    return reshape(batched(inputs, chosen), [count, weights.shape[1]])
 
 
 def _in_blocks(rows: Value, weights: Value, ends: Value, is_used: Expr) -> Value:
@@ -101,7 +101,7 @@ def _in_blocks(rows: Value, weights: Value, ends: Value, is_used: Expr) -> Value
 
     shape = [blocks, expr(BLOCK_ROWS), rows.shape[1]]
     inputs = generate([rows, ends, block_ends, of_blocks], shape, rows.element, element)
-    products = reshape(_batched(inputs, chosen_matrices(weights, of_blocks)), [blocks * BLOCK_ROWS, weights.shape[1]])
+    products = reshape(batched(inputs, chosen_matrices(weights, of_blocks)), [blocks * BLOCK_ROWS, weights.shape[1]])
 
     def result(at: Indices) -> Number:
         return products.at(number(at[0]) + shift(of_rows.at(at[0])), at[1])

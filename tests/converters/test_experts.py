@@ -1,15 +1,15 @@
-"""Mixtures of experts, in the graph that optimum-intel exports."""
+"""Mixtures of experts, in the graphs that optimum-intel exports."""
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
-from openvino import opset17
+from openvino import opset4, opset17
 
 from support import models
 from support.models import integers, model_of, softmax
 from support.programs import program_of, weight_bytes
-from support.routes import EVALUATE
+from support.routes import EVALUATE, slow
 
 
 def normal(*shape, seed=0):
@@ -34,6 +34,26 @@ def mixture(x, down=DOWN, unchosen=0):
     blank = ops.broadcast(np.float32(unchosen), ops.shape_of(scores))
     gates = ops.scatter_elements_update(blank, ops.convert(choices, np.int32), weights, 1)
     return ops.reduce_sum(results * ops.unsqueeze(ops.transpose(gates, integers(1, 0)), 2), integers(0))
+
+
+def grouped_mixture(x, inverse="min"):
+    """With an `inverse` of "max", the rows come back in reverse."""
+
+    def argsort(values, mode="min"):
+        return ops.topk(values, ops.squeeze(ops.shape_of(values), integers(0)), -1, mode, "value", "i64").output(1)
+
+    scores = ops.softmax(ops.matmul(x, ROUTER, False, True), 1)
+    weights, choices = ops.topk(scores, CHOSEN, -1, "max", "value", "i64").outputs()
+    order = argsort(ids := ops.reshape(choices, integers(-1), False))
+    numbers = opset4.range(np.int64(0), ops.gather(ops.shape_of(x), 0, 0), np.int64(1), "i64")
+    owners = ops.broadcast(ops.unsqueeze(numbers, 1), integers(1, CHOSEN), broadcast_spec="BIDIRECTIONAL")
+    rows = ops.gather(x, ops.gather(ops.reshape(owners, integers(-1), False), order, 0), 0)
+    in_order, ones = ops.gather(ids, order, 0), ops.broadcast(np.int32(1), ops.shape_of(order))
+    ends = ops.cumsum(ops.scatter_elements_update(np.zeros(EXPERTS, np.int32), in_order, ones, 0, "sum"), 0)
+    gate, up = ops.split(opset17.grouped_matmul(rows, np.hstack([GATE, UP]), ends), -1, 2).outputs()
+    results = opset17.grouped_matmul(ops.multiply(ops.swish(gate), up), DOWN, ends) + ops.gather(BIAS[:, 0], in_order, 0)
+    terms = ops.gather(results, argsort(order, inverse), 0) * ops.reshape(weights, integers(-1, 1), False)
+    return ops.reduce_sum(ops.reshape(terms, integers(-1, CHOSEN, WIDTH), False), integers(1))
 
 
 def expected(x, unchosen=0):
@@ -72,6 +92,29 @@ def test_on_every_route(route, counts, dynamic):
 def test_experts_whose_gates_are_not_zero_all_run():
     x = tokens(2)
     EVALUATE.check(EVALUATE.run(model_of(lambda p: mixture(p, unchosen=0.5), x), x)[0], expected(x, 0.5))
+
+
+@pytest.mark.parametrize("counts", [[1, 70], slow([1]), slow([70])], ids=str)
+def test_a_mixture_that_sorts_its_tokens(counts):
+    session = EVALUATE.open(model_of(grouped_mixture, tokens(counts[0]), dynamic=(0,) * (len(counts) > 1)))
+    for count in counts:
+        EVALUATE.check(session(tokens(count))[0], expected(tokens(count)))
+
+
+def test_sorting_the_tokens_costs_a_token_no_launch():
+    tiled, grouped = (program_of(model_of(build, tokens(1))).launches for build in (mixture, grouped_mixture))
+    assert len(grouped) == len(tiled)
+
+
+@pytest.mark.slow
+def test_a_graph_that_only_looks_like_a_sorted_mixture():
+    x = tokens(5)
+    model = model_of(lambda p: grouped_mixture(p, "max"), x, dynamic=(0,))
+    scores, gate = softmax(x @ ROUTER.T), x @ GATE.mT
+    choices = np.argsort(-scores)[:, :CHOSEN]
+    results = ((gate / (1 + np.exp(-gate)) * (x @ UP.mT)) @ DOWN.mT + BIAS)[choices, np.arange(5)[:, None]]
+    wanted = np.einsum("tk,tkc->tc", np.take_along_axis(scores, choices, 1), results[::-1, ::-1])
+    EVALUATE.check(EVALUATE.run(model, x)[0], wanted)
 
 
 def routed_by(choices, weights, results):

@@ -12,9 +12,9 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ov_mlir_ext.converters.arithmetic.grouped_matmul import BLOCK_ROWS, chosen_matrices
+from ov_mlir_ext.converters.arithmetic.grouped_matmul import BLOCK_ROWS, batched, chosen_matrices
 from ov_mlir_ext.converters.elements import F32, I32, I64
-from ov_mlir_ext.converters.mixtures import FEW_CHOICES, Mixture
+from ov_mlir_ext.converters.mixtures.graph import FEW_CHOICES, Mixture
 from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.converters.writing.linalg import (
@@ -48,18 +48,19 @@ class _Blocks:
 
 def summed_experts(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey], Value]) -> Value:
     """The weighted sum of each token's chosen experts, as [token, channel]."""
-    tokens, experts = value_of(mixture.tokens), survey.values[mixture.copies].shape[0]
+    tokens, experts, weights = value_of(mixture.tokens), mixture.experts, value_of(mixture.weights)
     count, each = tokens.shape[0], survey.values[mixture.choices].shape[1]
-    choices, weights = (
-        require_shape(value_of(port), [count, each], "a mixture of experts has another number of gates than tokens")
-        for port in (mixture.choices, mixture.weights)
-    )
-    if not mixture.are_distinct:
+    message = "a mixture of experts has another number of gates than tokens"
+    choices = require_shape(value_of(mixture.choices), [count, each], message)
+    weights = require_shape(weights, [count * each, ONE] if mixture.is_grouped else choices.shape, message)
+    weights = reshape(weights, choices.shape)
+    if not mixture.are_plain:
         choices, weights = _as_scattered(choices, weights, experts)
     are_many = less(experts, count * each)
     ways = [] if are_many is ONE else [_in_pairs(tokens, choices, (1 - are_many) * count)]
     ways += [] if are_many is ZERO else [_by_expert(tokens, choices, are_many, experts)]
-    outputs = joined([_run(survey, mixture, value_of, blocks) for blocks in ways], 0)
+    run = _run_grouped if mixture.is_grouped else _run_tiled
+    outputs = joined([run(survey, mixture, value_of, blocks) for blocks in ways], 0)
     rows = joined([blocks.rows for blocks in ways], 0)
 
     def term(at: Indices, choice: Indices) -> Number:
@@ -156,16 +157,42 @@ def _by_expert(tokens: Value, choices: Value, is_used: Expr, expert_count: Expr)
     )
 
 
-def _run(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey], Value], blocks: _Blocks) -> Value:
+def _run_tiled(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey], Value], blocks: _Blocks) -> Value:
     """Converts the experts' nodes again, on the blocks. The result is [row, channel]."""
     values = {mixture.copies: blocks.inputs}
     for position in mixture.body:
-        node = survey.nodes[position]
         inputs = [values.get(port) or _chosen(value_of(port), blocks.experts) for port in survey.sources[position]]
-        results = REGISTRY[node.get_type_name()].convert(node, *inputs)
-        values |= {(position, n): x for n, x in enumerate(results if isinstance(results, list) else [results])}
-    result = values[mixture.result]
-    return reshape(result, [result.shape[0] * result.shape[1], result.shape[2]])
+        values |= _converted(survey, position, inputs)
+    return _flat(values[mixture.result])
+
+
+def _run_grouped(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey], Value], blocks: _Blocks) -> Value:
+    """As `_run_tiled`, for nodes that work on matrices. Those that read the sorted choices take the blocks' instead."""
+    values, leading = {mixture.copies: _flat(blocks.inputs)}, blocks.inputs.shape[:2]
+    for position in mixture.body:
+        type_, ports = survey.nodes[position].get_type_name(), survey.sources[position]
+        if type_ == "GroupedMatMul":
+            rows = reshape(values[ports[0]], [*leading, values[ports[0]].shape[1]])
+            values[position, 0] = _flat(batched(rows, chosen_matrices(value_of(ports[1]), blocks.experts)))
+        elif type_ == "Gather":
+            values[position, 0] = _flat(_biases(value_of(ports[0]), blocks))
+        else:
+            values |= _converted(survey, position, [values.get(port) or value_of(port) for port in ports])
+    return values[mixture.result]
+
+
+def _converted(survey: Survey, position: int, inputs: list[Value]) -> dict[PortKey, Value]:
+    results = REGISTRY[survey.nodes[position].get_type_name()].convert(survey.nodes[position], *inputs)
+    return {(position, n): x for n, x in enumerate(results if isinstance(results, list) else [results])}
+
+
+def _flat(blocks: Value) -> Value:
+    return reshape(blocks, [blocks.shape[0] * blocks.shape[1], blocks.shape[2]])
+
+
+def _biases(table: Value, blocks: _Blocks) -> Value:
+    shape, experts = [*blocks.inputs.shape[:2], table.shape[1]], blocks.experts
+    return generate([table, experts], shape, table.element, lambda at: table.at(experts.at(at[0]), at[2]))
 
 
 def _chosen(weights: Value, experts: Value) -> Value:
