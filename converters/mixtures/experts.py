@@ -60,8 +60,16 @@ def summed_experts(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey
     ways = [] if are_many is ONE else [_in_pairs(tokens, choices, (1 - are_many) * count)]
     ways += [] if are_many is ZERO else [_by_expert(tokens, choices, are_many, experts)]
     run = _run_grouped if mixture.is_grouped else _run_tiled
-    outputs = joined([run(survey, mixture, value_of, blocks) for blocks in ways], 0)
-    rows = joined([blocks.rows for blocks in ways], 0)
+    parts = [(run(survey, mixture, value_of, blocks), blocks.rows) for blocks in ways]
+    if each.bounds[1] <= FEW_CHOICES:
+        return joined([_weighted_sum(*part, weights) for part in parts], 0)
+    outputs, rows = (joined(own, 0) for own in zip(*parts, strict=True))  # no reduction can run inside a Concat
+    return _weighted_sum(outputs, rows, weights)
+
+
+def _weighted_sum(outputs: Value, rows: Value, weights: Value) -> Value:
+    """A sum of a few terms is spelled out. As elementwise work it can join an epilogue, such as a shared expert's."""
+    (count, each), sources = rows.shape, [outputs, rows, weights]
 
     def term(at: Indices, choice: Indices) -> Number:
         return weights.at(at[0], *choice).to(F32) * outputs.at(rows.at(at[0], *choice), at[1]).to(F32)
@@ -69,10 +77,10 @@ def summed_experts(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey
     def spelled_out(at: Indices) -> Number:
         return functools.reduce(operator.add, (term(at, (expr(n),)) for n in range(each.constant or 0)))
 
-    sources, shape = [outputs, rows, weights], [count, outputs.shape[1]]
-    if each.bounds[1] <= FEW_CHOICES:  # as elementwise work, it can join an epilogue, such as a shared expert's
-        return retyped(generate(sources, shape, F32, spelled_out), outputs.element)
-    return retyped(reduce_generated(sources, shape, [each], F32, term, operator.add, 0), outputs.element)
+    if each.bounds[1] <= FEW_CHOICES:
+        return retyped(generate(sources, [count, outputs.shape[1]], F32, spelled_out), outputs.element)
+    total = reduce_generated(sources, [count, outputs.shape[1]], [each], F32, term, operator.add, 0)
+    return retyped(total, outputs.element)
 
 
 def _as_scattered(choices: Value, weights: Value, experts: Expr) -> tuple[Value, Value]:
