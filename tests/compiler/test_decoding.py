@@ -231,6 +231,20 @@ def test_a_rotation_of_the_start_of_each_head_is_an_epilogue(route, rows):
     assert program_of(model, "f32").launches[-1].kernel.kind == "contraction"
 
 
+@pytest.mark.parametrize("dynamic", [(0,), slow(())])
+def test_a_norm_and_a_rotation_of_the_start_of_each_head_are_one_kernel(dynamic):
+    def build(p):
+        normed = p / ops.sqrt(ops.reduce_mean(p * p, integers(2), True))
+        first, second, rest = ops.variadic_split(normed, np.int64(2), integers(4, 4, -1)).outputs()
+        return ops.concat([ops.negative(second), first, rest], 2)
+
+    x = normal(5, 3, 32)
+    first, second, rest = np.split(x / np.sqrt(np.square(x, dtype=float).mean(2, keepdims=True)), [4, 8], 2)
+    session = EVALUATE.open(model_of(build, x, dynamic=dynamic))
+    EVALUATE.check(session(x)[0], np.dstack([-second, first, rest]))
+    assert session.kernels == ["rows"]
+
+
 @every_unit
 @pytest.mark.parametrize("rows", [1, slow(6)])
 def test_a_norm_behind_a_projection_runs_beside_the_next_one(route, rows):

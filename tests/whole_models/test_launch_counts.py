@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import skeleton
 
 # The others have six kernels a layer or fewer. A norm of the query and the key takes one more.
-MORE_THAN_SIX = {"qwen3": 7, "olmo2": 7, "xglm": 7, "gemma3_text": 8, "persimmon": 9}
+MORE_THAN_SIX = {"qwen3": 7, "olmo2": 7, "xglm": 7, "gemma3_text": 8, "persimmon": 8}
 MIXTURES = dict.fromkeys(["mixtral", "granitemoe", "qwen2_moe", "gpt_oss"], 9) | {"qwen3_moe": 10, "phimoe": 15}
 
 
@@ -63,7 +63,7 @@ def kernels_a_layer(model, *counts_of_rows):
     ("name", "counts"),
     [
         ("gpt2", [6, 6]),
-        ("llama-1b", [6, 6]),
+        slow("llama-1b", [6, 6]),
         ("qwen3-0.6b-int4", [7, 7]),
         slow("qwen3-0.6b", [7, 7]),
         slow("gemma3-1b", [7, 7]),

@@ -15,7 +15,7 @@ from ov_mlir_ext.compiler.ir.scalar import LINE_OPS, Scalar
 from ov_mlir_ext.compiler.ir.views import guarded_load, moved_load
 from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue, grow_epilogue
 from ov_mlir_ext.program.shapes import Indices
-from ov_mlir_ext.program.symbolic import ZERO, product
+from ov_mlir_ext.program.symbolic import ZERO, Expr, product
 
 _CHEAP = 10  # a formula of up to this many operations may be recomputed in every kernel that needs it
 _MOST_TO_DEQUANTISE = 48  # operations for each weight; NVFP4, with its scales in fp8, takes 35
@@ -28,6 +28,7 @@ _LONGEST_SERIAL_ROW = 2**17  # a longer row than this, written by one work-group
 
 class Use(Enum):
     ROW = auto()  # each element is read once, at a place where a row reduction could run
+    BRANCH = auto()  # as ROW, but inside a branch, and so at an index that may be valid only there
     POINT = auto()  # each element is read once, where no reduction can run, as in an epilogue
     MATRIX = auto()  # each element is read many times, as a GEMM's operand
 
@@ -129,7 +130,6 @@ class _Fusion:
         return group
 
     def _require(self, group: Group, value: Scalar, use: Use) -> None:
-        # A reduction runs before the branch around its use, at an index that may be valid only inside that branch.
         guarded = value.guarded_loads()
         # A product looks its matrix up once.
         lets = (let for let in value.find("let") if use is Use.MATRIX and let.operands[1].op == "load")
@@ -137,7 +137,8 @@ class _Fusion:
         for scalar in value.walk():
             group.nodes += 1
             if scalar.op == "load":
-                load_use = Use.POINT if (use is Use.ROW and scalar in guarded) or scalar in positions else use
+                load_use = Use.BRANCH if use is Use.ROW and scalar in guarded else use
+                load_use = Use.POINT if scalar in positions else load_use
                 self.needs[scalar.detail][_Need(group, scalar.indices, load_use)] = None
 
     def _may_inline(self, tensor: Tensor, needs: list[_Need]) -> bool:
@@ -163,7 +164,7 @@ class _Fusion:
         if tensor.body.op == "reduce":
             if len({(need.group, need.indices) for need in needs}) > 1:
                 return "they need this reduction in several places"
-            return self._claim_rows(tensor, min(needs, key=lambda need: need.use is not Use.ROW))
+            return self._claim_rows(tensor, min(needs, key=lambda need: need.use.value))
         if self.costs[tensor] <= _CHEAP or (len(groups) == 1 and len(needs) <= _MOST_COPIES):
             return None
         return f"it is too costly to repeat in {len(needs)} places"
@@ -175,12 +176,13 @@ class _Fusion:
         varying = [axis for axis in group.result.axes if axis is not ZERO]
         rows = [axis for axis in varying if any(index.depends_on(axis) for index in need.indices)]
         variables = {symbol for index in need.indices for symbol in index.symbols if symbol.extent}
-        if need.use is not Use.ROW or variables != {axis.symbol for axis in rows}:
+        width = product(axis.extent for axis in varying if axis not in rows)
+        may_run = need.use is Use.ROW or (need.use is Use.BRANCH and _may_leave_branch(reduction, need, rows, width))
+        if not may_run or variables != {axis.symbol for axis in rows}:
             return "no reduction can run inside an epilogue, a branch or another reduction"
         if group.row_axes is not None:
             is_alike = rows == [axis for axis in group.row_axes if axis is not ZERO]
             return None if is_alike else "their kernel already reduces along other axes"
-        width = product(axis.extent for axis in varying if axis not in rows)
         in_step = group.result.is_kept or rows == varying[: len(rows)] or width is reduction.body.indices[0].extent
         if not in_step or product(axis.extent for axis in rows) is not reduction.elements:
             return "their rows aren't those of this reduction"
@@ -188,6 +190,14 @@ class _Fusion:
             return "so few and so long rows would leave the device idle"
         group.row_axes = tuple(rows)
         return None
+
+
+def _may_leave_branch(reduction: Tensor, need: _Need, rows: list[Expr], width: Expr) -> bool:
+    """Whether a reduction can run before the branches that use it, as a head's norm does before a partial rotation."""
+    assert reduction.body is not None
+    pairs = zip(need.indices, reduction.shape, strict=True)
+    is_valid_in_every_row = all(index in (*rows, ZERO) and index.extent is extent for index, extent in pairs)
+    return is_valid_in_every_row and width is reduction.body.indices[0].extent
 
 
 def _is_padding(tensor: Tensor, needs: list[_Need]) -> bool:
