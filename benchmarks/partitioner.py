@@ -20,9 +20,7 @@ def residual_chain(nodes: int) -> ov.Model:
     x = parameter = ops.parameter([-1, 16], np.float32)
     for block in range(nodes // 5):
         inner = ops.tanh(ops.multiply(x, ops.sigmoid(x)))
-        x = ops.add(
-            x, ops.relu(inner) if (block + 1) % BLOCKS_A_PARTITION else ops.lrn(inner, ops.constant([1]), 1, 1, 1, 1)
-        )
+        x = ops.add(x, ops.relu(inner) if (block + 1) % BLOCKS_A_PARTITION else ops.grn(inner, 1))
     return ov.Model([x], [parameter])
 
 

@@ -5,6 +5,7 @@ from ov_mlir_ext.converters.arithmetic import (
     activations,
     attention,
     elementwise,
+    fourier,
     grouped_matmul,
     matrices,
     normalisations,
@@ -12,5 +13,13 @@ from ov_mlir_ext.converters.arithmetic import (
     quantising,
     reductions,
 )
-from ov_mlir_ext.converters.images import convolutions, grid_sample, interpolate, pooling
-from ov_mlir_ext.converters.indexing import gathering, movement, ordering, rearranging, scattering
+from ov_mlir_ext.converters.images import bilinear, colours, convolutions, grid_sample, interpolate, pooling
+from ov_mlir_ext.converters.indexing import (
+    embedding_bags,
+    gathering,
+    movement,
+    ordering,
+    rearranging,
+    scattering,
+    searching,
+)

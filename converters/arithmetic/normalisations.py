@@ -10,6 +10,7 @@ from openvino import Node
 
 from ov_mlir_ext.converters.arithmetic.reductions import keeping_dims, mean, squares
 from ov_mlir_ext.converters.elements import F32, element_of
+from ov_mlir_ext.converters.indexing.padding import NONE, padded
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import CONSTANT_AXES, FLOAT, attribute, converts, mode_of
 from ov_mlir_ext.converters.writing.linalg import (
@@ -18,6 +19,7 @@ from ov_mlir_ext.converters.writing.linalg import (
     generate,
     in_f32,
     reduce,
+    reduce_generated,
     require_shape,
     reshape,
     retyped,
@@ -127,6 +129,24 @@ def mean_variance_normalisation(node: Node, x: Value, axes: Value | None = None)
         lambda v: 1 / (v.apply("math.sqrt") + epsilon if is_outside else (v + epsilon).apply("math.sqrt")), variance
     )
     return elementwise(lambda v, scale: (v * scale).to(x.element, rounds=False), centred, inverse, element=x.element)
+
+
+@converts("LRN", types=FLOAT, limits=CONSTANT_AXES)
+def local_response_norm(node: Node, x: Value, axes: Value) -> Value:
+    size, chosen = attribute(node, "size"), sorted(set(axes.axes(x.rank)))
+    reach, scale = expr((size - 1) // 2), float(attribute(node, "alpha")) / size ** len(chosen)
+    wide = padded(x, [(reach, reach) if n in chosen else NONE for n in range(x.rank)])
+
+    def square(at: Indices, taps: Indices) -> Number:
+        value = wide.at(*(index + taps[chosen.index(n)] if n in chosen else index for n, index in enumerate(at)))
+        return value.to(F32) * value.to(F32)
+
+    def normalised(total: Number, value: Number) -> Number:
+        base: Number = total * scale + attribute(node, "bias")
+        return value / base.apply("math.powf", attribute(node, "beta"))
+
+    totals = reduce_generated([wide], x.shape, [2 * reach + 1] * len(chosen), F32, square, operator.add, 0)
+    return elementwise(in_f32(normalised), totals, x)
 
 
 @converts(

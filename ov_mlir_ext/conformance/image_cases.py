@@ -72,6 +72,41 @@ def _group_norm(x: Array, gamma: Array, beta: Array) -> Array:
     return np.asarray(normal.reshape(x.shape) * gamma[:, None, None] + beta[:, None, None])
 
 
+def _local_norm(x: Array) -> Array:
+    totals = sliding_window_view(np.pad(x * x, [(0, 0), _ONES, (0, 0), (0, 0)]), 3, 1).sum(-1)
+    return np.asarray(x / (2 + 0.5 / 3 * totals) ** 0.75)
+
+
+def _from_video(op: str) -> Case:
+    """The samples are small, so they are spread over a video's range first."""
+    shapes = [(2, 4, 6, 1), *([(2, 2, 3, 2)] if op.startswith("NV12") else [(2, 2, 3, 1)] * 2)]
+    convert, order = getattr(ops, op.lower().replace("to", "_to_")), 1 if op.endswith("RGB") else -1
+
+    def reference(luma: Array, *chroma: Array) -> Array:
+        yuv = np.concatenate([luma, *(plane.repeat(2, 1).repeat(2, 2) for plane in chroma)], -1) * 32 + 64
+        matrix = np.array([[1.164, 0, 1.596], [1.164, -0.391, -0.813], [1.164, 2.018, 0]])
+        colours = ((yuv - [16, 128, 128]) @ matrix[::order].T).clip(0, 255)
+        return np.asarray(colours if luma.dtype.kind == "f" else colours.round())
+
+    return Case(op, lambda *planes: convert(*(x * like(x, 32) + like(x, 64) for x in planes)), reference, shapes)
+
+
+def _region(x: Array, box: Array, _: Array) -> Array:
+    """Two bins along each axis, with two samples along each."""
+    columns, rows = (box[0, n] + (np.arange(4) + 0.5) / 4 * (box[0, n + 2] - box[0, n]) for n in range(2))
+    return np.asarray(_sampled(_sampled(x[1:], columns).mT, rows).mT.reshape(1, -1, 2, 2, 2, 2).mean((3, 5)))
+
+
+def _deformed(x: ov.Node, weights: ov.Node) -> ov.Node:
+    """Every sample lies a quarter of a pixel further down, and as far to the right."""
+    offsets = ops.broadcast(like(x, 0.25), integers(2, 18, 4, 8))
+    return ops.deformable_convolution(x, offsets, _shaped(weights, 5, 8, 3, 3), _ONES, [0, 0], [0, 0], _ONES)
+
+
+def _moved(x: Array) -> Array:
+    return _sampled(x, np.arange(x.shape[-1]) + 0.25).mT
+
+
 def _shaped(x: ov.Node, *shape: int) -> ov.Node:
     return ops.reshape(x, integers(*shape), False)
 
@@ -164,6 +199,21 @@ CASES = [
         ((1, 3, 6, 10),),
         extra=[_GRID],
     ),
+    Case(
+        "ROIAlign",
+        lambda x, box, image: ops.roi_align(x, ops.convert(box, x.get_element_type()), image, 2, 2, 2, 1, "avg"),
+        _region,
+        (_IMAGE,),
+        extra=[np.array([[1.5, 0.25, 8, 4.5]], np.float32), np.array([1], np.int32)],
+    ),
+    Case(
+        "DeformableConvolution",
+        _deformed,
+        lambda x, w: _convolve(_moved(_moved(x)), w, _ONES, [(0, 0)] * 2),
+        (_IMAGE, (5, 8, 3, 3)),
+    ),
+    *map(_from_video, ["NV12toRGB", "NV12toBGR", "I420toRGB", "I420toBGR"]),
+    Case("LRN", lambda x: ops.lrn(x, integers(1), 0.5, 0.75, 2, 3), _local_norm, (_IMAGE,)),
     Case("GroupNormalization", lambda *x: ops.group_normalization(*x, 2, 0.01), _group_norm, (_IMAGE, (8,), (8,))),
     Case(
         "BatchNormInference",

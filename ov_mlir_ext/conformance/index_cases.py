@@ -9,7 +9,7 @@ import openvino as ov
 import openvino.opset15 as ops
 from openvino.utils.node_factory import NodeFactory
 
-from ov_mlir_ext.conformance.case import Array, Case, integers
+from ov_mlir_ext.conformance.case import Array, Case, integers, like
 
 
 def _assigned(x: Array, place: Any, values: Array) -> Array:
@@ -41,7 +41,35 @@ _PLACES = np.array([[2, 19], [-3, 0], [1, -2], [0, 7]])
 _COLUMNS = np.array([[0, 19, 4, 4], [-1, 3, 2, 19], [7, 7, 7, 5]])
 _ROWS = np.arange(3)[:, None]
 
+_EDGES, _PICKS = [0.0, 1, 1, 2, 4], integers(2, 0, 1, 1, 2, 0)
+
+
+def _in_bags(table: Array, rows: Array, starts: Array) -> Array:
+    return np.stack([table[bag].sum(0) for bag in np.split(rows, starts[1:])])
+
+
 CASES = [
+    Case("Bucketize", lambda x: ops.bucketize(x, like(x, _EDGES), "i32"), lambda x: np.searchsorted(_EDGES, x)),
+    Case(
+        "SearchSorted",
+        lambda x: ops.search_sorted(like(x, _EDGES), x, True),
+        lambda x: np.searchsorted(_EDGES, x, "right"),
+    ),
+    *(
+        Case(op, build, lambda x, rows: x[rows].sum(1), extra=[_PICKS.reshape(3, 2)])
+        for op, build in (
+            ("EmbeddingBagPacked", ops.embedding_bag_packed),
+            ("EmbeddingBagPackedSum", ops.embedding_bag_packed_sum),
+        )
+    ),
+    Case("EmbeddingBagOffsets", ops.embedding_bag_offsets, _in_bags, extra=[_PICKS, integers(0, 3, 3, 4)]),
+    Case("EmbeddingBagOffsetsSum", ops.embedding_bag_offsets_sum, _in_bags, extra=[_PICKS, integers(0, 3, 3, 4)]),
+    Case(
+        "EmbeddingSegmentsSum",
+        lambda *x: ops.embedding_segments_sum(*x, ops.constant(np.int64(3))),
+        lambda x, rows, _: _in_bags(x, rows, integers(0, 4, 4)),
+        extra=[_PICKS, integers(0, 0, 0, 0, 2, 2)],
+    ),
     Case("Roll", lambda x: ops.roll(x, [1, -23], [0, -1]), lambda x: np.roll(x, [1, -23], [0, -1])),
     Case("Roll", lambda x, n: ops.roll(x, n, [1]), lambda x, n: np.roll(x, n, 1), extra=[np.array([-3], np.int32)]),
     Case("Reverse", _reverse, lambda x: x[:, ::-1]),

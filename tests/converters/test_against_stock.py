@@ -9,8 +9,9 @@ import pytest
 from openvino.preprocess import PrePostProcessor, ResizeAlgorithm
 from openvino.utils.node_factory import NodeFactory
 
+from ov_mlir_ext import explain
 from support.models import integers, model_of, normal
-from support.routes import EVALUATE, Route, core, needs_cpu_plugin
+from support.routes import EVALUATE, Route, core, needs_cpu_plugin, slow
 
 pytestmark = needs_cpu_plugin
 SWEEPS = {}
@@ -272,6 +273,133 @@ SLICES = [[normal(n, 5, 3), RNG.integers(-5, 5, (m, 2, 2)), normal(m, 2, 3)] for
 sweep("ScatterNDUpdate", ops.scatter_nd_update, ["none", "sum", "sub", "prod", "min", "max"], feeds=SLICES, dynamic=[0])
 
 
+# Signals
+
+TRANSFORMS = [([1], None), ([-1, 1], None), ([2, 1], [10, 9]), ([1, 2], [-1, 26]), ([1], [1]), ([2], [400])]
+FOURIER = {"dft": np.fft.fftn, "idft": np.fft.ifftn, "rdft": np.fft.rfftn, "irdft": np.fft.irfftn}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", FOURIER)
+@pytest.mark.parametrize(("axes", "sizes"), TRANSFORMS, ids=str)
+def test_a_transform_along_some_axes(op, axes, sizes):
+    """Against NumPy, since the CPU plugin's real transforms give NaN where they pad."""
+    x = normal(2, 12, 7, *[2] * (op != "rdft"))
+    model = model_of(lambda p: getattr(ops, op)(p, *(integers(*own) for own in (axes, sizes) if own)), x, dynamic=(0,))
+    expected = FOURIER[op](x.astype(float) if op == "rdft" else x @ np.array([1, 1j]), sizes, axes)
+    EVALUATE.check(EVALUATE.run(model, x)[0], expected if op == "irdft" else as_pairs(expected))
+
+
+def as_pairs(numbers):
+    return np.stack([numbers.real, numbers.imag], -1)
+
+
+sweep(
+    "STFT",
+    lambda x, size, transposes: ops.stft(x, normal(9), np.int64(size), np.int64(4), transposes),
+    [9, 12, 22], [True, False], feeds=[[normal(2, 50)], [normal(1, 22)]], dynamic=(0, 1),
+)  # fmt: skip
+sweep(
+    "ISTFT",
+    lambda x, size, step, mode, length: ops.istft(
+        x, np.hanning(13).astype(np.float32)[1:-1], np.int64(size), np.int64(step), *mode, length and np.int64(length)
+    ),
+    [12, 13], [4, 5], [(True, False), (False, True)], [None, 20, 60],
+    feeds=[[normal(2, 7, 6, 2)], [normal(1, 7, 3, 2)]], dynamic=(0, 2),
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("length", [97 * 6, slow(2**16), slow(4093)])
+def test_a_long_transform_keeps_the_digits_of_f32(length):
+    x = normal(2, length)
+    (actual,) = EVALUATE.run(model_of(lambda p: ops.rdft(p, integers(1)), x), x)
+    EVALUATE.check(actual, as_pairs(np.fft.rfft(x.astype(float))))
+
+
+@pytest.mark.parametrize(("length", "reason"), [(-1, "is dynamic"), (4099, "prime factors")])
+def test_a_transform_that_would_take_quadratic_time_stays_native(length, reason):
+    x = ops.parameter([length], np.float32)
+    (found,) = (x.reason for x in explain(ov.Model([ops.rdft(x, integers(0))], [x]), "*").nodes if x.reason)
+    assert reason in found
+
+
+# Searches and bags
+
+EDGES = np.float32([-1, -0.5, -0.5, 0, 0.25, 1, 3])
+PLACES = [[np.float32([[-1, -0.5, 0.1, 3], [-9, 9, 0.25, -0.0]]), EDGES], [normal(1, 4), EDGES[:2]]]
+sweep("Bucketize", lambda *x: ops.bucketize(*x[:2], "i32", x[2]), [True, False], feeds=PLACES, dynamic=(0,))
+sweep(
+    "SearchSorted",
+    lambda x, edges, right: ops.search_sorted(edges, x, right),
+    [True, False],
+    feeds=PLACES,
+    dynamic=(0,),
+)
+sweep(
+    "SearchSorted-rows",
+    lambda x, edges: ops.search_sorted(edges, x),
+    feeds=[[normal(3, 4), np.sort(normal(3, 16, seed=1))], [normal(2, 1), np.sort(normal(2, 5, seed=1))]],
+    dynamic=(0, 1),
+)  # fmt: skip
+TABLE = normal(9, 2, 3)
+BAGS = [[np.int32([0, 8, 2, 2, 5, 1]), np.int32(at), normal(6)] for at in ([0, 2, 2, 5], [1, 3])]
+sweep(
+    "EmbeddingBagOffsets",
+    lambda indices, offsets, weights, default, reduction: ops.embedding_bag_offsets(
+        TABLE, indices, offsets, np.int32(default), weights if reduction == "sum" else None, reduction
+    ),
+    [-1, 4], ["sum", "mean"], feeds=BAGS, dynamic=(0,),
+)  # fmt: skip
+sweep(
+    "EmbeddingBagOffsetsSum",
+    lambda *x: ops.embedding_bag_offsets_sum(ops.constant(TABLE), *x[:2]),
+    feeds=BAGS,
+    dynamic=(0,),
+)
+sweep(
+    "EmbeddingSegmentsSum",
+    lambda *x: ops.embedding_segments_sum(TABLE, *x[:2], np.int32(5), np.int32(7), x[2]),
+    feeds=[[BAGS[0][0], np.int32([0, 0, 2, 2, 2, 3]), normal(6)]], dynamic=(0,),
+)  # fmt: skip
+sweep(
+    "EmbeddingBagPacked",
+    lambda x, weights, how: ops.embedding_bag_packed(TABLE, x, weights if how == "sum" else None, how),
+    ["sum", "mean"], feeds=[[BAGS[0][0].reshape(shape), normal(*shape)] for shape in ((2, 3), (6, 1))], dynamic=(0, 1),
+)  # fmt: skip
+
+
+# Videos, regions and local norms
+
+for op, count in itertools.product(["nv12_to_rgb", "nv12_to_bgr", "i420_to_rgb", "i420_to_bgr"], ["one", "many"]):
+    channels = [2] if op.startswith("nv12") else [1, 1]
+    videos = [
+        [(2, 3 * h, 2 * w, 1)] if count == "one" else [(2, 2 * h, 2 * w, 1), *((2, h, w, n) for n in channels)]
+        for h, w in ((2, 4), (3, 5))
+    ]
+    planes = [[normal(*shape, seed=n) * 50 + 128 for n, shape in enumerate(shapes)] for shapes in videos]
+    sweep(f"{op}-{count}", getattr(ops, op), feeds=planes, dynamic=(0, 1, 2))
+REGIONS = np.float32([[1.3, 2.1, 12.4, 9.2], [-5.2, -3.1, 4.4, 30.3], [3.1, 3.1, 3.2, 3.3], [14.1, 10.2, 19.3, 15.1]])
+sweep(
+    "ROIAlign",
+    lambda x, regions, images, mode, aligned, ratio: ops.roi_align(x, regions, images, 3, 2, ratio, 0.5, mode, aligned),
+    ["avg", "max"], ["asymmetric", "half_pixel", "half_pixel_for_nn"], [1, 2],
+    feeds=[[IMAGES[0], REGIONS, np.int32([0, 1, 1, 0])], [IMAGES[0][:1], REGIONS[:1], np.int32([0])]], dynamic=(0,),
+)  # fmt: skip
+sweep(
+    "DeformableConvolution",
+    lambda x, offsets, mask, groups, pads, is_masked: ops.deformable_convolution(
+        x, offsets, normal(6, 4 // groups, 3, 2), [2, 1], [1, 1], [1, 1], [1, 2], mask if is_masked else None,
+        "explicit", groups, 2, pads,
+    ),
+    [1, 2], [True, False], [True, False],
+    feeds=[
+        [x, normal(len(x), 24, *sizes, seed=2), normal(len(x), 12, *sizes)]
+        for x, sizes in zip(IMAGES, [(4, 9), (6, 5)], strict=True)
+    ],
+)  # fmt: skip
+sweep("LRN", lambda x, axes, size: ops.lrn(x, integers(*axes), 0.5, 0.75, 2, size), [[1], [2, 3]], [1, 3, 4])
+
+
 def stock(name, model, feed):
     if name.startswith("Einsum") and name.count(",") > 1:  # the CPU plugin fails to compile it
         return [np.einsum(name.removeprefix("Einsum-"), *feed * 3, dtype=np.float64)]
@@ -323,7 +451,7 @@ def test_a_nan_reaches_only_the_pixels_of_its_own_taps(taps, stride, dilation):
 
 
 ONE_OF_EACH = [*{name.partition("-")[0]: name for name in SWEEPS}.values()]
-QUICK = ONE_OF_EACH[::4]
+QUICK = ONE_OF_EACH[::6]
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in SWEEPS])
