@@ -133,7 +133,7 @@ def check(compiled, x, expected):
 """
 
 
-@pytest.mark.parametrize("length", [5, -1])
+@pytest.mark.parametrize("length", [pytest.param(5, marks=pytest.mark.slow), -1])
 @on_both_hosts
 def test_cache_dir_in_a_new_process_tells_constants_apart(tmp_path, host, length):
     code = f"""{PRODUCTS}

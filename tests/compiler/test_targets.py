@@ -134,7 +134,10 @@ def test_the_block_reads_twin_fails_where_the_hardware_would_misread(target, add
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [("4 * 2 + n % 2", "4 * 2", "differs from NumPy's"), ("MLIR_MEET;", "oops;", "failed to build")],
+    [
+        pytest.param("4 * 2 + n % 2", "4 * 2", "differs from NumPy's", marks=pytest.mark.slow),
+        ("MLIR_MEET;", "oops;", "failed to build"),
+    ],
 )
 def test_a_wrong_primitive_is_caught_once_and_the_next_target_is_used(monkeypatch, tmp_path, caplog, old, new, cause):
     if default_device().info.nvidia_capability:

@@ -51,7 +51,9 @@ def grouped_mixture(x, inverse="min"):
     in_order, ones = ops.gather(ids, order, 0), ops.broadcast(np.int32(1), ops.shape_of(order))
     ends = ops.cumsum(ops.scatter_elements_update(np.zeros(EXPERTS, np.int32), in_order, ones, 0, "sum"), 0)
     gate, up = ops.split(opset17.grouped_matmul(rows, np.hstack([GATE, UP]), ends), -1, 2).outputs()
-    results = opset17.grouped_matmul(ops.multiply(ops.swish(gate), up), DOWN, ends) + ops.gather(BIAS[:, 0], in_order, 0)
+    results = opset17.grouped_matmul(ops.multiply(ops.swish(gate), up), DOWN, ends) + ops.gather(
+        BIAS[:, 0], in_order, 0
+    )
     terms = ops.gather(results, argsort(order, inverse), 0) * ops.reshape(weights, integers(-1, 1), False)
     return ops.reduce_sum(ops.reshape(terms, integers(-1, CHOSEN, WIDTH), False), integers(1))
 
@@ -163,7 +165,8 @@ def test_a_gate_in_neighbouring_columns_of_weights_that_lie_across(route):
     assert len(program.weights & {launch.output for launch in program.setup}) == 2
 
 
-@pytest.mark.parametrize("kind", ["f16", pytest.param("i8", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["f16", "i8"])
 def test_grouped_matmul_reads_only_the_groups_that_have_rows(route, kind):
     weights = models.normal(5, 24, 32, seed=1)
     scales = np.abs(weights).max(2, keepdims=True) / 127 if kind == "i8" else np.ones((5, 1, 1), np.float32)

@@ -231,6 +231,7 @@ def test_attention_alone_leaves_a_scaled_model_in_f16():
     assert layers_in(ours)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", [Route("plugin", "nvidia", "bf16")], ids=str, indirect=True)
 @pytest.mark.usefixtures("few_converters")

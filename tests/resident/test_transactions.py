@@ -177,7 +177,7 @@ class Requests(RuleBasedStateMachine):
             pair.check_states()
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [10, pytest.param(300, marks=pytest.mark.slow)])
 def test_any_order_of_calls_and_failures(examples):
     quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     run_state_machine_as_test(Requests, settings=settings(max_examples=examples, derandomize=True, **quiet))

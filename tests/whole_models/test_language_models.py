@@ -152,7 +152,7 @@ def test_rotary_embedding_and_the_gate_have_no_kernels_of_their_own():
 
 
 @pytest.mark.cpu_plugin
-@pytest.mark.parametrize("stored", [("f16",), ("u8",), ("i4", 32)])
+@pytest.mark.parametrize("stored", [("f16",), pytest.param(("u8",), marks=pytest.mark.slow), ("i4", 32)])
 def test_weights_take_no_more_device_memory_than_their_file(stored, tmp_path):
     """The embedding is most of this model, and two ops read it."""
     model = tiny_llama(*stored, shape=llama.Sizes(1, 64, 4, 2, 96, 4000))[0]

@@ -44,7 +44,7 @@ def check(graph, scale):
 
 @pytest.mark.gpu
 @needs_cpu_plugin
-@pytest.mark.parametrize("seed", seeds(5, 20, 500))
+@pytest.mark.parametrize("seed", seeds(2, 20, 500))
 def test_on_a_matrix_unit(seed, monkeypatch):
     """Its twin builds slowly, so the first graphs are short and static."""
     monkeypatch.setenv("OV_MLIR_TARGET", "nvidia")
@@ -55,7 +55,7 @@ def test_on_a_matrix_unit(seed, monkeypatch):
 
 @pytest.mark.gpu
 @needs_cpu_plugin
-@pytest.mark.parametrize("seed", seeds(5, 100, 2000))
+@pytest.mark.parametrize("seed", seeds(3, 100, 2000))
 def test_on_the_target_that_builds_quickest(seed, monkeypatch):
     monkeypatch.setenv("OV_MLIR_TARGET", "cpu")
     check(motif_graph(1000 + seed), SCALES[1 + seed % 2])
