@@ -67,10 +67,16 @@ def kernels_a_layer(model, *counts_of_rows):
         ("qwen3-0.6b-int4", [7, 7]),
         slow("qwen3-0.6b", [7, 7]),
         slow("gemma3-1b", [7, 7]),
+        slow("llama-8b-int4", [6, 6]),
     ],
 )
 def test_a_full_size_export(name, counts):
     assert kernels_a_layer(skeleton.model_of(name, has_weights=False), 1, 8) == counts
+
+
+@pytest.mark.slow
+def test_a_full_size_mixture():
+    assert kernels_a_layer(skeleton.model_of("qwen3-moe-int4", has_weights=False), 1, 4) == [10, 10]
 
 
 @pytest.mark.slow
