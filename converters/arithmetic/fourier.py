@@ -211,10 +211,8 @@ def istft(
 ) -> Value:
     (window, size, step), (*batch, _, count, _) = _framing(given, frame_size, frame_step), x.shape
     spectra = require_shape(x, [*batch, expr(size // 2 + 1), count, _TWO], "an ISTFT's bins don't fit its frames")
-    frames, margin = (
-        _to_real(_bins_first(_complex(spectra)), x.rank - 2, expr(size)),
-        size // 2 * attribute(node, "center"),
-    )
+    frames = _to_real(_bins_first(_complex(spectra)), x.rank - 2, expr(size))
+    margin, gain = size // 2 * attribute(node, "center"), math.sqrt(size) if attribute(node, "normalized") else 1
     (length,) = wanted.sizes("signal length") if wanted else [(count - 1) * step + size - 2 * margin]
 
     def overlaid(sources: list[Value], shape: list[Expr]) -> Value:
@@ -230,9 +228,7 @@ def istft(
         return reduce_generated(sources, shape, [ceil_divide(expr(size), step)], F32, term, operator.add, 0)
 
     def normalised(total: Number, weight: Number) -> Number:
-        return (total * (math.sqrt(size) if attribute(node, "normalized") else 1) / weight).where(
-            weight.compare("ne", 0), 0
-        )
+        return (total * gain / weight).where(weight.compare("ne", 0), 0)
 
     x.writer.require(less(0, count), "an ISTFT has no frames")
     totals, weights = overlaid([frames, window], [*batch, length]), overlaid([window], [length])

@@ -29,6 +29,7 @@ from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import Expr, expr
 
 _Tap = tuple[Number, Number, Number]  # an index, its weight, and whether it counts
+_SHIFTS = {"half_pixel": (0.5, 0.5), "half_pixel_for_nn": (0, 0.5)}  # of a region, before and after it is scaled
 
 
 def _taps(place: Number, size: Number, counts: Number, pads_with_zeros: bool = False) -> list[_Tap]:
@@ -50,21 +51,17 @@ def _sample(x: Value, image: Expr | Number, channel: Expr, rows: Sequence[_Tap],
     return reduce(operator.add, terms)
 
 
-@converts("ROIAlign", types=FLOAT, limits="The sampling ratio isn't 0, with which each region's size would set it.")
+@converts(
+    "ROIAlign", types=FLOAT, limits="The sampling ratio is above 0. With 0, it would depend on each region's size."
+)
 def roi_align(node: Node, x: Value, regions: Value, images: Value) -> Value:
-    ratio, scale, aligned = (
-        attribute(node, "sampling_ratio"),
-        attribute(node, "spatial_scale"),
-        mode_of(node, "aligned_mode"),
-    )
+    ratio, scale = attribute(node, "sampling_ratio"), attribute(node, "spatial_scale")
     if not ratio:
         raise Refusal("its number of samples depends on the data in a tensor")
     regions = require_shape(regions, [images.shape[0], expr(4)], "a ROIAlign needs an image for each region")
-    bins, number = (
-        [attribute(node, "pooled_h"), attribute(node, "pooled_w")],
-        partial(Number.of_size, x.writer, element=F32),
-    )
-    before, after = {"half_pixel": (0.5, 0.5), "half_pixel_for_nn": (0, 0.5)}.get(aligned, (0, 0))
+    bins = [attribute(node, "pooled_h"), attribute(node, "pooled_w")]
+    number = partial(Number.of_size, x.writer, element=F32)
+    before, after = _SHIFTS.get(mode_of(node, "aligned_mode"), (0, 0))
 
     def taps(region: Expr, axis: int, bin_: Expr, sample: Expr) -> list[_Tap]:
         start, end = ((regions.at(region, expr(n - axis)).to(F32) + before) * scale - after for n in (1, 3))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ov_mlir_ext.converters.registry import BOOLEAN, FLOAT, INTEGER, REGISTRY
+from ov_mlir_ext.converters.registry import ANY, BOOLEAN, FLOAT, INTEGER, REGISTRY
 
 _KINDS = {"float": FLOAT, "integer": INTEGER, "boolean": BOOLEAN}
 _INTRODUCTION = f"""\
@@ -25,7 +25,8 @@ Attention written out as MatMul, elementwise ops, Softmax and MatMul gets the at
 def coverage_page() -> str:
     rows = []
     for name, entry in sorted(REGISTRY.items()):
-        kinds = ", ".join(kind for kind, types in _KINDS.items() if types[0] in entry.types)
+        whole = {kind: types for kind, types in _KINDS.items() if {*types} <= {*entry.types}}
+        kinds = ", ".join([*whole, *(x for x in ANY if x in entry.types and x not in sum(whole.values(), ()))])
         rows.append(f"| {name} | {kinds} | {entry.limits} |\n")
     return _INTRODUCTION + "".join(rows)
 

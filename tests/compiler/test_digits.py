@@ -4,9 +4,11 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from openvino import opset15
 
 from ov_mlir_ext.base.difference import relative_error
 from support.models import integers, model_of, normal
+from support.programs import program_of
 from support.routes import core, kernels_run_by, needs_cpu_plugin
 
 pytestmark = [pytest.mark.gpu, needs_cpu_plugin]
@@ -45,3 +47,34 @@ def test_against_f32(build, target, monkeypatch):
     assert kernels_run_by(compiled, lambda: found.append(compiled(x)[0]))
     expected = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
     assert relative_error(found[0], expected) < 2e-3
+
+
+def log_mel(x):
+    window = np.hanning(64).astype(np.float32)
+    spectra = opset15.stft(x, window, np.int64(64), np.int64(16), False)
+    filters = np.eye(33, 16, dtype=np.float32) + np.eye(33, 16, -1, dtype=np.float32)
+    mel = ops.matmul(ops.reduce_sum(spectra * spectra, integers(-1)), filters, False, False)
+    return ops.log(ops.maximum(mel, np.float32(1e-10)))
+
+
+@pytest.mark.slow
+def test_the_quiet_part_of_a_signal_survives_up_to_its_logarithm(monkeypatch):
+    monkeypatch.setenv("OV_MLIR_TARGET", "nvidia")
+    x, found = normal(1, 2000) * np.repeat(np.float32([1, 1e-5]), 1000), []
+    model = model_of(log_mel, x)
+    compiled = core().compile_model(model, "GPU", {"GPU_ENABLE_MLIR": True, "MLIR_ROUTE": "resident"})
+    assert kernels_run_by(compiled, lambda: found.append(compiled(x)[0]))
+    expected = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
+    assert relative_error(found[0], expected) < 1e-4
+
+
+def test_only_a_product_whose_small_values_a_logarithm_shows_stays_off_the_matrix_unit():
+    def uses_the_unit(build, x):
+        return any("mlir_mma" in launch.kernel.body for launch in program_of(model_of(build, x)).launches)
+
+    def projected(x):
+        return ops.matmul(x, normal(64, 64), False, False)
+
+    assert not uses_the_unit(log_mel, normal(1, 2000))
+    assert uses_the_unit(lambda x: ops.log(ops.softmax(projected(x), 1)), normal(64, 64))
+    assert uses_the_unit(lambda x: ops.log(ops.relu(projected(x)) + np.float32([1])), normal(64, 64))

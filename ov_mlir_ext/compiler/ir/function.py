@@ -18,7 +18,8 @@ class Function:
 
     The pass `fuse` adds the `jobs`, in launch order, and from then on only those count.
 
-    - `constants` are the same in every call, and the `exact` tensors must keep all their digits.
+    - `constants` are the same in every call, and the `exact` tensors must keep all their digits. The GEMMs that write
+      the `exact_products` multiply in f32.
     - `storage` has the type in which each of the jobs' tensors lies in memory.
     - `appends` maps the input of each cache that grows in place to its output. For the windows among those, `drops` has
       how many positions a call drops from the front. The `pools` among them get their new rows in given slots instead.
@@ -36,6 +37,7 @@ class Function:
     pools: set[int] = field(default_factory=set)
     outliers: dict[int, int] = field(default_factory=dict)
     exact: set[Tensor] = field(default_factory=set)
+    exact_products: set[Tensor] = field(default_factory=set)
     refusals: dict[RefusedFusion, None] = field(default_factory=dict)
 
     def refuse(self, rule: str, origins: Iterable[str], reason: str) -> None:

@@ -5,13 +5,16 @@
 
 f16 has 11 bits, so from 1024 on it rounds a coordinate or a count to whole numbers. A tensor is exact if it becomes an
 index, an angle or a side of a comparison, or if it is a running sum or has positions added to it.
+
+A logarithm shows values that f16 rounds to 0, such as the quiet part of a mel spectrogram. So what leads up to one is
+exact too, as far back as the operands of the last GEMM, which multiplies in f32.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
-from ov_mlir_ext.compiler.ir.flow import floats_in, other_formulas
+from ov_mlir_ext.compiler.ir.flow import floats_in, matrix_operands, other_formulas
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import Contraction, Job, Lines, Map
@@ -20,6 +23,10 @@ from ov_mlir_ext.compiler.options import Options
 
 _AMPLIFYING = {"arith.remf", *(f"math.{name}" for name in ("floor", "ceil", "trunc", "sin", "cos", "tan"))}
 _BYTE = 8  # bits. Quantising to so few hides f16's rounding.
+_LOGARITHMS = {"math.log", "math.log2", "math.log10"}
+_KEEPING_SMALL = {"math.absf", "math.sqrt", "arith.mulf", "arith.extf", "retype", "choose", "reduce", "arith.minimumf"}
+_RAISING = {"arith.addf", "arith.maximumf", "arith.maxnumf", "arith.select"}
+_LEAST_FLOOR = 2**-14  # f16's least normal value. A floor above it hides the smaller ones.
 
 
 def keep_digits(function: Function, options: Options) -> None:
@@ -33,7 +40,36 @@ def keep_digits(function: Function, options: Options) -> None:
         if job.result not in amplified and not isinstance(job.computation, Lines):
             formulas = [part for value in formulas for part in value.walk() if _amplifies(part, fixed)]
         amplified.update(floats_in(formulas))
-    exact |= amplified - function.constants
+    exact |= (amplified | _before_logarithms(function)) - function.constants
+
+
+def _before_logarithms(function: Function) -> set[Tensor]:
+    """The tensors whose small values reach a logarithm. This also finds the GEMMs that must multiply in f32."""
+    found, operands = set[Tensor](), set[Tensor]()
+    for job in reversed(function.jobs):
+        formulas = other_formulas(job)
+        arguments = [x.operands[0] for value in formulas for x in value.walk() if x.op in _LOGARITHMS]
+        parts = [*_small_with(arguments + formulas * (job.result in found))]
+        found.update(x.detail for x in parts if x.op == "load" and x.dtype.is_float)
+        if isinstance(job.computation, Contraction) and any(x.op == "product" for x in parts):
+            function.exact_products.add(job.result)
+            operands.update(floats_in(matrix_operands(job)))
+    return found | operands
+
+
+def _small_with(values: Iterable[Scalar]) -> Iterator[Scalar]:
+    """The parts that these values vanish with."""
+    stack = [*values]
+    seen = {*stack}
+    while stack:
+        yield (part := stack.pop())
+        has_floor = any((x.unwidened.number or 0) >= _LEAST_FLOOR for x in part.operands)
+        if part.op in _KEEPING_SMALL or (part.op in _RAISING and not has_floor):
+            inner = part.operands
+        else:
+            inner = part.operands[:1] if part.op == "arith.divf" else ()
+        stack += (operand for operand in inner if operand not in seen)
+        seen.update(inner)
 
 
 def _amplifies(value: Scalar, fixed: Container[Tensor]) -> bool:

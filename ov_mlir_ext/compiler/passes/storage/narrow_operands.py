@@ -39,7 +39,8 @@ _FEWEST_ROWS_WORTH_A_COPY = 256
 def narrow_operands(function: Function, options: Options) -> None:
     narrowing = _Narrowing(function, options)
     for job in function.jobs:
-        computation = narrowing.visit(job.computation, job, job.only_if)
+        is_exact = job.result in function.exact_products
+        computation = job.computation if is_exact else narrowing.visit(job.computation, job, job.only_if)
         narrowing.jobs.append(dataclasses.replace(job, computation=computation))
     function.jobs = narrowing.jobs
 
