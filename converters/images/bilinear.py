@@ -83,15 +83,11 @@ def deformable_convolution(node: Node, x: Value, offsets: Value, weights: Value,
     """Samples each window into a row, and multiplies those by the weights."""
     if any(extent.constant is None for extent in weights.shape):
         raise Refusal("the shape of its weights is dynamic")
-    groups, deformed, strides, dilations = (
-        attribute(node, n) for n in ("group", "deformable_group", "strides", "dilations")
-    )
+    groups, deformed = attribute(node, "group"), attribute(node, "deformable_group")
+    strides, dilations = attribute(node, "strides"), attribute(node, "dilations")
     (features, channels, *window), number = weights.shape, partial(Number.of_size, x.writer, element=F32)
-    spans, images, taps = (
-        [(k - 1) * d + 1 for k, d in zip(window, dilations, strict=True)],
-        x.shape[0],
-        window[0] * window[1],
-    )
+    images, taps = x.shape[0], window[0] * window[1]
+    spans = [(k - 1) * d + 1 for k, d in zip(window, dilations, strict=True)]
     padding = padding_of(node, x.shape[2:], spans, strides)
     sizes = [(n + sum(p) - k) // s + 1 for n, p, k, s in zip(x.shape[2:], padding, spans, strides, strict=True)]
     message = "the shapes of a DeformableConvolution's inputs don't fit each other"

@@ -28,25 +28,18 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, maximum, product
 _OUT_OF_RANGE = "An index out of range adds 0."
 
 
-def _flat(table: Value) -> Value:
-    return reshape(table, [table.shape[0], product(table.shape[1:])])
-
-
 def _row_at(table: Value, index: Number, column: Expr) -> Number:
     index, rows = index.to(I64), Number.of_size(table.writer, table.shape[0], I64)
-    return (
-        table.at(index, column).to(widened(table.element)).where(index.compare("ge", 0) & index.compare("lt", rows), 0)
-    )
+    is_inside = index.compare("ge", 0) & index.compare("lt", rows)
+    return table.at(index, column).to(widened(table.element)).where(is_inside, 0)
 
 
 def _terms(
     table: Value, indices: Value, weights: Value | None
 ) -> tuple[list[Value], Callable[[Indices, Expr], Number]]:
     """The tensors that the sums read, and the term for a place among the indices and a column."""
-    flat, factors = (
-        _flat(table),
-        weights and require_shape(weights, indices.shape, "a bag's weights don't fit its indices"),
-    )
+    flat = reshape(table, [table.shape[0], product(table.shape[1:])])
+    factors = weights and require_shape(weights, indices.shape, "a bag's weights don't fit its indices")
 
     def term(place: Indices, column: Expr) -> Number:
         value = _row_at(flat, indices.at(*place), column)
