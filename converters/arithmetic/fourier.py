@@ -37,6 +37,7 @@ from ov_mlir_ext.program.symbolic import (
     ZERO,
     Expr,
     ceil_divide,
+    equal,
     expr,
     less,
     maximum,
@@ -131,8 +132,14 @@ def _from_real(x: Value, axes: Sequence[int]) -> Value:
         [real], [*x.shape, _TWO], F32, lambda at: real.at(*at[:-1]).where(Number.truth(x.writer, 1 - at[-1]), 0)
     )
     *others, last = axes
-    spectrum = sliced(_transformed(spectrum, last), {last: (ZERO, x.shape[last] // 2 + 1, 1)})
-    return functools.reduce(_transformed, others, spectrum)
+    whole, length = _transformed(spectrum, last), x.shape[last]
+
+    def element(at: Indices) -> Number:
+        """The middle bin is real. Rounding would leave it a small imaginary part, whose sign flips its phase."""
+        return whole.at(*at).where(Number.truth(x.writer, 1 - at[-1] * equal(2 * at[last], length)), 0)
+
+    half = generate([whole], [*whole.shape[:last], length // 2 + 1, *whole.shape[last + 1 :]], F32, element)
+    return functools.reduce(_transformed, others, half)
 
 
 def _to_real(half: Value, axis: int, length: Expr) -> Value:

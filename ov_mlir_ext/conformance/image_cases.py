@@ -88,7 +88,10 @@ def _from_video(op: str) -> Case:
         colours = ((yuv - [16, 128, 128]) @ matrix[::order].T).clip(0, 255)
         return np.asarray(colours if luma.dtype.kind == "f" else colours.round())
 
-    return Case(op, lambda *planes: convert(*(x * like(x, 32) + like(x, 64) for x in planes)), reference, shapes)
+    def build(*planes: ov.Node) -> ov.Node:
+        return convert(*(ops.add(ops.multiply(x, like(x, 32)), like(x, 64)) for x in planes))
+
+    return Case(op, build, reference, shapes)
 
 
 def _region(x: Array, box: Array, _: Array) -> Array:

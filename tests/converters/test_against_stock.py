@@ -314,6 +314,7 @@ def test_a_long_transform_keeps_the_digits_of_f32(length):
     x = normal(2, length)
     (actual,) = EVALUATE.run(model_of(lambda p: ops.rdft(p, integers(1)), x), x)
     EVALUATE.check(actual, as_pairs(np.fft.rfft(x.astype(float))))
+    assert length % 2 or not actual[:, [0, -1], 1].any()
 
 
 @pytest.mark.parametrize(("length", "reason"), [(-1, "is dynamic"), (4099, "prime factors")])
@@ -325,8 +326,8 @@ def test_a_transform_that_would_take_quadratic_time_stays_native(length, reason)
 
 # Searches and bags
 
-EDGES = np.float32([-1, -0.5, -0.5, 0, 0.25, 1, 3])
-PLACES = [[np.float32([[-1, -0.5, 0.1, 3], [-9, 9, 0.25, -0.0]]), EDGES], [normal(1, 4), EDGES[:2]]]
+BOUNDS = np.float32([-1, -0.5, -0.5, 0, 0.25, 1, 3])
+PLACES = [[np.float32([[-1, -0.5, 0.1, 3], [-9, 9, 0.25, -0.0]]), BOUNDS], [normal(1, 4), BOUNDS[:2]]]
 sweep("Bucketize", lambda *x: ops.bucketize(*x[:2], "i32", x[2]), [True, False], feeds=PLACES, dynamic=(0,))
 sweep(
     "SearchSorted",

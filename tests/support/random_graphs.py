@@ -25,6 +25,7 @@ TOLERANCES = {"f32": 1e-4, "f16": 2e-2, "bf16": 1e-1}  # of an element, relative
 _SIZES = [1, 1, 2, 3, 4, 6, 8, 8, 12, 16, 20, 33]
 _MOST_ELEMENTS = 40_000
 _LARGEST_VALUE = 10_000
+_STRIDE = 1009  # a prime above the number of cases, so that the seeds reach them all
 
 
 def _windows(x, padding, fill):
@@ -344,5 +345,5 @@ def random_graph(seed, precision, is_whole=False):
     """
     for attempt in range(100):
         with contextlib.suppress(_UnfitError):
-            return _Builder([*seed, attempt], precision, is_whole).graph(CASES[seed[0] * 7 % len(CASES)])
+            return _Builder([*seed, attempt], precision, is_whole).graph(CASES[seed[0] * _STRIDE % len(CASES)])
     raise AssertionError("no graph could be built")

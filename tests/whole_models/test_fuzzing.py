@@ -51,7 +51,7 @@ def test_a_random_graph(route, number, child):
 @needs_cpu_plugin
 @pytest.mark.slow
 def test_the_graphs_reach_every_op_and_type_and_empty_shapes():
-    graphs = [random_graph((number, 0), "f32") for number in range(300)]
+    graphs = [random_graph((number, 0), "f32") for number in range(500)]
     nodes = [node for graph in graphs for node in graph.model.get_ops()]
     assert {node.get_type_name() for node in nodes} >= {name for name, x in REGISTRY.items() if not x.has_pools}
     assert {type_of(port) for graph in graphs for port in graph.model.outputs} == set(ANY)
