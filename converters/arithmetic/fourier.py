@@ -27,6 +27,7 @@ from ov_mlir_ext.converters.writing.linalg import (
     reshape,
     retyped,
     sliced,
+    sum_generated,
 )
 from ov_mlir_ext.converters.writing.numbers import Number
 from ov_mlir_ext.converters.writing.values import Value
@@ -94,14 +95,7 @@ def _stage(x: Value, roots: Value, done: Expr, radix: Expr) -> Value:
         cos, sin = (roots.at(q * k % grown * rest, expr(n)) for n in range(2))
         return own * cos + other * sin.where(Number.truth(x.writer, part), -sin)
 
-    def spelled_out(at: Indices) -> Number:
-        return functools.reduce(operator.add, (term(at, (expr(q),)) for q in range(radix.constant or 0)))
-
-    shape = [before, grown, rest, after, _TWO]
-    if radix.bounds[1] <= _LARGEST_SPELLED_RADIX:
-        result = generate([x, roots], shape, F32, spelled_out)
-    else:
-        result = reduce_generated([x, roots], shape, [radix], F32, term, operator.add, 0)
+    result = sum_generated([x, roots], [before, grown, rest, after, _TWO], radix, term, _LARGEST_SPELLED_RADIX)
     return reshape(result, [before, length, after, _TWO])
 
 

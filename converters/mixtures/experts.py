@@ -7,13 +7,14 @@ which makes a grouped GEMM. If the number of tokens is dynamic, both ways are th
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ov_mlir_ext.converters.arithmetic.grouped_matmul import BLOCK_ROWS, batched, chosen_matrices
 from ov_mlir_ext.converters.elements import F32, I32, I64
+from ov_mlir_ext.converters.indexing.scattering import flat_target
 from ov_mlir_ext.converters.mixtures.graph import FEW_CHOICES, Mixture
 from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.converters.survey import PortKey, Survey
@@ -26,6 +27,7 @@ from ov_mlir_ext.converters.writing.linalg import (
     require_shape,
     reshape,
     retyped,
+    sum_generated,
 )
 from ov_mlir_ext.converters.writing.lines import scan, scatter
 from ov_mlir_ext.converters.writing.numbers import Number
@@ -69,46 +71,37 @@ def summed_experts(survey: Survey, mixture: Mixture, value_of: Callable[[PortKey
 
 def _weighted_sum(outputs: Value, rows: Value, weights: Value) -> Value:
     """A sum of a few terms is spelled out. As elementwise work it can join an epilogue, such as a shared expert's."""
-    (count, each), sources = rows.shape, [outputs, rows, weights]
+    count, each = rows.shape
 
     def term(at: Indices, choice: Indices) -> Number:
         return weights.at(at[0], *choice).to(F32) * outputs.at(rows.at(at[0], *choice), at[1]).to(F32)
 
-    def spelled_out(at: Indices) -> Number:
-        return functools.reduce(operator.add, (term(at, (expr(n),)) for n in range(each.constant or 0)))
-
-    if each.bounds[1] <= FEW_CHOICES:
-        return retyped(generate(sources, [count, outputs.shape[1]], F32, spelled_out), outputs.element)
-    total = reduce_generated(sources, [count, outputs.shape[1]], [each], F32, term, operator.add, 0)
+    total = sum_generated([outputs, rows, weights], [count, outputs.shape[1]], each, term, FEW_CHOICES)
     return retyped(total, outputs.element)
 
 
 def _as_scattered(choices: Value, weights: Value, experts: Expr) -> tuple[Value, Value]:
     """Choices that are in range, and weights that are 0 where a scatter would drop them or write over them."""
-    number = functools.partial(Number.of_size, choices.writer, element=I64)
+    number = partial(Number.of_size, choices.writer, element=I64)
 
     def wanted(token: Expr, choice: Expr) -> Number:
-        own = choices.at(token, choice).to(I64)
-        return (own + number(experts)).where(own.compare("lt", 0), own)
-
-    def nearest(at: Indices) -> Number:
-        return wanted(*at).maximum(0).minimum(number(experts - 1))
+        return flat_target([choices.at(token, choice)], [experts], number(ZERO))
 
     def weight(at: Indices) -> Number:
         own = wanted(*at)
-        counts = own.compare("eq", nearest(at))
+        counts = own.compare("ge", 0)
         for other in map(expr, range(1, choices.shape[1].constant or 0)):
             counts &= number(other).compare("le", number(at[1])) | wanted(at[0], other).compare("ne", own)
         return weights.at(*at).where(counts, 0)
 
     return (
-        generate([choices], choices.shape, I32, lambda at: nearest(at).to(I32)),
+        generate([choices], choices.shape, I32, lambda at: wanted(*at).maximum(0).to(I32)),
         generate([choices, weights], weights.shape, weights.element, weight),
     )
 
 
 def _in_pairs(tokens: Value, choices: Value, count: Expr) -> _Blocks:
-    each, number = choices.shape[1], functools.partial(Number.of_size, tokens.writer, element=I32)
+    each, number = choices.shape[1], partial(Number.of_size, tokens.writer, element=I32)
     shape = [count * each, ONE, tokens.shape[1]]
     return _Blocks(
         generate([tokens], shape, tokens.element, lambda at: tokens.at(at[0] // each, at[2])),
@@ -122,7 +115,7 @@ def _by_expert(tokens: Value, choices: Value, is_used: Expr, expert_count: Expr)
 
     Every size is 0 unless this way `is_used`, so that none of its kernels is launched then.
     """
-    (count, each), number = choices.shape, functools.partial(Number.of_size, tokens.writer, element=I32)
+    (count, each), number = choices.shape, partial(Number.of_size, tokens.writer, element=I32)
     pairs, experts = is_used * count * each, is_used * expert_count
     blocks = minimum(pairs, pairs // BLOCK_ROWS + expert_count)
 

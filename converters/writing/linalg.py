@@ -151,6 +151,20 @@ def reduce_generated(
     )
 
 
+def sum_generated(
+    sources: Sequence[Value],
+    shape: Sequence[Expr],
+    count: Expr,
+    term: Callable[[Indices, Indices], Number],
+    most_unrolled: int,
+) -> Value:
+    """As `reduce_generated`, for a sum in f32. One of a few terms is unrolled, and so fuses as elementwise work."""
+    if not count.constant or count.constant > most_unrolled:
+        return reduce_generated(sources, shape, [count], F32, term, operator.add, 0)
+    taps = [(expr(n),) for n in range(count.constant)]
+    return generate(sources, shape, F32, lambda at: functools.reduce(operator.add, (term(at, tap) for tap in taps)))
+
+
 def contract(factors: Sequence[Indexed], shape: Sequence[Expr], loops: int) -> Value:
     """Multiplies the factors, and sums over the loops that the result lacks. The first loops are the result's axes."""
     first = factors[0][0]

@@ -19,6 +19,7 @@ from ov_mlir_ext.program.shapes import Shape, binding, flatten
 from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, expr, variable
 
 MOST_GEMV_ROWS = 8  # up to this many rows, reading the weights bounds a GEMM
+MOST_STAGED = 32 * 1024  # elements of a GEMV's rows that tensor cores take from shared memory
 MASK_BLOCK = 16
 _LEAST_NARROW_DEPTH = 16  # of one matrix instruction
 

@@ -17,14 +17,13 @@ from functools import reduce
 
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, Contraction, Job, Lines, RowReduction
+from ov_mlir_ext.compiler.ir.kernels import MOST_GEMV_ROWS, MOST_STAGED, Contraction, Job, Lines, RowReduction
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.shapes import SMALL_SIZES, SizeValues, binding, flatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, maximum
 
 _MOST_OPS = 16  # for each element, since they are repeated for every few columns of the weights
-_MOST_STAGED = 32 * 1024  # elements of several rows, which tensor cores take from shared memory
 _MOST_COLUMNS = 16 * 1024  # with more, the work-groups take turns, and each turn would wait for those rows
 _IS_READY = "it is ready long before the product that reads it"
 
@@ -110,7 +109,7 @@ def _obstacle(gemv: Contraction, stages_rows: bool) -> str | None:
     rows = gemv.row.extent.bounds[1]
     if rows > MOST_GEMV_ROWS:
         return f"a product that reads it has more than {MOST_GEMV_ROWS} rows"
-    is_small = rows * gemv.depth.extent.bounds[1] <= _MOST_STAGED and gemv.column.extent.bounds[1] <= _MOST_COLUMNS
+    is_small = rows * gemv.depth.extent.bounds[1] <= MOST_STAGED and gemv.column.extent.bounds[1] <= _MOST_COLUMNS
     return "tensor cores would wait too long for so many rows" if stages_rows and rows > 1 and not is_small else None
 
 

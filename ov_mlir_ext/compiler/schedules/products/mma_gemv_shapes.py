@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ov_mlir_ext.compiler.ir.kernels import Contraction, HorizontalFusion, products_in
+from ov_mlir_ext.compiler.ir.kernels import MOST_STAGED, Contraction, HorizontalFusion, products_in
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
 from ov_mlir_ext.compiler.schedules.building.sizing import tiles_over, typical
 from ov_mlir_ext.compiler.schedules.operands.packed_weights import PackedWeights, as_packed
@@ -13,7 +13,6 @@ from ov_mlir_ext.program.symbolic import ZERO
 
 COLUMNS, ROWS, QUARTERS = 16, 8, 4  # of a block, and the lanes that share a column
 _MOST_ROWS_FOR_FMAS = 4  # with f16 weights
-_MOST_STAGED = 32 * 1024  # elements
 _WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in flight
 _LIGHT_WARPS_A_UNIT = 24  # with no more than two steps of a block in flight
 _MOST_AHEAD = 4
@@ -48,7 +47,7 @@ def is_staged(kernel: Contraction) -> bool:
     A single row would otherwise be computed 8 times, and a prologue needs whole rows.
     """
     is_wanted = kernel.row is ZERO or bool(kernel.left.find("reduce"))
-    return is_wanted and staged_elements(kernel) <= _MOST_STAGED
+    return is_wanted and staged_elements(kernel) <= MOST_STAGED
 
 
 def staged_elements(kernel: Contraction) -> int:
