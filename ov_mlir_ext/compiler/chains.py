@@ -2,7 +2,8 @@
 
 A program's smallest calls are the ones that its launches bound. So it gets a chain for the launches that run when each
 dynamic size is 1, as for one token, and another for when each is 2, as for a few. Any call that runs mostly the same
-launches uses that chain. A dynamic program without states is seldom called so, and gets one only from tuning.
+launches uses that chain. It also has the small kernels of a call with long KV caches, whose attention is then launched
+between its parts. A dynamic program without states is seldom called so, and gets one only from tuning.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ from ov_mlir_ext.program.symbolic import ONE, Expr, less, total
 
 _MOST_PHASES = 1024  # each work-group searches them
 _PRODUCTS_A_BYTE = 9  # multiply-adds that a phase does in the time in which it reads a byte
+_LONG_CACHE = 2**20  # positions
 _MOST_BODIES = 64  # they are built as one program
 
 
@@ -49,14 +51,19 @@ def find_chains(program: Program, candidates: Sequence[Candidate], target: Targe
     if program.interface.sizes and not (program.states or chaining.is_forced):
         return ()
     found: dict[tuple[Launch, ...], Chain | None] = {}
+    lengths = {(state.argument, state.axis) for state in program.states}
+    longer = {x.symbol: _LONG_CACHE for x in program.interface.sizes if (x.input, x.axis) in lengths}
     for size in SMALL_SIZES:
         sizes = {source.symbol: size for source in program.interface.sizes}
-        values = SizeValues(sizes | {dropped_of(argument).symbol: 0 for argument in program.windows})
+        sizes |= {dropped_of(argument).symbol: 0 for argument in program.windows}
+        values, later = SizeValues(sizes), SizeValues(sizes | longer)
         running = tuple(launch for launch in program.launches if values(launch.groups))
-        if running not in found:
-            short = [x for x in candidates if values(x.launch.groups) and values(x.work) <= chaining.most_work]
-            is_promising = chaining.is_forced or (values(_pays(short, chaining)) and _has_narrow_heads(short, chaining))
-            found[running] = _chain(program, short, len(running), target, chaining) if is_promising else None
+        if running in found:
+            continue
+        light = [x for x in candidates if values(x.work) <= chaining.most_work and _has_room(x, chaining)]
+        pays = _pays([x for x in light if values(x.launch.groups)], chaining)
+        wanted = [x for x in light if values(x.launch.groups) or (later(x.launch.groups) and not _attention_in(x))]
+        found[running] = _chain(program, wanted, len(running), target, pays) if values(pays) else None
     return tuple(filter(None, found.values()))
 
 
@@ -88,14 +95,17 @@ def _pays(phases: Sequence[Candidate], chaining: Chaining) -> Expr:
     return less(total(phase.work for phase in phases), int(chaining.most_mean_work) * len(phases))
 
 
-def _has_narrow_heads(phases: Sequence[Candidate], chaining: Chaining) -> bool:
-    kernels = (kernel for phase in phases for kernel in products_in(phase.spec.computation))
-    return all(x.column.extent.bounds[1] <= chaining.widest_head for x in kernels if isinstance(x, Attention))
+def _attention_in(candidate: Candidate) -> list[Attention]:
+    return [kernel for kernel in products_in(candidate.spec.computation) if isinstance(kernel, Attention)]
 
 
-def _chain(
-    program: Program, candidates: Sequence[Candidate], launches: int, target: Target, chaining: Chaining
-) -> Chain | None:
+def _has_room(candidate: Candidate, chaining: Chaining) -> bool:
+    """Whether a phase has the registers for the launch's attention, if any."""
+    return all(x.is_short or x.column.extent.bounds[1] <= chaining.widest_head for x in _attention_in(candidate))
+
+
+def _chain(program: Program, candidates: Sequence[Candidate], launches: int, target: Target, pays: Expr) -> Chain | None:
+    assert target.chaining is not None
     bodies: dict[Kernel, tuple[int, Scheduled]] = {}
     phases = []
     for candidate in candidates[:_MOST_PHASES]:
@@ -109,7 +119,7 @@ def _chain(
     if not Chain.suits(len(phases), launches):
         return None
     kinds = [(scheduled, kernel) for kernel, (_, scheduled) in bodies.items()]
-    return Chain(emit_chain(kinds, len(phases), target, chaining), tuple(phases), _pays(candidates, chaining))
+    return Chain(emit_chain(kinds, len(phases), target, target.chaining), tuple(phases), pays)
 
 
 @lru_cache(maxsize=1024)

@@ -72,6 +72,7 @@ class Instance:
         self._call: _Call | None = None
         self._shares_the_queue = shares_the_queue
         self._staged: list[DeviceBuffer] = []
+        self._last_shapes: list[Dims] = []
 
     def start(self, wait_for: Sequence[cl.Event] = ()) -> None:
         """Enqueues a call. The one before must be finished."""
@@ -129,6 +130,7 @@ class Instance:
         if (call := self._call) is None:
             return
         try:
+            self._plan_ahead(call)
             if (call := self._settled(call)).after is None:
                 with suppress(cl.Error):  # what it enqueued may still read our pinned memory
                     self._device.queue.finish()
@@ -143,6 +145,15 @@ class Instance:
         except Exception as error:
             self._fail(error)
         self._call = None
+
+    def _plan_ahead(self, call: _Call) -> None:
+        """While the device is busy, plans a next call whose inputs grow as this one's did, as in decoding."""
+        before, self._last_shapes = self._last_shapes, call.shapes
+        if self._updates and call.after and before and not self.is_done:
+            pairs = zip(before, call.shapes, strict=True)
+            shapes = [tuple(max(2 * b - a, 0) for a, b in zip(*pair, strict=True)) for pair in pairs]
+            with suppress(RunError):
+                self._plan(self._loaded.runners[0], shapes, *self._updates.sizes(call.after, {}))
 
     def _settled(self, call: _Call) -> _Call:
         """The call, or a repetition of it, whose values are known to be in range."""

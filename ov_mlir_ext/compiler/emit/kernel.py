@@ -239,7 +239,7 @@ def _store_vector(p: _Printer, operation: Operation, value: CValue, memory: CVal
 
 @_prints("func.call")
 def _primitive(p: _Printer, operation: Operation, *operands: CValue) -> str | None:
-    code = f"{operation.attributes['callee'].value}({', '.join(map(str, operands))})"
+    code = f"{operation.attributes['callee'].value.partition('.')[0]}({', '.join(map(str, operands))})"
     if not operation.results:
         p.line(code + ";")
     return code if operation.results else None

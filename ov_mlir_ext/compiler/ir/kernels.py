@@ -19,6 +19,7 @@ from ov_mlir_ext.program.shapes import Shape, binding, flatten
 from ov_mlir_ext.program.symbolic import ONE, Expr, Symbol, expr, variable
 
 MOST_GEMV_ROWS = 8  # up to this many rows, reading the weights bounds a GEMM
+FEW_QUERIES = 8  # up to this many, attention is split along its keys
 MOST_STAGED = 32 * 1024  # elements of a GEMV's rows that tensor cores take from shared memory
 MASK_BLOCK = 16
 _LEAST_NARROW_DEPTH = 16  # of one matrix instruction
@@ -134,11 +135,22 @@ class Contraction:
 class KeySplit:
     """Split-KV: attention over one `part` of the keys, whose result isn't yet divided by the sum of the weights.
 
-    The row's maximum score goes to `offset` of the output, and the sum of its weights right after that.
+    The row's maximum score goes to `offset` of the output, and the sum of its weights right after that. Each part has
+    so many `keys`, or if that is 0, an equal share.
     """
 
     part: Expr
     offset: Expr
+    keys: int = 0
+
+
+@dataclass(frozen=True)
+class FreshKeys:
+    """The keys from the position `first` on, which aren't in memory yet. `key` is a formula of their `number`."""
+
+    first: Expr
+    number: Expr
+    key: Scalar
 
 
 @dataclass(frozen=True)
@@ -186,10 +198,16 @@ class Attention:
     visible: VisibleKeys | None = None
     value_padding: int = 1
     sequences: Sequences | None = None
+    fresh: FreshKeys | None = None
 
     @property
     def operands(self) -> tuple[Scalar, ...]:
         return self.query, self.key, self.value
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a part's keys fit in registers. The query and the fresh keys may then hold reductions."""
+        return self.split is not None and self.split.keys > 0
 
 
 @dataclass(frozen=True)

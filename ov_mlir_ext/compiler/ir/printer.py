@@ -134,7 +134,10 @@ class Printer:
             ranges = _ranges(kernel.batch, kernel.row, kernel.column, kernel.depth, kernel.position)
             yield f"{'causal ' * kernel.causal}attention({ranges}) in {kernel.operand_type.value}"
             if kernel.split:
-                yield f"split by {_ranges(kernel.split.part)}, statistics at out[{_index(kernel.split.offset)}]"
+                each = f" of {kernel.split.keys} keys" * kernel.is_short
+                yield f"split by {_ranges(kernel.split.part)}{each}, statistics at out[{_index(kernel.split.offset)}]"
+            if fresh := kernel.fresh:
+                yield from self._formula(f"key {_index(fresh.first)} + ({_ranges(fresh.number)}) =", fresh.key)
             if sequences := kernel.sequences:
                 window = f", window {sequences.window}" * bool(sequences.window)
                 yield f"for {_ranges(sequences.sequence)}, decoding up to {_index(sequences.few)} tokens{window}"

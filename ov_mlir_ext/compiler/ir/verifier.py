@@ -108,7 +108,9 @@ def _in_kernel(kernel: Computation) -> Iterator[str]:
 def _in_attention(kernel: Attention) -> Iterator[str]:
     row, position, sequences = kernel.row, kernel.position, kernel.sequences
     outer = [kernel.batch, *(sequences.variables if sequences else ())]
-    yield from _in_scalar(kernel.query, [*outer, row, kernel.depth])
+    yield from _in_scalar(kernel.query, [*outer, row, kernel.depth], reduces=kernel.is_short)
+    if fresh := kernel.fresh:
+        yield from _in_scalar(fresh.key, [*outer, fresh.number, kernel.depth], reduces=True)
     yield from _in_scalar(kernel.key, [*outer, position, kernel.depth])
     yield from _in_scalar(kernel.value, [*outer, position, kernel.column])
     yield from _in_scalar(kernel.score, [*outer, row, position], PRODUCTS[:1])

@@ -24,6 +24,7 @@ from ov_mlir_ext.compiler.passes.graph import (
 from ov_mlir_ext.compiler.passes.kernels import (
     find_visible_keys,
     fuse_column_pairs,
+    fuse_head_norms,
     fuse_prologues,
     merge_projections,
     place_appends,
@@ -71,6 +72,7 @@ PASSES: tuple[Pass, ...] = (
     split_heads.split_heads,
     split_kv.split_kv,
     specialise.specialise,
+    fuse_head_norms.fuse_head_norms,
     fuse_prologues.fuse_prologues,
     find_visible_keys.find_visible_keys,
     # On how their tensors are stored

@@ -10,7 +10,7 @@ from typing import Any
 from ov_mlir_ext.compiler import mlir
 from ov_mlir_ext.compiler.ir import kernels
 from ov_mlir_ext.compiler.mlir import ir
-from ov_mlir_ext.compiler.schedules import attention, elementwise, lines, rows, window
+from ov_mlir_ext.compiler.schedules import attention, elementwise, lines, rows, short_attention, window
 from ov_mlir_ext.compiler.schedules.building.broadcasts import with_equal_sizes
 from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
@@ -56,7 +56,8 @@ def _build(b: KernelBuilder, kernel: kernels.Computation, only_if: Expr) -> None
         ways = [(whole.condition, whole.then), (1 - whole.condition, whole.otherwise)]
     for condition, way in ways:
         for _ in b.alternative(only_if * condition):
-            _SCHEDULES[type(way)][1](b, way)
+            is_short = isinstance(way, kernels.Attention) and way.is_short
+            (short_attention.build if is_short else _SCHEDULES[type(way)][1])(b, way)
 
 
 def _side_by_side(b: KernelBuilder, kernel: kernels.HorizontalFusion) -> None:

@@ -79,8 +79,8 @@ class Chaining:
     """How a device runs chains. All phases have work-groups of `group_size`, and at most `local_memory`.
 
     - A launch with more than `most_work`, counted in bytes, is no phase. It takes long enough by itself.
-    - A chain is used while its phases have less than `most_mean_work` each, which is 0 where nobody has measured, and
-      unless attention's heads are wider than `widest_head`. Those need more registers than a phase has.
+    - A chain is used while its phases have less than `most_mean_work` each, which is 0 where nobody has measured.
+    - Flash attention with heads wider than `widest_head` is no phase, since it needs more registers.
     - `counters` names the .cl file with the atomics, and `language` the version of OpenCL C that it needs.
     - A wait is given up after `most_polls`, which should take seconds.
     """
@@ -138,11 +138,14 @@ class Target:
     takes_values_transposed: bool = False  # attention's values must have their keys innermost
     weight_panels: tuple[str, int] | None = None  # weights are stored in panels this wide, along "depth" or "outer"
     widest_attention: int = 256  # the columns of a result that fit in registers
+    widest_short_head: int = 0  # of attention that holds its keys in registers
+    holds_dynamic_rows: bool = False  # in registers, which takes a second schedule
     splits_depth: bool = False  # whether split-K pays for its second launch
     most_rows_to_dequantise: int | None = None  # within a GEMM's tiles. With more, the weights are expanded first.
 
     # Other instructions
     has_async_copy: bool = False
+    has_prefetch: bool = False
     has_block_reads: bool = False  # a sub-group reads a block of neighbouring words with one instruction
     has_half_pairs: bool = False  # arithmetic on two f16 values in one register
     has_three_way_logic: bool = False

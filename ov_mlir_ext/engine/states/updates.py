@@ -89,9 +89,9 @@ class StateUpdates:
             during = Snapshot(rows.reordered(states, orders, {n: sizes[result] for n, result in caches.items()}))
         if runner.owner != during.buffers:
             for argument, n in runner.function.states:
-                runner.point(argument, during.values[n].buffer)
+                runner.keep_pointing(argument, during.values[n].buffer)
             for n, result in caches.items():
-                runner.point(runner.program.outputs[result], during.values[n].buffer)
+                runner.keep_pointing(runner.program.outputs[result], during.values[n].buffer)
             runner.owner = during.buffers
         return during
 

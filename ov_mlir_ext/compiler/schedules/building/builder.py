@@ -106,7 +106,7 @@ class Builder(OpBuilder):
     def __init__(self, kind: str, spec: KernelSpec, target: Target) -> None:
         super().__init__()
         self.kind, self.spec, self.target = kind, spec, target
-        self.is_phase, self._has_waited = spec.settled is not None, spec.settled is None
+        self.is_phase, self.has_waited = spec.settled is not None, spec.settled is None
         self.group_size = target.max_group_size if self.is_phase else 0
         self.thread, self.groups = ZERO, ZERO  # `work_groups` sets these, and the group's size
         self._sub_group = ZERO
@@ -202,9 +202,18 @@ class Builder(OpBuilder):
         return Memory(self, self.statement("memref.cast", [registers.memory], [type_]).results[0], dtype)
 
     def primitive(
-        self, name: str, operands: Sequence[Operand | Registers] = (), dtype: DType | None = None, width: int = 1
+        self,
+        name: str,
+        operands: Sequence[Operand | Registers] = (),
+        dtype: DType | None = None,
+        width: int = 1,
+        of_type: DType | None = None,
     ) -> Any:
-        """Calls `mlir_<name>` from the target's .cl file. With a `dtype`, it returns the result."""
+        """Calls `mlir_<name>` from the target's .cl file. With a `dtype`, it returns the result.
+
+        A macro that takes any type is declared once for each, with `of_type` behind a dot in its name.
+        """
+        name += f".{of_type.value}" if of_type else ""
         results = [self._type(dtype, width)] if dtype else []
         given = [self._unsized(operand) if isinstance(operand, Registers) else operand for operand in operands]
         call = self.statement("func.call", given, results, callee=ir.FlatSymbolRefAttr.get(f"mlir_{name}"))
@@ -309,14 +318,14 @@ class Builder(OpBuilder):
 
     def wait(self) -> None:
         """In a phase, waits until the phases before have finished. All threads must come here together."""
-        if not self._has_waited:
-            self._has_waited = True
+        if not self.has_waited:
+            self.has_waited = True
             self.primitive("wait")
 
     def statement(
         self, name: str, operands: Sequence[Operand], results: Sequence[Any] = (), regions: int = 0, **attributes: Any
     ) -> mlir.Operation:
-        if not self._has_waited and any(isinstance(x, Memory) and not x.is_settled for x in operands):
+        if not self.has_waited and any(isinstance(x, Memory) and not x.is_settled for x in operands):
             raise CompileError(f"a {self.kind} phase uses another's memory before it has waited")
         return super().statement(name, operands, results, regions, **attributes)
 
@@ -341,7 +350,7 @@ class Builder(OpBuilder):
                 before if self.spec.more_outputs else 0
             )
             for _ in self.when(less(-1, index) * less(index, count) if self.spec.more_outputs else ONE):
-                self._has_waited = False
+                self.has_waited = False
                 if not loads_early:
                     self.wait()
                 yield self.pin(index, count)

@@ -70,6 +70,12 @@ def _words_of_a_run(load: Scalar, width: int) -> Expr | None:
     return start if is_whole and load.dtype is DType.I32 else None
 
 
+def _free_loads(value: Scalar) -> list[Scalar]:
+    """The loads that are valid outside the formula's branches and reductions."""
+    guarded = value.guarded_loads()
+    return [load for load in value.find("load") if load not in guarded and load.symbols <= value.symbols]
+
+
 def _lanes(width: int) -> list[dict[Symbol, Expr]]:
     return [binding([lane_of(width)], [expr(n)]) for n in range(width)]
 
@@ -109,12 +115,19 @@ class KernelBuilder(Builder):
         return all(self.inputs[load.detail.position].is_settled for value in values for load in value.find("load"))
 
     def load_early(self, value: Scalar, width: int) -> None:
-        """Starts the loads of a formula that needn't wait for other phases. `evaluate` then finds them in registers."""
-        guarded = value.guarded_loads()
-        for load in value.find("load"):
-            is_free = load not in guarded and load.symbols <= value.symbols
-            if is_free and self.inputs[load.detail.position].is_settled:
+        """Starts the loads of a formula that needn't wait any more. `evaluate` then finds them in registers."""
+        for load in _free_loads(value):
+            if self.has_waited or self.inputs[load.detail.position].is_settled:
                 self._load(load, width if load.depends_on(lane_of(width)) else 1)
+
+    def prefetch(self, values: Iterable[Scalar], width: int) -> None:
+        """Asks for the formulas' runs in the last-level cache. All phases share it, so this may come before `wait`."""
+        if self.has_waited or not self.target.has_prefetch:
+            return
+        for load in (load for value in values for load in _free_loads(value)):
+            if start := aligned_start(load.indices[0], width):
+                memory = replace(self.inputs[load.detail.position], is_settled=True)
+                self.primitive("prefetch", [memory, start], of_type=memory.dtype)
 
     def _load(self, load: Scalar, width: int) -> Val | None:
         """A run as it lies in memory, or None unless one access gives it."""

@@ -160,6 +160,12 @@ class OpBuilder(Translator[Val]):
             "math.fma", [self.widen(operand, width) for operand in (a, b, c)], DType.F32, width, fastmath=flags
         )
 
+    def dot(self, left: Val, right: Val, start: Val | float = 0) -> Val:
+        total = self.widen(start, 1)
+        for lane in range(left.width):
+            total = self.multiply_add(left[lane], right[lane], total)
+        return total
+
     def select(self, condition: Val | Expr, then: Val | float, otherwise: Val | float) -> Val:
         return self.arithmetic("arith.select", self.truth(condition), then, otherwise)
 

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from functools import reduce
-
 from ov_mlir_ext.compiler.ir.scalar import NOT_EQUAL
 from ov_mlir_ext.compiler.schedules.building.builder import Builder, Registers
+from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.symbolic import expr
+from ov_mlir_ext.program.symbolic import Expr, expr, less, minimum
 
 _MOST_READS = 16
 
 
-def combine_across(b: Builder, values: Registers, combiner: str, lanes: int, stride: int = 1) -> None:
-    """Leaves the totals in each of `lanes` threads, which lie `stride` apart. Both numbers are powers of two."""
+def combine_across(
+    b: Builder, values: Registers, combiner: str, lanes: int, stride: int = 1, reach: Expr | None = None
+) -> None:
+    """Leaves the totals in each of `lanes` threads, which lie `stride` apart. Both numbers are powers of two.
+
+    With a `reach`, which is one too, only threads within the same run of so many combine.
+    """
     (count,), dtype = values.shape, values.memory.dtype
+
+    def combined(own: Val, other: Val, distance: int) -> Val:
+        both = b.arithmetic(combiner, own, other)
+        return both if reach is None else b.select(less(distance, reach), both, own)
+
     while lanes > 1 and stride < b.target.exchange_width and dtype is DType.F32:
         for n in b.unrolled(count):
-            values[n] = b.arithmetic(combiner, values[n], b.primitive("exchange", [values[n], expr(stride)], dtype))
+            values[n] = combined(values[n], b.primitive("exchange", [values[n], expr(stride)], dtype), stride)
         lanes, stride = lanes // 2, stride * 2
     if lanes == 1:
         return
@@ -26,14 +35,17 @@ def combine_across(b: Builder, values: Registers, combiner: str, lanes: int, str
     while lanes > 1:
         reads = min(lanes, _MOST_READS)
         first = b.thread - b.thread // stride % reads * stride
+        first = first if reach is None else b.thread - b.thread // stride * stride % minimum(reach, reads * stride)
         b.barrier()
         for n in b.unrolled(count):
             stored = b.arithmetic("arith.extui", values[n], dtype=stored_as) if dtype is DType.BOOL else values[n]
             shared.store(n * b.group_size + b.thread, stored)
         b.barrier()
         for n in b.unrolled(count):
-            parts = [shared.load(n * b.group_size + first + k * stride) for k in range(reads)]
-            total = reduce(lambda x, y: b.arithmetic(combiner, x, y), parts)
+            total = shared.load(n * b.group_size + first)
+            for distance in range(stride, reads * stride, stride):
+                other = first + distance if reach is None else minimum(first + distance, b.group_size - 1)
+                total = combined(total, shared.load(n * b.group_size + other), distance)
             if dtype is DType.BOOL:
                 total = b.arithmetic("arith.cmpi", total, b.number(0, stored_as), dtype=dtype, predicate=NOT_EQUAL)
             values[n] = total

@@ -12,7 +12,7 @@ from ov_mlir_ext.compiler.schedules.building.builder import Registers
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, computed_as, held
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
 from ov_mlir_ext.compiler.schedules.building.sizing import tiles_over, typical
-from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, maximum, minimum, select
+from ov_mlir_ext.program.symbolic import LARGEST_SIZE, ONE, ZERO, Expr, ceil_divide, expr, less, maximum, minimum, select
 
 MOST_RUNS_IN_REGISTERS = 8
 _SHORTEST_UNALIGNED = 64  # a shorter row would be mostly single elements
@@ -22,13 +22,22 @@ _SHORTEST_UNALIGNED = 64  # a shorter row would be mostly single elements
 class Team:
     """The `lanes` threads that share a row. They lie `stride` apart in the work-group, and this one is
     number `member`.
+
+    For rows of dynamic length, a team may have only so many `active` lanes, a power of two that follows the length.
+    It is enough for each to take `share` elements.
     """
 
     lanes: int
     stride: int
     member: Expr
     widest: int
+    active: Expr | None = None
+    share: int = 0
     _places: dict[Hashable, list[Expr]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> Expr:
+        return self.active or expr(self.lanes)
 
     def runs(self, b: KernelBuilder, along: Expr, offsets: Iterable[Expr]) -> Iterator[tuple[Expr, int, Expr]]:
         """This thread's vectors of a row: for each, its index, its width, and whether it lies inside the row.
@@ -44,7 +53,12 @@ class Team:
         head = ceil_divide(start, width) * width - start
         count = maximum(extent - head, 0) // width
         yield from self._vectors(b, head, count, width, extent // width)
-        for n in b.loop(extent - count * width, self.member, expr(self.lanes), unroll=1):
+        if self._rounds(extent // width, width, 2) and self.size.bounds[0] >= width - 1:
+            wanted = [self.member, head + count * width + self.member]
+            for place, n, end in zip(self._pinned(b, wanted, extent, extent), wanted, (head, extent), strict=True):
+                yield place, 1, less(n, end)
+            return
+        for n in b.loop(extent - count * width, self.member, self.size, unroll=1):
             yield b.pin(select(less(n, head), n, n + count * width), extent), 1, ONE
 
     def _unaligned_start(self, along: Expr, offsets: Iterable[Expr]) -> Expr | None:
@@ -54,18 +68,30 @@ class Team:
         starts = (offset - along for offset in offsets if is_run(offset, along))
         return max(starts, key=lambda start: len(start.symbols), default=None)
 
+    def _rounds(self, vectors: Expr, width: int, fewest: int) -> int:
+        """The vectors that a thread holds, or 0 if they don't fit in registers.
+
+        Spare threads repeat a row's last one, so a row of dynamic length needs the `fewest`.
+        """
+        low, high = vectors.bounds
+        rounds = tiles_over(self.share, width) if self.active else tiles_over(int(min(high, LARGEST_SIZE)), self.lanes)
+        return rounds if (low >= fewest or low == high) and rounds <= MOST_RUNS_IN_REGISTERS else 0
+
+    def _pinned(self, b: KernelBuilder, wanted: list[Expr], count: Expr, most: Expr) -> list[Expr]:
+        """The indices, clamped. They are the same in every pass over a row, so it is loaded only once."""
+        if (key := (*wanted, count)) not in self._places:
+            self._places[key] = [b.pin(minimum(n, count - 1), most) for n in wanted]
+        return self._places[key]
+
     def _vectors(
         self, b: KernelBuilder, first: Expr, count: Expr, width: int, most: Expr
     ) -> Iterator[tuple[Expr, int, Expr]]:
-        """A short row is unrolled with the same indices in every pass, so it is loaded once and stays in registers."""
-        if most.constant is None or most.constant > self.lanes * MOST_RUNS_IN_REGISTERS:
-            for run in b.loop(count, self.member, expr(self.lanes), unroll=4):
+        if not (rounds := self._rounds(most, width, 1 if first is ZERO else 2)):
+            for run in b.loop(count, self.member, self.size, unroll=4):
                 yield first + run * width + lane_of(width), width, ONE
             return
-        wanted = [self.member + n * self.lanes for n in range(tiles_over(most.constant, self.lanes))]
-        if (key := (count, width)) not in self._places:
-            self._places[key] = [b.pin(minimum(run, count - 1), most) for run in wanted]
-        for run, place in zip(wanted, self._places[key], strict=True):
+        wanted = [self.member + n * self.size for n in range(rounds)]
+        for run, place in zip(wanted, self._pinned(b, wanted, count, most), strict=True):
             yield first + place * width + lane_of(width), width, less(run, count)
 
     def with_totals(self, b: KernelBuilder, value: Scalar) -> Scalar:
@@ -87,5 +113,5 @@ class Team:
             partial_sums[width][0] = b.arithmetic(combiner, partial_sums[width][0], value)
         total, parts = b.registers(1, dtype=dtype), [x for sums in partial_sums.values() for x in sums[0].split(1)]
         total[0] = reduce(lambda x, y: b.arithmetic(combiner, x, y), parts)
-        combine_across(b, total, combiner, self.lanes, self.stride)
+        combine_across(b, total, combiner, self.lanes, self.stride, self.active)
         return held(total[0])

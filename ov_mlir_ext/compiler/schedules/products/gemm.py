@@ -29,6 +29,7 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, les
 _ROWS_AT_ONCE = 4
 _CACHE_FOR_WEIGHTS = 3 / 4  # the share that they may take beside the other operand
 _BAND = 16  # rows of tiles
+_PREFETCHED = 32  # elements that one request brings
 _LONG_STEP = 128  # a longer one needs a deep GEMM
 
 
@@ -125,6 +126,20 @@ def _tile_of(b: KernelBuilder, kernel: Contraction, group: Expr, grid: list[Expr
     return ZERO, top + within % height, within // height
 
 
+def _prefetch_weights(b: KernelBuilder, kernel: Contraction, batch: Expr, first: Expr, columns: int) -> None:
+    """While a phase waits, its columns of the weights come from memory into the cache."""
+    extents = kernel.column.extent, kernel.depth.extent
+    if b.has_waited or not b.target.has_prefetch or not b.are_settled(kernel.rights) or None in (x.constant for x in extents):
+        return
+    for right in _operands(kernel, batch)[1:]:
+        strides = (_PREFETCHED, 1) if right.lies_along_outer else (1, _PREFETCHED)
+        counts = [ceil_divide(extent, stride) for extent, stride in zip((expr(columns), extents[1]), strides, strict=True)]
+        for item in b.loop(product(counts), b.thread, expr(b.group_size), unroll=1):
+            column, depth = (index * stride for index, stride in zip(unflatten(item, counts), strides, strict=True))
+            place = [b.pin(minimum(first + column, extents[0] - 1), extents[0]), b.pin(depth, extents[1])]
+            b.prefetch([at(right.value, [kernel.column, kernel.depth], place)], 1)
+
+
 def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
     unit, columns = make_unit(b, kernel.operand_type, tiling), columns_of(kernel, tiling)
     if unit.build_gemm(kernel):
@@ -133,11 +148,13 @@ def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
         kernel, unit.instruction = in_byte_pairs(b, kernel)
     layouts, steps = _layouts(kernel, unit, tiling), ceil_divide(kernel.depth.extent, tiling.step)
     grid = grid_of(kernel, tiling)
-    for group in b.work_groups(product(grid), unit.group_size):
+    for group in b.work_groups(product(grid), unit.group_size, loads_early=True):
         batch, row_tile, column_tile = (
             b.pin(i, n) for i, n in zip(_tile_of(b, kernel, group, grid), grid, strict=True)
         )
         top, first = row_tile * tiling.rows, column_tile * columns
+        _prefetch_weights(b, kernel, batch, first, columns)
+        b.wait()
         unit.live_rows = kernel.row.extent - top
         unit.begin()
         tiles = [Tile.allocate(b, layout, tiling.stages) for layout in layouts]

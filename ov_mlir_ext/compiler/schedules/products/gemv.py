@@ -21,6 +21,7 @@ from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
 from ov_mlir_ext.compiler.schedules.building.sizing import (
     group_size_for,
+    power_of_two_above,
     round_up,
     tiles_over,
     typical,
@@ -106,7 +107,8 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _GemvShape:
     is_alone = kernel.is_gemv
     width, runs = run_width(extent, widest), min((_RUNS if is_alone else 2 * _RUNS) // count, room)
     threads = _THREADS_TO_FILL_A_UNIT * b.target.compute_units * (8 if is_alone and is_compressed else 1)
-    steps, lanes = typical(extent) // width, min(_LEAST_LANES, size)
+    steps = typical(extent) // width
+    lanes = min(_LEAST_LANES, size, power_of_two_above(steps))
     columns = typical(kernel.batch.extent, 4) * typical(kernel.column.extent)
     while tiles_over(columns, runs) * lanes < threads:
         if lanes < min(size, steps):
@@ -259,9 +261,9 @@ def _sums(
                     if in_vectors:
                         sums[n, r, run] = b.multiply_add(left, values, sums[n, r, run])
                     elif scale is None:
-                        sums[n, r, run] = _dot(b, left, values, sums[n, r, run])
+                        sums[n, r, run] = b.dot(left, values, sums[n, r, run])
                     else:
-                        sums[n, r, run] = b.multiply_add(_dot(b, left, values, 0), b.evaluate(scale), sums[n, r, run])
+                        sums[n, r, run] = b.multiply_add(b.dot(left, values), b.evaluate(scale), sums[n, r, run])
     for r, (_, factor) in enumerate(factored):
         if factor is not None:
             value = b.evaluate(team.with_totals(b, factor))
@@ -281,7 +283,7 @@ def _add_row_by_row(
     for r, row in enumerate(rows):
         left = b.evaluate(row, width)
         for (n, run), (values, scale) in zip(places, loaded, strict=True):
-            sums[n, r, run] = b.multiply_add(_dot(b, left, values, 0), scale, sums[n, r, run])
+            sums[n, r, run] = b.multiply_add(b.dot(left, values), scale, sums[n, r, run])
 
 
 def _factored(left: Scalar, kernel: Contraction) -> tuple[Scalar, Scalar | None]:
@@ -314,13 +316,6 @@ def _without_scale(weights: Scalar, width: int) -> tuple[Scalar, Scalar | None]:
             if not scale.depends_on(lane_of(width)):
                 return values, scale
     return weights, None
-
-
-def _dot(b: KernelBuilder, left: Val, right: Val, start: Val | float) -> Val:
-    total = b.widen(start, 1)
-    for lane in range(left.width):
-        total = b.multiply_add(left[lane], right[lane], total)
-    return total
 
 
 def _totals(b: KernelBuilder, shape: _GemvShape, sums: Registers, stride: int) -> Registers:

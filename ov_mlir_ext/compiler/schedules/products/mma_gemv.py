@@ -22,7 +22,7 @@ from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, alig
 from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.sizing import typical
 from ov_mlir_ext.compiler.schedules.building.team import Team
-from ov_mlir_ext.compiler.schedules.operands.packed_weights import Stream, in_pairs
+from ov_mlir_ext.compiler.schedules.operands.packed_weights import PackedWeights, Stream, in_pairs
 from ov_mlir_ext.compiler.schedules.products.factor_table import FactorTable
 from ov_mlir_ext.compiler.schedules.products.mma_gemv_shapes import (
     COLUMNS,
@@ -38,6 +38,7 @@ from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, les
 
 _MOST_HELD = 64  # elements of a single row that a thread loads early
 _ROW_PADDING = 4  # words, so that rows lie in different banks
+_MOST_PREFETCHED = 64 * 1024  # bytes for a work-group. Those of all that wait must fit in the cache.
 _MOST_UNROLLED = 32  # steps of a block
 
 
@@ -90,6 +91,7 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: MmaGemvShape, batch: Exp
     rows = None if b.is_phase else _Rows(b, kernel, batch, forms[0].bits)
     for slot in range(shape.ahead):
         fetch(streams, ZERO, slot)
+    _prefetch(b, kernel, forms, (first, across), a_round)
     b.wait()
     rows = rows or _Rows(b, kernel, batch, forms[0].bits)
     rows.stage()
@@ -112,6 +114,18 @@ def _sums(b: KernelBuilder, kernel: Contraction, shape: MmaGemvShape, batch: Exp
                     sums[block, n] = b.select(counts, after, before)
                 fetch(both, round_ + 1, slot)
     return sums
+
+
+def _prefetch(
+    b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights], tile: tuple[Expr, int], held: int
+) -> None:
+    """While a phase waits, the steps behind those that its registers hold come into the cache."""
+    (first, across), columns, steps = tile, kernel.column.extent, forms[0].step.extent
+    a_step = forms[0].words * 4 * QUARTERS  # bytes
+    count = min(typical(steps) - held, _MOST_PREFETCHED // (len(forms) * across * a_step))
+    for item in b.loop(0 if b.has_waited else max(count, 0) * across, b.thread, expr(b.group_size), unroll=1):
+        place = [b.pin(minimum(first + item // count, columns - 1), columns), b.pin(held + item % count, steps), ZERO]
+        b.prefetch([at(form.first, [kernel.column, form.step, form.part], place) for form in forms], 1)
 
 
 def _product(b: KernelBuilder, upper: Iterator[Val], lower: Iterator[Val], left: list[Val]) -> Val:

@@ -186,7 +186,8 @@ class TensorCores(Unit):
         b.barrier()
         in_a_row = columns // width
         assert self.live_rows is not None
-        wanted = minimum(self.live_rows, rows) if b.is_phase else expr(rows)  # a phase's tile is mostly empty
+        is_dynamic = any(symbol.extent is None for symbol in self.live_rows.symbols)
+        wanted = minimum(self.live_rows, rows) if b.is_phase and is_dynamic else expr(rows)  # then it is mostly empty
         for n in b.loop(ceil_divide(wanted * in_a_row, b.group_size), unroll=8 if wanted.constant else 1):
             piece = n * b.group_size + b.thread
             for _ in b.when(less(piece, rows * in_a_row)):

@@ -103,6 +103,8 @@ MLIR_INLINE uint4 mlir_stream(const __global uint4* from) {
 #undef MLIR_STREAM
 #define MLIR_STREAM mlir_stream
 
+#define mlir_prefetch(in, at) __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(in + at))
+
 #define mlir_commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")
 #define mlir_await_copies(pending) __asm__ volatile("cp.async.wait_group %0;" ::"n"((int)(pending)) : "memory")
 

@@ -109,6 +109,9 @@ MLIR_INLINE float mlir_twin_exchange(__local int* board, float x, int distance) 
 }
 #define mlir_exchange(x, distance) mlir_twin_exchange(mlir_board, x, distance)
 
+/* A hint to bring an element into the last-level cache. */
+#define mlir_prefetch(in, at)
+
 /* One instruction, which the GPU's compiler doesn't find for two constants. */
 #define mlir_and_xor(x, mask, flips) ((x) & (mask) ^ (flips))
 
