@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import openvino as ov
 import torch
 from compile_time import in_a_child
 from harness import OURS, GpuRun, check, core, print_table, used_memory
-from image_networks import NETWORKS
+from image_networks import NETWORKS, SMALL_NETWORKS
 from networks import converted
 from peers import Replay, for_peer, over
 from together import measure_in_turn
@@ -28,7 +28,7 @@ def exported(name: str, folder: Path) -> tuple[torch.nn.Module, list[torch.Tenso
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
     with torch.device("cuda"):  # the CPU takes a minute to draw the largest one's weights
-        network, inputs = NETWORKS[name]()
+        network, inputs = (NETWORKS | SMALL_NETWORKS)[name]()
     inputs = [x.cpu() for x in inputs]
     model, expected = converted(network.eval(), inputs, TRACED_SIDE)
     torch.cuda.empty_cache()
@@ -76,18 +76,16 @@ def prepare(root: str, name: str) -> Callable[[], tuple[list[str], list[str]]]:
     return measure
 
 
-def main() -> None:
+def main(names: Iterable[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the models' names")
     parts = parser.parse_args().only
     with tempfile.TemporaryDirectory() as root:
-        rows = measure_in_turn(
-            partial(prepare, root), [name for name in NETWORKS if any(part in name for part in parts)]
-        )
+        rows = measure_in_turn(partial(prepare, root), [name for name in names if any(part in name for part in parts)])
     speeds, costs = zip(*rows, strict=True)
     print_table(["model", "PyTorch eager", "torch.compile", "ours", "our error", "PyTorch's error"], speeds)
     print_table(["model", "PyTorch's memory, GB", "ours", "compiling cold, s", "warm"], costs)
 
 
 if __name__ == "__main__":
-    main()
+    main(NETWORKS)

@@ -113,13 +113,15 @@ def stable_diffusion_medium(layers: int = 24, dual_layers: int = 13) -> Network:
     return Called(model, lambda transformer, *inputs: transformer(*inputs)[0]), [*map(torch.randn, shapes)]
 
 
-NETWORKS: dict[str, Callable[[], Network]] = {
-    "ResNet-50, batch 32": partial(resnet_50, 32),
+SMALL_NETWORKS: dict[str, Callable[[], Network]] = {
     "ResNet-50, batch 1": partial(resnet_50, 1),
-    "ConvNeXt-T, batch 16": convnext_tiny,
-    "MobileNetV3-large, batch 32": partial(mobilenet_v3_large, 32),
     "MobileNetV3-large, batch 1": partial(mobilenet_v3_large, 1),
     "3D U-Net, 96³": unet_3d,
+}
+NETWORKS: dict[str, Callable[[], Network]] = {
+    "ResNet-50, batch 32": partial(resnet_50, 32),
+    "ConvNeXt-T, batch 16": convnext_tiny,
+    "MobileNetV3-large, batch 32": partial(mobilenet_v3_large, 32),
     "VAE decoder, 512×512": partial(vae_decoder, 512),
     "VAE decoder, 1024×1024": partial(vae_decoder, 1024),
     "SDXL's UNet, a step at 1024×1024": sdxl_unet,

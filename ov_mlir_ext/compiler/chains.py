@@ -19,6 +19,7 @@ from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.kernels import Attention, Contraction, Job, products_in
 from ov_mlir_ext.compiler.schedules import schedule
 from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
+from ov_mlir_ext.compiler.schedules.building.sizing import tiles_over
 from ov_mlir_ext.compiler.schedules.building.spec import KernelSpec
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.compiler.targets.description import Chaining
@@ -27,11 +28,13 @@ from ov_mlir_ext.program.kernel import Kernel
 from ov_mlir_ext.program.program import Chain, Launch, Phase, Program
 from ov_mlir_ext.program.shapes import SMALL_SIZES, SizeValues
 from ov_mlir_ext.program.states import dropped_of
-from ov_mlir_ext.program.symbolic import ONE, Expr, less, total
+from ov_mlir_ext.program.symbolic import ONE, Expr, less, maximum, total
 
 _MOST_PHASES = 1024  # each work-group searches them
 _PRODUCTS_A_BYTE = 9  # multiply-adds that a phase does in the time in which it reads a byte
 _LONG_CACHE = 2**20  # positions
+_LEFT_TO_THE_CHAIN = 24 * 1024  # bytes of local memory, for its row and the first-level cache
+_MOST_MEAN_WAVES = 1.5
 _MOST_BODIES = 64  # they are built as one program
 
 
@@ -61,14 +64,18 @@ def find_chains(program: Program, candidates: Sequence[Candidate], target: Targe
         if running in found:
             continue
         light = [x for x in candidates if values(x.work) <= chaining.most_work and _has_room(x, chaining)]
-        pays = _pays([x for x in light if values(x.launch.groups)], chaining)
+        phases = [x for x in light if values(x.launch.groups)]
+        pays, own = _pays(phases, chaining), _with_room_for(phases, target, chaining)
         wanted = [x for x in light if values(x.launch.groups) or (later(x.launch.groups) and not _attention_in(x))]
-        found[running] = _chain(program, wanted, len(running), target, pays) if values(pays) else None
+        found[running] = _chain(program, wanted, len(running), own, pays) if values(pays) else None
     return tuple(filter(None, found.values()))
 
 
 def work_of(job: Job, function: Function) -> Expr:
-    """The cost model: the bytes that a job moves, plus as many as it could move while it multiplies."""
+    """The cost model: the bytes that a job moves, or as many as it could move while it multiplies.
+
+    Unpacking a 4-bit weight takes as long as reading a byte.
+    """
     storage, caches = function.storage, {function.outputs[result] for result in function.appends.values()}
     given = set(function.inputs) - function.constants - {function.inputs[argument] for argument in function.appends}
     # A result counts twice, for the job that reads it.
@@ -83,9 +90,9 @@ def work_of(job: Job, function: Function) -> Expr:
             matrices = [(x, side.extent * kernel.position.extent) for x, side in sides]
         for operand, elements in matrices:
             bits = min((storage[load.detail].bits for load in operand.find("load")), default=0)
-            moved.append(kernel.batch.extent * elements * bits)
+            moved.append(kernel.batch.extent * elements * max(bits, 8))
             products.append(kernel.batch.extent * elements * kernel.row.extent)
-    return job.only_if * (total(moved) // 8 + total(products) // _PRODUCTS_A_BYTE)
+    return job.only_if * maximum(total(moved) // 8, total(products) // _PRODUCTS_A_BYTE)
 
 
 def _pays(phases: Sequence[Candidate], chaining: Chaining) -> Expr:
@@ -93,6 +100,15 @@ def _pays(phases: Sequence[Candidate], chaining: Chaining) -> Expr:
     if chaining.is_forced:
         return ONE
     return less(total(phase.work for phase in phases), int(chaining.most_mean_work) * len(phases))
+
+
+def _with_room_for(phases: Sequence[Candidate], target: Target, chaining: Chaining) -> Target:
+    """The target for a chain of these phases. Those of large tiled GEMMs each get a whole compute unit."""
+    tiled = [x for x in phases if isinstance(x.spec.computation, Contraction) and not x.spec.computation.is_gemv]
+    if not sum(x.work.constant or 0 for x in tiled) > chaining.least_work_alone * len(phases):
+        return target
+    local_memory = target.local_memory - _LEFT_TO_THE_CHAIN
+    return replace(target, chaining=replace(chaining, is_alone=True, occupancy=1, local_memory=local_memory))
 
 
 def _attention_in(candidate: Candidate) -> list[Attention]:
@@ -104,8 +120,11 @@ def _has_room(candidate: Candidate, chaining: Chaining) -> bool:
     return all(x.is_short or x.column.extent.bounds[1] <= chaining.widest_head for x in _attention_in(candidate))
 
 
-def _chain(program: Program, candidates: Sequence[Candidate], launches: int, target: Target, pays: Expr) -> Chain | None:
-    assert target.chaining is not None
+def _chain(
+    program: Program, candidates: Sequence[Candidate], launches: int, target: Target, pays: Expr
+) -> Chain | None:
+    chaining = target.chaining
+    assert chaining is not None
     bodies: dict[Kernel, tuple[int, Scheduled]] = {}
     phases = []
     for candidate in candidates[:_MOST_PHASES]:
@@ -116,10 +135,17 @@ def _chain(program: Program, candidates: Sequence[Candidate], launches: int, tar
         scheduled, kernel = body
         number, _ = bodies.setdefault(kernel, (len(bodies), scheduled))
         phases.append(Phase(plain, replace(plain, kernel=kernel, groups=candidate.groups_of(scheduled.groups)), number))
-    if not Chain.suits(len(phases), launches):
+    if not Chain.suits(len(phases), launches) or _takes_many_waves(phases, target, chaining):
         return None
     kinds = [(scheduled, kernel) for kernel, (_, scheduled) in bodies.items()]
-    return Chain(emit_chain(kinds, len(phases), target, target.chaining), tuple(phases), pays)
+    return Chain(emit_chain(kinds, len(phases), target, chaining), tuple(phases), pays)
+
+
+def _takes_many_waves(phases: Sequence[Phase], target: Target, chaining: Chaining) -> bool:
+    """Whether static phases have far more tasks than run at once. A task takes longer to start than a work-group."""
+    resident = chaining.occupancy * target.compute_units
+    waves = sum(tiles_over(phase.launch.groups.constant or 1, resident) for phase in phases)
+    return not chaining.is_forced and waves > _MOST_MEAN_WAVES * len(phases)
 
 
 @lru_cache(maxsize=1024)

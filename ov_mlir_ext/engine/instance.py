@@ -291,7 +291,7 @@ class Instance:
                 call.events.append(cl.enqueue_copy(device.queue, buffer, source, is_blocking=False))
             else:
                 runner.keep_pointing(argument, buffer := self._staging(slot, -1 - n, source.size * slot.dtype.itemsize))
-                if slot.unpinned() is None:
+                if slot.in_place() is None:
                     copy = slot.pinned.send(source, slot.dtype, buffer, call.events)
                 else:
                     call.events.append(cl.enqueue_copy(device.queue, buffer, source, is_blocking=False))
@@ -327,7 +327,7 @@ class Instance:
             others = (x for other in (*self.inputs, *self._of_kernels[:n]) if (x := other.host_data) is not None)
             if own is None or not (buffer := slot.viewed(own, others)):
                 buffer = self._staging(slot, -1 - len(self.inputs) - n, plan.result_bytes[n])
-                if (own := slot.unpinned()) is None:
+                if (own := slot.in_place()) is None:
                     own = slot.pinned.array(plan.shapes[n], slot.dtype)
             runner.keep_pointing(runner.program.outputs[n], buffer)
             received.append((slot, buffer, own))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -274,9 +275,9 @@ def _fp8(target: Target) -> Probe:
     return Probe(_FP8, Options(target), (x.shape,), [x.view(np.uint8)], {"fp8 MatMul": expected})
 
 
-# GEMVs that each read all that the one before wrote, from many work-groups, in buffers that are used again.
+# Products that each read all that the one before wrote, from many work-groups, in buffers that are used again.
 _CHAIN = """
-!x = tensor<1x512xf32>
+!x = tensor<ROWSx512xf32>
 !w = tensor<512x512xf32>
 #maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>, affine_map<(m, n, k) -> (m, n)>]
 func.func @self_check(%x0: !x, %w: !w) -> !x {
@@ -284,13 +285,20 @@ func.func @self_check(%x0: !x, %w: !w) -> !x {
 STEPS  return %xLAST : !x
 }"""
 _STEP = "  %x{} = linalg.contract indexing_maps = #maps ins(%x{}, %w : !x, !w) outs(%zeros : !x) -> !x\n"
-_STEPS = 24
+_STEPS = {DType.F32: 24, DType.F16: 8}
 
 
-def chain_probe(target: Target) -> Probe:
-    rng = np.random.default_rng(0)
-    x, w = rng.standard_normal((1, 512), np.float32), rng.standard_normal((512, 512), np.float32) / 23
-    expected = reduce(np.matmul, [w.T] * _STEPS, x.astype(np.float64))
-    text = _CHAIN.replace("STEPS", "".join(_STEP.format(n + 1, n) for n in range(_STEPS))).replace("LAST", str(_STEPS))
-    options, checks = Options(target, constants=frozenset([1])), {"chain of GEMVs": (expected, _TOLERANCES[DType.F32])}
-    return Probe(text, options, (x.shape, w.shape), [x, w], checks)
+def chain_probes(target: Target) -> list[Probe]:
+    """A chain of GEMVs, and where that has other schedules, one of GEMMs that each have a compute unit alone."""
+    has_tiles = target.chaining is not None and target.chaining.least_work_alone < math.inf
+    return [_chain(target, 1, DType.F32), *([_chain(target, 128, DType.F16)] if has_tiles else [])]
+
+
+def _chain(target: Target, rows: int, dtype: DType) -> Probe:
+    rng, steps = np.random.default_rng(0), _STEPS[dtype]
+    x, w = rng.standard_normal((rows, 512), np.float32), rng.standard_normal((512, 512), np.float32) / 23
+    expected = reduce(np.matmul, [w.T] * steps, x.astype(np.float64)), _TOLERANCES[dtype]
+    text = _CHAIN.replace("STEPS", "".join(_STEP.format(n + 1, n) for n in range(steps)))
+    text = text.replace("LAST", str(steps)).replace("ROWS", str(rows))
+    options = Options(target, dtype.value, constants=frozenset([1]))
+    return Probe(text, options, (x.shape, w.shape), [x, w], {f"chain of {rows}-row products": expected})

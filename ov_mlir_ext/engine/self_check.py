@@ -14,7 +14,7 @@ from ov_mlir_ext.base.difference import relative_error
 from ov_mlir_ext.base.errors import DeviceError, MLIRError, UnusableDeviceError, gist
 from ov_mlir_ext.compiler.targets import Target, choose_target
 from ov_mlir_ext.engine.loaded import CompiledSpec
-from ov_mlir_ext.engine.probes import Probe, chain_probe, probes_for
+from ov_mlir_ext.engine.probes import Probe, chain_probes, probes_for
 from ov_mlir_ext.engine.spec import spec_of_function
 from ov_mlir_ext.engine.stateless import StatelessModel
 from ov_mlir_ext.engine.stored_function import StoredFunction
@@ -46,7 +46,7 @@ def runs_chains(device: Device, target: Target) -> bool:
     key = device.identity, (chained := target.with_chains(True)), "chains"
     with _lock:
         if key not in _verdicts:
-            _verdicts[key] = disk_cache.cached("verdicts", key, lambda: _check(device, [chain_probe(chained)]))
+            _verdicts[key] = disk_cache.cached("verdicts", key, lambda: _check(device, chain_probes(chained)))
             if _verdicts[key] != _PASSED:
                 message = "chains of kernels failed their self-check on %s, so each is launched singly: %s"
                 settings.log.warning(message, device.label, _verdicts[key])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,6 +14,7 @@ from ov_mlir_ext.program.tensor_type import Dims
 from ov_mlir_ext.runtime.device import Device, DeviceMemory
 from ov_mlir_ext.runtime.host_views import HostView, can_be_viewed
 from ov_mlir_ext.runtime.pinned import Download, Pinned, is_better_unpinned
+from ov_mlir_ext.runtime.pinned_in_place import PinnedInPlace
 from ov_mlir_ext.runtime.scratch import DeviceBuffer
 
 
@@ -56,7 +58,7 @@ class Slot:
         """The data, or None if it isn't in host memory."""
         return self.on_host() if self.tensor is None or self.tensor.is_on_host else None
 
-    def unpinned(self) -> np.ndarray | None:
+    def in_place(self) -> np.ndarray | None:
         """The caller's array, if the device should copy straight to or from that."""
         if self.may_block and self._has_own_memory and self.tensor is not None and self.tensor.is_on_host:
             return data if is_better_unpinned(data := self.tensor.read()) else None
@@ -98,14 +100,35 @@ class Input(Slot):
 
 
 class Output(Slot):
+    """A result's slot. `_room` is the most elements that it has given its tensor, for which that needn't move."""
+
+    def __init__(self, port: ModelPort, device: Device) -> None:
+        super().__init__(port, device)
+        self._own_pages, self._room, self._fitted = PinnedInPlace(device), 0, port.type.first_shape
+
+    def set(self, tensor: CallerTensor) -> None:
+        self._own_pages.release()
+        self._room = 0
+        super().set(tensor)
+
     def fit(self, shape: Dims) -> None:
         """Gives the caller's tensor the shape of this call's result."""
-        if self.tensor is not None and self.tensor.shape != shape:
+        if (tensor := self.tensor) is None:
+            return
+        if (present := tensor.shape) != self._fitted or math.prod(shape) > self._room:  # it has moved, or will
+            self._own_pages.release()
+        self._room, self._fitted = max(self._room, math.prod(shape)), shape
+        if present != shape:
             try:
-                self.tensor.resize(shape)
+                tensor.resize(shape)
             except InputError as error:
                 raise RunError(f"{self.port.label} {error}") from None
-            self.set(self.tensor)
+            super().set(tensor)
+
+    def in_place(self) -> np.ndarray | None:
+        if self._has_own_memory and self.tensor is not None and self.tensor.is_ours:
+            return data if self._own_pages.covers(data := self.tensor.read()) else None
+        return super().in_place()
 
     def deliver(self, download: Download) -> None:
         """Copies a result that is on its way to `array` into the caller's tensor."""

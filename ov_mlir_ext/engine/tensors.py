@@ -21,6 +21,7 @@ class CallerTensor(ABC):
 
     memory: DeviceMemory | None = None
     is_on_host = False  # whether `read` gives the tensor's own memory, which results can be written to
+    is_ours = False  # whether we made it for the caller, in memory that nothing else uses
 
     @property
     @abstractmethod

@@ -95,5 +95,6 @@ def get_tensor(slot: Slot) -> AnyTensor:
         made = HostTensor(ov.Tensor(array, ov.Shape(array.shape), type_), slot.dtype)
     else:
         (made := HostTensor(ov.Tensor(type_, ov.Shape(array.shape)), slot.dtype)).write(array)
+        made.is_ours = True
     slot.set(made)
     return made.wrapped

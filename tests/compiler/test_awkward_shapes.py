@@ -51,6 +51,22 @@ def test_a_map_and_a_softmax_of_dynamic_rows(route):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("route", [Route("evaluate", "nvidia", "f32")], indirect=True, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(np.float16, 1), slow(np.float32, 1), slow(np.float16, 4), slow(np.float32, 6)]
+)
+def test_dynamic_rows_in_teams_of_every_size(route, dtype, factor):
+    def build(p):
+        return ops.softmax(ops.mvn(ops.reshape(p, integers(0, -1), True), integers(1), True, 1e-5, "inside_sqrt"), 1)
+
+    session = route.open(model_of(build, normal(9, 5, factor).astype(dtype), dynamic=(0, 1)))
+    for length in (2, 7, 8, 15, 16, 23, 128, 129, 256, 257, 513, 1025, 2048, 2049, 4096, 4097):
+        x = normal(9, -(-length // factor), factor).astype(dtype)
+        rows = x.reshape(9, -1).astype(np.float64)
+        route.check(session(x)[0], softmax(rows / np.sqrt(rows.var(1, keepdims=True) + 1e-5)))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("route", SOME_ROUTES, indirect=True, ids=str)
 @pytest.mark.parametrize("rows", [slow(1), 19])
 def test_a_norm_of_odd_rows(route, rows):

@@ -84,6 +84,12 @@ def normalised(x):
     return x / ops.sqrt(ops.reduce_mean(x * x, integers(1), True))
 
 
+def normalised_heads(past, query, key, values):
+    query, key = (x / ops.sqrt(ops.reduce_mean(x * x, integers(2), True)) for x in (query, key))
+    present = ops.concat([past, key], 1)
+    return [sdpa(query, present, values), present]
+
+
 def quantised_linear(x):
     levels = ops.fake_quantize(x, *(ops.constant(np.float32(limit)) for limit in (-1, 3, -1, 3)), 256)
     weights = ops.convert(ops.constant(np.ones((16, 64), np.int8)), np.float32) * normal(16, 1)
@@ -121,6 +127,9 @@ CASES = {
     "merge_projections": Case(lambda x: [sdpa(*(linear(x, seed=n) for n in range(3)))], [[1, 32, 64]]),
     "split_kv": Case(lambda *qkv: [sdpa(*qkv)], [[2, 1, 64], [2, 1024, 64], [2, 1024, 64]]),
     "specialise": Case(lambda x: [linear(x)], [[-1, 64]]),
+    "fuse_head_norms": Case(
+        normalised_heads, [[2, -1, 64], [2, 1, 64], [2, 1, 64], [2, -1, 64]], options={"states": cache(1)}
+    ),
     "fuse_prologues": Case(lambda x: [linear(normalised(x))], [[1, 64]]),
     "find_visible_keys": Case(lambda *x: [sdpa(*x)], [[4, 32, 16], *[[4, 256, 16]] * 2, [32, 256]]),
     "keep_digits": Case(lambda x: [ops.sin(ops.softmax(linear(x), -1))], [[32, 64]], options=F16),

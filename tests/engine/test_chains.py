@@ -1,6 +1,7 @@
 """Chains give the results of single launches, on a device that runs only two work-groups at a time."""
 
 import logging
+from functools import reduce
 
 import numpy as np
 import openvino as ov
@@ -76,6 +77,40 @@ def test_each_call_starts_afresh(route):
     session = route.open(model_of(layers, X), "*")
     for x in (X, normal(1, 64, seed=1), X):
         route.check(session(x)[0], expected(x))
+    assert session.kernels == ["chain"]
+
+
+@GPU
+@SLOW
+@pytest.mark.parametrize("route", [Route("evaluate", "hopper", "f16")], ids=str, indirect=True)
+def test_large_tiles_have_a_compute_unit_alone(route):
+    x, weights = normal(70, 768), [normal(768, 768, seed=n) / 28 for n in range(6)]
+    model = model_of(lambda p: reduce(lambda y, w: ops.tanh(ops.matmul(y, w, False, True)), weights, p), x)
+    session = route.open(model, "*")
+    for _ in range(2):  # the first call also narrows the weights
+        route.check(session(x)[0], reduce(lambda y, w: np.tanh(y @ w.T), weights, x.astype(np.float64)))
+    assert session.kernels == ["chain"]
+
+
+@GPU
+@SLOW
+@pytest.mark.parametrize("route", [Route("resident", "nvidia", "f16")], ids=str, indirect=True)
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_a_phase_with_more_weights_than_its_registers_hold(route, has_norm):
+    x, weights = (
+        normal(1, 96),
+        [normal(*shape, seed=n) / shape[1] ** 0.5 for n in range(3) for shape in ((6400, 96), (96, 6400))],
+    )
+
+    def layer(y, w):
+        normed = ops.mvn(y, np.array([1]), True, 1e-5, "inside_sqrt") if has_norm else y
+        return ops.matmul(normed, ops.convert(ops.constant(w.astype(np.float16)), np.float32), False, True)
+
+    def reference(y, w):
+        return ((y - y.mean()) / np.sqrt(y.var() + 1e-5) if has_norm else y) @ w.astype(np.float16).T
+
+    session = route.open(model_of(lambda p: reduce(layer, weights, p), x), "*")
+    route.check(session(x)[0], reduce(reference, weights, x.astype(np.float64)))
     assert session.kernels == ["chain"]
 
 

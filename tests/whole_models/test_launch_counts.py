@@ -21,9 +21,8 @@ from support.routes import core, slow
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 import skeleton
 
-# The others have six kernels a layer or fewer. A norm of the query and the key takes one more.
-MORE_THAN_SIX = {"qwen3": 7, "olmo2": 7, "xglm": 7, "gemma3_text": 8, "persimmon": 8}
-MIXTURES = dict.fromkeys(["mixtral", "granitemoe", "qwen2_moe", "gpt_oss"], 9) | {"qwen3_moe": 10, "phimoe": 15}
+MORE_THAN_SIX = {"xglm": 7, "persimmon": 7}  # the others have six kernels a layer or fewer
+MIXTURES = dict.fromkeys(["mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "gpt_oss"], 9) | {"phimoe": 15}
 
 
 def spec_and_options(model):
@@ -64,9 +63,9 @@ def kernels_a_layer(model, *counts_of_rows):
     [
         ("gpt2", [6, 6]),
         slow("llama-1b", [6, 6]),
-        ("qwen3-0.6b-int4", [7, 7]),
-        slow("qwen3-0.6b", [7, 7]),
-        slow("gemma3-1b", [7, 7]),
+        ("qwen3-0.6b-int4", [6, 6]),
+        slow("qwen3-0.6b", [6, 6]),
+        slow("gemma3-1b", [6, 6]),
         slow("llama-8b-int4", [6, 6]),
     ],
 )
@@ -76,13 +75,13 @@ def test_a_full_size_export(name, counts):
 
 @pytest.mark.slow
 def test_a_full_size_mixture():
-    assert kernels_a_layer(skeleton.model_of("qwen3-moe-int4", has_weights=False), 1, 4) == [10, 10]
+    assert kernels_a_layer(skeleton.model_of("qwen3-moe-int4", has_weights=False), 1, 4) == [9, 9]
 
 
 @pytest.mark.slow
 def test_a_head_with_other_rows_than_the_layers_changes_nothing():
     model = skeleton.with_last_logits(skeleton.model_of("gemma3-1b", has_weights=False), 1)
-    assert kernels_a_layer(model, 1, 8) == [7, 7]
+    assert kernels_a_layer(model, 1, 8) == [6, 6]
 
 
 @pytest.mark.slow
@@ -94,11 +93,16 @@ def test_an_architecture(request, name):
     assert max(kernels_a_layer(model, *rows)) <= (MORE_THAN_SIX | MIXTURES).get(name, 6)
 
 
-@pytest.mark.parametrize(("name", "is_chained"), [("gpt2", True), slow("llama-1b", False), slow("gemma3-1b", False)])
+@pytest.mark.parametrize(("name", "is_chained"), [("gpt2", True), slow("llama-1b", True), slow("llama-8b-int4", False)])
 def test_the_cost_model_chains_short_kernels(name, is_chained):
     spec, options = spec_and_options(skeleton.model_of(name, has_weights=False))
     program = compile_text(spec.step.stored.text, options)
     assert len(program.chains) == 2 * is_chained
     for rows, chain in zip((1, 8), program.chains, strict=False):
-        pays = [sizes_of_a_step(spec, program.interface, rows, past)(chain.pays) for past in (100, 100_000)]
-        assert pays == [1, 0]
+        for past, share in ((100, 0.95), (100_000, 0.66)):  # a long cache's attention is launched by itself
+            value = sizes_of_a_step(spec, program.interface, rows, past)
+            phases, launches = (
+                [x for x in own if value(x.groups)] for own in ([x.plain for x in chain.phases], program.launches)
+            )
+            assert value(chain.pays)
+            assert len(phases) >= share * len(launches)

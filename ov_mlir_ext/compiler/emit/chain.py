@@ -19,6 +19,8 @@ def emit_chain(
 ) -> ChainKernel:
     """The kernel for up to this many phases. It takes the registers and the local memory of its largest body."""
     local_bytes = max(scheduled.local_bytes for scheduled, _ in bodies)
+    if chaining.is_alone:  # only its local memory can keep a second work-group off a compute unit
+        local_bytes = max(local_bytes, chaining.local_memory)
     whole = replace(
         bodies[0][0],
         kind="chain",

@@ -27,7 +27,10 @@ _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
     kernels.Window: ("window", window.build),
     kernels.Lines: ("lines", lines.build),
     kernels.Contraction: ("contraction", gemm.build),
-    kernels.Attention: ("attention", attention.build),
+    kernels.Attention: (
+        "attention",
+        lambda b, kernel: (short_attention if kernel.is_short else attention).build(b, kernel),
+    ),
 }
 _SHARED_GROUP_SIZE = 256  # of short kernels side by side
 
@@ -56,8 +59,7 @@ def _build(b: KernelBuilder, kernel: kernels.Computation, only_if: Expr) -> None
         ways = [(whole.condition, whole.then), (1 - whole.condition, whole.otherwise)]
     for condition, way in ways:
         for _ in b.alternative(only_if * condition):
-            is_short = isinstance(way, kernels.Attention) and way.is_short
-            (short_attention.build if is_short else _SCHEDULES[type(way)][1])(b, way)
+            _SCHEDULES[type(way)][1](b, way)
 
 
 def _side_by_side(b: KernelBuilder, kernel: kernels.HorizontalFusion) -> None:

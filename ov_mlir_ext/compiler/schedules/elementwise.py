@@ -7,11 +7,18 @@ from collections.abc import Iterator
 from ov_mlir_ext.compiler.ir.kernels import Map, Store
 from ov_mlir_ext.compiler.ir.runs import advances_along, lane_of, run_width
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, computed_as, held, store_at
-from ov_mlir_ext.compiler.schedules.building.sizing import group_size_for, typical, widest_run
+from ov_mlir_ext.compiler.schedules.building.sizing import (
+    group_size_for,
+    resident_tasks,
+    tiles_over,
+    typical,
+    widest_run,
+)
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Indices, axes, flatten, unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product
 
+_MOST_RUNS_ALONE = 8
 _GROUP_SIZE = 256
 _SQUARE = 64
 _SERIAL_RUNS = 512
@@ -40,6 +47,8 @@ def _in_order(b: KernelBuilder, kernel: Map) -> None:
     runs, rest = elements // width, elements % width
     # Two vectors a thread keep more loads in flight, once there is enough work to fill the device.
     each = 2 if typical(elements) > _ELEMENTS_TO_FILL_A_UNIT * b.target.compute_units else 1
+    if b.is_alone:
+        each = min(tiles_over(typical(runs), size * resident_tasks(b)), _MOST_RUNS_ALONE) or 1
     each = _SERIAL_RUNS if b.target.is_serial else b.choose([each, 1, 2, 4], "runs a work-item: {}".format)
     for group in b.work_groups(ceil_divide(ceil_divide(elements, width), size * each), size):
         if b.target.is_serial:

@@ -7,7 +7,7 @@ from __future__ import annotations
 from ov_mlir_ext.compiler.ir.kernels import RowReduction, Store
 from ov_mlir_ext.compiler.ir.runs import advances_along, run_width
 from ov_mlir_ext.compiler.ir.scalar import Scalar
-from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, store_at
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, is_continuous, store_at
 from ov_mlir_ext.compiler.schedules.building.sizing import (
     group_size_for,
     group_size_up_to,
@@ -18,6 +18,7 @@ from ov_mlir_ext.compiler.schedules.building.sizing import (
     widest_run,
 )
 from ov_mlir_ext.compiler.schedules.building.team import MOST_RUNS_IN_REGISTERS, Team
+from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, less, maximum, minimum, total, variable
 
 _RUNS_EACH = 4
@@ -32,11 +33,10 @@ def build(b: KernelBuilder, kernel: RowReduction) -> None:
     if length is not None:
         widest = 1 if kernel.column is ZERO else widest_run(b, kernel.store.value)
         b.group_size = group_size_for(b, _GROUP_SIZE)
-        each = _RUNS_EACH if widest > 1 else MOST_RUNS_IN_REGISTERS
-        least, most = max(2 * widest * (widest > 1), 1), b.group_size * each * widest
+        least, most = max(2 * widest * (widest > 1), 1), b.group_size * _RUNS_EACH * widest
         for _ in b.alternative(is_held := less(least - 1, length) * less(length, most + 1)):
             clamped = maximum(minimum(length // length.factor, most // length.factor), tiles_over(least, length.factor))
-            _in_elastic_teams(b, _with_length(kernel, length, clamped * length.factor), widest, each)
+            _in_elastic_teams(b, _with_length(kernel, length, clamped * length.factor), widest)
     for _ in b.alternative(1 - is_held):
         lanes, size, stride, widest = _team_shape(b, kernel, kernel.store.value.find("reduce"))
         for group in b.work_groups(ceil_divide(kernel.row.extent, size // lanes), size):
@@ -76,11 +76,11 @@ def _with_length(kernel: RowReduction, old: Expr, new: Expr) -> RowReduction:
     return RowReduction(kernel.row, column, store)
 
 
-def _in_elastic_teams(b: KernelBuilder, kernel: RowReduction, widest: int, each: int) -> None:
-    """A team has the fewest threads that hold a row in `each` vectors each."""
+def _in_elastic_teams(b: KernelBuilder, kernel: RowReduction, widest: int) -> None:
+    """A team has the fewest threads that hold a row in a few vectors each."""
     length = kernel.store.value.find("reduce")[0].indices[0].extent
     width = widest if 4 * run_width(length, widest) <= widest else run_width(length, widest)
-    lanes = min(power_of_two_above(tiles_over(int(length.bounds[1]), each * width)), b.group_size)
+    lanes = min(power_of_two_above(tiles_over(int(length.bounds[1]), _RUNS_EACH * width)), b.group_size)
     share = round_up(tiles_over(int(length.bounds[1]), lanes), width)
     least = min(width if length.factor % width else 1, lanes)  # enough for the elements at a row's ends
     steps = [least << n for n in range((lanes // least).bit_length() - 1)]
@@ -88,7 +88,9 @@ def _in_elastic_teams(b: KernelBuilder, kernel: RowReduction, widest: int, each:
     for group in b.work_groups(ceil_divide(kernel.row.extent, expr(b.group_size) // active), b.group_size):
         size = b.pin(active - least, lanes - least + 1) + least
         team = Team(lanes, 1, b.pin(b.thread % size, lanes), widest, size, share)
+        b.is_relaxed = b.output.dtype is DType.F16 and is_continuous([kernel.store.value])  # storing hides the error
         _reduce(b, kernel, team, group * (expr(b.group_size) // size) + b.thread // size)
+        b.is_relaxed = False
 
 
 def _team_shape(b: KernelBuilder, kernel: RowReduction, reductions: list[Scalar]) -> tuple[int, int, int, int]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial, reduce
+from itertools import chain
 from typing import NamedTuple
 
 from ov_mlir_ext.compiler.ir.kernels import FEW_QUERIES, Attention, substituted
@@ -68,7 +69,7 @@ def _run_of(b: KernelBuilder, along: Expr, team: Team) -> Expr:
 
 
 def _keys(b: KernelBuilder, kernel: Attention, team: Team, parts: Expr) -> Iterator[_Key]:
-    """The keys of this thread's team. Every part computes the fresh ones, which needs no branch, but only one counts."""
+    """The keys of this thread's team. To spare a branch, all parts compute the fresh ones, but only one counts."""
     split, fresh, extent = kernel.split, kernel.fresh, kernel.position.extent
     assert split is not None
     teams, number = b.group_size // team.lanes, b.thread // team.lanes
@@ -102,7 +103,7 @@ def _largest(b: KernelBuilder, scores: list[Val]) -> tuple[Val, Val]:
 def _attend(b: KernelBuilder, kernel: Attention, team: Team, rows: list[Expr], keys: list[_Key]) -> Iterator[_TeamSums]:
     queries = [at(kernel.query, [kernel.row, kernel.depth], [row, _run_of(b, kernel.depth, team)]) for row in rows]
     scores = [[at(kernel.score, [kernel.row, kernel.position], [row, key.position]) for key in keys] for row in rows]
-    for value in (*queries, *(key.channels for key in keys), *(key.values for key in keys), *sum(scores, [])):
+    for value in (*queries, *(key.channels for key in keys), *(key.values for key in keys), *chain(*scores)):
         b.load_early(value, WIDEST_RUN)
     has_channels = less(team.member * WIDEST_RUN, kernel.depth.extent)
     lefts = [b.evaluate(team.with_totals(b, query), WIDEST_RUN) for query in queries]
@@ -140,8 +141,8 @@ def _store(b: KernelBuilder, kernel: Attention, rows: list[Expr], lanes: int, fo
     width = min(power_of_two_above(tiles_over(len(rows) * columns, b.group_size)), 4)
     runs = columns // width
     for item in b.loop(len(rows) * runs, b.thread, expr(b.group_size), unroll=1):
-        r, run = b.pin(item // runs, len(rows)), b.pin(item % runs, runs)
-        starts = [(r * teams + team) * pitch for team in range(teams)]
+        own, run = b.pin(item // runs, len(rows)), b.pin(item % runs, runs)
+        starts = [(own * teams + team) * pitch for team in range(teams)]
         statistics = [shared.load(start + padded, 2) for start in starts]
         top, finite = _largest(b, [pair[0] for pair in statistics])
         total, sums = b.number(0), b.widen(0, width)
@@ -149,7 +150,7 @@ def _store(b: KernelBuilder, kernel: Attention, rows: list[Expr], lanes: int, fo
             weight = _exp(b, kernel, pair[0] - finite)
             total = b.multiply_add(weight, pair[1], total)
             sums = b.multiply_add(weight, shared.load(start + run * width, width), sums)
-        place = [rows[0] + r, run * width + lane_of(width)]
+        place = [rows[0] + own, run * width + lane_of(width)]
         b.write(store_at(kernel.store, [kernel.row, kernel.column], place, [sums]), width, expr(1))
         for _ in b.when(less(run, 1)):
             b.output.store(kernel.split.offset.substitute(binding([kernel.row], place[:1])), b.vector([top, total]))

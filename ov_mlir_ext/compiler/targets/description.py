@@ -81,6 +81,8 @@ class Chaining:
     - A launch with more than `most_work`, counted in bytes, is no phase. It takes long enough by itself.
     - A chain is used while its phases have less than `most_mean_work` each, which is 0 where nobody has measured.
     - Flash attention with heads wider than `widest_head` is no phase, since it needs more registers.
+    - A chain of tiled GEMMs with over `least_work_alone` in each phase `is_alone`: a compute unit runs one task at a
+      time. Else it may get three tasks of one phase, while the others' tasks wait.
     - `counters` names the .cl file with the atomics, and `language` the version of OpenCL C that it needs.
     - A wait is given up after `most_polls`, which should take seconds.
     """
@@ -90,7 +92,9 @@ class Chaining:
     most_polls: int
     occupancy: int = 1
     own_bytes: int = 2048  # of local memory, for the chain's row and the driver
-    most_work: int = 2**26
+    most_work: int = 2**27
+    least_work_alone: float = math.inf
+    is_alone: bool = False
     most_mean_work: float = 0
     widest_head: int = 128
     counters: str = "counters.cl"

@@ -39,8 +39,8 @@ _CONTRACTION = (
     _wide(256, 64, (2, 1), step=64, stages=5, overlaps=True, for_narrow=True, speed=1.1),
     _wide(128, 64, (2, 1), step=64, stages=4, occupancy=2, overlaps=True, for_narrow=True, speed=0.98),
 )
-# Of a chain's phases. On an H200, chains gain with 5 MB of weights in each, and no longer with 20.
-_MOST_MEAN_WORK = 12 * 2**20
+# Of a chain's phases. On an H200, chains gain with 26 MB of weights in each, and lose with 39 million 4-bit ones.
+_MOST_MEAN_WORK = 28 * 2**20
 
 
 def hopper(device: DeviceInfo) -> Target:

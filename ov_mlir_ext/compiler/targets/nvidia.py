@@ -56,7 +56,7 @@ def nvidia(device: DeviceInfo) -> Target:
     On any other device, the same kernels run on twins: emulations of the primitives in plain OpenCL.
     """
     is_real = has_tensor_cores(device)
-    chaining = Chaining(128, 72 * 1024, most_polls(device), occupancy=3)
+    chaining = Chaining(128, 72 * 1024, most_polls(device), occupancy=3, least_work_alone=2**21)
     return dataclasses.replace(
         portable(device),
         name="nvidia",

@@ -88,10 +88,11 @@ class StateUpdates:
         if orders:
             during = Snapshot(rows.reordered(states, orders, {n: sizes[result] for n, result in caches.items()}))
         if runner.owner != during.buffers:
-            for argument, n in runner.function.states:
-                runner.keep_pointing(argument, during.values[n].buffer)
-            for n, result in caches.items():
-                runner.keep_pointing(runner.program.outputs[result], during.values[n].buffer)
+            results = ((runner.program.outputs[result], n) for n, result in caches.items())
+            for number, n in (*runner.function.states, *results):
+                buffer = during.values[n].buffer
+                assert buffer is not None
+                runner.keep_pointing(number, buffer)
             runner.owner = during.buffers
         return during
 

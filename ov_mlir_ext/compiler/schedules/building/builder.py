@@ -107,6 +107,7 @@ class Builder(OpBuilder):
         super().__init__()
         self.kind, self.spec, self.target = kind, spec, target
         self.is_phase, self.has_waited = spec.settled is not None, spec.settled is None
+        self.is_alone = self.is_phase and target.chaining is not None and target.chaining.is_alone
         self.group_size = target.max_group_size if self.is_phase else 0
         self.thread, self.groups = ZERO, ZERO  # `work_groups` sets these, and the group's size
         self._sub_group = ZERO

@@ -19,17 +19,24 @@ def combine_across(
     With a `reach`, which is one too, only threads within the same run of so many combine.
     """
     (count,), dtype = values.shape, values.memory.dtype
-
-    def combined(own: Val, other: Val, distance: int) -> Val:
-        both = b.arithmetic(combiner, own, other)
-        return both if reach is None else b.select(less(distance, reach), both, own)
-
     while lanes > 1 and stride < b.target.exchange_width and dtype is DType.F32:
         for n in b.unrolled(count):
-            values[n] = combined(values[n], b.primitive("exchange", [values[n], expr(stride)], dtype), stride)
+            other = b.primitive("exchange", [values[n], expr(stride)], dtype)
+            values[n] = _combined(b, combiner, values[n], other, stride, reach)
         lanes, stride = lanes // 2, stride * 2
-    if lanes == 1:
-        return
+    for _ in b.when(less(1, lanes) * (1 if reach is None else less(stride, reach))):
+        _through_memory(b, values, combiner, lanes, stride, reach)
+        if reach is not None and b.target.closes_branches_with_barriers:
+            b.barrier()
+
+
+def _combined(b: Builder, combiner: str, own: Val, other: Val, distance: int, reach: Expr | None) -> Val:
+    both = b.arithmetic(combiner, own, other)
+    return both if reach is None else b.select(less(distance, reach), both, own)
+
+
+def _through_memory(b: Builder, values: Registers, combiner: str, lanes: int, stride: int, reach: Expr | None) -> None:
+    (count,), dtype = values.shape, values.memory.dtype
     stored_as = DType.I8 if dtype is DType.BOOL else dtype
     shared = b.local(stored_as, count * b.group_size)
     while lanes > 1:
@@ -45,7 +52,7 @@ def combine_across(
             total = shared.load(n * b.group_size + first)
             for distance in range(stride, reads * stride, stride):
                 other = first + distance if reach is None else minimum(first + distance, b.group_size - 1)
-                total = combined(total, shared.load(n * b.group_size + other), distance)
+                total = _combined(b, combiner, total, shared.load(n * b.group_size + other), distance, reach)
             if dtype is DType.BOOL:
                 total = b.arithmetic("arith.cmpi", total, b.number(0, stored_as), dtype=dtype, predicate=NOT_EQUAL)
             values[n] = total

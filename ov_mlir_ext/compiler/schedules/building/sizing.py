@@ -41,6 +41,12 @@ def group_size_for(b: Builder, wanted: int) -> int:
     return b.group_size or group_size_up_to(b, wanted)
 
 
+def resident_tasks(b: Builder) -> int:
+    """How many tasks of a chain run at once. Any more start late, with their ticket and with cold loads."""
+    assert b.target.chaining is not None
+    return b.target.chaining.occupancy * b.target.compute_units
+
+
 def widest_run(b: Builder, value: Scalar) -> int:
     """The vector width that makes a 16-byte access to the widest type among the kernel's large tensors."""
     if b.target.is_serial:

@@ -12,7 +12,18 @@ from ov_mlir_ext.compiler.schedules.building.builder import Registers
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, computed_as, held
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
 from ov_mlir_ext.compiler.schedules.building.sizing import tiles_over, typical
-from ov_mlir_ext.program.symbolic import LARGEST_SIZE, ONE, ZERO, Expr, ceil_divide, expr, less, maximum, minimum, select
+from ov_mlir_ext.program.symbolic import (
+    LARGEST_SIZE,
+    ONE,
+    ZERO,
+    Expr,
+    ceil_divide,
+    expr,
+    less,
+    maximum,
+    minimum,
+    select,
+)
 
 MOST_RUNS_IN_REGISTERS = 8
 _SHORTEST_UNALIGNED = 64  # a shorter row would be mostly single elements

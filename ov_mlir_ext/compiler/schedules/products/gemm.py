@@ -30,6 +30,7 @@ _ROWS_AT_ONCE = 4
 _CACHE_FOR_WEIGHTS = 3 / 4  # the share that they may take beside the other operand
 _BAND = 16  # rows of tiles
 _PREFETCHED = 32  # elements that one request brings
+_MOST_ALONE = 64 * 128  # elements of a heavy tile in a chain
 _LONG_STEP = 128  # a longer one needs a deep GEMM
 
 
@@ -70,7 +71,10 @@ def _candidates(b: KernelBuilder, kernel: Contraction) -> list[Tiling]:
             return False
         is_whole = columns % (tiling.workers[1] * unit.least_columns) == 0
         has_room = _local_bytes(b, kernel, tiling) <= b.target.local_memory
-        return is_whole and has_room and b.allows_group_of(unit.group_size) and not (b.is_phase and tiling.is_heavy)
+        has_registers = not (b.is_phase and tiling.is_heavy) or (
+            b.is_alone and tiling.rows * tiling.columns <= _MOST_ALONE
+        )
+        return is_whole and has_room and has_registers and b.allows_group_of(unit.group_size)
 
     return fitting(b, filter(fits, tilings_for(b.target, kernel.operand_type).contraction))
 
@@ -129,11 +133,18 @@ def _tile_of(b: KernelBuilder, kernel: Contraction, group: Expr, grid: list[Expr
 def _prefetch_weights(b: KernelBuilder, kernel: Contraction, batch: Expr, first: Expr, columns: int) -> None:
     """While a phase waits, its columns of the weights come from memory into the cache."""
     extents = kernel.column.extent, kernel.depth.extent
-    if b.has_waited or not b.target.has_prefetch or not b.are_settled(kernel.rights) or None in (x.constant for x in extents):
+    if (
+        b.has_waited
+        or not b.target.has_prefetch
+        or not b.are_settled(kernel.rights)
+        or None in (x.constant for x in extents)
+    ):
         return
     for right in _operands(kernel, batch)[1:]:
         strides = (_PREFETCHED, 1) if right.lies_along_outer else (1, _PREFETCHED)
-        counts = [ceil_divide(extent, stride) for extent, stride in zip((expr(columns), extents[1]), strides, strict=True)]
+        counts = [
+            ceil_divide(extent, stride) for extent, stride in zip((expr(columns), extents[1]), strides, strict=True)
+        ]
         for item in b.loop(product(counts), b.thread, expr(b.group_size), unroll=1):
             column, depth = (index * stride for index, stride in zip(unflatten(item, counts), strides, strict=True))
             place = [b.pin(minimum(first + column, extents[0] - 1), extents[0]), b.pin(depth, extents[1])]

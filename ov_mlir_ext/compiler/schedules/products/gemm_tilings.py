@@ -106,7 +106,7 @@ def _best_few(log_times: np.ndarray) -> list[int]:
 
     Slow samples count more, since a model with short kernels waits for the host or for its weights.
     """
-    weights = np.exp(log_times.min(axis=0) / 2)
+    weights = np.exp(log_times.min(axis=0) / 3)
     winners, best, least = np.unique(log_times.argmin(axis=0)), [], math.inf
     for count in range(1, min(_MOST_CASES, len(winners)) + 1):
         sets = np.array(list(combinations(winners, count)))

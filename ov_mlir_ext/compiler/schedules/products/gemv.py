@@ -22,6 +22,7 @@ from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
 from ov_mlir_ext.compiler.schedules.building.sizing import (
     group_size_for,
     power_of_two_above,
+    resident_tasks,
     round_up,
     tiles_over,
     typical,
@@ -49,7 +50,7 @@ _RUNS = 4
 _MOST_SUMS = 32
 _STEPS_IN_FLIGHT = 4
 _LOADS_OF_A_NORM = 3  # the row, a scale and a bias
-_EARLY_LOADS = 16  # vectors that a thread of a phase holds while it waits
+_EARLY_LOADS = 24  # vectors that a thread of a phase holds while it waits
 
 
 @dataclass(frozen=True)
@@ -131,15 +132,25 @@ def _shape(b: KernelBuilder, kernel: Contraction, rows: int) -> _GemvShape:
 
 
 def _phase_shape(b: KernelBuilder, kernel: Contraction, rows: int, width: int, room: int) -> _GemvShape:
-    """A task takes as many weights as its registers hold, since each costs a ticket and a count."""
+    """A task takes as many weights as its registers hold, since each costs a ticket and a count. If the tasks wouldn't
+    all be resident, they take more, and load the rest after the wait.
+    """
     steps, count = typical(kernel.depth.extent) // width, len(kernel.rights)
-    splits = (n for n in (128, 64, 32) if n <= b.group_size)
-    lanes = min(splits, key=lambda n: round_up(steps, n), default=b.group_size)
-    rounds, teams = tiles_over(steps, lanes), b.group_size // lanes
     columns = typical(kernel.batch.extent, 4) * typical(kernel.column.extent)
-    most = min(_EARLY_LOADS // (rounds * count), room, columns // (teams * b.target.compute_units) * 2)
-    runs = 1 << max(most, 1).bit_length() - 1
-    return _GemvShape(rows, runs, width, True, lanes, teams, early=min(rounds, _EARLY_LOADS // (runs * count)))
+    splits = [n for n in (128, 64, 32) if n <= b.group_size] or [b.group_size]
+    lanes = min(splits, key=lambda n: round_up(steps, n))
+    teams = b.group_size // lanes
+    most = min(_EARLY_LOADS // (tiles_over(steps, lanes) * count), columns // (teams * b.target.compute_units) * 2)
+    runs = min(1 << max(most, 1).bit_length() - 1, room)
+    while b.target.has_prefetch and columns > runs * b.group_size // lanes * resident_tasks(b):
+        if lanes > splits[-1]:
+            lanes //= 2
+        elif 2 * runs <= min(room, _RUNS // count):
+            runs *= 2
+        else:
+            break
+    early = min(tiles_over(steps, lanes), _EARLY_LOADS // (runs * count))
+    return _GemvShape(rows, runs, width, True, lanes, b.group_size // lanes, early=early)
 
 
 def build(b: KernelBuilder, kernel: Contraction, rows: int) -> None:
@@ -170,7 +181,8 @@ def _steps(b: KernelBuilder, shape: _GemvShape, count: Expr, member: Expr, done:
     can be unrolled.
     """
     lanes, lacks_registers = shape.lanes, b.target.has_few_registers and shape.rows > 1
-    for n in b.loop(count // lanes - done, unroll=1 if lacks_registers or done is not ZERO else _STEPS_IN_FLIGHT):
+    in_flight = 1 if lacks_registers or shape.reads_blocks else shape.early or _STEPS_IN_FLIGHT
+    for n in b.loop(count // lanes - done, unroll=in_flight):
         yield b.pin((done + n) * lanes + member, count)
     for _ in b.when(less(member, count % lanes)):
         yield b.pin(count // lanes * lanes + member, count)
@@ -179,7 +191,9 @@ def _steps(b: KernelBuilder, shape: _GemvShape, count: Expr, member: Expr, done:
 def _steps_loaded_early(
     b: KernelBuilder, kernel: Contraction, shape: _GemvShape, member: Expr, weights: _Weights, left: Scalar
 ) -> Iterator[tuple[Expr, _Weights]]:
-    """Starts the loads of the first steps at once, and returns those steps. A norm's weights come along."""
+    """Starts the loads of the first steps at once, and returns those steps. A norm's weights come along, and the next
+    steps come into the cache.
+    """
     count = kernel.depth.extent // shape.width
     wanted = [n * shape.lanes + member for n in range(shape.early)]
     steps = [b.pin(minimum(step, count - 1), count) for step in wanted]
@@ -190,6 +204,11 @@ def _steps_loaded_early(
                 b.load_early(weights(step, expr(run), which), shape.width)
         b.reads_once = False
         b.load_early(at(left, [kernel.depth], [step * shape.width + lane_of(shape.width)]), shape.width)
+    later = min(typical(count) // shape.lanes - shape.early, 2 * shape.early) if b.target.has_prefetch else 0
+    for n in b.loop(max(later, 0), unroll=1):
+        step = b.pin((shape.early + n) * shape.lanes + member, count)
+        places = ((expr(run), which) for run in range(shape.runs) for which in range(len(kernel.rights)))
+        b.prefetch([weights(step, *place) for place in places], shape.width)
     return ((step, weights) for step, own in zip(steps, wanted, strict=True) for _ in b.when(less(own, count)))
 
 

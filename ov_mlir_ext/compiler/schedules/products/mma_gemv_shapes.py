@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ov_mlir_ext.compiler.ir.kernels import MOST_STAGED, Contraction, HorizontalFusion, products_in
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
-from ov_mlir_ext.compiler.schedules.building.sizing import power_of_two_above, tiles_over, typical
+from ov_mlir_ext.compiler.schedules.building.sizing import power_of_two_above, resident_tasks, tiles_over, typical
 from ov_mlir_ext.compiler.schedules.operands.packed_weights import PackedWeights, as_packed
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO
@@ -17,8 +17,6 @@ _WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in
 _LIGHT_WARPS_A_UNIT = 24  # with no more than two steps of a block in flight
 _MOST_AHEAD = 4
 _IN_A_PHASE = 8  # steps of a block that are loaded before the wait
-_HELD_BY_A_UNIT = 48 * 1024  # weights, in the registers of a chain's work-groups
-_TASKS_A_UNIT = 3  # of a chain
 _MOST_FACTORS = 4096  # in a work-group's tables
 
 
@@ -76,14 +74,9 @@ def choose_shape(b: KernelBuilder, kernel: Contraction) -> MmaGemvShape | None:
 
 
 def _suits_fmas(b: KernelBuilder, kernel: Contraction) -> bool:
-    """Whether to multiply f16 weights without tensor cores.
-
-    A phase that uses FMAs holds all its weights in registers, so a large one would have tasks that start late.
-    """
-    if kernel.row.extent.bounds[1] > _MOST_ROWS_FOR_FMAS:
-        return False
-    weights = typical(kernel.column.extent) * typical(kernel.depth.extent) * len(kernel.rights)
-    return not (b.is_phase and is_staged(kernel) and weights > _HELD_BY_A_UNIT * b.target.compute_units)
+    """Whether to multiply f16 weights without tensor cores. In a phase, these do better at sharing a norm's work."""
+    has_norm = b.is_phase and bool(kernel.left.find("reduce"))
+    return kernel.row.extent.bounds[1] <= _MOST_ROWS_FOR_FMAS and not has_norm
 
 
 def _shapes(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights]) -> list[MmaGemvShape]:
@@ -93,8 +86,8 @@ def _shapes(b: KernelBuilder, kernel: Contraction, forms: list[PackedWeights]) -
     parts = list(products_in(b.spec.computation)) if is_shared else [kernel]
     tiles = sum(typical(x.batch.extent, 4) * tiles_over(typical(x.column.extent), COLUMNS) for x in parts)
     blocks = 2 if count == 1 and bits < 16 and tiles >= 4 * units else 1
-    if b.is_phase:  # a task that isn't resident from the start would begin with its ticket and cold loads
-        blocks = min(power_of_two_above(tiles_over(tiles, _TASKS_A_UNIT * units)), 4 // count)
+    if b.is_phase and (bits == 16 or count == 1):  # two compressed operands would spill
+        blocks = min(power_of_two_above(tiles_over(tiles, resident_tasks(b))), 4 // count)
     sizes = [b.group_size // 32] if b.group_size else [n for n in (4, 8, 16) if n == 4 or 2 * n <= steps]
     in_one_wave = [n for n in sizes if tiles <= _WARPS_A_UNIT // n * units * blocks]
     warps = max(sizes[: 1 if bits == 4 and count == 1 else 2] + in_one_wave)
