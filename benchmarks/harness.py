@@ -259,6 +259,7 @@ class DirectRun:
     def host_microseconds_a_kernel(self) -> list[float]:
         """The host's time for each kernel, in a call that doesn't wait for the device and in its launches alone."""
         (model,) = self.op._evaluator.models.values()
+        self._timed(self.op.enqueue)  # it uses no chain, where `evaluate` may have
         launches, batch, _ = model.loaded.runners[0].chosen
 
         def launch_alone(*_: object) -> None:

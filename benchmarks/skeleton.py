@@ -72,10 +72,14 @@ def with_last_logits(model: ov.Model, count: int) -> ov.Model:
 
 
 def _centred(sample: np.ndarray) -> np.ndarray:
-    """So few 16-bit floats of both signs have a mean, which would add up along each row of a matrix."""
-    if sample.itemsize != 2 or not 0.3 < (sample >> 15).mean() < 0.7:
+    """Mirrors half of a sample of 16-bit floats or of unsigned levels, if it lies on both sides of its middle.
+
+    So few values have a mean, which would add up along each row of a matrix.
+    """
+    if sample.itemsize > 2 or not 0.3 < (sample >> 8 * sample.itemsize - 1).mean() < 0.7:
         return sample
-    return np.concatenate([sample[: _SAMPLE // 2], sample[: _SAMPLE // 2] ^ 0x8000])
+    half = sample[: _SAMPLE // 2]
+    return np.concatenate([half, half ^ 0x8000 if sample.itemsize == 2 else ~half])
 
 
 def add(export: Path) -> None:

@@ -25,7 +25,7 @@ from together import measure_in_turn
 from ov_mlir_ext.base.difference import relative_error
 
 CALLS = {1: 1000, 8: 100}  # rows, and the tokens before those that are timed
-NEW, ROUNDS, TOLERANCE = 20, 3, 1e-2
+NEW, ROUNDS, TOLERANCE = 64, 3, 1e-2
 SWAPS_TOLERANCE = 0.25  # for a few tokens of a mixture, where rounding has swapped the last two experts
 PEERS_TOLERANCE = 2e-2  # its sums and its residual stream are f16 too
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
@@ -37,6 +37,7 @@ class Times(NamedTuple):
     token: float
     enqueue: float
     launches: int
+    error: float
 
 
 def inputs_of(request: ov.InferRequest, text: np.ndarray, first: int, end: int) -> dict[str, np.ndarray]:
@@ -68,7 +69,7 @@ def timed(request: ov.InferRequest, text: np.ndarray, expected: np.ndarray, is_m
         if not (np.median(errors) <= TOLERANCE and np.max(errors) <= (SWAPS_TOLERANCE if is_mixture else TOLERANCE)):
             raise RuntimeError(f"wrong logits: the relative errors go up to {np.max(errors):.1e}")
     token, enqueue = (statistics.median(own) * 1e3 for own in zip(*times, strict=True))
-    return Times(token, enqueue, len(request._instance._loaded.runners[0].chosen.launches))
+    return Times(token, enqueue, len(request._instance._loaded.runners[0].chosen.launches), np.max(errors))
 
 
 def prepare_ours(name: str) -> Callable[[], tuple[list[list[Times]], float]]:
@@ -114,11 +115,10 @@ def main() -> None:
         for how, (one, few) in zip(("singly", "in chains"), ways, strict=True):
             token = over(one.token, peers[name]) if name in peers else f"{one.token:.2f}"
             others = [f"{peers[name]:.2f}" if name in peers else "", f"{one.token / reading:.2f}×"]
-            rows.append(
-                [name, how, str(one.launches), token, f"{one.enqueue:.2f}", over(few.token, one.token), *others]
-            )
+            own = [str(one.launches), token, f"{one.enqueue:.2f}", over(few.token, one.token)]
+            rows.append([name, how, *own, *others, f"{max(one.error, few.error):.0e}"])
     header = ["model", "kernels", "launches", "a token after 1,000", "enqueuing it", "8 rows after 100"]
-    print_table([*header, "transformers", "ours, over reading the weights"], rows)
+    print_table([*header, "transformers", "ours, over reading the weights", "our largest error"], rows)
 
 
 if __name__ == "__main__":

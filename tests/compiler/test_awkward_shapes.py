@@ -50,6 +50,16 @@ def test_a_map_and_a_softmax_of_dynamic_rows(route):
         assert loads_vectors(model)
 
 
+def test_a_norm_whose_rows_may_broadcast_to_its_gain():
+    model = model_of(
+        lambda p: ops.mvn(p, integers(1), True, 1e-5, "inside_sqrt") * normal(77), normal(2, 77), dynamic=(0, 1)
+    )
+    session = EVALUATE.open(model)
+    for x in (normal(5, 77), normal(5, 1)):
+        centred = x - x.mean(1, keepdims=True, dtype=float)
+        EVALUATE.check(session(x)[0], centred / np.sqrt(centred.var(1, keepdims=True) + 1e-5) * normal(77))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", [Route("evaluate", "nvidia", "f32")], indirect=True, ids=str)
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from __future__ import annotations
 from ov_mlir_ext.compiler.ir.kernels import RowReduction, Store
 from ov_mlir_ext.compiler.ir.runs import advances_along, run_width
 from ov_mlir_ext.compiler.ir.scalar import Scalar
-from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, is_continuous, store_at
+from ov_mlir_ext.compiler.schedules.building.broadcasts import with_length
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, is_continuous, store_at
 from ov_mlir_ext.compiler.schedules.building.sizing import (
     group_size_for,
     group_size_up_to,
@@ -19,7 +20,7 @@ from ov_mlir_ext.compiler.schedules.building.sizing import (
 )
 from ov_mlir_ext.compiler.schedules.building.team import MOST_RUNS_IN_REGISTERS, Team
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, less, maximum, minimum, total, variable
+from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, less, maximum, minimum, total
 
 _RUNS_EACH = 4
 _GROUP_SIZE = 128
@@ -36,7 +37,7 @@ def build(b: KernelBuilder, kernel: RowReduction) -> None:
         least, most = max(2 * widest * (widest > 1), 1), b.group_size * _RUNS_EACH * widest
         for _ in b.alternative(is_held := less(least - 1, length) * less(length, most + 1)):
             clamped = maximum(minimum(length // length.factor, most // length.factor), tiles_over(least, length.factor))
-            _in_elastic_teams(b, _with_length(kernel, length, clamped * length.factor), widest)
+            _in_elastic_teams(b, with_length(kernel, length, clamped * length.factor), widest)
     for _ in b.alternative(1 - is_held):
         lanes, size, stride, widest = _team_shape(b, kernel, kernel.store.value.find("reduce"))
         for group in b.work_groups(ceil_divide(kernel.row.extent, size // lanes), size):
@@ -60,20 +61,6 @@ def _dynamic_length(b: KernelBuilder, kernel: RowReduction) -> Expr | None:
     if kernel.column is ZERO:
         return length if length.bounds[0] > 0 and length.bounds[1] <= _MOST_SHORT else None
     return length if kernel.column.extent is length and advances_along(kernel.store.offset, kernel.column) else None
-
-
-def _with_length(kernel: RowReduction, old: Expr, new: Expr) -> RowReduction:
-    """The kernel for the calls in which its length equals `new`, which has tighter bounds."""
-
-    def resized(scalar: Scalar) -> Scalar:
-        if scalar.op != "reduce":
-            return scalar
-        own = variable((over := scalar.indices[0]).symbol.name, new)
-        return scalar.with_parts([at(scalar.operands[0], [over], [own])], [own])
-
-    column = variable("column", new) if kernel.column.extent is old else ZERO
-    store = store_at(Store(kernel.store.value.rewrite(resized), kernel.store.offset), [kernel.column], [column])
-    return RowReduction(kernel.row, column, store)
 
 
 def _in_elastic_teams(b: KernelBuilder, kernel: RowReduction, widest: int) -> None:
