@@ -23,3 +23,4 @@ from ov_mlir_ext.converters.indexing import (
     scattering,
     searching,
 )
+from ov_mlir_ext.converters.recurrent import cells, loops

@@ -8,7 +8,7 @@ from openvino import Node
 
 from ov_mlir_ext.converters.elements import element_of, type_name
 from ov_mlir_ext.converters.refusal import Refusal
-from ov_mlir_ext.converters.registry import REGISTRY, Entry
+from ov_mlir_ext.converters.registry import LOOPS, REGISTRY, Entry
 from ov_mlir_ext.converters.states import POOL_PORTS
 from ov_mlir_ext.converters.writing.linalg import require_shape
 from ov_mlir_ext.converters.writing.values import Value
@@ -26,7 +26,8 @@ def entry_for(node: Node) -> Entry:
         element_of(port.get_element_type())
         if port.get_partial_shape().rank.is_dynamic:
             raise Refusal("one of its tensors has a dynamic rank")
-    data_type = type_name(node.get_input_element_type(1 if entry.name == "Select" else 0))
+    data = node.output(0) if entry.name in LOOPS else node.input(1 if entry.name == "Select" else 0)
+    data_type = type_name(data.get_element_type())
     if data_type not in entry.types:
         raise Refusal(f"{entry.name} isn't supported for {data_type}")
     for source in node.input_values():

@@ -13,6 +13,7 @@ INTEGER = ("i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64")
 NUMERIC = FLOAT + INTEGER
 BOOLEAN = ("boolean",)
 ANY = NUMERIC + BOOLEAN
+LOOPS = ("Loop", "TensorIterator")
 CONSTANT_AXES = "The axes are constant."
 FROM_SHAPES = "follows from constants and tensor shapes, not from data."
 
@@ -21,7 +22,7 @@ Converter = Callable[..., Value | list[Value]]
 
 @dataclass(frozen=True)
 class Entry:
-    """What the registry knows of one op. `types` are those of the op's first data input.
+    """What the registry knows of one op. `types` are those of the op's first data input, or of a loop's result.
 
     An op that `has_pools` converts only where the engine keeps those, so it can't be tried on its own.
     """

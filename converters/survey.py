@@ -20,7 +20,9 @@ from ov_mlir_ext.converters.convert import convert_node, entry_for
 from ov_mlir_ext.converters.elements import element_of, numbers_in
 from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
 from ov_mlir_ext.converters.ratios import ratios_of, rounded
+from ov_mlir_ext.converters.recurrent.loops import constants_in
 from ov_mlir_ext.converters.refusal import Refusal
+from ov_mlir_ext.converters.registry import LOOPS
 from ov_mlir_ext.converters.states import StateNodes, find_caches, find_states
 from ov_mlir_ext.converters.writing.values import Value, known_value
 from ov_mlir_ext.converters.writing.writer import Writer
@@ -115,6 +117,19 @@ def graph_of(model: ov.Model) -> tuple[list[Node], list[list[PortKey]]]:
     ]
 
 
+def _with_constants_of_bodies(model: ov.Model) -> tuple[list[Node], list[list[PortKey]]]:
+    """As `graph_of`, but a loop also reads the Constants in its body, so they can be arguments like other weights."""
+    nodes, sources = graph_of(model)
+    inner = {n: constants_in(node) for n, node in enumerate(nodes) if node.get_type_name() in LOOPS}
+    if not (constants := [constant for own in inner.values() for constant in own]):
+        return nodes, sources
+    numbers, shift = iter(range(len(constants))), len(constants)
+    return [*constants, *nodes], [[] for _ in constants] + [
+        [*((position + shift, index) for position, index in own), *((next(numbers), 0) for _ in inner.get(n, ()))]
+        for n, own in enumerate(sources)
+    ]
+
+
 def _feeds(sources: Sequence[Sequence[PortKey]]) -> list[list[int]]:
     return [[position for position, _ in ports] for ports in sources]
 
@@ -130,7 +145,7 @@ def survey(model: ov.Model, shape_rule: ShapeRule = lambda *_: None, owns_states
 
     If the caller `owns_states`, the result has `states`. Otherwise it has `caches`, which a plugin keeps.
     """
-    nodes, all_sources = graph_of(model)
+    nodes, all_sources = _with_constants_of_bodies(model)
     result, writer = Survey(nodes, sources=all_sources), Writer(has_wide_inputs=owns_states)
     if owns_states:
         result.states = find_states(nodes, _feeds(all_sources))

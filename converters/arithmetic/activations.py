@@ -13,8 +13,12 @@ from ov_mlir_ext.converters.writing.values import Value
 from ov_mlir_ext.program.symbolic import ONE, equal, select
 
 
-def _sigmoid(x: Number) -> Number:
+def sigmoid(x: Number) -> Number:
     return 1 / ((-x).apply("math.exp") + 1)
+
+
+def relu(x: Number) -> Number:
+    return x.like(0).where(x.compare("lt", 0), x)
 
 
 def _hard_sigmoid(x: Number) -> Number:
@@ -34,15 +38,15 @@ def _activation(name: str, body: Body, types: tuple[str, ...] = FLOAT) -> None:
     converts(name, types=types)(lambda _, x, *others: elementwise(body, x, *others, element=x.element))
 
 
-_activation("Relu", lambda x: x.like(0).where(x.compare("lt", 0), x), NUMERIC)
-_activation("Sigmoid", _sigmoid)
+_activation("Relu", relu, NUMERIC)
+_activation("Sigmoid", sigmoid)
 _activation("HSigmoid", in_f32(_hard_sigmoid))
 _activation("HSwish", in_f32(lambda x: x * _hard_sigmoid(x)))
 _activation("HardSigmoid", in_f32(lambda x, alpha, beta: (x * alpha + beta).maximum(0).minimum(1)))
 _activation("SoftPlus", in_f32(_soft_plus))
 _activation("SoftSign", in_f32(lambda x: x / (abs(x) + 1)))
 _activation("Mish", in_f32(lambda x: x * _soft_plus(x).apply("math.tanh")))
-_activation("Swish", lambda x, *beta: x * _sigmoid(x * beta[0] if beta else x))
+_activation("Swish", lambda x, *beta: x * sigmoid(x * beta[0] if beta else x))
 
 
 @converts("Elu", types=FLOAT)
@@ -70,5 +74,5 @@ def parametric_relu(node: Node, x: Value, slope: Value) -> Value:
 def gelu(node: Node, x: Value) -> Value:
     if mode_of(node, "approximation_mode") == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and doesn't cancel for negative u.
-        return elementwise(in_f32(lambda v: v * _sigmoid(v * (v * v * 0.044715 + 1) * math.sqrt(8 / math.pi))), x)
+        return elementwise(in_f32(lambda v: v * sigmoid(v * (v * v * 0.044715 + 1) * math.sqrt(8 / math.pi))), x)
     return elementwise(in_f32(lambda v: v * 0.5 * ((v * math.sqrt(0.5)).apply("math.erf") + 1)), x)

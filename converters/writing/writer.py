@@ -30,7 +30,7 @@ class Writer(Translator[str]):
         self.lines: list[str] = []
         self.location = ""
         self.dimensions: dict[Symbol, tuple[str, str, int]] = {}
-        self._required: set[Expr] = set()
+        self.required: dict[Expr, str] = {}
         self._names = 0
         self._depth = 1
 
@@ -47,13 +47,13 @@ class Writer(Translator[str]):
         return name
 
     @contextmanager
-    def region(self, opening: str, closing: str) -> Iterator[str]:
+    def region(self, opening: str, closing: str, results: int = 1) -> Iterator[str]:
         """Writes an op with a region, and gives the name of its result.
 
         Index values made inside aren't visible afterwards.
         """
         name, visible = self.fresh_name(), len(self.known)
-        self.line(f"{name} = {opening} {{")
+        self.line(f"{name}{f':{results}' * (results > 1)} = {opening} {{")
         self._depth += 1
         try:
             yield name
@@ -67,8 +67,8 @@ class Writer(Translator[str]):
         """Asserts a condition on the sizes. `message` says what is wrong if the condition fails."""
         if condition is ZERO:
             raise Refusal(message)
-        if condition is not ONE and condition not in self._required:
-            self._required.add(condition)
+        if condition is not ONE and condition not in self.required:
+            self.required[condition] = message
             self.line(f"cf.assert {self.truth(condition)}, {quoted(message)}{self.location}")
 
     def truth(self, condition: Expr) -> str:

@@ -13,7 +13,7 @@ import openvino.opset15 as ops
 import openvino.opset16
 import openvino.opset17
 
-from ov_mlir_ext.conformance import image_cases, index_cases, signal_cases
+from ov_mlir_ext.conformance import image_cases, index_cases, recurrent_cases, signal_cases
 from ov_mlir_ext.conformance.case import Array, Case, integers, like
 
 
@@ -333,5 +333,6 @@ CASES = [
     ),
     *image_cases.CASES,
     *index_cases.CASES,
+    *recurrent_cases.CASES,
     *signal_cases.CASES,
 ]

@@ -12,7 +12,8 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Indices, Shape, axes, binding
 from ov_mlir_ext.program.symbolic import ZERO, Expr, product, variable
 
-OPAQUE = ("attention", *LINE_OPS)  # bodies that are a whole kernel, so no other formula can take them in
+# Bodies that are a whole kernel, so no other formula can take them in.
+OPAQUE = ("attention", "recurrence", *LINE_OPS)
 ANCHORS = ("reduce", *OPAQUE)
 _PLAIN_VARIABLES = 4  # of attention: row, column, depth and key
 

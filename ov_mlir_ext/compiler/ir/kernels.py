@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from ov_mlir_ext.compiler.ir.graph import Tensor
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.ir.sequences import Sequences
 from ov_mlir_ext.program.dtypes import DType
@@ -226,7 +227,7 @@ class HorizontalFusion:
     parts: tuple[Computation, ...]
 
 
-Computation = Map | RowReduction | Window | Lines | Contraction | Attention | Choice | HorizontalFusion
+Computation = Map | RowReduction | Window | Lines | Recurrence | Contraction | Attention | Choice | HorizontalFusion
 C = TypeVar("C")
 
 

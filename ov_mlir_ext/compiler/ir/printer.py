@@ -21,6 +21,7 @@ from ov_mlir_ext.compiler.ir.kernels import (
     Store,
     Window,
 )
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.program.shapes import axes
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Atom, Expr, Symbol, polynomial
@@ -153,6 +154,13 @@ class Printer:
             yield f"{kernel.op}({_ranges(kernel.line, kernel.position)}) by {kernel.combiner.partition('.')[2]}"
             for n, operand in enumerate(kernel.operands):
                 yield from self._formula(f"operand{n or ''} =", operand)
+        elif isinstance(kernel, Recurrence):
+            yield f"recurrence({_ranges(kernel.line, kernel.step)})"
+            for n, own in enumerate(kernel.slots):
+                last = f", and last out[{_index(own.offset)}]," if n < len(kernel.states) else ""
+                yield from self._formula(f"slot{n}[{_ranges(own.position)}]{last} =", own.value)
+            for own in kernel.outputs:
+                yield from self._store(Store(own.value, own.offset), f"{_ranges(own.position)}: ")
         elif isinstance(kernel, Window):
             yield f"window({_ranges(kernel.row, kernel.pixel, kernel.channel, kernel.column)})"
             yield from self._store(kernel.store)
@@ -190,6 +198,8 @@ class Printer:
                 return f"{scalar.number:.7g}" if scalar.dtype.is_float else str(scalar.number)
             case "load":
                 return f"{self._name(scalar.detail)}[{_listed(scalar.indices)}]"
+            case "slot":
+                return f"slot{scalar.detail}[{_listed(scalar.indices)}]"
             case "product":
                 return f"product{scalar.detail or ''}"
             case "choose":

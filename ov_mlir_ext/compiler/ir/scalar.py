@@ -17,6 +17,7 @@ Besides the `arith` and `math` ops, under their MLIR names, a node is one of:
     from_e4m3, from_e5m2   the 8-bit float whose bits are the i8 `operands[0]`
     attention     see `graph.attention`
     scan, sort, scatter   see `kernels.Lines`; `indices[0]` is the position, and `detail` the combiner
+    recurrence, part, slot   see `recurrences.py`; a slot's number is its `detail`, and its position `indices[0]`
     product       the matrix product's element, inside an epilogue or a score
     value         something that a schedule already holds in a register
 """
@@ -30,7 +31,8 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO, Expr, Symbol, intern
 
 LINE_OPS = ("scan", "sort", "scatter")
-_BOUND_VARIABLES = dict.fromkeys(("let", "placed", "reduce", *LINE_OPS), slice(0, 1)) | {"attention": slice(2, None)}
+_BOUND_VARIABLES = dict.fromkeys(("let", "placed", "reduce", "part", *LINE_OPS), slice(0, 1))
+_BOUND_VARIABLES |= {"attention": slice(2, None), "recurrence": slice(1, None)}
 
 
 class Scalar:

@@ -6,7 +6,7 @@ _ARITH = """addf subf mulf divf remf negf maxnumf minnumf maximumf minimumf cmpf
 addi subi muli divsi remsi divui remui shli shrui shrsi andi ori xori maxsi minsi maxui minui cmpi extsi extui trunci
 select sitofp uitofp fptosi fptoui index_cast index_castui bitcast"""
 _OURS = """constant index load choose let placed reduce retype multiply_add field nibble from_e4m3 from_e5m2 attention
-scan sort scatter product value"""
+scan sort scatter recurrence part slot product value"""
 
 # The ops that turn a byte into a float, each with the matrix instructions' name for such bytes.
 BYTE_TYPES = {"arith.sitofp": "s8", "arith.uitofp": "u8", "from_e4m3": "e4m3", "from_e5m2": "e5m2"}

@@ -18,6 +18,7 @@ from ov_mlir_ext.compiler.ir.kernels import (
     Store,
     Window,
 )
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar
 from ov_mlir_ext.compiler.ir.scalar_ops import SCALAR_OPS
 from ov_mlir_ext.program.dtypes import DType
@@ -61,7 +62,8 @@ def _in_graph(function: Function) -> Iterator[tuple[Tensor, str]]:
             is_finished[tensor] = False
             stack += [(tensor, True), *((source, False) for source in tensor.sources)]
             products = PRODUCTS[:1] if tensor.body.op == "attention" else ()
-            yield from ((tensor, problem) for problem in _in_scalar(tensor.body, tensor.axes, products, is_graph=True))
+            problems = _in_scalar(tensor.body, tensor.axes, products, tensor.body.op == "recurrence", is_graph=True)
+            yield from ((tensor, problem) for problem in problems)
 
 
 def _in_jobs(function: Function) -> Iterator[tuple[Tensor, str]]:
@@ -87,6 +89,10 @@ def _in_kernel(kernel: Computation) -> Iterator[str]:
     elif isinstance(kernel, Lines):
         for operand in kernel.operands:
             yield from _in_scalar(operand, [kernel.line, kernel.position], reduces=kernel.op == "sort")
+    elif isinstance(kernel, Recurrence):
+        for own in (*kernel.slots, *kernel.outputs):
+            variables = [kernel.line, kernel.step, own.position]
+            yield from _in_store(Store(own.value, own.offset), variables, reduces=own in kernel.stages)
     elif isinstance(kernel, Map):
         yield from _in_store(kernel.store, axes(kernel.shape))
     elif isinstance(kernel, Contraction):
@@ -155,5 +161,5 @@ def _in_scalar(
             yield f"loads a tensor of rank {len(scalar.detail.shape)} with {len(scalar.indices)} indices"
         elif scalar.op == "product" and scalar not in products:
             yield "uses a matrix product where there is none"
-        elif scalar.op in ANCHORS and not (scalar is value if is_graph else reduces and scalar.op == "reduce"):
+        elif scalar.op in ANCHORS and not ((is_graph and scalar is value) or (reduces and scalar.op == "reduce")):
             yield f"has a {scalar.op} where none can run"

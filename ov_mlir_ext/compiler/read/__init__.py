@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ov_mlir_ext.compiler.read import linalg, lines, paged, tensor  # noqa: F401  (they register their rules)
+from ov_mlir_ext.compiler.read import linalg, lines, loops, paged, tensor  # noqa: F401  (they register their rules)
 from ov_mlir_ext.compiler.read.reader import read
 from ov_mlir_ext.compiler.read.simplify import simplify
 from ov_mlir_ext.program.program import Interface

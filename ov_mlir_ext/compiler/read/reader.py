@@ -69,7 +69,7 @@ class Reader(ScalarReader):
         *operations, terminator = mlir.operations(block)
         merge_equal_sizes(self, list(block.arguments), operations)
         for operation in operations:
-            self._read(operation)
+            self.read_op(operation)
         if terminator.name != "func.return" or not all(_is_tensor(value) for value in terminator.operands):
             raise refuse(terminator, "the function must be one block that returns ranked tensors")
         outputs = [self.tensor(value) for value in terminator.operands]
@@ -90,7 +90,7 @@ class Reader(ScalarReader):
         self.inputs.append(Tensor(tuple(shape), dtype_of(argument.type, function)))
         self.meanings[argument] = self.inputs[-1]
 
-    def _read(self, operation: Operation) -> None:
+    def read_op(self, operation: Operation) -> None:
         if operation.name == "cf.assert":
             self.require(self.size(operation.operands[0], operation), operation, message_of(operation))
         elif operation.name in RULES and operation.results and all(map(_is_tensor, operation.results)):

@@ -123,12 +123,17 @@ def _cast(reader: Reader, operation: Operation) -> Tensor:
     return source if shape == source.shape else reader.define(operation, shape, source.load)
 
 
+def slice_limits(reader: Reader, operation: Operation, dynamic: list[mlir.Value]) -> list[Shape]:
+    """A slice's offsets, sizes and strides."""
+    names = ("static_offsets", "static_sizes", "static_strides")
+    return [reader.mixed(operation, list(operation.attributes[name]), dynamic) for name in names]
+
+
 def _window(
     reader: Reader, operation: Operation, whole: Tensor, dynamic: list[mlir.Value]
 ) -> tuple[Shape, Shape, Shape]:
     """A slice's offsets, sizes and strides, checked against the tensor that it lies in."""
-    names = ("static_offsets", "static_sizes", "static_strides")
-    offsets, sizes, strides = (reader.mixed(operation, list(operation.attributes[name]), dynamic) for name in names)
+    offsets, sizes, strides = slice_limits(reader, operation, dynamic)
     for offset, count, stride, extent in zip(
         offsets, _valid_shape(reader, operation, sizes), strides, whole.shape, strict=True
     ):

@@ -9,8 +9,9 @@ from typing import Any
 
 from ov_mlir_ext.compiler import mlir
 from ov_mlir_ext.compiler.ir import kernels
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence
 from ov_mlir_ext.compiler.mlir import ir
-from ov_mlir_ext.compiler.schedules import attention, elementwise, lines, rows, short_attention, window
+from ov_mlir_ext.compiler.schedules import attention, elementwise, lines, recurrence, rows, short_attention, window
 from ov_mlir_ext.compiler.schedules.building.broadcasts import with_equal_sizes
 from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
@@ -26,6 +27,7 @@ _SCHEDULES: dict[type, tuple[str, Callable[[KernelBuilder, Any], None]]] = {
     kernels.RowReduction: ("rows", rows.build),
     kernels.Window: ("window", window.build),
     kernels.Lines: ("lines", lines.build),
+    Recurrence: ("recurrence", recurrence.build),
     kernels.Contraction: ("contraction", gemm.build),
     kernels.Attention: (
         "attention",

@@ -17,6 +17,7 @@ from ov_mlir_ext.compiler.passes.fuse.epilogue import Epilogue, grow_epilogue
 from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import ZERO, Expr, product
 
+_ALONE = ("recurrence", *LINE_OPS)  # no epilogue follows these
 _CHEAP = 10  # a formula of up to this many operations may be recomputed in every kernel that needs it
 _MOST_TO_DEQUANTISE = 48  # operations for each weight; NVFP4, with its scales in fp8, takes 35
 _LARGEST_CODEBOOK = 256  # it is decoded once, and not at each lookup
@@ -68,7 +69,7 @@ class _Fusion:
         self.dequantised: set[Tensor] = set()
         self.fixed = fixed = graph.fixed_among(self.order, function.constants)
         for tensor in self.order:
-            inlinable = (source for source in tensor.sources if source.body is None or source.body.op not in LINE_OPS)
+            inlinable = (source for source in tensor.sources if source.body is None or source.body.op not in _ALONE)
             self.costs[tensor] = _cost_of_body(tensor) + sum(self.costs[source] for source in inlinable)
             is_quantised = tensor.body is None and not tensor.dtype.is_float and tensor.dtype.bits <= 8
             has_quantised_part = is_quantised or not self.dequantised.isdisjoint(tensor.sources)
@@ -91,6 +92,8 @@ class _Fusion:
                 for need in needs:
                     need.group.members.append(tensor)
                     self._require(need.group, tensor.element(need.indices), need.use)
+            elif tensor.body.op == "recurrence":
+                groups.append(self._recurrent_group(tensor, tensor.body))
             else:
                 groups.append(Group(tensor, members=[tensor]))
                 groups[-1].row_axes = tensor.axes if tensor.body.op == "reduce" else None
@@ -129,6 +132,16 @@ class _Fusion:
             self._require(group, point, Use.POINT)
         return group
 
+    def _recurrent_group(self, tensor: Tensor, body: Scalar) -> Group:
+        """A recurrence computes only the inputs that one line reads in one step, since its steps can't overlap."""
+        group, (states, _) = Group(tensor, members=[tensor]), body.detail
+        for n, part in enumerate(body.operands):
+            for load in part.find("load"):
+                self._require(
+                    group, load, Use.POINT if n < states or all(map(load.depends_on, body.bound)) else Use.MATRIX
+                )
+        return group
+
     def _require(self, group: Group, value: Scalar, use: Use) -> None:
         guarded = value.guarded_loads()
         # A product looks its matrix up once.
@@ -149,8 +162,8 @@ class _Fusion:
     def _obstacle_to_inlining(self, tensor: Tensor, needs: list[_Need]) -> str | None:
         assert tensor.body is not None
         groups = {need.group for need in needs}
-        if tensor.body.op in LINE_OPS:
-            return "a scan, sort or scatter is a kernel of its own"
+        if tensor.body.op in _ALONE:
+            return "a scan, sort, scatter or recurrence is a kernel of its own"
         if tensor in self.dequantised or (tensor.is_view and self.costs[tensor] <= _CHEAP):
             return None
         if tensor.is_dequantised or is_chosen_matrix(tensor, self.fixed):

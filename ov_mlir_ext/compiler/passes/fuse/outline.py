@@ -20,6 +20,7 @@ from ov_mlir_ext.compiler.ir.kernels import (
     with_scalars,
 )
 from ov_mlir_ext.compiler.ir.products import as_product
+from ov_mlir_ext.compiler.ir.recurrences import recurrence_of
 from ov_mlir_ext.compiler.ir.runs import advances_along, is_aligned_along
 from ov_mlir_ext.compiler.ir.scalar import LINE_OPS, Scalar
 from ov_mlir_ext.compiler.ir.views import offset_of
@@ -66,6 +67,9 @@ def _computation(group: Group, inline: Inliner) -> Computation:
     if (body := plain.store.value).op in LINE_OPS:
         line, position = merger.merge("line", group.result.axes[:1]), merger.merge("position", body.indices)
         return Lines(body.op, line, position, group.result.shape[1], tuple(map(merger, body.operands)), body.detail)
+    if body.op == "recurrence":
+        line = merger.merge("line", body.indices[2:])
+        return recurrence_of(body.with_parts([*map(merger, body.operands)]), line)
     if group.row_axes is None:
         return with_scalars(plain, inline)
     rows, columns = _without(group.row_axes, ()), _without(group.result.axes, group.row_axes)

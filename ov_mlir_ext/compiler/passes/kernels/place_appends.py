@@ -18,6 +18,7 @@ from ov_mlir_ext.compiler.ir.kernels import (
     Store,
     with_scalars,
 )
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence
 from ov_mlir_ext.compiler.ir.scalar import Scalar, choose
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.program.symbolic import ZERO, Expr, less, product
@@ -58,5 +59,5 @@ def _stored_further(kernel: Computation, distance: Expr) -> Computation:
     if isinstance(kernel, Contraction):
         ranges = (dataclasses.replace(part, stores=tuple(map(shifted, part.stores))) for part in kernel.ranges)
         return dataclasses.replace(kernel, ranges=tuple(ranges))
-    assert not isinstance(kernel, Choice | HorizontalFusion | Lines)
+    assert not isinstance(kernel, Choice | HorizontalFusion | Lines | Recurrence)
     return dataclasses.replace(kernel, store=shifted(kernel.store))

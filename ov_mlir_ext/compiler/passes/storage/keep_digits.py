@@ -4,7 +4,8 @@
     %2 = image[floor(%1)]
 
 f16 has 11 bits, so from 1024 on it rounds a coordinate or a count to whole numbers. A tensor is exact if it becomes an
-index, an angle or a side of a comparison, or if it is a running sum or has positions added to it.
+index, an angle or a side of a comparison, or if it is a running sum, comes from a recurrence or has positions added
+to it.
 
 A logarithm shows values that f16 rounds to 0, such as the quiet part of a mel spectrogram. So what leads up to one is
 exact too, as far back as the operands of the last GEMM, which multiplies in f32.
@@ -18,6 +19,7 @@ from ov_mlir_ext.compiler.ir.flow import floats_in, matrix_operands, other_formu
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import Contraction, Job, Lines, Map
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.options import Options
 
@@ -93,7 +95,8 @@ def _holds_positions(job: Job, fixed: Container[Tensor], exact: Container[Tensor
         )
     if isinstance(kernel, Map):
         return any(_is_count(x) or (x.op == "load" and x.detail in exact) for x in _terms(kernel.store.value))
-    return isinstance(kernel, Lines) and kernel.op == "scan" and job.result.dtype.is_float
+    is_a_sum = isinstance(kernel, Lines) and kernel.op == "scan" and job.result.dtype.is_float
+    return is_a_sum or isinstance(kernel, Recurrence)
 
 
 def _is_count(value: Scalar) -> bool:

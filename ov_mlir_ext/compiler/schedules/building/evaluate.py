@@ -70,7 +70,7 @@ def _words_of_a_run(load: Scalar, width: int) -> Expr | None:
     return start if is_whole and load.dtype is DType.I32 else None
 
 
-def _free_loads(value: Scalar) -> list[Scalar]:
+def free_loads(value: Scalar) -> list[Scalar]:
     """The loads that are valid outside the formula's branches and reductions."""
     guarded = value.guarded_loads()
     return [load for load in value.find("load") if load not in guarded and load.symbols <= value.symbols]
@@ -116,7 +116,7 @@ class KernelBuilder(Builder):
 
     def load_early(self, value: Scalar, width: int) -> None:
         """Starts the loads of a formula that needn't wait any more. `evaluate` then finds them in registers."""
-        for load in _free_loads(value):
+        for load in free_loads(value):
             if self.has_waited or self.inputs[load.detail.position].is_settled:
                 self._load(load, width if load.depends_on(lane_of(width)) else 1)
 
@@ -124,7 +124,7 @@ class KernelBuilder(Builder):
         """Asks for the formulas' runs in the last-level cache. All phases share it, so this may come before `wait`."""
         if self.has_waited or not self.target.has_prefetch:
             return
-        for load in (load for value in values for load in _free_loads(value)):
+        for load in (load for value in values for load in free_loads(value)):
             if start := aligned_start(load.indices[0], width):
                 memory = replace(self.inputs[load.detail.position], is_settled=True)
                 self.primitive("prefetch", [memory, start], of_type=memory.dtype)

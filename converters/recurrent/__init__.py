@@ -1,0 +1,1 @@
+"""Recurrent layers, and loops whose steps can be one kernel."""
