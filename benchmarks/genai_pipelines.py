@@ -106,7 +106,7 @@ def one_user(folder: Path, direct: Direct, stock: Direct) -> dict[str, str]:
         return result.perf_metrics
 
     metrics(tokens(LONG), 2)  # this also grows the pool
-    scratch = sum(buffer.size for buffer in direct.compiled.loaded.device.scratch._buffers.values())
+    scratch = sum(buffer.size for buffer in direct.compiled.parts[0].device.scratch._buffers.values())
     runs = [metrics(tokens(PROMPT), 33) for _ in range(ROUNDS)]
     first, each = (statistics.median(getattr(run, name)().mean for run in runs) for name in ("get_ttft", "get_tpot"))
     prompt, token = direct.times()
@@ -173,7 +173,7 @@ def kernels(folder: Path) -> dict[str, str]:
     model.validate_nodes_and_infer_types()
     paged = core().compile_model(with_pools(with_chosen_logits(model, axis=0)), "GPU", config).new_instance()
     blocks = rng.permutation(PROMPT // BLOCK_SIZE + 1)
-    Pools(paged.states, len(blocks)).make_room(len(blocks))
+    Pools([paged.states], len(blocks)).make_room(len(blocks))
     direct = Direct(folder, "GPU", config)
     contiguous, rows = direct.request._instance, {}
     for name, (first, end) in {"prompt": (0, PROMPT), "token": (PROMPT, PROMPT + 1)}.items():

@@ -54,7 +54,7 @@ MODELS: dict[str, Callable[[], ov.Model]] = {
 
 def described(model: ov.Model) -> ModelSpec:
     route = choose_route(model, patterns_for("resident", "*"), "resident")
-    return describe_as_configured(model, route.whole, {})[0]
+    return describe_as_configured(model, route.whole, {})[1].specs[0]
 
 
 def program_for(spec: ModelSpec, product: Product) -> Program:

@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 
 from ov_mlir_ext.converters.refusal import Refusal
-from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.dtypes import DType, numpy_type
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Element:
     def ov_type(self) -> ov.Type:
         found: ov.Type = getattr(ov.Type, self.name)
         return found
+
+    @property
+    def numpy_type(self) -> np.dtype[np.generic]:
+        return numpy_type(self.dtype, self.unsigned)
 
     @property
     def limits(self) -> tuple[int, int]:

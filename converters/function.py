@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,17 +66,18 @@ def convert_partition(
 
 
 def convert_whole(
-    survey: Survey, name: str, results: Sequence[PortKey], states: Sequence[StateNodes] = ()
+    survey: Survey, name: str, results: Sequence[PortKey], states: Sequence[StateNodes] = (), given: Container[int] = ()
 ) -> ConvertedFunction:
     """Converts all that `results` need.
 
-    The arguments are the model's inputs and states that it reaches, and the weights.
+    The arguments are the inputs, the states and the results of `given` nodes that it reaches, and the weights.
     """
-    conversion, needed = _Conversion(survey, has_wide_inputs=True), sorted(survey.needed_for(results))
-    conversion.declare([(n, 0) for n in needed if survey.roles[n] is Role.NATIVE])
-    for position in needed:
-        if survey.roles[position] is Role.COMPUTES:
-            conversion.convert(position)
+    conversion, needed = _Conversion(survey, has_wide_inputs=True), survey.needed_for(results, given)
+    members = {n for n in needed if survey.roles[n] is Role.COMPUTES and n not in given}
+    read = survey.ports_behind([*results, *(port for n in members for port in survey.sources[n])])
+    conversion.declare(sorted({port for port in read if port[0] not in members}))
+    for position in sorted(members):
+        conversion.convert(position)
     conversion.writer.location = ""
     _tie_lengths(conversion, states)
     return _finished(conversion, name, results)

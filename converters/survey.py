@@ -6,7 +6,7 @@ A node that passes here converts inside any partition, so a refusal never comes 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -80,18 +80,24 @@ class Survey:
 
     def data_ports(self, position: int) -> list[PortKey]:
         """What a partition must compute or be given for this node. It copies constants and shape arithmetic."""
-        return [port for port in self.sources[position] if self.roles[port[0]] in (Role.COMPUTES, Role.NATIVE)]
+        return self._data_in(self.sources[position])
+
+    def _data_in(self, ports: Sequence[PortKey]) -> list[PortKey]:
+        return [port for port in ports if self.roles[port[0]] in (Role.COMPUTES, Role.NATIVE)]
+
+    def ports_behind(self, ports: Sequence[PortKey]) -> list[PortKey]:
+        """What a function must compute or be given, to have these tensors."""
+        return [*self._data_in(ports), *self._origins_of_sizes_in(ports)]
 
     def dependencies(self, position: int) -> list[int]:
         """The nodes that must run before this one, if it is in a partition."""
-        return sorted({node for node, _ in (*self.data_ports(position), *self.size_ports(position))})
+        return sorted({node for node, _ in self.ports_behind(self.sources[position])})
 
-    def needed_for(self, ports: Sequence[PortKey]) -> set[int]:
-        """The nodes that compute these tensors, and the native ones that those read. Constants are left out."""
-        needed = {port[0] for port in ports if self.roles[port[0]] in (Role.COMPUTES, Role.NATIVE)}
-        needed.update(node for node, _ in self._origins_of_sizes_in(ports))
+    def needed_for(self, ports: Sequence[PortKey], given: Container[int] = ()) -> set[int]:
+        """The nodes that compute these tensors, and the native or `given` ones that those read. No constants."""
+        needed = {node for node, _ in self.ports_behind(ports)}
         for position in reversed(range(len(self.nodes))):
-            if position in needed and self.roles[position] is Role.COMPUTES:
+            if position in needed and self.roles[position] is Role.COMPUTES and position not in given:
                 needed.update(self.dependencies(position))
         return needed
 

@@ -61,7 +61,7 @@ class _Callable:
             raise InputError(f"{spec.name} takes {len(spec.inputs)} inputs, but got {len(arrays)}")
         inputs = [self._checked(n, array) for n, array in enumerate(arrays)]
         on_device = [array for array in arrays if isinstance(array, cl_array.Array)]
-        types, pending = [x.type.numpy_type for x in spec.results], [e for array in on_device for e in array.events]
+        types, pending = [x.type.numpy_type for x in spec.outputs], [e for array in on_device for e in array.events]
         outputs = [_DeviceResult(self._device, t) if on_device else HostArray(np.empty(0, t)) for t in types]
         if on_device and len(on_device) == len(arrays):
             done = self._model.enqueue(inputs, outputs, pending)

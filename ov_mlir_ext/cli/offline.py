@@ -39,8 +39,8 @@ class RoutedModel:
         """The partitions in the order of `Explanation.partitions`, and then the ops that the model held already."""
         scale = activation_scale(self.source)
         if self.route.whole is not None:
-            spec, _ = describe(self.source, self.route.whole, precision, scale)
-            return [([function.stored for function in spec.functions], partial(compile_programs, spec, target))]
+            specs = describe(self.source, self.route.whole, precision, scale)[1].specs
+            return [([x.stored for x in spec.functions], partial(compile_programs, spec, target)) for spec in specs]
         rewritten = rewrite(self.source, self.patterns, precision, None, scale)
         ops = {op.get_instance_id(): op for op in mlir_ops(rewritten.model)}
         is_f16 = precision == "f16" and "cl_khr_fp16" in device.extensions and not needs_f32_edges([*ops.values()], {})

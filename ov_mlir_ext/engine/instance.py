@@ -63,7 +63,7 @@ class Instance:
     def __init__(self, loaded: LoadedModel, shares_the_queue: bool = False) -> None:
         spec, self._loaded, self._device = loaded.spec, loaded, loaded.device
         self.inputs = [Input(port, loaded.device) for port in spec.inputs]
-        self.outputs = self._of_kernels = [Output(port, loaded.device) for port in spec.results]
+        self.outputs = [Output(port, loaded.device) for port in spec.outputs]
         self.timed: list[tuple[BoundFunction, Sequence[tuple[Launch, cl.Event]]]] = []
         self.seconds = self._started = 0.0
         self.states = loaded.new_states()
@@ -79,7 +79,7 @@ class Instance:
         self._started = time.perf_counter()
         try:
             self._begin(call := _Call([slot.current_shape() for slot in self.inputs], {}), wait_for)
-            if self._shares_the_queue and any(slot.memory is not None for slot in (*self.inputs, *self._of_kernels)):
+            if self._shares_the_queue and any(slot.memory is not None for slot in (*self.inputs, *self.outputs)):
                 self._settled(call)
         except cl.Error as error:
             self._fail(error)
@@ -139,8 +139,7 @@ class Instance:
                 for slot, download in call.arriving.items():
                     slot.deliver(download)
                 call.events[-1].wait()
-                self._complete()
-                self.states.commit(call.after)
+                self._commit(call.after)
                 self.seconds = time.perf_counter() - self._started
         except Exception as error:
             self._fail(error)
@@ -174,8 +173,8 @@ class Instance:
                 return True
         return False
 
-    def _complete(self) -> None:
-        """A hook for a subclass's work on the kernels' results, before the states are committed."""
+    def _commit(self, states: Snapshot) -> None:
+        self.states.commit(states)
 
     def _fail(self, error: Exception) -> NoReturn:
         self._abandon()
@@ -256,7 +255,7 @@ class Instance:
                 plan = self._plan(runner, call.shapes, *updates.sizes(states.now, orders))
         else:
             orders, plan = {}, self._plan(runner, call.shapes)
-        for slot, shape in zip(self._of_kernels, plan.shapes, strict=False):
+        for slot, shape in zip(self.outputs, plan.shapes, strict=False):
             slot.fit(shape)
         runner.prepare(plan, may_chain=call.is_awaited and not self._shares_the_queue)
         received = self._place_outputs(runner, plan)
@@ -318,13 +317,13 @@ class Instance:
         """
         received = []
         taken = {slot.memory.int_ptr for slot in self.inputs if slot.memory is not None}
-        for n, slot in enumerate(self._of_kernels):
+        for n, slot in enumerate(self.outputs):
             if slot.memory is not None and slot.memory.int_ptr not in taken:
                 taken.add(slot.memory.int_ptr)
                 runner.point_at_tensor(runner.program.outputs[n], slot.memory, slot.version)
                 continue
             own = slot.host_data if self._device.shares_host_memory and slot.tensor is not None else None
-            others = (x for other in (*self.inputs, *self._of_kernels[:n]) if (x := other.host_data) is not None)
+            others = (x for other in (*self.inputs, *self.outputs[:n]) if (x := other.host_data) is not None)
             if own is None or not (buffer := slot.viewed(own, others)):
                 buffer = self._staging(slot, -1 - len(self.inputs) - n, plan.result_bytes[n])
                 if (own := slot.in_place()) is None:

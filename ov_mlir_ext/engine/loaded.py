@@ -31,9 +31,9 @@ class CompiledSpec:
         self, spec: ModelSpec, device: Device, target: Target, programs: Sequence[Program] | None = None
     ) -> None:
         self.spec, self.device, self.target = spec, device, target
-        self._take(programs or tuned_programs(spec, device, target))
+        self.take(programs or tuned_programs(spec, device, target))
 
-    def _take(self, programs: Sequence[Program]) -> None:
+    def take(self, programs: Sequence[Program]) -> None:
         self.programs = programs
         self.placements = [Placement(*pair, self.device) for pair in zip(self.spec.functions, programs, strict=True)]
 
@@ -45,27 +45,32 @@ class CompiledSpec:
     def kernels(self) -> list[Kernel]:
         return kernels_of(self.placements)
 
-    def build(self, through_cache: Callable[[list[Kernel]], bool] = lambda _: False) -> bool:
-        """Builds the kernels, and returns what `through_cache` says of them. Chains that don't build are dropped."""
-        try:
-            is_from_cache = through_cache(self.kernels)
-            self.device.build(self.kernels, wide_index=False)
-        except BuildError as error:
-            if settings.switch("OV_MLIR_STRICT") or not any(program.chains for program in self.programs):
-                raise
-            self._take([replace(program, chains=()) for program in self.programs])
-            is_from_cache = self.build(through_cache)
-            settings.log.warning("%r launches its kernels singly, since %s", self.spec.name, gist(error))
-        return is_from_cache
-
     def load(self, constants: Sequence[Constants]) -> LoadedModel:
         """Builds the kernels, and brings each function's weights to the device."""
-        self.build()
+        build_together([self])
         weights = [
             Weights(placement, weights_in_turn(placement.program, self.device, given, placement.program.weights))
             for placement, given in zip(self.placements, constants, strict=True)
         ]
         return LoadedModel(self, weights)
+
+
+def build_together(
+    models: Sequence[CompiledSpec], through_cache: Callable[[list[Kernel]], bool] = lambda _: False
+) -> bool:
+    """Builds the kernels, and returns what `through_cache` says of them. Chains that don't build are dropped."""
+    kernels = kernels_of([placement for model in models for placement in model.placements])
+    try:
+        is_from_cache = through_cache(kernels)
+        models[0].device.build(kernels, wide_index=False)
+    except BuildError as error:
+        if settings.switch("OV_MLIR_STRICT") or not any(x.chains for model in models for x in model.programs):
+            raise
+        for model in models:
+            model.take([replace(program, chains=()) for program in model.programs])
+        is_from_cache = build_together(models, through_cache)
+        settings.log.warning("%r launches its kernels singly, since %s", models[0].spec.name, gist(error))
+    return is_from_cache
 
 
 @dataclass
@@ -110,7 +115,7 @@ class LoadedModel:
             if self.spec.f16_range is F16Range.WATCHED:
                 warn_of_bf16(self.spec, cause)
                 wide = CompiledSpec(replace(self.spec, f16_range=F16Range.WIDENED), self.device, self.compiled.target)
-                wide.build()
+                build_together([wide])
                 weights = [runner.weights for runner in self.runners]
                 self._form = _Form(wide, [*map(Runner, wide.placements, weights)], has_its_weights=False)
 

@@ -100,7 +100,7 @@ def _run(probe: Probe, compiled: CompiledSpec) -> list[np.ndarray]:
     # Start from NaN. Scratch memory may hold an earlier probe's results, which would hide a kernel that writes nothing.
     outputs = [
         DeviceArray.of(compiled.device, np.full(expected.shape, np.nan, port.type.numpy_type))
-        for (expected, _), port in zip(probe.expected.values(), spec.results, strict=True)
+        for (expected, _), port in zip(probe.expected.values(), spec.outputs, strict=True)
     ]
     StatelessModel(loaded := compiled.load([weights])).run(inputs, outputs)
     if probe.options.target.uses_chains and loaded.runners[0].chosen.table is None:

@@ -70,34 +70,21 @@ class BoundFunction:
 
 
 @dataclass(frozen=True)
-class Tail:
-    """The outputs of a model that ends natively. `places` numbers each among the step's results and then the tail's."""
-
-    outputs: tuple[ModelPort, ...]
-    places: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class ModelSpec:
     """All that the engine needs to compile a model.
 
-    `step` runs in every call. Its first `results` are the model's outputs, unless there is a `tail`. `starts` compute
-    the states' initial values. They run before it, in this order, and only after a reset.
+    `step` runs in every call. Its first results are the model's outputs. `starts` compute the states' initial values.
+    They run before it, in this order, and only after a reset.
     """
 
     name: str
     inputs: tuple[ModelPort, ...]
-    results: tuple[ModelPort, ...]
+    outputs: tuple[ModelPort, ...]
     states: tuple[State, ...]
     step: BoundFunction
     starts: tuple[BoundFunction, ...] = ()
     cache_precision: str = ""  # KV_CACHE_PRECISION
-    tail: Tail | None = None
     f16_range: F16Range = F16Range.TRUSTED
-
-    @property
-    def outputs(self) -> tuple[ModelPort, ...]:
-        return self.tail.outputs if self.tail else self.results
 
     @property
     def functions(self) -> tuple[BoundFunction, ...]:
@@ -127,7 +114,7 @@ def spec_of_function(
     return ModelSpec(
         interface.name,
         inputs=tuple(ModelPort(f"input {n}", types[n]) for n in arguments),
-        results=tuple(ModelPort(f"output {n}", type_) for n, type_ in enumerate(types[count:])),
+        outputs=tuple(ModelPort(f"output {n}", type_) for n, type_ in enumerate(types[count:])),
         states=(),
         step=BoundFunction(stored, Signature.of(stored), tuple((a, n) for n, a in enumerate(arguments))),
     )

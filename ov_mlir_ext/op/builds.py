@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from ov_mlir_ext.engine.loaded import CompiledSpec
+from ov_mlir_ext.engine.loaded import CompiledSpec, build_together
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.op.mlir_op import MLIROp
@@ -37,5 +37,5 @@ def build_for_evaluate(op: MLIROp) -> CompiledSpec:
     """Builds the kernels that `evaluate` will need under the CPU plugin, and then finds in memory."""
     device = op.device or default_device()
     compiled = CompiledSpec(op.hosted_spec(), device, target_for(device))
-    compiled.build()
+    build_together([compiled])
     return compiled

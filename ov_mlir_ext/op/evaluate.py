@@ -110,7 +110,7 @@ class Evaluator:
 
         spec = model.loaded.spec
         sources = [wrapped(argument, spec.inputs[n].type.numpy_type) for argument, n in spec.step.inputs]
-        return model, sources, [wrapped(len(inputs) + n, x.type.numpy_type) for n, x in enumerate(spec.results)]
+        return model, sources, [wrapped(len(inputs) + n, x.type.numpy_type) for n, x in enumerate(spec.outputs)]
 
     def _model(self, types: dict[int, ov.Type], is_misaligned: bool) -> StatelessModel:
         """The program for these types, loaded on first use.

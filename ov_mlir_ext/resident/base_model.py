@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import openvino as ov
 import openvino.opset13 as ops
 
-from ov_mlir_ext.engine.spec import ModelSpec
+from ov_mlir_ext.engine.steps.outline import Outline
 from ov_mlir_ext.op.callback_op import Callback, CallbackOp, hosted_type, restored
 from ov_mlir_ext.op.ports import declared_type, partial_shape
 
@@ -21,20 +21,20 @@ _STOCK_COMPILE, _STOCK_IMPORT = ov.Core.compile_model, ov.Core.import_model
 _CONFIG = {"INFERENCE_PRECISION_HINT": "f32", "CACHE_DIR": "", "NUM_STREAMS": "1", "PERF_COUNT": False}
 
 
-def compile_base(core: ov.Core, spec: ModelSpec, evaluate: Evaluate) -> ov.CompiledModel:
-    parameters = [ops.parameter(partial_shape(port.type), declared_type(port.type)) for port in spec.inputs]
-    types = [declared_type(port.type) for port in spec.outputs]
-    ports = [(hosted_type(type_), partial_shape(port.type)) for type_, port in zip(types, spec.outputs, strict=True)]
+def compile_base(core: ov.Core, outline: Outline, evaluate: Evaluate) -> ov.CompiledModel:
+    parameters = [ops.parameter(partial_shape(port.type), declared_type(port.type)) for port in outline.inputs]
+    types = [declared_type(port.type) for port in outline.outputs]
+    ports = [(hosted_type(type_), partial_shape(port.type)) for type_, port in zip(types, outline.outputs, strict=True)]
     op = CallbackOp([parameter.output(0) for parameter in parameters], Callback(ports, evaluate))
-    op.set_friendly_name(spec.step.signature.name)
+    op.set_friendly_name(outline.pattern)
     results = [ops.result(restored(*pair)) for pair in zip(op.outputs(), types, strict=True)]
-    for node, port in zip([*parameters, *results], [*spec.inputs, *spec.outputs], strict=True):
+    for node, port in zip([*parameters, *results], [*outline.inputs, *outline.outputs], strict=True):
         node.set_friendly_name(port.node_name)
         node.output(0).get_tensor().set_names(set(port.names))
         node.set_layout(ov.Layout(port.layout))
         for key, value in port.rt_info.items():
             node.output(0).set_rt_info(value, key)
-    return compile_for_host(core, ov.Model(results, parameters, spec.name))
+    return compile_for_host(core, ov.Model(results, parameters, outline.name))
 
 
 def compile_for_host(core: ov.Core, model: ov.Model) -> ov.CompiledModel:

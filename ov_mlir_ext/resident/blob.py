@@ -1,4 +1,4 @@
-"""The format of `export_model`: a mark, and then a ZIP archive of the spec, the weights and the binaries.
+"""The format of `export_model`: a mark, and then a ZIP archive of the specs, the weights and the binaries.
 
 Like a plugin's blob, it is for one kind of device and one release: the weights are in the form that the kernels read.
 A file in CACHE_DIR is the same, with the binaries alone. With a cipher, either is encrypted behind another mark.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,8 +27,8 @@ from ov_mlir_ext.engine.launching.weights import Weights
 from ov_mlir_ext.engine.loaded import CompiledSpec, LoadedModel
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.engine.spec import ModelSpec
+from ov_mlir_ext.engine.steps.outline import Outline
 from ov_mlir_ext.program.kernel import Kernel
-from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.resident.base_model import import_for_host
 from ov_mlir_ext.resident.gpu import Cipher
 from ov_mlir_ext.runtime.device import Bytes, Device
@@ -44,8 +45,9 @@ def stream_of(source: object) -> io.BytesIO | None:
     return source if isinstance(source, io.BytesIO) else io.BytesIO(data)
 
 
-def _weights_layout(programs: Sequence[Program]) -> str:
+def _weights_layout(parts: Sequence[CompiledSpec]) -> str:
     """A digest that is equal for programs that want the same bytes in the same buffers."""
+    programs = [program for part in parts for program in part.programs]
     setups = [[(step.kernel.digest, step.inputs, step.output) for step in program.setup] for program in programs]
     return hashlib.sha256(repr((setups, [sorted(program.weights) for program in programs])).encode()).hexdigest()
 
@@ -84,32 +86,45 @@ def _load_binaries(archive: zipfile.ZipFile, device: Device, kernels: Sequence[K
     device.load_binaries(kernels, {name.removeprefix(folder): archive.read(name) for name in names})
 
 
-def write(loaded: LoadedModel, tail: ov.CompiledModel | None, stream: IO[bytes], cipher: Cipher | None) -> None:
-    with _archive(stream, loaded.device, loaded.compiled.kernels, cipher) as archive:
-        archive.writestr("model.json", msgspec.json.encode(loaded.spec, enc_hook=str))
-        archive.writestr("weights/layout", _weights_layout(loaded.compiled.programs))
-        if tail is not None:
-            archive.writestr("tail", tail.export_model().getvalue())
-        for number, runner in enumerate(loaded.runners):
+def write(
+    outline: Outline,
+    parts: Sequence[LoadedModel],
+    native: Sequence[ov.CompiledModel],
+    stream: IO[bytes],
+    cipher: Cipher | None,
+) -> None:
+    kernels = [kernel for part in parts for kernel in part.compiled.kernels]
+    with _archive(stream, parts[0].device, kernels, cipher) as archive:
+        contents = outline, [part.spec for part in parts], len(native)
+        archive.writestr("model.json", msgspec.json.encode(contents, enc_hook=str))
+        archive.writestr("weights/layout", _weights_layout([part.compiled for part in parts]))
+        for number, model in enumerate(native):
+            archive.writestr(f"native/{number}", model.export_model().getvalue())
+        for number, runner in enumerate(runner for part in parts for runner in part.runners):
             for n in runner.weights.sizes:
                 archive.writestr(f"weights/{number}/{n}", runner.weights.read(n).data)
 
 
 def read(
     core: ov.Core, stream: io.BytesIO, device: Device, cipher: Cipher | None
-) -> tuple[LoadedModel, ov.CompiledModel | None]:
-    """The model on the device, and its tail on the CPU plugin."""
+) -> tuple[Outline, list[LoadedModel], list[ov.CompiledModel]]:
+    """The model's outline, its parts on the device, and those on the CPU plugin."""
     try:
         with _opened(stream, cipher) as archive:
-            spec = msgspec.json.decode(archive.read("model.json"), type=ModelSpec)
-            for function in spec.functions:
+            contents = archive.read("model.json")
+            outline, specs, natives = msgspec.json.decode(contents, type=tuple[Outline, list[ModelSpec], int])
+            for function in (function for spec in specs for function in spec.functions):
                 screen(function.stored.text)
-            compiled = CompiledSpec(spec, device, target_for(device))
-            if archive.read("weights/layout").decode() != _weights_layout(compiled.programs):
+            compiled = [CompiledSpec(spec, device, target_for(device)) for spec in specs]
+            if archive.read("weights/layout").decode() != _weights_layout(compiled):
                 raise ValueError("it was exported for another kind of device, or by another release of ov-mlir-ext")
-            _load_binaries(archive, device, compiled.kernels)
-            weights = [Weights(x, _weights(archive, f"weights/{n}", x)) for n, x in enumerate(compiled.placements)]
-            return LoadedModel(compiled, weights), import_for_host(core, archive.read("tail")) if spec.tail else None
+            _load_binaries(archive, device, [kernel for own in compiled for kernel in own.kernels])
+            folders = (f"weights/{number}" for number in itertools.count())
+            parts = [
+                LoadedModel(own, [Weights(x, _weights(archive, next(folders), x)) for x in own.placements])
+                for own in compiled
+            ]
+            return outline, parts, [import_for_host(core, archive.read(f"native/{n}")) for n in range(natives)]
     except Exception as error:  # zipfile raises many kinds
         if isinstance(error, DeviceError):
             raise

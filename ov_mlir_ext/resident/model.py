@@ -15,6 +15,8 @@ import openvino as ov
 from ov_mlir_ext.base.errors import ConfigError, RunError
 from ov_mlir_ext.engine.instance import Instance
 from ov_mlir_ext.engine.loaded import LoadedModel
+from ov_mlir_ext.engine.steps.instance import AnyInstance, Models, SteppedInstance
+from ov_mlir_ext.engine.steps.outline import Outline
 from ov_mlir_ext.op.evaluate import write_results
 from ov_mlir_ext.op.lifetime import editing_graphs
 from ov_mlir_ext.op.openvino_patches import patch_infer_queue
@@ -22,26 +24,32 @@ from ov_mlir_ext.op.tensors import numbers_of
 from ov_mlir_ext.resident import blob
 from ov_mlir_ext.resident.base_model import compile_base
 from ov_mlir_ext.resident.gpu import Gpu
+from ov_mlir_ext.resident.host_calls import NativeCall
 from ov_mlir_ext.resident.infer_queue import InferQueue
 from ov_mlir_ext.resident.ports import Ports
 from ov_mlir_ext.resident.request import Request
-from ov_mlir_ext.resident.tail import InstanceWithTail
 
 
 class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
-    """An ov.CompiledModel over the engine's loaded model, and over the CPU plugin's `tail`, if it has one."""
+    """An ov.CompiledModel over the engine's loaded `parts`, and over the CPU plugin's, which are `native`."""
 
     def __init__(
-        self, core: ov.Core, loaded: LoadedModel, tail: ov.CompiledModel | None, gpu: Gpu, is_from_cache: bool = False
+        self,
+        core: ov.Core,
+        outline: Outline,
+        parts: Sequence[LoadedModel],
+        native: Sequence[ov.CompiledModel],
+        gpu: Gpu,
+        is_from_cache: bool = False,
     ) -> None:
         with editing_graphs():
-            base = compile_base(core, loaded.spec, partial(_evaluate, weakref.ref(self)))
+            base = compile_base(core, outline, partial(_evaluate, weakref.ref(self)))
             # Our requests keep their tensors to themselves, so their bases must refuse to run.
-            self._refusing = compile_base(core, loaded.spec, _refuse)
+            self._refusing = compile_base(core, outline, _refuse)
         super().__init__(base)
-        self.loaded, self._tail, self._gpu = loaded, tail, gpu
+        self.outline, self.parts, self._native, self._gpu = outline, parts, native, gpu
         self._ports = Ports(base)  # a port keeps the object that gave it alive
-        self._properties = {"NETWORK_NAME": loaded.spec.name, "LOADED_FROM_CACHE": is_from_cache}
+        self._properties = {"NETWORK_NAME": outline.name, "LOADED_FROM_CACHE": is_from_cache}
         self._making_request = threading.Lock()
         patch_infer_queue(ResidentModel, InferQueue, InferQueue._open, has_own_requests=True)
 
@@ -51,10 +59,12 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
     def _request_of(self, model: ov.CompiledModel) -> Request:
         return Request(self._refusing.create_infer_request(), model, self._ports, self.new_instance(), self._gpu)
 
-    def new_instance(self) -> Instance:
-        if self._tail is None:
-            return Instance(self.loaded, self._gpu.has_users_queue)
-        return InstanceWithTail(self.loaded, self._gpu.has_users_queue, self._tail)
+    def new_instance(self) -> AnyInstance:
+        native = self._native
+        if len(self.outline.steps) == 1:
+            return Instance(self.parts[0], self._gpu.has_users_queue)
+        models = Models(self.parts, lambda number: NativeCall(native[number]))
+        return SteppedInstance(self.outline, models, self._gpu.has_users_queue)
 
     @property
     def _own_request(self) -> ov.InferRequest:
@@ -89,11 +99,11 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
         self._gpu.configured.set_property(*args, **kwargs)
 
     def get_runtime_model(self) -> ov.Model:
-        model, stored = super().get_runtime_model(), self.loaded.spec.step.stored
-        kinds = Counter(launch.kernel.kind for runner in self.loaded.runners for launch in runner.launches)
+        model, names = super().get_runtime_model(), [x for part in self.parts for x in part.spec.step.stored.node_names]
+        kinds = Counter(x.kernel.kind for part in self.parts for runner in part.runners for x in runner.launches)
         for notes in (node.get_rt_info() for node in model.get_ops()):
             if notes["layerType"].astype(str) in ("Reference", "MLIROp"):
-                notes["layerType"], notes["originalLayersNames"] = "MLIROp", ",".join(stored.node_names)
+                notes["layerType"], notes["originalLayersNames"] = "MLIROp", ",".join(names)
                 notes["primitiveType"] = ",".join(f"mlir_{kind}*{count}" for kind, count in kinds.items())
         return model
 
@@ -106,8 +116,8 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
                 "CACHE_DIR stores none"
             )
         stream = io.BytesIO() if model_stream is None else model_stream
-        with self.loaded.device.lock:  # a call may be about to widen the weights
-            blob.write(self.loaded, self._tail, stream, self._gpu.cipher)
+        with self._gpu.device.lock:  # a call may be about to widen the weights
+            blob.write(self.outline, self.parts, self._native, stream, self._gpu.cipher)
         stream.seek(0)
         return stream if model_stream is None else None
 
@@ -118,7 +128,7 @@ def _refuse(*_: object) -> NoReturn:
 
 def _evaluate(owner: weakref.ref[ResidentModel], outputs: Sequence[ov.Tensor], inputs: Sequence[ov.Tensor]) -> None:
     """Serves a request that the CPU plugin made. That doesn't tell which request calls, so there can be no states."""
-    if (model := owner()) is None or model.loaded.spec.states:
+    if (model := owner()) is None or any(part.spec.states for part in model.parts):
         raise RunError(
             "a resident model's requests must come from the object that `compile_model` returned, if that is gone or "
             "the model has states. MLIR_ROUTE=plugin has no such limit"

@@ -20,6 +20,7 @@ from ov_mlir_ext.base.errors import MLIRError, RunError
 from ov_mlir_ext.base.worker import Workers
 from ov_mlir_ext.engine.instance import Instance
 from ov_mlir_ext.engine.slots import Slot
+from ov_mlir_ext.engine.steps.instance import AnyInstance, SteppedInstance, parts_of
 from ov_mlir_ext.op.ports import declared_type
 from ov_mlir_ext.op.tensors import AnyTensor, HostTensor, OpenVinoTensor, numbers_of
 from ov_mlir_ext.program.dtypes import DType
@@ -52,7 +53,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
     """
 
     def __init__(
-        self, base: ov.InferRequest, model: ov.CompiledModel, ports: Ports, instance: Instance, gpu: Gpu
+        self, base: ov.InferRequest, model: ov.CompiledModel, ports: Ports, instance: AnyInstance, gpu: Gpu
     ) -> None:
         super().__init__(base)
         self._model, self._ports, self._instance, self._lock = model, ports, instance, threading.RLock()
@@ -181,7 +182,7 @@ class Request(ov.InferRequest):  # type: ignore[misc]
         return self._model
 
     @property
-    def _settled(self) -> Instance:
+    def _settled(self) -> AnyInstance:
         with self._lock:
             self._instance.finish()
         return self._instance
@@ -310,17 +311,27 @@ class Request(ov.InferRequest):  # type: ignore[misc]
     # States and profiling
 
     def query_state(self) -> list[VariableState]:
-        return [VariableState(self, n) for n in range(len(self._instance.states.now.shapes))]
+        return [
+            VariableState(self, part, n) for part in parts_of(self._instance) for n in range(len(part.states.records))
+        ]
 
     def reset_state(self) -> None:
         with self._lock:
-            states = self._settled.states
-            states.reset(range(len(states.values)))
+            for states in (part.states for part in parts_of(self._settled)):
+                states.reset(range(len(states.values)))
 
     def get_profiling_info(self) -> list[ov.ProfilingInfo]:
-        """A line for each launch of the last call, under the name of the last node whose work it does."""
-        lines = []
-        for function, timed in self._settled.timed:
+        """A line for each launch of the last call, under the name of the last node whose work it does.
+
+        Each call of the CPU plugin has one too.
+        """
+        lines, instance = [], self._settled
+        on_host = instance.models.host_seconds if isinstance(instance, SteppedInstance) else {}
+        for name, seconds in on_host.items() if self._gpu.device.has_profiling else ():
+            lines.append(line := ov.ProfilingInfo())
+            line.status, line.node_type, line.node_name = ov.ProfilingInfo.Status.EXECUTED, "HostCall", name
+            line.exec_type, line.real_time = "cpu_plugin", datetime.timedelta(seconds=seconds)
+        for function, timed in (pair for part in parts_of(instance) for pair in part.timed):
             pattern = identifier(function.signature.name)
             for launch, event in timed:
                 lines.append(line := ov.ProfilingInfo())
@@ -346,9 +357,14 @@ def _numbered(slots: Sequence[S], index: int | None, kind: str) -> S:
 class VariableState:
     """A state, with the interface of OpenVINO's class, which can't be subclassed. Reading `state` gives a copy."""
 
-    def __init__(self, request: Request, number: int) -> None:
-        self._request, self._number = request, number
-        self._state = request._instance.states.values[number].state
+    def __init__(self, request: Request, owner: Instance, number: int) -> None:
+        self._request, self._owner, self._number = request, owner, number
+        self._state = owner.states.values[number].state
+
+    @property
+    def _settled(self) -> Instance:
+        self._request._instance.finish()
+        return self._owner
 
     @property
     def name(self) -> str:
@@ -357,7 +373,7 @@ class VariableState:
     @property
     def state(self) -> ov.Tensor:
         with self._request._lock:
-            numbers = self._request._settled.states.read(self._number)
+            numbers = self._settled.states.read(self._number)
         tensor = ov.Tensor(declared_type(self._state.type), ov.Shape(numbers.shape))
         HostTensor(tensor, numbers.dtype).write(numbers)
         return tensor
@@ -368,11 +384,11 @@ class VariableState:
         if not type_.allows(numbers.shape):
             raise RunError(f"the state {self.name!r} has the shape {type_.shape_text}, not {list(numbers.shape)}")
         with self._request._lock:
-            self._request._settled.set_state(self._number, numbers.astype(type_.numpy_type, copy=False))
+            self._settled.set_state(self._number, numbers.astype(type_.numpy_type, copy=False))
 
     def reset(self) -> None:
         with self._request._lock:
-            self._request._settled.states.reset([self._number])
+            self._settled.states.reset([self._number])
 
     def __repr__(self) -> str:
         return f"<VariableState: {self.name!r}>"

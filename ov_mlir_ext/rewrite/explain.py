@@ -5,19 +5,23 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import openvino as ov
 
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.converters.refusal import Refusal
-from ov_mlir_ext.converters.survey import survey
+from ov_mlir_ext.converters.survey import Role, survey
 from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, as_model, match
-from ov_mlir_ext.rewrite.route import Route, choose_route, obstacles, owners_in, patterns_for
+from ov_mlir_ext.rewrite.route import Route, choose_route, patterns_for
+from ov_mlir_ext.rewrite.steps.placement import Side
+from ov_mlir_ext.rewrite.steps.sizes import is_carrier
+from ov_mlir_ext.rewrite.steps.whole import Whole, owners_in
+from ov_mlir_ext.rewrite.steps.work import refused_nodes
 
 
 @dataclass(frozen=True)
@@ -102,20 +106,54 @@ def explanation_of(source: ov.Model, patterns: list[Pattern], taken: Route, want
         return Explanation(
             _alike(source.get_ordered_ops(), 0, None), (taken.whole.interface.name,), taken.name, taken.reason
         )
-    reports = _alike(taken.whole.survey.nodes, 0, None)
-    if taken.split:
-        reason = f"it is in the model's tail, which starts at a {taken.split.cause}"
-        reports += _alike(taken.split.tail.get_ordered_ops(), None, reason)
-    return Explanation(reports, (taken.whole.name,), taken.name, taken.reason)
+    partitions: list[str] = []
+    reports = tuple(_of_steps(taken.whole, partitions))
+    return Explanation(reports, tuple(partitions), taken.name, taken.reason)
+
+
+def _of_steps(whole: Whole, partitions: list[str]) -> Iterator[NodeReport]:
+    """Each step of the device's is added to `partitions`. What is folded away counts to the first."""
+    found, outcomes = whole.survey, dict[int, tuple[int | None, str | None]]()
+    inner, first = list[NodeReport](), None
+    for step in whole.division.steps:
+        if step.side is Side.DEVICE:
+            first = len(partitions) if first is None else first
+            outcomes |= dict.fromkeys(step.members, (len(partitions), None))
+            partitions.append(whole.name)
+        elif step.side is Side.HOST:
+            outcomes |= {n: (None, _why_on_the_host(found.nodes[n], found.refusals.get(n))) for n in step.members}
+        else:
+            (position,) = step.members
+            outcomes[position] = None, f"{found.refusals[position]}, so the host steers it, and its body is resident"
+            inner += [report for _, body in whole.bodies[position] for report in _of_steps(body, partitions)]
+    for position, node in enumerate(found.nodes):
+        yield from _alike([node], *outcomes.get(position, (first, None)))
+    yield from inner
+
+
+def _why_on_the_host(node: ov.Node, refusal: str | None) -> str:
+    if is_carrier(node):
+        return "later sizes depend on these integers, so the host reads them"
+    return f"{refusal or 'it is light work beside a native node'}, so the CPU plugin runs it"
 
 
 def _obstacles(source: ov.Model, patterns: list[Pattern]) -> tuple[NodeReport, ...]:
+    """A node that fails only because it reads a refused node's result is left out."""
     try:
         found = survey(source, owns_states=True)
     except Refusal:  # the route's reason names the state
         return ()
-    causes = ((found.nodes[n], reason) for n, reason in obstacles(found, owners_in(found, patterns)))
-    return tuple(NodeReport(node.get_friendly_name(), node.get_type_name(), None, reason) for node, reason in causes)
+    refused, owners = refused_nodes(found), owners_in(found, patterns)
+    causes = {
+        position: reason
+        for position, reason in refused.items()
+        if not any(port[0] in refused and port not in found.values for port in found.sources[position])
+    }
+    read = (port for n in found.refusals for port in found.sources[n] if port in found.values)
+    for position in sorted(found.needed_for([*read]).difference(owners)):
+        if found.roles[position] is Role.COMPUTES:
+            causes[position] = "no pattern asks for it"
+    return tuple(report for n, reason in causes.items() for report in _alike([found.nodes[n]], None, reason))
 
 
 def _alike(nodes: Sequence[ov.Node], partition: int | None, reason: str | None) -> tuple[NodeReport, ...]:

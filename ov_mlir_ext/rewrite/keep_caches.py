@@ -25,8 +25,9 @@ from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.op.properties import activation_scale
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.rewrite.canonical import canonical
-from ov_mlir_ext.rewrite.route import Whole, choose_route
+from ov_mlir_ext.rewrite.route import choose_route
 from ov_mlir_ext.rewrite.rt_info import plain_rt_info
+from ov_mlir_ext.rewrite.steps.whole import Whole
 from ov_mlir_ext.runtime.device import Bytes
 
 _CHUNK_BYTES = 2**30  # the plugin spends time on each input in each call, so many weights share one
@@ -38,7 +39,7 @@ def with_kept_caches(model: ov.Model, patterns: list[Pattern], precision: str | 
     """The model as one op that keeps its caches. None unless it converts whole, and has only KV caches for states."""
     source = canonical(model, patterns)
     whole = choose_route(source, patterns, "auto").whole if source.get_sinks() else None
-    if not isinstance(whole, Whole) or not _has_only_caches(whole):
+    if not isinstance(whole, Whole) or not whole.has_one_step or not _has_only_caches(whole):
         return None
     with editing_graphs():
         return _around_one_op(source, whole, precision, activation_scale(source))

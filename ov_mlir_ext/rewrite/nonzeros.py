@@ -1,4 +1,7 @@
-"""Writes NonZero as a stream compaction. The GPU plugin's own kernel needs sub-groups, which NVIDIA's driver lacks."""
+"""Writes NonZero as a stream compaction, of which only the last Slice has a size that depends on the data.
+
+A resident model needs that, and so does the GPU plugin on NVIDIA's driver, since its own kernel uses sub-groups.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +23,14 @@ def without_nonzeros(model: ov.Model) -> ov.Model:
     """A copy in which each NonZero is written out, or the model itself if it has none."""
     result = model.clone() if _nonzeros(model) else model
     for node in _nonzeros(result):
-        coordinates = _coordinates_of_nonzeros(node.input_value(0))
+        coordinates = first_columns(*compacted_nonzeros(node.input_value(0)))
         coordinates.set_friendly_name(node.get_friendly_name())
         replace_output(node.output(0), coordinates.output(0))
     return result
 
 
-def _coordinates_of_nonzeros(x: ov.Output) -> ov.Node:
-    """NonZero's result, from other ops. Only the last Slice has a size that depends on the data."""
+def compacted_nonzeros(x: ov.Output) -> tuple[ov.Node, ov.Node]:
+    """The coordinates of all elements, with those of the nonzero ones first, and the number of these."""
     is_set = ops.reshape(ops.not_equal(x, ops.convert(_ZERO, x.get_element_type())), _MINUS_ONE, False)
     ones = ops.convert(is_set, np.int32)
     numbers = ops.cum_sum(ops.broadcast(_ONE, ops.shape_of(is_set, "i32")), 0) - _ONE
@@ -39,4 +42,8 @@ def _coordinates_of_nonzeros(x: ov.Output) -> ov.Node:
         size = ops.gather(ops.shape_of(x, "i32"), np.array([axis]), 0)
         coordinates.insert(0, ops.unsqueeze(ops.mod(rest, size), 0))
         rest = ops.divide(rest, size)
-    return ops.slice(ops.concat(coordinates, 0), _ZERO, count, _ONE, _ONE)
+    return ops.concat(coordinates, 0), count
+
+
+def first_columns(coordinates: ov.Node, count: ov.Node) -> ov.Node:
+    return ops.slice(coordinates, _ZERO, ops.convert(count, np.int32), _ONE, _ONE)

@@ -1,41 +1,32 @@
-"""Decides whether a model takes the resident route, where it is one function whose kernels we launch ourselves."""
+"""Decides whether a model takes the resident route, where we launch its kernels ourselves."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import openvino as ov
 
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import ConfigError
-from ov_mlir_ext.converters.elements import ELEMENTS, type_name
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import REGISTRY
-from ov_mlir_ext.converters.survey import PortKey, Role, Survey, survey
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.ports import declared_type
 from ov_mlir_ext.op.spec import weights_of
 from ov_mlir_ext.patterns.spec import Pattern
-from ov_mlir_ext.rewrite.matching import PLUMBING, partitions_of, read_patterns
-from ov_mlir_ext.rewrite.tail import HeadAndTail, split_off_tail
+from ov_mlir_ext.rewrite.matching import PLUMBING, read_patterns
+from ov_mlir_ext.rewrite.steps.placement import Side
+from ov_mlir_ext.rewrite.steps.sizes import is_carrier
+from ov_mlir_ext.rewrite.steps.whole import Whole, check_ports, plan, stays_native
+from ov_mlir_ext.rewrite.steps.work import STATE_OPS, refused_nodes
 
-_STATE_OPS = ("ReadValue", "Assign")
+_CONVERTS = "the whole model converts"
 
 
 class NotResidentError(ConfigError):
     def __init__(self, reason: str) -> None:
         super().__init__(f"MLIR_ROUTE is resident, but {reason}")
         self.reason = reason
-
-
-@dataclass(frozen=True)
-class Whole:
-    """A model that converts whole. `name` is that of the patterns that cover it."""
-
-    survey: Survey
-    name: str
-    split: HeadAndTail | None = None  # if the survey is of the model's head alone
 
 
 @dataclass(frozen=True)
@@ -47,10 +38,6 @@ class Route:
 
     reason: str
     whole: Whole | MLIROp | None = None
-
-    @property
-    def split(self) -> HeadAndTail | None:
-        return self.whole.split if isinstance(self.whole, Whole) else None
 
     @property
     def name(self) -> str:
@@ -71,102 +58,45 @@ def choose_route(model: ov.Model, patterns: list[Pattern], wanted: str) -> Route
     if wanted == "plugin":
         return Route("MLIR_ROUTE asks for it")
     try:
-        _check_ports(model)
-        if not mlir_ops(model) and (split := split_off_tail(model)):
-            _check_ports(split.head)
-            head = replace(_whole(split.head, patterns), split=split)
-            return Route(f"the model converts up to its {split.cause}, from which on the CPU plugin runs it", head)
-        whole = _only_op(model) if mlir_ops(model) else _whole(model, patterns)
+        if not model.inputs or not model.outputs:
+            raise Refusal("the model has no inputs, or no outputs")
+        check_ports(model)
+        if mlir_ops(model):
+            return Route(_CONVERTS, _only_op(model))
+        _check_quickly(model, patterns)
+        if not (whole := plan(model, patterns, at_any_cost=wanted == "resident")).name:
+            for position, reason in refused_nodes(whole.survey).items():
+                raise stays_native(whole.survey.nodes[position], reason)
+            raise Refusal("the model computes nothing from its inputs")
     except Refusal as refusal:
         if wanted == "resident":
             raise NotResidentError(str(refusal)) from None
         return Route(str(refusal))
-    return Route("the whole model converts", whole)
+    return Route(_reason_for(whole), whole)
 
 
-def _check_ports(model: ov.Model) -> None:
-    if not model.inputs or not model.outputs:
-        raise Refusal("the model has no inputs, or no outputs")
-    for port in (*model.inputs, *model.outputs):
-        element = ELEMENTS.get(type_name(port.get_element_type()))
-        if element is None or element.dtype.bits < 8 or port.get_partial_shape().rank.is_dynamic:
-            described = f"{type_name(port.get_element_type())}{port.get_partial_shape()}"
-            raise Refusal(f"only a plugin can hold the port {port.get_node().get_friendly_name()!r}, of {described}")
-
-
-def _stays_native(node: ov.Node, reason: str) -> Refusal:
-    return Refusal(f"{node.get_type_name()} {node.get_friendly_name()!r} stays native, as {reason}")
-
-
-def _whole(model: ov.Model, patterns: list[Pattern]) -> Whole:
-    takes_all = any(not pattern.ops for pattern in patterns)
-    _check_quickly(model, None if takes_all else {op for pattern in patterns for op in pattern.ops})
-    found = survey(model, owns_states=True)
-    owners = owners_in(found, patterns)
-    for position, reason in obstacles(found, owners):
-        raise _stays_native(found.nodes[position], reason)
-    if any((state.source, 0) not in found.values for state in found.states) or not found.values.keys() >= set(
-        _ends(found)
-    ):
-        raise Refusal("a state or a constant result has a type or a rank that only a plugin can hold")
-    computing = [
-        position for position in sorted(found.needed_for(_ends(found))) if found.roles[position] is Role.COMPUTES
+def _reason_for(whole: Whole) -> str:
+    kinds: dict[Side, dict[str, None]] = {Side.HOST: {}, Side.CONTROL: {}}
+    for own in whole.with_bodies():
+        refused = refused_nodes(own.survey)
+        for side in (Side.HOST, Side.CONTROL):
+            nodes = (own.survey.nodes[n] for n in own.nodes_on(side) if n in refused)
+            kinds[side] |= dict.fromkeys("a few sizes" if is_carrier(node) else node.get_type_name() for node in nodes)
+    jobs = [
+        f"{doer} {', '.join(kinds[side])}"
+        for side, doer in ((Side.HOST, "the CPU plugin runs"), (Side.CONTROL, "the host steers"))
+        if kinds[side]
     ]
-    if not computing:
-        raise Refusal("the model computes nothing from its inputs")
-    _check_initial_values(found)
-    return Whole(found, "+".join(dict.fromkeys(owners[position] for position in computing)))
+    return f"the model converts but for light work: {', and '.join(jobs)}" if jobs else _CONVERTS
 
 
-def _ends(found: Survey) -> list[PortKey]:
-    """The tensors that leave the model, or enter its states."""
-    readers = (n for n, node in enumerate(found.nodes) if node.get_type_name() in ("Result", *_STATE_OPS))
-    return [port for n in readers for port in found.sources[n]]
-
-
-def owners_in(found: Survey, patterns: list[Pattern]) -> dict[int, str]:
-    """The name of the pattern that takes each node."""
-    return {member: part.name for part in partitions_of(found, patterns) for member in part.members}
-
-
-def obstacles(found: Survey, owners: Container[int]) -> Iterator[tuple[int, str]]:
-    """The nodes that keep a model off the resident route, with the reasons. `owners` are the nodes that patterns take.
-
-    A node that fails only because it reads such a node's result is left out.
-    """
-    types, states = [node.get_type_name() for node in found.nodes], {state.source for state in found.states}
-    refused = {n: reason for n, reason in found.refusals.items() if types[n] not in (*PLUMBING, *_STATE_OPS)}
-    for position, reason in refused.items():
-        if not any(port[0] in refused and port not in found.values for port in found.sources[position]):
-            yield position, reason
-    inputs = [port for position in refused for port in found.data_ports(position)]
-    for position in sorted(
-        found.needed_for([*(x for x in _ends(found) if x in found.values), *inputs]).difference(refused, states)
-    ):
-        if found.roles[position] is Role.NATIVE and types[position] != "Parameter":
-            yield position, "another node reads its result"
-        elif found.roles[position] is Role.COMPUTES and position not in owners:
-            yield position, "no pattern asks for it"
-
-
-def _check_quickly(model: ov.Model, named: set[str] | None) -> None:
-    """Refuses by the ops' types alone, which spares most other models the survey.
-
-    `named` are the ops that the patterns ask for, or None for all.
-    """
-    for node in model.get_ordered_ops():
-        if node.get_type_name() not in REGISTRY and node.get_type_name() not in (*PLUMBING, *_STATE_OPS):
-            raise _stays_native(node, f"{node.get_type_name()} has no converter")
-    for last in (result.input_value(0).get_node() for result in model.get_results()):
-        if named is not None and last.get_type_name() not in (*named, *PLUMBING):
-            raise _stays_native(last, "no pattern asks for it")
-
-
-def _check_initial_values(found: Survey) -> None:
-    caches = {state.source: state.name for state in found.states if state.concat is not None}
-    starts = [port for state in found.states for port in found.sources[state.read]]
-    for position in caches.keys() & found.needed_for(starts):
-        raise Refusal(f"a state's initial value depends on the cache {caches[position]!r}")
+def _check_quickly(model: ov.Model, patterns: list[Pattern]) -> None:
+    """Refuses by the ops' types alone, which spares a model the survey if the patterns take only a part of it."""
+    types, named = {node.get_type_name() for node in model.get_ops()}, {op for x in patterns for op in x.ops}
+    if all(pattern.ops for pattern in patterns) and types <= {*REGISTRY, *PLUMBING, *STATE_OPS}:
+        for last in (result.input_value(0).get_node() for result in model.get_results()):
+            if last.get_type_name() not in (*named, *PLUMBING):
+                raise stays_native(last, "no pattern asks for it")
 
 
 def _only_op(model: ov.Model) -> MLIROp:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +15,7 @@ from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.engine.programs import step_options
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.engine.spec import BoundFunction, ModelSpec
+from ov_mlir_ext.engine.steps.outline import DeviceStep, Outline
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.engine.tuning_records import CHAINS
 from ov_mlir_ext.gpu_plugin.compile import precision_inside
@@ -25,7 +26,8 @@ from ov_mlir_ext.op.properties import Config, is_gpu
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.program.tensor_type import Dims
 from ov_mlir_ext.resident.compile import describe_as_configured
-from ov_mlir_ext.rewrite.route import Whole, choose_route, patterns_for
+from ov_mlir_ext.rewrite.route import choose_route, patterns_for
+from ov_mlir_ext.rewrite.steps.whole import Whole
 from ov_mlir_ext.rewrite.transform import rewrite
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.tuning.chains import TimedChains, may_chain, time_chains
@@ -85,12 +87,15 @@ class Tuner:
         if (whole := choose_route(model, patterns, wanted).whole) is None:
             self._take_partitions(patterns, config, runs_in_f16)
             return
-        spec, _ = describe_as_configured(model, whole, config)
+        (outline, description), target = describe_as_configured(model, whole, config), target_for(device)
         shapes = [tuple(port.get_shape()) for port in inputs or model.inputs]
-        step, options = spec.step.stored, step_options(spec, target_for(device))
-        self._calls = [Workload(step, options, _first_call(spec, shapes))]
-        self._matched = [(step, options)] if wanted == "auto" and isinstance(whole, Whole) else []
-        self._chained = (step, options) if may_chain(device, step, options) else None
+        called = [*_with_known_shapes(outline, description.specs, shapes)]
+        self._calls = [Workload(spec.step.stored, step_options(spec, target), own) for spec, own in called]
+        self._matched = []
+        if len(outline.steps) == 1:
+            step, options = called[0][0].step.stored, step_options(called[0][0], target)
+            self._matched = [(step, options)] if wanted == "auto" and isinstance(whole, Whole) else []
+            self._chained = (step, options) if may_chain(device, step, options) else None
         self.has_work = True
 
     def _take_partitions(self, patterns: list[Pattern], config: Config, runs_in_f16: bool) -> None:
@@ -132,6 +137,23 @@ class Tuner:
                 chains = time_chains(self._device, function, options, partial(decide, function.precision), is_stale)
             partitions = time_partitions(self._matched, self._device, self._family, decide, is_stale)
         return TuningResult(kernels, partitions, chains)
+
+
+def _with_known_shapes(
+    outline: Outline, specs: Sequence[ModelSpec], inputs: Sequence[Dims]
+) -> Iterator[tuple[ModelSpec, tuple[Dims, ...]]]:
+    """The device's steps with their arguments' shapes, but for those that read a dynamic result of the host's."""
+    shapes: list[Dims | None] = [*inputs]
+    for step in outline.steps:
+        ports = specs[step.part].outputs if isinstance(step, DeviceStep) else step.results
+        results = [port.type.first_shape if port.type.is_static else None for port in ports]
+        if isinstance(step, DeviceStep):
+            spec, read = specs[step.part], [shape for n in step.reads if (shape := shapes[n]) is not None]
+            if len(read) == len(step.reads):
+                yield spec, (arguments := _first_call(spec, [*inputs, *read]))
+                values = (interface := spec.step.stored.interface).bind(arguments)
+                results = [tuple(map(values, port.shape)) for port in interface.outputs[: len(ports)]]
+        shapes += results
 
 
 def _first_call(spec: ModelSpec, inputs: Sequence[Dims]) -> tuple[Dims, ...]:

@@ -42,7 +42,7 @@ def stateful(after=ops.negative, **kept):
 def test_the_dump_and_the_page_have_the_kernels_of_the_resident_model(tmp_path, monkeypatch):
     monkeypatch.setenv("OV_MLIR_TARGET", "portable")
     path, flags = saved(tiny_llama()[0], tmp_path / "llama.xml"), [*ALL, "--precision", "f32"]
-    resident = core().compile_model(path, "GPU", RESIDENT.config).loaded.compiled
+    resident = core().compile_model(path, "GPU", RESIDENT.config).parts[0].compiled
     kernels = {x.kernel.source for program in resident.programs for x in (*program.setup, *program.launches)}
     monkeypatch.setattr("ov_mlir_ext.cli.commands.dump.offline_target", lambda _: resident.target)
     assert "for the resident route" in command("dump", path, *flags, "--out", tmp_path / "dump").stdout

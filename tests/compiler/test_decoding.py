@@ -82,7 +82,7 @@ def test_a_gated_gemv_on_tensor_cores(route, kind, group, depth, rows):
     session = route.open(model_of(build, x))
     normed = (x - x.mean(1, keepdims=True, dtype=float)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
     route.check(session(x)[0], np.tanh(normed @ exact[0].T) * (normed @ exact[1].T))
-    *others, last = session.request.get_compiled_model().loaded.runners[0].launches
+    *others, last = session.request.get_compiled_model().parts[0].runners[0].launches
     assert (len(others), last.kernel.variants[0].partition(":")[0]) == (0, "tensor cores")
 
 
@@ -177,7 +177,7 @@ def test_the_rows_pick_one_kernel_for_all_projections_of_an_input(route, monkeyp
     weights = [normal(columns, 136, seed=columns) for columns in (200, 40)]
     x = ops.parameter([-1, 136], np.float32)
     session = route.open(ov.Model([ops.matmul(x, weight, False, True) for weight in weights], [x]))
-    (runner,), ran = session.request.get_compiled_model().loaded.runners, set()
+    (runner,), ran = session.request.get_compiled_model().parts[0].runners, set()
     for given in (normal(rows, 136) for rows in (9, 130, 1001, 200 * runner.device.info.compute_units, 0)):
         for result, weight in zip(session(given), weights, strict=True):
             route.check(result, given.astype(np.float64) @ weight.T)

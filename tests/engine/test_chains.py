@@ -172,11 +172,11 @@ def test_a_phase_watches_the_range_of_f16(monkeypatch):
     monkeypatch.setenv("OV_MLIR_TARGET", "nvidia")
     rows = np.repeat(X, 8, 0)
     compiled = core().compile_model(model_of(layers, rows), "GPU", ON)
-    assert compiled.loaded.spec.f16_range == "watched"
+    assert compiled.parts[0].spec.f16_range == "watched"
     with launches() as seen:
         for scale, tolerance in ((1, 4e-3), (1e4, 3e-2)):
             EVALUATE.check(compiled([rows * scale])[0], expected(rows * scale), tolerance)
-    assert compiled.loaded.spec.f16_range == "widened"
+    assert compiled.parts[0].spec.f16_range == "widened"
     assert seen[-1][1] == "chain"
 
 

@@ -68,7 +68,7 @@ def calls(monkeypatch):
     seen, call = [], served.ServedPaged._call
 
     def spy(self, outputs, arrays):
-        given = dict(zip((port.node_name for port in self._compiled.loaded.spec.inputs), arrays, strict=False))
+        given = dict(zip((port.node_name for port in self._compiled.parts[0].spec.inputs), arrays, strict=False))
         seen.append([*zip(given["past_lens"].tolist(), np.diff(given["subsequence_begins"]).tolist(), strict=True)])
         call(self, outputs, arrays)
 
@@ -242,7 +242,7 @@ def test_adapters(genai, tmp_path, back_end, dtype, monkeypatch):
     assert len({*map(tuple, agree(program))}) == len(choices) - 1
     assert len(held) == len(choices), "uploaded once for each change"
     elements = sum(np.prod(size) for size in weight_sizes(TINY).values())
-    assert sum(held[0]._compiled.loaded.runners[0].weights.sizes.values()) < elements
+    assert sum(held[0]._compiled.parts[0].runners[0].weights.sizes.values()) < elements
 
 
 @listed("LLMPipeline", "LoRA adapters in the static and fused modes")

@@ -5,6 +5,7 @@ import openvino as ov
 import pytest
 
 import ov_mlir_ext
+from support.custom_op import Twice
 from support.models import attention, model_of, normal, parameter_like, sdpa, small_attention
 from support.routes import PLUGIN, core
 
@@ -103,20 +104,6 @@ def test_names_stay_text():
         node.set_friendly_name(f"{node.get_type_name()}\n#error */ \"<'\\")
     compiled = core().compile_model(model, "GPU", ON | {"MLIR_PATTERNS": 'a"<b\n*/=ScaledDotProductAttention'})
     assert our_kernels(compiled, arrays, expected)
-
-
-class Twice(ov.Op):
-    def __init__(self, inputs=None):
-        super().__init__(self, inputs)
-
-    def validate_and_infer_types(self):
-        self.set_output_type(0, self.get_input_element_type(0), self.get_input_partial_shape(0))
-
-    def clone_with_new_inputs(self, inputs):
-        return Twice(inputs)
-
-    def visit_attributes(self, visitor):
-        return True
 
 
 USERS_LAYER = """<?xml version="1.0"?>

@@ -36,7 +36,7 @@ def error_of(compiled, x, first=FIRST):
 
 
 def form_of(compiled):
-    return compiled.loaded.spec.f16_range
+    return compiled.parts[0].spec.f16_range
 
 
 @pytest.mark.parametrize("scale", [3e4, 1e-7, slow(1e30), slow(1e-30)])
@@ -80,7 +80,7 @@ def test_what_f16_holds_as_well_as_f32_widens_nothing():
 def test_a_hint_of_f16_is_plain_f16():
     compiled = core().compile_model(two_layers(), "GPU", ALL | {"INFERENCE_PRECISION_HINT": "f16"})
     assert error_of(compiled, X) < F16_TOLERANCE
-    assert not any(launch.kernel.notes for launch in compiled.loaded.runners[0].launches)
+    assert not any(launch.kernel.notes for launch in compiled.parts[0].runners[0].launches)
     assert not np.isfinite(compiled(X * np.float32(1e5))[0]).all()
 
 

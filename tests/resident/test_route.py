@@ -27,7 +27,7 @@ check, gpu = RESIDENT.check, pytest.mark.gpu
 
 
 def with_a_native_node():
-    return model_of(lambda x: ops.cum_sum(ops.negative(x), 0, name="running"), X)
+    return model_of(lambda x: ops.cum_sum(x, 0, name="running"), X)
 
 
 def route_of(compiled):
@@ -144,11 +144,11 @@ def test_weights_and_scratch_that_no_one_buffer_can_hold(monkeypatch):
     x = y = ops.parameter([-1, 64], np.float32)
     for weight in weights:
         y = ops.tanh(ops.matmul(y, weight, False, False))
-    held = core().compile_model(model_of(ops.negative, X), "GPU", ON).loaded.device.with_profiling()
+    held = core().compile_model(model_of(ops.negative, X), "GPU", ON).parts[0].device.with_profiling()
     monkeypatch.setattr(Device, "on_new_queue", lambda *_: held)
     held.largest_buffer = 40_000
     compiled = core().compile_model(ov.Model([y], [x]), "GPU", ON | {"PERF_COUNT": True})
-    (own,) = compiled.loaded.runners
+    (own,) = compiled.parts[0].runners
     for rows, packs_scratch in ((9, True), (30, True), (150, False), (1, False)):
         given = expected = normal(rows, 64)
         for weight in weights:
@@ -172,7 +172,7 @@ def test_a_launch_gets_three_buffers_besides_the_ports():
     for weight, bias in zip(layers[::2], layers[1::2], strict=True):
         expected = expected.astype(np.float64) @ weight + bias + expected
     check(compiled(x)[0], expected)
-    (layout,) = compiled.loaded.compiled.placements
+    (layout,) = compiled.parts[0].compiled.placements
     assert layout.kernel_of(layout.launches[1]).source.count("* restrict ") == 3
 
 
@@ -283,7 +283,7 @@ def test_dropping_a_model_frees_its_weights_at_once():
     compiled = core().compile_model(model_of(lambda x: x * normal(3, 8, seed=1), X), "GPU", ON)
     request = compiled.create_infer_request()
     compiled(X)
-    loaded = weakref.ref(compiled.loaded.runners[0])
+    loaded = weakref.ref(compiled.parts[0].runners[0])
     gc.disable()
     try:
         del compiled

@@ -77,7 +77,7 @@ class Pair:
         return [keys, values * np.float32(scale), np.array(order, np.int32)]
 
     def check(self, actual, expected):
-        is_wide = self.compiled.loaded.spec.f16_range == "widened"
+        is_wide = self.compiled.parts[0].spec.f16_range == "widened"
         assert relative_error(actual, expected) <= (BF16_TOLERANCE if is_wide else F16_TOLERANCE)
 
     def follow(self, feed, results=None):

@@ -48,7 +48,7 @@ class Window:
         compiled = core().compile_model(
             ov.Model([ops.result(result(new, present))], [keeps], [new, beams]), "GPU", config
         )
-        self.request, (self.record,) = compiled.create_infer_request(), compiled.loaded.compiled.states
+        self.request, (self.record,) = compiled.create_infer_request(), compiled.parts[0].compiled.states
         self.part, self.rng = part, np.random.default_rng(0)
         self.kept = np.zeros((3, HEADS, 0, HEAD), np.float32)
 

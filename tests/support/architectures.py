@@ -18,6 +18,9 @@ _GROUPED = _TEXT | {"num_key_value_heads": 2, "head_dim": 16}
 _WINDOWED = _GROUPED | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = _GROUPED | {"num_experts_per_tok": 2, "num_local_experts": 4}
 _SMALL_EXPERTS = _GROUPED | {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 32}
+_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_SHARED_EXPERTS = _SMALL_EXPERTS | {"shared_expert_intermediate_size": 32}
 _IMAGE = {key: _TEXT[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")}
 _IMAGE |= {"image_size": 32, "patch_size": 8, "initializer_range": 0.1}
 _STAGES = {"hidden_sizes": [16, 32], "depths": [1, 1], "num_stages": 2, "image_size": 32}
@@ -32,11 +35,25 @@ DECODERS = {
     "opt": _TEXT | {"ffn_dim": 96, "word_embed_proj_dim": 64},
     "xglm": _TEXT | {"ffn_dim": 96},
     "gpt_oss": _EXPERTS | _WINDOWED,
-    "qwen2_moe": _SMALL_EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen2_moe": _SHARED_EXPERTS,
     "qwen3_moe": _SMALL_EXPERTS,
 }
+HYBRIDS = {
+    "qwen3_5_text": _GROUPED | _DELTA,
+    **dict.fromkeys(["qwen3_5_moe_text", "qwen3_next"], _SHARED_EXPERTS | _DELTA),
+    "granitemoehybrid": _EXPERTS
+    | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32}
+    | {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 8},
+    "zamba2": _TEXT
+    | {"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 8, "mamba_d_state": 16, "chunk_size": 8},
+    "nemotron_h": {key: value for key, value in _GROUPED.items() if key != "num_hidden_layers"}
+    | {"layers_block_type": ["mamba", "attention", "mlp"], "n_groups": 2, "chunk_size": 8}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16},
+}
+_RELATIVE = {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}
 ENCODERS = {
-    **dict.fromkeys(["bert", "roberta", "xlm-roberta", "mpnet", "roformer", "deberta-v2"], _TEXT),
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta", "mpnet", "roformer"], _TEXT),
+    "deberta-v2": _TEXT | _RELATIVE,
     **dict.fromkeys(["albert", "electra", "convbert"], _TEXT | {"embedding_size": 64}),
     "distilbert": _TEXT | {"hidden_dim": 96},
 }
@@ -48,11 +65,11 @@ IMAGE_NETWORKS = {
     "poolformer": _STAGES | {"num_encoder_blocks": 2, "patch_sizes": [7, 3], "strides": [4, 2], "padding": [2, 1]},
 }
 _KINDS = [
-    (DECODERS, "AutoModelForCausalLM", "text-generation-with-past"),
+    (DECODERS | HYBRIDS, "AutoModelForCausalLM", "text-generation-with-past"),
     (ENCODERS, "AutoModel", "feature-extraction"),
     (IMAGE_NETWORKS, "AutoModelForImageClassification", "image-classification"),
 ]
-NAMES = [*DECODERS, *ENCODERS, *IMAGE_NETWORKS]
+NAMES = [*DECODERS, *HYBRIDS, *ENCODERS, *IMAGE_NETWORKS]
 
 
 def export(name, folder):

@@ -49,9 +49,10 @@ class Paged:
         model, device = with_pools(model), default_device()
         whole = choose_route(model, patterns_for("resident", None), "resident").whole
         config |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
-        spec, weights = describe_as_configured(model, whole, config)
+        _, description = describe_as_configured(model, whole, config)
+        (spec,), (weights,) = description.specs, description.weights
         self.instance = Instance(CompiledSpec(spec, device, target_for(device)).load(weights))
-        self.pools, self.names = Pools(self.instance.states, BLOCKS), [port.node_name for port in spec.inputs]
+        self.pools, self.names = Pools([self.instance.states], BLOCKS), [port.node_name for port in spec.inputs]
         self.pools.make_room(BLOCKS)
         self.free, self.blocks, self.lengths = np.random.default_rng(0).permutation(BLOCKS).tolist(), {}, {}
 

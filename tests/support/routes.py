@@ -226,6 +226,7 @@ both_launchers = pytest.mark.parametrize(
 every_launcher = pytest.mark.parametrize(
     "route", [EVALUATE, *(pytest.param(r, marks=pytest.mark.gpu) for r in (PLUGIN, RESIDENT))], ids=str, indirect=True
 )
+on_the_gpu = pytest.mark.parametrize("route", [pytest.param(QUICK_RESIDENT, marks=pytest.mark.gpu)], indirect=True)
 HOSTS = [
     pytest.param("CPU", marks=needs_cpu_plugin),
     pytest.param("GPU", marks=pytest.mark.gpu),

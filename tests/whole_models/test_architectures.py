@@ -40,7 +40,7 @@ def test_an_architecture(request, name):
         with launches() as seen:
             assert max(map(relative_error, results_of(compiled, calls), expected)) < tolerance
         assert seen
-    description = compiled.loaded.spec
+    description = compiled.parts[0].spec
     assert description.f16_range == "watched"
     assert compile_text(description.step.stored.text, step_options(description, offline_target("nvidia"))).launches
 

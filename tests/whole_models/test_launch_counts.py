@@ -27,7 +27,7 @@ MIXTURES = dict.fromkeys(["mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "gp
 
 def spec_and_options(model):
     routed = RoutedModel(model, "*", "resident")
-    spec, _ = describe(routed.source, routed.route.whole, "f16", None)
+    (spec,) = describe(routed.source, routed.route.whole, "f16", None)[1].specs
     return spec, step_options(spec, offline_target("hopper"))
 
 

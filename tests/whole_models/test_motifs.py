@@ -34,7 +34,7 @@ def check(graph, scale):
     ours = core().compile_model(graph.model, "GPU", {"GPU_ENABLE_MLIR": True, "MLIR_ROUTE": "resident"})
     stock = ov.Core().compile_model(graph.model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     for own_scale, tolerance in ((1, F16_TOLERANCE), (scale, BF16_TOLERANCE)):
-        assert ours.loaded.spec.f16_range is F16Range.WATCHED, graph.story
+        assert ours.parts[0].spec.f16_range is F16Range.WATCHED, graph.story
         for feed in graph.feeds(own_scale):
             with launches() as seen:
                 assert relative_error(ours(feed)[0], stock(feed)[0]) < tolerance, (graph.story, own_scale)
@@ -50,7 +50,7 @@ def test_on_a_matrix_unit(seed, monkeypatch):
     monkeypatch.setenv("OV_MLIR_TARGET", "nvidia")
     graph = motif_graph(seed, 1, is_dynamic=False) if seed < 5 else motif_graph(seed)
     ours = check(graph, SCALES[1 + seed % 2])
-    assert any(launch.kernel.is_narrow for launch in ours.loaded.runners[0].launches)
+    assert any(launch.kernel.is_narrow for launch in ours.parts[0].runners[0].launches)
 
 
 @pytest.mark.gpu
@@ -64,8 +64,9 @@ def test_on_the_target_that_builds_quickest(seed, monkeypatch):
 @pytest.mark.parametrize("seed", seeds(12, 90, 2000))
 def test_both_forms_compile_with_the_same_buffers(seed):
     model, target = motif_graph(5000 + seed).model, offline_target(("nvidia", "xe2", "hopper")[seed % 3])
-    description, _ = describe_as_configured(model, choose_route(model, read_patterns("*"), "resident").whole, {})
-    forms = (replace(description, f16_range=form) for form in (F16Range.WATCHED, F16Range.WIDENED))
+    whole = choose_route(model, read_patterns("*"), "resident").whole
+    (spec,) = describe_as_configured(model, whole, {})[1].specs
+    forms = (replace(spec, f16_range=form) for form in (F16Range.WATCHED, F16Range.WIDENED))
     watched, widened = (compile_text(form.step.stored.text, step_options(form, target)) for form in forms)
     assert watched.weights == widened.weights
     assert [(x.dtype.bits, x.elements) for x in watched.buffers] == [

@@ -32,7 +32,7 @@ def folder(request):
 
 def device_memory(core, compiled):
     """The plugin's statistics don't count a resident model's weights."""
-    runners = compiled.loaded.runners if ov_mlir_ext.what_runs(compiled).partitions[0].route == "resident" else []
+    runners = compiled.parts[0].runners if ov_mlir_ext.what_runs(compiled).partitions[0].route == "resident" else []
     ours = sum(size for runner in runners for size in runner.weights.sizes.values())
     return ours + sum(core.get_property("GPU", "GPU_MEMORY_STATISTICS").values())
 

@@ -51,7 +51,7 @@ class Replacer:
             served, last = self._paged(model := with_pools(model), has_states=bool(own)), [_shrink_caches(ends)]
         elif own:
             axis, rank = _axis_of_positions(model)
-            served = ServedStateful(self._compiled(model, "resident"), axis)
+            served = ServedStateful(self._compiled(model, "resident"), own, axis)
             results.append((ov.Type.f32, shape := ov.PartialShape([-1 if n == axis else 1 for n in range(rank)])))
             last = [_shrink_state(ends.reads[name], shape) for name in own][:1]
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import openvino as ov
@@ -11,7 +11,8 @@ import openvino as ov
 from ov_mlir_ext.base.errors import RunError
 from ov_mlir_ext.engine.states import rows
 from ov_mlir_ext.engine.states.pools import Pools
-from ov_mlir_ext.engine.states.values import Snapshot
+from ov_mlir_ext.engine.states.values import Snapshot, States
+from ov_mlir_ext.engine.steps.instance import parts_of
 from ov_mlir_ext.op.evaluate import write_results
 from ov_mlir_ext.op.tensors import HostTensor, shape_of
 from ov_mlir_ext.program.formulas import formulas_of_shapes
@@ -57,16 +58,17 @@ class ServedResident(Served):
 
     def __init__(self, compiled: ResidentModel) -> None:
         super().__init__(compiled)
-        self._instance, spec = compiled.new_instance(), compiled.loaded.spec
+        self._instance = compiled.new_instance()
+        self._parts = [part for part in parts_of(self._instance) if part.states.records]
         for slot in (*self._instance.inputs, *self._instance.outputs):
             slot.may_block = True
-        ports = compiled.loaded.compiled.programs[0].interface
+        ports = compiled.parts[0].compiled.programs[0].interface
         result = ports.outputs[0].shape
-        shapes = {n: ports.inputs[argument].shape for argument, n in spec.step.inputs}
+        shapes = {n: ports.inputs[argument].shape for argument, n in compiled.parts[0].spec.step.inputs}
         needed = {symbol for extent in result for symbol in extent.symbols}
         self._deciding = [n for n, shape in shapes.items() if any(not needed.isdisjoint(x.symbols) for x in shape)]
         is_known = needed <= {symbol for n in self._deciding for extent in shapes[n] for symbol in extent.symbols}
-        is_single = len(spec.outputs) == 1 and spec.tail is None
+        is_single = len(compiled.outline.outputs) == len(compiled.outline.steps) == 1
         self._shape = (
             formulas_of_shapes([shapes[n] for n in self._deciding], result) if is_known and is_single else None
         )
@@ -90,9 +92,10 @@ class ServedResident(Served):
                 slot.let_go()
 
     def _hold(self, values: Mapping[str, np.ndarray]) -> None:
-        for n, state in enumerate(self._instance.states.records):
-            if state.name in values:
-                self._instance.set_state(n, values[state.name])
+        for part in self._parts:
+            for n, state in enumerate(part.states.records):
+                if state.name in values:
+                    part.set_state(n, values[state.name])
 
 
 class ServedPaged(ServedResident):
@@ -103,9 +106,9 @@ class ServedPaged(ServedResident):
 
     def __init__(self, compiled: ResidentModel, most_blocks: int, is_asked_for: bool) -> None:
         super().__init__(compiled)
-        self._pools = Pools(self._instance.states, most_blocks)
+        self._pools = Pools([part.states for part in self._parts], most_blocks)
         self._pools.make_room(most_blocks if is_asked_for else 1)
-        self._table = [port.node_name for port in compiled.loaded.spec.inputs].index("block_indices")
+        self._table = [port.node_name for port in compiled.outline.inputs].index("block_indices")
         self._numbers, self._is_whole = np.empty(0, np.int32), True
 
     def _call(self, outputs: Tensors, arrays: Sequence[np.ndarray]) -> None:
@@ -129,37 +132,42 @@ class ServedStateful(ServedResident):
     The op's last input is one of those, with the positions along `axis`. Its last output is appended to each.
     """
 
-    def __init__(self, compiled: ResidentModel, axis: int) -> None:
+    def __init__(self, compiled: ResidentModel, own: Collection[str], axis: int) -> None:
         super().__init__(compiled)
         self._axis, self._length, self._shape = axis, 0, None
-        records, starts = compiled.loaded.compiled.states, compiled.loaded.spec.starts
-        started = {n for start in starts for n in start.writes}
-        self._own = [n for n, state in enumerate(records) if state.result is not None or n in started]
-        self._caches = [n for n, state in enumerate(records) if state.axis is not None]
+        self._own = {
+            x.states: [n for n, state in enumerate(x.states.records) if state.name in own] for x in self._parts
+        }
+        self._caches = [
+            (states, n) for states in self._own for n, state in enumerate(states.records) if state.axis is not None
+        ]
 
     def _call(self, outputs: Tensors, arrays: Sequence[np.ndarray]) -> None:
-        states, length = self._instance.states, arrays[-1].shape[self._axis]
-        if not length:
-            states.reset(self._own)
-        elif length != self._length:
-            self._trim(self._length - length)
+        length = arrays[-1].shape[self._axis]
+        self._instance.finish()
+        if length > self._length:
+            raise RunError("genai's states are longer than ours, so a second request must be using this model")
+        for states, own in self._own.items() if length < self._length or not length else ():
+            if length:
+                _trim(states, self._length - length)
+            else:
+                states.reset(own)
         self._length = length
         super()._call(outputs, arrays)
-        self._length = max(length, *(states.now.shapes[n][states.records[n].axis or 0] for n in self._caches))
+        self._length = max(length, *(x.now.shapes[n][x.records[n].axis or 0] for x, n in self._caches))
         added = [self._length - length if n == self._axis else 1 for n in range(arrays[-1].ndim)]
         write_results(outputs[-1:], [np.zeros(added)])
 
-    def _trim(self, count: int) -> None:
-        states = self._instance.states
-        states.roll_back()
-        if count < 0:
-            raise RunError("genai's states are longer than ours, so a second request must be using this model")
-        if all(states.records[n].update is Update.APPEND for n in self._caches):
-            values = list(states.values)
-            for n in self._caches:
-                (values[n],) = rows.trimmed([values[n]], values[n].length - count)
-            states.commit(Snapshot(values))
-            return
-        for n in self._caches:
-            value, axis = states.read(n), states.records[n].axis or 0
-            states.write(n, value.take(range(value.shape[axis] - count), axis))
+
+def _trim(states: States, count: int) -> None:
+    states.roll_back()
+    caches = [n for n, state in enumerate(states.records) if state.axis is not None]
+    if all(states.records[n].update is Update.APPEND for n in caches):
+        values = list(states.values)
+        for n in caches:
+            (values[n],) = rows.trimmed([values[n]], values[n].length - count)
+        states.commit(Snapshot(values))
+        return
+    for n in caches:
+        value, axis = states.read(n), states.records[n].axis or 0
+        states.write(n, value.take(range(value.shape[axis] - count), axis))

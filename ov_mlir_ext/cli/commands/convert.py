@@ -20,6 +20,7 @@ from ov_mlir_ext.rewrite.keep_caches import with_kept_caches
 from ov_mlir_ext.rewrite.last_token import with_last_token_only
 from ov_mlir_ext.rewrite.matching import read_patterns
 from ov_mlir_ext.rewrite.route import choose_route
+from ov_mlir_ext.rewrite.steps.whole import Whole
 from ov_mlir_ext.rewrite.transform import transform
 
 _PRODUCTS = ("MatMul", "Convolution", "Attention", "Einsum")  # parts of the names of ops
@@ -81,8 +82,8 @@ def _why_slower(
     if choose_route(converted, [], "auto").whole is None:
         if choose_route(canonical(source, patterns), patterns, "auto").whole is None:
             cause = "the patterns leave some nodes native; --patterns '*' takes them all"
-        elif best.split:
-            cause = f"a file can't say that the CPU plugin should run its tail, from its {best.split.cause} on"
+        elif isinstance(best.whole, Whole) and not best.whole.has_one_step:
+            cause = f"a file can't keep the steps that the original has, where {best.reason}"
         elif wanted == "plugin":
             cause = "--route plugin leaves its states to the plugin"
         elif source.get_sinks():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyopencl as cl
@@ -18,12 +18,12 @@ _alive = weakref.WeakSet["Pools"]()
 
 
 class Pools:
-    """The paged states of one instance. They grow with the highest block in use, up to `most_blocks`."""
+    """The paged states of one caller. They grow with the highest block in use, up to `most_blocks`."""
 
-    def __init__(self, states: States, most_blocks: int) -> None:
-        self._states, self.most_blocks, self.blocks = states, most_blocks, 0
-        self._numbers = [n for n, state in enumerate(states.records) if state.update is Update.PAGED]
-        self.block_bytes = sum(_block_bytes(states.values[n]) for n in self._numbers)
+    def __init__(self, owners: Sequence[States], most_blocks: int) -> None:
+        self.device, self.most_blocks, self.blocks = owners[0].device, most_blocks, 0
+        self._pools = [(x, n) for x in owners for n, state in enumerate(x.records) if state.update is Update.PAGED]
+        self.block_bytes = sum(_block_bytes(states.values[n]) for states, n in self._pools)
         _alive.add(self)
 
     def make_room(self, blocks: int) -> None:
@@ -31,9 +31,9 @@ class Pools:
         if blocks <= self.blocks:
             return
         blocks = max(blocks, min(max(2 * self.blocks, _FIRST_BYTES // self.block_bytes), self.most_blocks))
-        states, device = self._states, self._states.device
+        device = self.device
         with device.lock:
-            for n in self._numbers:
+            for states, n in self._pools:
                 old, size = states.values[n], blocks * _block_bytes(states.values[n])
                 if not old.is_fresh and old.size >= size:  # an interrupted call got this far
                     continue
@@ -49,10 +49,10 @@ class Pools:
 
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
         """Gives each of these blocks what its source holds now, even if that is about to be overwritten too."""
-        device = self._states.device
+        device = self.device
         at_risk = {source: n for n, source in enumerate(sources.keys() & set(sources.values()))}
         with device.lock:
-            for value in map(self._states.values.__getitem__, self._numbers):
+            for value in (states.values[n] for states, n in self._pools):
                 pool, size = value.buffer, _block_bytes(value)
                 assert pool is not None
                 saved = device.allocate(len(at_risk) * size) if at_risk else pool
@@ -69,5 +69,5 @@ def _block_bytes(value: StateValue) -> int:
 
 def promised_bytes(device: Device) -> int:
     """The memory that the device's pools may still take."""
-    own = (pools for pools in list(_alive) if pools._states.device.queue.device == device.queue.device)
+    own = (pools for pools in list(_alive) if pools.device.queue.device == device.queue.device)
     return sum((pools.most_blocks - pools.blocks) * pools.block_bytes for pools in own)

@@ -246,6 +246,12 @@ class States:
     def write(self, number: int, numbers: np.ndarray) -> None:
         self._set(number, self._uploaded(self.values[number], numbers))
 
+    def replaced(self, snapshot: Snapshot, numbers: Mapping[int, np.ndarray]) -> Snapshot:
+        """The snapshot with these values for some states."""
+        if not numbers:
+            return snapshot
+        return Snapshot([self._uploaded(x, numbers[n]) if n in numbers else x for n, x in enumerate(snapshot.values)])
+
     def _uploaded(self, old: StateValue, numbers: np.ndarray) -> StateValue:
         with self.device.lock:
             buffer = self.device.upload(old.state.encoded(numbers))

@@ -1,0 +1,130 @@
+"""Keeps an op on the device whose sizes depend on data, so that only those few integers go to the host.
+
+The host makes an empty tensor with the integers for its shape, a carrier, and the op reads that shape in their place:
+
+    Tile(x, counts)  ▶  Tile(x, ShapeOf(Broadcast(0, [0, *counts]))[1:])
+
+Such a size is then like any dynamic one, and a new value builds nothing. A signed integer is a difference of two.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from ov_mlir_ext.converters.survey import PortKey, Survey
+from ov_mlir_ext.rewrite.nonzeros import compacted_nonzeros, first_columns
+from ov_mlir_ext.rewrite.steps.placement import Side
+from ov_mlir_ext.rewrite.steps.work import fixed_nodes, is_heavy, reached, refused_nodes
+from ov_mlir_ext.rewrite.transform import replace_output
+
+# The inputs that are sizes, by the op.
+_COUNTS = dict.fromkeys(["Broadcast", "Tile", "OneHot", "TopK", "Interpolate"], (1,))
+_COUNTS |= {"AdaptiveAvgPool": (1,), "AdaptiveMaxPool": (1,), "EmbeddingSegmentsSum": (3,)}
+_SIGNED = {"Reshape": (1,), "VariadicSplit": (2,), "SliceScatter": (2, 3)}
+_SIZES = _COUNTS | _SIGNED | dict.fromkeys(["Slice", "StridedSlice", "Pad"], (1, 2))
+_RESHAPES = ("Unsqueeze", "Squeeze", "Reshape")
+_SUFFIX = "/as sizes"
+_MOST_INTEGERS, _LARGEST = 8, 2**31 - 1
+
+
+def is_carrier(node: ov.Node) -> bool:
+    return bool(node.get_friendly_name().endswith(_SUFFIX))
+
+
+def carry_sizes(found: Survey) -> dict[int, Side]:
+    """Rewrites the surveyed model in place. Returns the side that some nodes must run on, by their instance ids.
+
+    An op stays as it is if a call of the host precedes it anyway. So does a NonZero, if one follows or nothing heavy.
+    """
+    types, refused, fixed = [node.get_type_name() for node in found.nodes], refused_nodes(found), fixed_nodes(found)
+    carriers, feeds = _Carriers(found), [[n for n, _ in ports if n not in fixed] for ports in found.sources]
+    readers: list[list[int]] = [[] for _ in feeds]
+    for position, sources in enumerate(feeds):
+        for source in sources:
+            readers[source].append(position)
+    sized = {n for n in refused if types[n] in _SIZES and carriers.can_serve(n)}
+    nonzeros = {n for n in refused if types[n] == "NonZero" and carriers.has_elements(found.sources[n][0])}
+    heavy = {n for n, node in enumerate(found.nodes) if n not in fixed and is_heavy(node)}
+    hosted = {n for n in refused.keys() - sized - nonzeros - heavy if types[n] != "Range"}
+    backwards = [*enumerate(readers)][::-1]
+    nonzeros &= reached(heavy, backwards) - reached(hosted, backwards, heavy)
+    on_host = reached(hosted | {n for n in refused.keys() - nonzeros if types[n] == "NonZero"}, enumerate(feeds), heavy)
+    for position in sorted(sized - on_host):
+        carriers.serve(position)
+    for position in sorted(nonzeros - on_host):
+        carriers.compact(found.nodes[position])
+    return carriers.sides
+
+
+class _Carriers:
+    def __init__(self, found: Survey) -> None:
+        self._found, self._made = found, dict[tuple[PortKey, bool], ov.Output]()
+        self.sides: dict[int, Side] = {}
+
+    def has_elements(self, port: PortKey) -> bool:
+        return port in self._found.values and self._found.values[port].rank > 0
+
+    def _are_few_integers(self, port: PortKey) -> bool:
+        value = self._found.values.get(port)
+        if value is None or value.element.is_float:
+            return False
+        return math.prod(extent.constant or math.inf for extent in value.shape) <= _MOST_INTEGERS
+
+    def _from_data(self, position: int) -> dict[int, PortKey]:
+        sources, values = self._found.sources[position], self._found.values
+        ports = {n: sources[n] for n in _SIZES[self._found.nodes[position].get_type_name()] if n < len(sources)}
+        return {n: port for n, port in ports.items() if port not in values or values[port].known is None}
+
+    def can_serve(self, position: int) -> bool:
+        return bool(ports := self._from_data(position).values()) and all(map(self._are_few_integers, ports))
+
+    def serve(self, position: int) -> None:
+        node = self._found.nodes[position]
+        for n, port in self._from_data(position).items():
+            node.input(n).replace_source_output(self._as_sizes(port, is_signed=node.get_type_name() not in _COUNTS))
+        self.sides[node.get_instance_id()] = Side.DEVICE
+
+    def compact(self, nonzero: ov.Node) -> None:
+        coordinates, count = compacted_nonzeros(nonzero.input_value(0))
+        result = first_columns(coordinates, self._carried(count.output(0)))
+        result.set_friendly_name(nonzero.get_friendly_name())
+        replace_output(nonzero.output(0), result.output(0))
+        self.sides[result.get_instance_id()] = Side.DEVICE
+
+    def _as_sizes(self, port: PortKey, is_signed: bool) -> ov.Output:
+        """The same integers. It looks through a list of them, so that those that are known stay so."""
+        found, given = self._found, self._found.output(port)
+        if found.values[port].known is not None:
+            return given
+        if (port, is_signed) not in self._made:
+            type_, sources = given.get_node().get_type_name(), found.sources[port[0]]
+            if type_ == "Concat" and found.values[port].rank == 1 and all(map(self._are_few_integers, sources)):
+                made = ops.concat([self._as_sizes(part, is_signed) for part in sources], 0)
+            elif type_ in _RESHAPES and self._are_few_integers(sources[0]):
+                made = self._as_sizes(sources[0], is_signed)
+            else:
+                made = self._carried(given) - self._carried(given, sign=-1) if is_signed else self._carried(given)
+            shape = np.array([extent.constant for extent in found.values[port].shape], np.int64)
+            self._made[port, is_signed] = ops.convert(ops.reshape(made, shape, False), given.get_element_type()).output(
+                0
+            )
+        return self._made[port, is_signed]
+
+    def _carried(self, integers: ov.Output, sign: int = 1) -> ov.Node:
+        """The integers times the sign, as a list that follows from a shape. Negative ones become 0."""
+
+        def on_host(node: ov.Node) -> ov.Node:
+            self.sides[node.get_instance_id()] = Side.HOST
+            return node
+
+        count, zero = math.prod(integers.get_partial_shape().get_max_shape()), np.zeros(1, np.int64)
+        listed = on_host(ops.convert(on_host(ops.reshape(integers, np.array([count]), False)), np.int64))
+        bounded = on_host(ops.maximum(listed, zero - _LARGEST))
+        counts = on_host(ops.maximum(on_host(ops.multiply(bounded, zero + sign)), zero))
+        carrier = on_host(ops.broadcast(np.float32(0), on_host(ops.concat([zero, counts], 0))))
+        carrier.set_friendly_name(f"{integers.get_node().get_friendly_name()}{_SUFFIX}")
+        return ops.gather(ops.shape_of(carrier), np.arange(1, count + 1), 0)
