@@ -21,7 +21,8 @@ from ov_mlir_ext.engine.spec import ModelSpec
 from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.resident.compile import describe_as_configured
-from ov_mlir_ext.rewrite.route import choose_route, patterns_for
+from ov_mlir_ext.rewrite.matching import read_patterns
+from ov_mlir_ext.rewrite.route import choose_route
 from ov_mlir_ext.samples import llama
 
 LARGEST_ALLOCATION = 4 * 2**30 - 8192  # Arc A's, which is also the most that the integrated GPUs allow
@@ -53,7 +54,7 @@ MODELS: dict[str, Callable[[], ov.Model]] = {
 
 
 def described(model: ov.Model) -> ModelSpec:
-    route = choose_route(model, patterns_for("resident", "*"), "resident")
+    route = choose_route(model, read_patterns("*"), "resident")
     return describe_as_configured(model, route.whole, {})[1].specs[0]
 
 

@@ -69,6 +69,19 @@ def fold(node: Node, inputs: Sequence[Value]) -> list[np.ndarray] | None:
     return _fold_sizes(node, inputs, known, elements)
 
 
+def element_of_range(node: Node, inputs: Sequence[Value], limits: Sequence[Value]) -> list[np.ndarray] | None:
+    """Folds a Gather of one element from a Range with these `limits`, as in `cache_position[-1]`."""
+    if node.get_type_name() != "Gather" or node.input_value(0).get_node().get_type_name() != "Range":
+        return None
+    (whole, index, _), (start, _, step) = inputs, limits
+    if any(x.known is None or x.known.size != 1 or x.element.is_float for x in (index, start, step)):
+        return None
+    (position,), (first,), (stride,), (length,) = index.sizes(""), start.sizes(""), step.sizes(""), whole.shape
+    position = select(less(position, 0), position + length, position)
+    found = select(less(-1, position) * less(position, length), first + position * stride, 0)
+    return [np.full([1] * index.rank, found, object)] if whole.element.name in ("i32", "i64") else None
+
+
 def _evaluate(node: Node, inputs: Sequence[np.ndarray], elements: Sequence[Element]) -> list[np.ndarray] | None:
     outputs = [ov.Tensor(output.get_element_type(), output.get_shape()) for output in node.outputs()]
     if node.get_type_name() in ("Divide", "Mod", "FloorMod") and not elements[0].is_float and not inputs[1].all():

@@ -18,7 +18,7 @@ from openvino import Node, Output
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.converters.convert import convert_node, entry_for
 from ov_mlir_ext.converters.elements import element_of, numbers_in
-from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, fold
+from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, element_of_range, fold
 from ov_mlir_ext.converters.ratios import ratios_of, rounded
 from ov_mlir_ext.converters.recurrent.loops import constants_in
 from ov_mlir_ext.converters.refusal import Refusal
@@ -218,7 +218,8 @@ def _visit(result: Survey, writer: Writer, node: Node, sources: list[PortKey]) -
         raise Refusal("it reads an image or a video surface, which the plugin converts in its own way")
     inputs = [result.values[port] for port in sources]
     ratios = [result.ratios.get(port) for port in sources]
-    if (folded := fold(node, inputs) or rounded(node, ratios[0])) is not None:
+    behind = [result.values[port] for port in result.sources[sources[0][0]] if port in result.values]
+    if (folded := fold(node, inputs) or rounded(node, ratios[0]) or element_of_range(node, inputs, behind)) is not None:
         elements = [element_of(output.get_element_type()) for output in node.outputs()]
         return Role.HOST, [known_value(writer, *pair) for pair in zip(folded, elements, strict=True)]
     outputs = convert_node(node, inputs)

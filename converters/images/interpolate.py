@@ -24,7 +24,8 @@ from ov_mlir_ext.converters.writing.writer import Writer
 from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, equal, expr, less, maximum
 
-_SCALE_SLACK = 1e-6  # OpenVINO adds this to a scale before it computes a size
+HAS_ITS_SIZES = "ov_mlir_ext.has_its_sizes"  # marks an Interpolate-4 by scales, whose unused sizes we have filled in
+SCALE_SLACK = 1e-6  # OpenVINO adds this to a scale before it computes a size
 _PILLOWS_COEFFICIENT = -0.5  # also the CPU plugin's. Front ends leave `cube_coeff` at another default.
 # Enlarging by a whole factor just repeats each element, with these coordinates and roundings.
 _REPEATS = {
@@ -39,13 +40,16 @@ _REPEATS = {
 
 @dataclass(frozen=True)
 class _Axis:
-    """One axis that is resized, from `extent` to `size` elements. Without a `given_scale`, their ratio is the scale."""
+    """One axis that is resized, from `extent` to `size` elements. Without a `given_scale`, their ratio is the scale.
+
+    A scale that the host doesn't know is a tensor, and its place in that.
+    """
 
     writer: Writer
     number: int
     extent: Expr
     size: Expr
-    given_scale: float | None
+    given_scale: float | tuple[Value, int] | None
     coordinates: str
 
     def real(self, value: Expr) -> Number:
@@ -53,18 +57,20 @@ class _Axis:
 
     @property
     def scale(self) -> Number:
+        if isinstance(self.given_scale, tuple):
+            return self.given_scale[0].at(expr(self.given_scale[1])).to(F32)
         if self.given_scale is not None:
             return Number.constant(self.writer, self.given_scale, F32)
         return self.real(self.size) / self.real(self.extent)
 
     @property
     def shrinks(self) -> Expr:
-        return less(self.size, self.extent) if self.given_scale is None else expr(int(self.given_scale < 1))
+        return expr(int(self.given_scale < 1)) if isinstance(self.given_scale, float) else less(self.size, self.extent)
 
     @property
     def shrinking(self) -> Expr:
         """An upper bound of the number of inputs for each result."""
-        least = 1 if self.given_scale is None else math.ceil(1 / self.given_scale)
+        least = math.ceil(1 / self.given_scale) if isinstance(self.given_scale, float) else 1
         return maximum(ceil_divide(self.extent, self.size), least)
 
     def source(self, index: Expr) -> Number:
@@ -177,11 +183,11 @@ def _rounded(x: Value, element: Element) -> Value:
 def _scaled(writer: Writer, extent: Expr, scale: float) -> Expr:
     """The size that OpenVINO computes in floating point, as a formula of integers."""
     if extent.constant is not None:
-        return expr(int(np.float32(extent.constant) * (np.float32(scale) + np.float32(_SCALE_SLACK))))
+        return expr(int(np.float32(extent.constant) * (np.float32(scale) + np.float32(SCALE_SLACK))))
     ratio = Fraction(scale).limit_denominator(100)
-    if abs(ratio - scale) > _SCALE_SLACK / 4:
+    if abs(ratio - scale) > SCALE_SLACK / 4:
         raise Refusal("it scales a dynamic dimension by a number that is no simple fraction")
-    longest = int(0.5 / (ratio.denominator * _SCALE_SLACK * max(scale, 1)))
+    longest = int(0.5 / (ratio.denominator * SCALE_SLACK * max(scale, 1)))
     writer.require(less(extent, longest), f"an Interpolate scales a dynamic dimension of {longest} or more")
     return extent * ratio.numerator // ratio.denominator
 
@@ -198,9 +204,21 @@ def _first_version_coordinates(node: Node, rank: int) -> str:
     return "half_pixel" if "linear" in mode_of(node, "mode") and not (is_padded or is_an_image) else "asymmetric"
 
 
+def _sized_axes(x: Value, *given: Value, coordinates: str) -> list[_Axis]:
+    sizes, scales, numbers = given
+    known = None if scales.known is None or scales.known.dtype == object else scales.known.tolist()
+    scales = Value.named(x.writer, scales.name, scales.element, scales.shape) if known is None else scales
+    return [
+        _Axis(x.writer, n, x.shape[n], size, known[place] if known else (scales, place), coordinates)
+        for place, (n, size) in enumerate(zip(numbers.axes(x.rank), sizes.sizes("output shape"), strict=True))
+    ]
+
+
 def _axes(node: Node, x: Value, given: Sequence[Value]) -> list[_Axis]:
     version, by_scales = node.get_type_info().version_id, mode_of(node, "shape_calculation_mode") == "scales"
     coordinates = mode_of(node, "coordinate_transformation_mode")
+    if HAS_ITS_SIZES in node.get_rt_info():
+        return _sized_axes(x, *given, coordinates=coordinates)
     if version == "opset1":
         numbers, coordinates = sorted(attribute(node, "axes")), _first_version_coordinates(node, x.rank)
     else:

@@ -33,9 +33,9 @@ from ov_mlir_ext.resident.blob import stream_of
 from ov_mlir_ext.resident.compile import import_resident
 from ov_mlir_ext.resident.gpu import Gpu
 from ov_mlir_ext.rewrite.canonical import canonical
-from ov_mlir_ext.rewrite.matching import as_model
+from ov_mlir_ext.rewrite.matching import as_model, read_patterns
 from ov_mlir_ext.rewrite.nonzeros import without_nonzeros
-from ov_mlir_ext.rewrite.route import patterns_for
+from ov_mlir_ext.rewrite.route import is_language_default, patterns_for
 from ov_mlir_ext.rewrite.transform import rewrite
 from ov_mlir_ext.runtime.builders import threads_limited_to
 from ov_mlir_ext.runtime.device import Device
@@ -163,7 +163,8 @@ class Core(ov.Core):  # type: ignore[misc]
             if wanted == "resident" or mlir_ops(model):
                 raise ConfigError(reason)
             return Execution(reason=reason)
-        patterns = patterns_for(wanted if on_gpu else "auto", config.get("MLIR_PATTERNS")) if is_on else []
+        asked = config.get("MLIR_PATTERNS")
+        patterns = patterns_for(wanted if on_gpu else "plugin", asked, model) if is_on else []
         found = cache(partial(self._device, device, config))  # for the CPU plugin, only once something matches
 
         def our_device() -> Device:
@@ -192,12 +193,16 @@ class Core(ov.Core):  # type: ignore[misc]
         if is_on and (seconds := settings.tuning_seconds(config, DEFAULT_SECONDS)) is not None:
             self._tune(source, device, config, seconds, setbacks)
 
-        def inside_plugin() -> tuple[ov.CompiledModel, Execution]:
+        def inside_plugin(cause: str = "") -> tuple[ov.CompiledModel, Execution]:
             given, precision = source, properties.precision(config, on_gpu)
+            is_default = on_gpu and is_on and is_language_default(wanted, asked, source) and not mlir_ops(source)
+            if is_default and has_sub_groups(our_device()):
+                reason = f"attention alone would cost the model the plugin's fused KV cache, and {cause}"
+                return super(Core, self).compile_model(model, device, stock), Execution(reason=reason)
             if on_gpu:
                 precision = precision_inside(config, *found(), scale)
                 given = source if has_sub_groups(our_device()) else without_nonzeros(source)
-            rewriter = partial(rewrite, given, patterns, precision, None, scale)
+            rewriter = partial(rewrite, given, read_patterns(asked) if is_on else [], precision, None, scale)
             return with_native_fallback(rewriter, attempt, faster_native, setbacks)
 
         if not on_gpu:

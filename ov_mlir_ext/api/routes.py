@@ -34,11 +34,11 @@ def on_either_route(
     patterns: list[Pattern],
     config: Config,
     open_gpu: Callable[[], Gpu],
-    inside_plugin: Callable[[], Compiled],
+    inside_plugin: Callable[[str], Compiled],
     setbacks: Setbacks,
 ) -> Compiled:
     try:
-        outcome = _if_resident(core, model, patterns, config, open_gpu)
+        outcome = _if_resident(core, model, patterns, config, open_gpu, setbacks)
         if not isinstance(outcome, str):
             return outcome
     except Exception as error:
@@ -47,12 +47,17 @@ def on_either_route(
         settings.log.debug("%s", error, exc_info=error)
         outcome = f"the resident route failed ({gist(error)})"
         setbacks.append(f"the model runs inside the GPU plugin, since {outcome}")
-    inside, execution = inside_plugin()
+    inside, execution = inside_plugin(outcome)
     return inside, replace(execution, route_reason=outcome if execution else None)
 
 
 def _if_resident(
-    core: ov.Core, model: ov.Model, patterns: list[Pattern], config: Config, open_gpu: Callable[[], Gpu]
+    core: ov.Core,
+    model: ov.Model,
+    patterns: list[Pattern],
+    config: Config,
+    open_gpu: Callable[[], Gpu],
+    setbacks: Setbacks,
 ) -> Compiled | str:
     """The compiled model, or the reason why it can't be resident."""
     wanted = properties.route(config)
@@ -70,6 +75,7 @@ def _if_resident(
         if verdict is not None and verdict.prefers_the_other:
             return gpu.compile_natively(model), Execution(reason="tuning found what matches faster native")
     compiled = compile_resident(core, outline, description, gpu)
+    setbacks += route.whole.failures() if isinstance(route.whole, Whole) else []
     return compiled, resident_execution(compiled, route.reason)
 
 

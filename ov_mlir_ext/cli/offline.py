@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-import openvino as ov
-
-from ov_mlir_ext.base import settings
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.engine.programs import Compile, compile_programs
@@ -18,35 +15,25 @@ from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.op.properties import activation_scale
 from ov_mlir_ext.program.program import DeviceInfo, Program
 from ov_mlir_ext.resident.describe import describe
-from ov_mlir_ext.rewrite.canonical import canonical
-from ov_mlir_ext.rewrite.route import choose_route, patterns_for
+from ov_mlir_ext.rewrite.route import RoutedModel
 from ov_mlir_ext.rewrite.transform import rewrite
 
 # A partition's functions, and what gives their programs.
 Part = tuple[list[StoredFunction], Callable[[Compile], list[Program]]]
 
 
-class RoutedModel:
-    """A model with its patterns and its route."""
-
-    def __init__(self, model: ov.Model, patterns: str | None, route: str | None) -> None:
-        self.wanted = settings.route(route)
-        self.patterns = patterns_for(self.wanted, patterns)
-        self.source = canonical(model, self.patterns)
-        self.route = choose_route(self.source, self.patterns, self.wanted)
-
-    def parts(self, precision: str | None, device: DeviceInfo, target: Target) -> list[Part]:
-        """The partitions in the order of `Explanation.partitions`, and then the ops that the model held already."""
-        scale = activation_scale(self.source)
-        if self.route.whole is not None:
-            specs = describe(self.source, self.route.whole, precision, scale)[1].specs
-            return [([x.stored for x in spec.functions], partial(compile_programs, spec, target)) for spec in specs]
-        rewritten = rewrite(self.source, self.patterns, precision, None, scale)
-        ops = {op.get_instance_id(): op for op in mlir_ops(rewritten.model)}
-        is_f16 = precision == "f16" and "cl_khr_fp16" in device.extensions and not needs_f32_edges([*ops.values()], {})
-        options = plugin_options(rewritten.model, target, runs_in_f16=is_f16)
-        order = dict.fromkeys([*rewritten.partitions, *ops])
-        return [([ops[n].function], partial(_alone, ops[n].function, options[n])) for n in order]
+def parts_of(routed: RoutedModel, precision: str | None, device: DeviceInfo, target: Target) -> list[Part]:
+    """The partitions in the order of `Explanation.partitions`, and then the ops that the model held already."""
+    scale = activation_scale(routed.source)
+    if routed.route.whole is not None:
+        specs = describe(routed.source, routed.route.whole, precision, scale)[1].specs
+        return [([x.stored for x in spec.functions], partial(compile_programs, spec, target)) for spec in specs]
+    rewritten = rewrite(routed.source, routed.patterns, precision, None, scale)
+    ops = {op.get_instance_id(): op for op in mlir_ops(rewritten.model)}
+    is_f16 = precision == "f16" and "cl_khr_fp16" in device.extensions and not needs_f32_edges([*ops.values()], {})
+    options = plugin_options(rewritten.model, target, runs_in_f16=is_f16)
+    order = dict.fromkeys([*rewritten.partitions, *ops])
+    return [([ops[n].function], partial(_alone, ops[n].function, options[n])) for n in order]
 
 
 def _alone(function: StoredFunction, options: Options, compile_: Compile) -> list[Program]:

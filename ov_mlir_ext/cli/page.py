@@ -12,18 +12,19 @@ import openvino as ov
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.layout import layout
-from ov_mlir_ext.cli.offline import Part, RoutedModel
+from ov_mlir_ext.cli.offline import Part, parts_of
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.converters.survey import graph_of
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.program.program import DeviceInfo
 from ov_mlir_ext.rewrite.explain import Explanation, NodeReport
+from ov_mlir_ext.rewrite.route import RoutedModel
 
 
 def page(
     title: str, routed: RoutedModel, explanation: Explanation, precision: str | None, device: DeviceInfo, target: Target
 ) -> str:
-    parts = routed.parts(precision, device, target)[: len(explanation.partitions)]
+    parts = parts_of(routed, precision, device, target)[: len(explanation.partitions)]
     texts, described = _Texts(), []
     with options.progress(len(parts), "Compiling") as bar:
         for part in parts:

@@ -76,12 +76,13 @@ def _layer_cases(kind: str) -> list[Case]:
 
 def _decaying(make: Callable[[ov.Node], ov.Node], x: ov.Node, start: ov.Node) -> list[ov.Output]:
     """A loop over the rows of `x`, whose state halves and takes in each row."""
-    row, state = (ops.parameter([1, x.get_output_partial_shape(0)[1]], x.get_element_type()) for _ in range(2))
+    rows = x.output(0) if isinstance(x, ov.Node) else x
+    row, state = (ops.parameter([1, rows.get_partial_shape()[1]], x.get_element_type()) for _ in range(2))
     new, loop = ops.add(ops.multiply(state, like(x, 0.5)), row).output(0), make(x)
     loop.set_function(ov.Model([new, ops.constant([True]).output(0)], [row, state]))
     if loop.get_type_name() == "Loop":
         loop.set_special_body_ports([-1, 1])
-    loop.set_sliced_input(row, x.output(0), 0, 1, 1, -1, 0)
+    loop.set_sliced_input(row, rows, 0, 1, 1, -1, 0)
     loop.set_merged_input(state, ops.reshape(start, integers(1, -1), False).output(0), new)
     return [loop.get_concatenated_slices(new, 0, 1, 1, -1, 0), loop.get_iter_value(new, -1)]
 

@@ -38,7 +38,8 @@ from ov_mlir_ext.program.program import NARROW_INDEX_LIMIT, Launch, Program, pit
 from ov_mlir_ext.program.shapes import Shape, SizeValues
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, product
 from ov_mlir_ext.rewrite.matching import PLUMBING
-from ov_mlir_ext.rewrite.transform import replace_output, words_constant
+from ov_mlir_ext.rewrite.replacing import replace_output
+from ov_mlir_ext.rewrite.transform import words_constant
 from ov_mlir_ext.runtime.device import Device
 
 _LARGE_SIZE = 4096  # for estimating how many elements a work-group writes

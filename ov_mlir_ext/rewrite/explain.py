@@ -10,14 +10,12 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ov_mlir_ext.base import settings
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.survey import Role, survey
 from ov_mlir_ext.op.mlir_op import MLIROp
 from ov_mlir_ext.patterns.spec import Pattern
-from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import PLUMBING, Matching, as_model, match
-from ov_mlir_ext.rewrite.route import Route, choose_route, patterns_for
+from ov_mlir_ext.rewrite.route import RoutedModel
 from ov_mlir_ext.rewrite.steps.placement import Side
 from ov_mlir_ext.rewrite.steps.sizes import is_carrier
 from ov_mlir_ext.rewrite.steps.whole import Whole, owners_in
@@ -91,28 +89,28 @@ def explain(model: ov.Model, patterns: str | None = None, route: str | None = No
 
     `route` defaults to OV_MLIR_ROUTE. States convert only on the resident route, so for `transform`, ask for "plugin".
     """
-    wanted = settings.route(route)
-    chosen = patterns_for(wanted, patterns)
-    source = canonical(as_model(model), chosen)
-    return explanation_of(source, chosen, choose_route(source, chosen, wanted), wanted)
+    return explanation_of(RoutedModel(as_model(model), patterns, route))
 
 
-def explanation_of(source: ov.Model, patterns: list[Pattern], taken: Route, wanted: str) -> Explanation:
-    """Explains a canonical model that takes this route. `wanted` is the value of MLIR_ROUTE."""
+def explanation_of(routed: RoutedModel) -> Explanation:
+    source, patterns, taken = routed.source, routed.patterns, routed.route
     if taken.whole is None:
-        obstacles = () if wanted == "plugin" else _obstacles(source, patterns)
+        obstacles = () if routed.wanted == "plugin" else _obstacles(source, routed.tried)
         return dataclasses.replace(report(match(source, patterns)), route_reason=taken.reason, obstacles=obstacles)
     if isinstance(taken.whole, MLIROp):
         return Explanation(
             _alike(source.get_ordered_ops(), 0, None), (taken.whole.interface.name,), taken.name, taken.reason
         )
     partitions: list[str] = []
-    reports = tuple(_of_steps(taken.whole, partitions))
+    reports = tuple(_of_steps(source, taken.whole, partitions))
     return Explanation(reports, tuple(partitions), taken.name, taken.reason)
 
 
-def _of_steps(whole: Whole, partitions: list[str]) -> Iterator[NodeReport]:
-    """Each step of the device's is added to `partitions`. What is folded away counts to the first."""
+def _of_steps(source: ov.Model, whole: Whole, partitions: list[str]) -> Iterator[NodeReport]:
+    """Each step of the device's is added to `partitions`. What is folded away counts to the first.
+
+    Of the nodes that we added to the `source`, only the carriers of sizes are listed.
+    """
     found, outcomes = whole.survey, dict[int, tuple[int | None, str | None]]()
     inner, first = list[NodeReport](), None
     for step in whole.division.steps:
@@ -125,9 +123,11 @@ def _of_steps(whole: Whole, partitions: list[str]) -> Iterator[NodeReport]:
         else:
             (position,) = step.members
             outcomes[position] = None, f"{found.refusals[position]}, so the host steers it, and its body is resident"
-            inner += [report for _, body in whole.bodies[position] for report in _of_steps(body, partitions)]
+            inner += [x for body, planned in whole.bodies[position] for x in _of_steps(body.model, planned, partitions)]
+    names = {node.get_friendly_name() for node in source.get_ops()}
     for position, node in enumerate(found.nodes):
-        yield from _alike([node], *outcomes.get(position, (first, None)))
+        if node.get_friendly_name() in names or is_carrier(node):
+            yield from _alike([node], *outcomes.get(position, (first, None)))
     yield from inner
 
 

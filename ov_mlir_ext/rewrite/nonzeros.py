@@ -9,7 +9,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from ov_mlir_ext.rewrite.transform import replace_output
+from ov_mlir_ext.rewrite.replacing import replace_output
 
 _ZERO, _ONE, _MINUS_ONE = (np.array([n], np.int32) for n in (0, 1, -1))
 

@@ -10,10 +10,13 @@ from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import REGISTRY
+from ov_mlir_ext.converters.states import find_caches
+from ov_mlir_ext.converters.survey import graph_of
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.ports import declared_type
 from ov_mlir_ext.op.spec import weights_of
 from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import PLUMBING, read_patterns
 from ov_mlir_ext.rewrite.steps.placement import Side
 from ov_mlir_ext.rewrite.steps.sizes import is_carrier
@@ -44,13 +47,36 @@ class Route:
         return "plugin" if self.whole is None else "resident"
 
 
-def patterns_for(route: str, given: str | None) -> list[Pattern]:
-    """The patterns to use on this route.
+class RoutedModel:
+    """A model in canonical form, with its route and the patterns that it gets there."""
 
-    The default, attention alone, would rule the resident route out. So asking for that route takes every op.
+    def __init__(self, model: ov.Model, patterns: str | None, route: str | None) -> None:
+        self.wanted = settings.route(route)
+        self.tried = patterns_for(self.wanted, patterns, model)
+        self.source = canonical(model, self.tried)
+        self.route = choose_route(self.source, self.tried, self.wanted)
+        self.patterns = read_patterns(patterns) if self.route.whole is None else self.tried
+
+
+def patterns_for(route: str, given: str | None, model: ov.Model) -> list[Pattern]:
+    """The patterns to try the resident route with. Inside the plugin, they are `read_patterns(given)`.
+
+    The default, attention alone, would rule that route out. So asking for it takes every op, as a language model does.
     """
-    takes_all = route == "resident" and given is None and settings.patterns_variable() is None
+    takes_all = _is_unset(given) and (route == "resident" or is_language_default(route, given, model))
     return read_patterns("*" if takes_all else given)
+
+
+def is_language_default(route: str, given: str | None, model: ov.Model) -> bool:
+    """Whether the model has KV caches, and the user has chosen neither patterns nor a route."""
+    if route != "auto" or not _is_unset(given) or not model.get_sinks():
+        return False
+    nodes, sources = graph_of(model)
+    return any(find_caches(nodes, [[position for position, _ in ports] for ports in sources]))
+
+
+def _is_unset(patterns: str | None) -> bool:
+    return patterns is None and settings.patterns_variable() is None
 
 
 def choose_route(model: ov.Model, patterns: list[Pattern], wanted: str) -> Route:
@@ -64,7 +90,7 @@ def choose_route(model: ov.Model, patterns: list[Pattern], wanted: str) -> Route
         if mlir_ops(model):
             return Route(_CONVERTS, _only_op(model))
         _check_quickly(model, patterns)
-        if not (whole := plan(model, patterns, at_any_cost=wanted == "resident")).name:
+        if not (whole := plan(model, patterns)).name:
             for position, reason in refused_nodes(whole.survey).items():
                 raise stays_native(whole.survey.nodes[position], reason)
             raise Refusal("the model computes nothing from its inputs")

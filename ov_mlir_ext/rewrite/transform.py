@@ -23,6 +23,7 @@ from ov_mlir_ext.patterns.graph import Partition
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import as_model, match, read_patterns
+from ov_mlir_ext.rewrite.replacing import replace_output
 from ov_mlir_ext.rewrite.rt_info import plain_rt_info
 from ov_mlir_ext.runtime.device import Bytes, Device
 
@@ -120,18 +121,6 @@ def _avoid_converts_to_boolean(op: MLIROp) -> None:
                 is_set = ops.not_equal(output, ops.constant(0, output.get_element_type()))
                 is_set.set_friendly_name(reader.get_friendly_name())
                 replace_output(reader.output(0), is_set.output(0))
-
-
-def replace_output(old: ov.Output, new: ov.Output) -> None:
-    if new.get_element_type() != old.get_element_type():
-        converted = ops.convert(new, old.get_element_type())
-        converted.set_friendly_name(f"{new.get_node().get_friendly_name()}/convert{new.get_index()}")
-        new = converted.output(0)
-    names, notes = old.get_names(), plain_rt_info(old)
-    old.replace(new)
-    new.add_names(names)
-    for key, value in notes.items():
-        new.set_rt_info(value, key)
 
 
 def words_constant(data: Bytes) -> ov.op.Constant:

@@ -26,6 +26,7 @@ from ov_mlir_ext.op.properties import Config, is_gpu
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.program.tensor_type import Dims
 from ov_mlir_ext.resident.compile import describe_as_configured
+from ov_mlir_ext.rewrite.matching import read_patterns
 from ov_mlir_ext.rewrite.route import choose_route, patterns_for
 from ov_mlir_ext.rewrite.steps.whole import Whole
 from ov_mlir_ext.rewrite.transform import rewrite
@@ -83,9 +84,9 @@ class Tuner:
         self._chained: tuple[StoredFunction, Options] | None = None
         self._config = {key: properties.text(config[key]) for key in _PASSED_ON if config.get(key) is not None}
         wanted = properties.route(config) if is_gpu(host) else "plugin"
-        patterns = patterns_for(wanted, config.get("MLIR_PATTERNS"))
+        patterns = patterns_for(wanted, config.get("MLIR_PATTERNS"), model)
         if (whole := choose_route(model, patterns, wanted).whole) is None:
-            self._take_partitions(patterns, config, runs_in_f16)
+            self._take_partitions(read_patterns(config.get("MLIR_PATTERNS")), config, runs_in_f16)
             return
         (outline, description), target = describe_as_configured(model, whole, config), target_for(device)
         shapes = [tuple(port.get_shape()) for port in inputs or model.inputs]

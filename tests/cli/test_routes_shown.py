@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import ov_mlir_ext
 from ov_mlir_ext.cli import main
+from ov_mlir_ext.converters.registry import REGISTRY
 from support.language import tiny_llama
 from support.models import cache_of, last_positions, model_of, normal
 from support.programs import program_of
@@ -76,11 +77,14 @@ def test_a_refused_fusion_gives_its_reason(tmp_path, caplog):
         assert re.search(r"fuse refused at \['power'\]: .*a matrix product", caplog.text)
 
 
-def test_explain_lists_only_what_keeps_a_model_off_the_resident_route(few_converters):
-    explanation = ov_mlir_ext.explain(stateful(lambda x: ops.sign(ops.negative(ops.elu(x, 1.0)))), "*")
-    assert [node.type for node in explanation.obstacles] == ["Elu", "Sign"]
+def test_explain_lists_only_what_keeps_a_model_off_the_resident_route(few_converters, monkeypatch):
+    monkeypatch.delitem(REGISTRY, "MatMul")
+    explanation = ov_mlir_ext.explain(
+        stateful(lambda x: ops.matmul(ops.negative(ops.elu(x, 1.0)), x, True, False)), "*"
+    )
+    assert [node.type for node in explanation.obstacles] == ["Elu", "MatMul"]
     assert {"ReadValue", "Concat"} <= {node.type for node in explanation.nodes if node.reason}
-    assert re.findall(r"(?m)^\S+ +(\w+) +native: ", str(explanation)) == ["Elu", "Sign"]
+    assert re.findall(r"(?m)^\S+ +(\w+) +native: ", str(explanation)) == ["Elu", "MatMul"]
     assert "ReadValue" in str(ov_mlir_ext.explain(stateful(), "*", "plugin"))
 
 
@@ -114,7 +118,7 @@ def linear():
         (linear, ["--patterns", "r=Relu", "--precision", "f16"], "the patterns leave some nodes native"),
         (stateful, [*ALL, "--route", "plugin"], "leaves its states to the plugin"),
         (lambda: stateful(kept=last_positions(4)), ALL, "only KV caches"),
-        (lambda: model_of(lambda x: ops.non_zero(ops.relu(x)), normal(4)), ALL, "its tail, from its NonZero on"),
+        (lambda: model_of(lambda x: ops.non_zero(ops.relu(x)), normal(4)), ALL, "the CPU plugin runs NonZero"),
     ],
 )
 def test_convert_says_when_the_saved_model_is_slower(tmp_path, model, flags, cause):

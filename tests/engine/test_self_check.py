@@ -6,7 +6,7 @@ import pytest
 
 from ov_mlir_ext.compiler.targets import TARGETS, offline_target
 from ov_mlir_ext.compiler.targets.description import read_source
-from ov_mlir_ext.engine.probes import probes_for
+from ov_mlir_ext.engine.probes import chain_probes, probes_for
 from ov_mlir_ext.runtime import discovery
 from support import processes
 from support.routes import needs_cpu_plugin
@@ -24,6 +24,8 @@ def test_the_probes_call_every_primitive(name):
     target = offline_target(name)
     programs = [probe.program for probe in probes_for(target)]
     bodies = "".join(launch.kernel.body for program in programs for launch in program.launches)
+    chained = chain_probes(target.with_chains(True)) if target.has_prefetch else []
+    bodies += "".join(chain.kernel.body for probe in chained for chain in probe.program.chains)
     bodies = bodies.replace("MLIR_READ_ONCE", "mlir_stream")  # the macro that calls it
     files = [file for file in target.primitives if "twin" not in file] + ["hopper.cl"] * (name == "hopper")
     defined = set(re.findall(r"(?m)^(?:#define|MLIR_INLINE \w+) (mlir_\w+)", "".join(map(read_source, files))))

@@ -84,6 +84,23 @@ def test_an_architecture(genai, request, name, ran):
     assert ran == {name: "ServedStateful" if name == "xglm" else "ServedPaged"}
 
 
+@listed("LLMPipeline", "hybrids with recurrent states, on the SDPA back end")
+@pytest.mark.parametrize("name", architectures.HYBRIDS)
+def test_a_hybrid(genai, request, name, ran):
+    pytest.importorskip("optimum.intel")
+    folder = architectures.exported(request, name)
+
+    def program(device):
+        pipeline = genai.LLMPipeline(
+            folder, device, **EXACT, **({"ATTENTION_BACKEND": "SDPA"} if device == "CPU" else {})
+        )
+        options = {"max_new_tokens": 10, "ignore_eos": True, "eos_token_id": 2}
+        return [pipeline.generate(ov.Tensor(prompt(28)), num_beams=beams, **options).tokens for beams in (1, 2, 1)]
+
+    agree(program)
+    assert ran == {name: "ServedStateful"}
+
+
 @listed("VLMPipeline", "LLaVA with its vision models, on both attention back ends")
 @both_back_ends
 def test_a_picture_and_a_question(genai, request, back_end, ran):

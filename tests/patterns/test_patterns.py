@@ -68,7 +68,7 @@ def test_partitions_never_form_a_cycle(patterns, seed):
 
 
 def outcomes(model, patterns):
-    explanation = ov_mlir_ext.explain(model, patterns)
+    explanation = ov_mlir_ext.explain(model, patterns, "plugin")
     return [(node.type, node.reason or explanation.partitions[node.partition]) for node in explanation.nodes]
 
 

@@ -86,6 +86,41 @@ def test_nonzero_before_heavy_work_sends_the_host_only_its_count(route):
 
 
 @on_the_gpu
+@pytest.mark.parametrize("mode", ["linear_onnx", *map(slow, ["nearest", "cubic", "linear", "bilinear_pillow"])])
+def test_scales_that_are_an_input(route, mode):
+    def build(x, scales):
+        return ops.interpolate(x, scales, mode, "scales", [0, 0, 1, 0], axes=integers(2, 3))
+
+    image, scales = normal(1, 2, 9, 12), np.array([[1.5, 2], [0.37, 0.61], [1, 0.5]], np.float32)
+    model = model_of(build, image, scales[0])
+    assert [node.reason for node in ov_mlir_ext.explain(model, "*").nodes if node.type == "Interpolate"] == [None]
+    session, stock = route.open(model), ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    for own in scales:
+        route.check(session(image, own)[0], stock([image, own])[0])
+
+
+@on_the_gpu
+def test_a_dynamic_length_at_an_odd_scale(route):
+    scales = np.array([1, 1, 1 / 300], np.float32)
+    model = model_of(lambda x: ops.interpolate(x, scales, "linear_onnx", "scales"), normal(1, 3, 600), dynamic=[2])
+    assert [node.reason for node in ov_mlir_ext.explain(model, "*").nodes if node.type == "Interpolate"] == [None]
+    x = normal(1, 3, 2100)
+    route.check(route.run(model, x)[0], x.reshape(1, 3, 7, 300)[..., 149:151].mean(-1), 1e-3)
+
+
+@on_the_gpu
+def test_the_last_element_of_a_range_is_a_size_like_any_other(route):
+    def build(x):
+        positions = ops.range(np.int64(3), ops.gather(ops.shape_of(x), 0, 0) + np.int64(3), np.int64(2), "i64")
+        return ops.tile(x, listed(1, ops.gather(positions, integers(-1), 0)))
+
+    session = route.open(model_of(build, X, dynamic=[0]))
+    assert len(session.request.get_compiled_model().outline.steps) == 1
+    for x, last in [(X, 7), (X[:1], 3), (X[:0], 0)]:
+        route.check(session(x)[0], np.tile(x, (1, last)))
+
+
+@on_the_gpu
 def test_a_size_that_doesnt_fit_is_refused(route):
     session = route.open(model_of(lambda x, n: projected(CASES["Reshape"][0](x, n)), X, integers(0)))
     with pytest.raises(RuntimeError, match="Reshape"):

@@ -47,6 +47,17 @@ def test_a_branch_with_a_layer_in_it(route):
 
 
 @on_the_gpu
+def test_a_branch_that_the_shapes_settle_is_no_step(route):
+    def build(x):
+        differ = ops.not_equal(*(ops.gather(ops.shape_of(y), 0, 0) for y in (x, layer(x, WEIGHTS))))
+        return layer(branch(differ, [x], lambda y: ops.unsqueeze(y, 0), ops.abs), WEIGHTS)
+
+    session = route.open(model_of(build, X, dynamic=[0]))
+    route.check(session(X)[0], np.tanh(abs(X) @ WEIGHTS))
+    assert len(session.request.get_compiled_model().outline.steps) == 1
+
+
+@on_the_gpu
 def test_a_loop_that_ends_early_with_a_native_op_in_it(route):
     def step(row, state):
         new = Twice([layer(state, WEIGHTS).output(0)]) + row

@@ -143,7 +143,6 @@ def test_much_native_work_keeps_a_model_inside_the_plugin(monkeypatch, shape, re
     model = ov.Model(two_layers(x := ops.parameter(shape, np.float32)), [x])
     explanation = ov_mlir_ext.explain(model, "*")
     assert (explanation.route, reason in explanation.route_reason) == ("plugin", True)
-    assert ov_mlir_ext.explain(model, "*", "resident").route == "resident"
 
 
 @on_the_gpu

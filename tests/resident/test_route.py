@@ -14,6 +14,7 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext.conformance.run import tensor_of
+from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.engine.launching import runner
 from ov_mlir_ext.runtime.device import Device
 from support import processes
@@ -41,7 +42,8 @@ def route_of(compiled):
     [
         (lambda: tiny_llama()[0], "*", None, "resident", "the whole model converts"),
         (lambda: tiny_llama()[0], None, "resident", "resident", "the whole model converts"),
-        (lambda: tiny_llama()[0], None, None, "plugin", "stays native, as no pattern asks for it"),
+        (lambda: tiny_llama()[0], None, None, "resident", "the whole model converts"),
+        (lambda: encoder()[0], None, None, "plugin", "stays native, as no pattern asks for it"),
         (lambda: tiny_llama()[0], "*", "plugin", "plugin", "MLIR_ROUTE asks for it"),
         (lambda: small_attention()[0], None, None, "resident", "the whole model converts"),
         (lambda: encoder()[0], "norm=MVN;last=Add", None, "plugin", "no pattern asks for it"),
@@ -63,6 +65,16 @@ def test_a_route_that_is_unknown_or_impossible():
         ov_mlir_ext.explain(with_a_native_node(), route="sideways")
     with pytest.raises(ov_mlir_ext.ConfigError, match="MLIR_ROUTE is resident, but CumSum 'running' stays native"):
         ov_mlir_ext.explain(with_a_native_node(), route="resident")
+
+
+@gpu
+def test_by_default_a_language_model_is_resident_or_left_to_the_plugin(monkeypatch):
+    monkeypatch.setenv("OV_MLIR_TARGET", "cpu")
+    model, config = tiny_llama()[0], {"GPU_ENABLE_MLIR": True}
+    assert route_of(core().compile_model(model, "GPU", config)) == ("resident", "the whole model converts")
+    monkeypatch.delitem(REGISTRY, "MatMul")
+    monkeypatch.setattr("ov_mlir_ext.api.core.has_sub_groups", lambda _: True)  # as Intel's GPUs have
+    assert "fused KV cache" in ov_mlir_ext.what_runs(core().compile_model(model, "GPU", config)).reason
 
 
 @gpu

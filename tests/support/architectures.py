@@ -1,6 +1,7 @@
 """Small networks of published architectures, with random weights, as optimum-intel exports them."""
 
 import numpy as np
+import pytest
 
 _TEXT = {
     "vocab_size": 256,
@@ -88,7 +89,12 @@ def exported(request, name):
     """The architecture's folder, which pytest's cache keeps."""
     folder = request.config.cache.mkdir("architectures") / name
     if not (folder / "openvino_model.bin").exists():
-        export(name, folder)
+        try:
+            export(name, folder)
+        except ValueError as error:
+            if "version of Transformers" not in str(error):
+                raise
+            pytest.skip(str(error))  # run once with that version, and the cache serves any other
     return folder
 
 

@@ -11,8 +11,9 @@ from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.engine.states.pools import Pools
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.resident.compile import describe_as_configured
+from ov_mlir_ext.rewrite.matching import read_patterns
 from ov_mlir_ext.rewrite.pools import with_pools
-from ov_mlir_ext.rewrite.route import choose_route, patterns_for
+from ov_mlir_ext.rewrite.route import choose_route
 from support.routes import launches
 
 BLOCK, BLOCKS = 32, 64
@@ -47,7 +48,7 @@ class Paged:
 
     def __init__(self, model, precision="f32", **config):
         model, device = with_pools(model), default_device()
-        whole = choose_route(model, patterns_for("resident", None), "resident").whole
+        whole = choose_route(model, read_patterns("*"), "resident").whole
         config |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
         _, description = describe_as_configured(model, whole, config)
         (spec,), (weights,) = description.specs, description.weights

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from ov_mlir_ext.cli.offline import RoutedModel
 from ov_mlir_ext.compiler.ir.kernels import Attention
 from ov_mlir_ext.compiler.pipeline import compile_text, run_passes
 from ov_mlir_ext.compiler.read import read, simplify
@@ -15,6 +14,7 @@ from ov_mlir_ext.engine.programs import step_options
 from ov_mlir_ext.program.shapes import SizeValues
 from ov_mlir_ext.program.states import dropped_of
 from ov_mlir_ext.resident.describe import describe
+from ov_mlir_ext.rewrite.route import RoutedModel
 from support import architectures
 from support.routes import core, slow
 

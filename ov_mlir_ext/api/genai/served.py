@@ -162,6 +162,8 @@ class ServedStateful(ServedResident):
 def _trim(states: States, count: int) -> None:
     states.roll_back()
     caches = [n for n, state in enumerate(states.records) if state.axis is not None]
+    if any(state.axis is None and state.result is not None for state in states.records):
+        raise RunError("genai has trimmed the KV cache, but this model's recurrent states can't be taken back")
     if all(states.records[n].update is Update.APPEND for n in caches):
         values = list(states.values)
         for n in caches:

@@ -8,9 +8,10 @@ from pathlib import Path
 import click
 
 from ov_mlir_ext.cli import options
-from ov_mlir_ext.cli.offline import RoutedModel
+from ov_mlir_ext.cli.offline import parts_of
 from ov_mlir_ext.compiler.targets import TARGETS, offline_target
 from ov_mlir_ext.program.kernel import Kernel
+from ov_mlir_ext.rewrite.route import RoutedModel
 
 
 @click.command(epilog=options.examples("dump model.xml --patterns '*' --precision f16 --target xe2 --out kernels"))
@@ -38,7 +39,7 @@ def dump(
     Each function gets a subfolder with the MLIR of every stage, and the fusions that were refused.
     """
     routed = RoutedModel(options.read_model(model, shape), patterns, route)
-    if not (parts := routed.parts(precision, TARGETS[target].reference, offline_target(target))):
+    if not (parts := parts_of(routed, precision, TARGETS[target].reference, offline_target(target))):
         raise click.ClickException(options.NO_MATCH)
     kernels: dict[Kernel, None] = {}
     with click.progressbar(parts, label="Compiling", file=sys.stderr) as bar:

@@ -10,12 +10,12 @@ import click
 
 from ov_mlir_ext.cli import options
 from ov_mlir_ext.cli.model_files import models_in
-from ov_mlir_ext.cli.offline import RoutedModel
 from ov_mlir_ext.cli.page import page
 from ov_mlir_ext.compiler.targets import TARGETS, offline_target
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import device_named
 from ov_mlir_ext.rewrite.explain import explanation_of
+from ov_mlir_ext.rewrite.route import RoutedModel
 
 
 @click.command(
@@ -61,7 +61,7 @@ def explain(
         options.refuse_to_overwrite_with_reports(str(path), [*pages.values()])
     for name, path in models.items():
         routed = RoutedModel(options.read_model(str(path), shape), patterns, route)
-        explanations[name] = explanation = explanation_of(routed.source, routed.patterns, routed.route, routed.wanted)
+        explanations[name] = explanation = explanation_of(routed)
         if html:
             found = device_named(device) if device else None
             chosen = (found.info, target_for(found)) if found else (TARGETS[target].reference, offline_target(target))

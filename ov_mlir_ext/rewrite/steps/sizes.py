@@ -14,12 +14,17 @@ import math
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from openvino.utils.node_factory import NodeFactory
+from openvino.utils.types import as_nodes
 
+from ov_mlir_ext.converters.images.interpolate import HAS_ITS_SIZES, SCALE_SLACK
+from ov_mlir_ext.converters.indexing.padding import given_padding
+from ov_mlir_ext.converters.registry import mode_of
 from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.rewrite.nonzeros import compacted_nonzeros, first_columns
+from ov_mlir_ext.rewrite.replacing import replace_output
 from ov_mlir_ext.rewrite.steps.placement import Side
 from ov_mlir_ext.rewrite.steps.work import fixed_nodes, is_heavy, reached, refused_nodes
-from ov_mlir_ext.rewrite.transform import replace_output
 
 # The inputs that are sizes, by the op.
 _COUNTS = dict.fromkeys(["Broadcast", "Tile", "OneHot", "TopK", "Interpolate"], (1,))
@@ -60,6 +65,14 @@ def carry_sizes(found: Survey) -> dict[int, Side]:
     return carriers.sides
 
 
+def _is_by_scales(node: ov.Node) -> bool:
+    return mode_of(node, "shape_calculation_mode") == "scales"
+
+
+def _scales_and_axes(node: ov.Node, sources: list[PortKey]) -> list[PortKey]:
+    return sources[2 if node.get_type_info().version_id == "opset4" else 1 :]
+
+
 class _Carriers:
     def __init__(self, found: Survey) -> None:
         self._found, self._made = found, dict[tuple[PortKey, bool], ov.Output]()
@@ -80,13 +93,42 @@ class _Carriers:
         return {n: port for n, port in ports.items() if port not in values or values[port].known is None}
 
     def can_serve(self, position: int) -> bool:
+        if _is_by_scales(node := self._found.nodes[position]):
+            return self._can_scale(node, self._found.sources[position])
         return bool(ports := self._from_data(position).values()) and all(map(self._are_few_integers, ports))
 
     def serve(self, position: int) -> None:
-        node = self._found.nodes[position]
+        if _is_by_scales(node := self._found.nodes[position]):
+            self._scale(node, self._found.sources[position])
+            return
         for n, port in self._from_data(position).items():
             node.input(n).replace_source_output(self._as_sizes(port, is_signed=node.get_type_name() not in _COUNTS))
         self.sides[node.get_instance_id()] = Side.DEVICE
+
+    def _can_scale(self, node: ov.Node, sources: list[PortKey]) -> bool:
+        values, (_, *axes) = self._found.values, _scales_and_axes(node, sources)
+        return values.keys() >= set(sources) and all(values[port].known is not None for port in axes)
+
+    def _scale(self, node: ov.Node, sources: list[PortKey]) -> None:
+        """Gives an Interpolate by scales the sizes that OpenVINO computes from them, in f32."""
+        found, attributes, (scales, *axes) = self._found, node.get_attributes(), _scales_and_axes(node, sources)
+        x, rank, known = node.input_value(0), found.values[sources[0]].rank, found.values[scales].known
+        numbers = np.array(found.values[axes[0]].axes(rank) if axes else range(rank))
+        padding = np.array([(low + high).constant for low, high in given_padding(node, rank)])[numbers]
+        extents, factors = ops.gather(ops.shape_of(x), numbers, 0) + padding, found.output(scales)
+        scaled = ops.convert(extents, "f32") * ops.add(ops.convert(factors, "f32"), np.float32(SCALE_SLACK))
+        sizes = self._carried(ops.convert(scaled, "i64").output(0))
+        if known is not None and known.dtype != object:
+            sizes = ops.select(known == 1, extents, sizes)
+        if mode_of(node, "mode").endswith("pillow"):  # its filter follows from the sizes alone
+            attributes["shape_calculation_mode"] = "sizes"
+            made = NodeFactory("opset11").create("Interpolate", as_nodes(x, sizes, numbers), attributes)
+        else:
+            made = NodeFactory("opset4").create("Interpolate", as_nodes(x, sizes, factors, numbers), attributes)
+            made.get_rt_info()[HAS_ITS_SIZES] = True
+        made.set_friendly_name(node.get_friendly_name())
+        replace_output(node.output(0), made.output(0))
+        self.sides[made.get_instance_id()] = Side.DEVICE
 
     def compact(self, nonzero: ov.Node) -> None:
         coordinates, count = compacted_nonzeros(nonzero.input_value(0))

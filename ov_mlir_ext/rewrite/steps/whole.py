@@ -11,7 +11,7 @@ import openvino as ov
 
 from ov_mlir_ext.converters.elements import ELEMENTS, type_name
 from ov_mlir_ext.converters.refusal import Refusal
-from ov_mlir_ext.converters.survey import Role, Survey, survey
+from ov_mlir_ext.converters.survey import CONVERTER_FAILED, Role, Survey, survey
 from ov_mlir_ext.patterns.spec import Pattern
 from ov_mlir_ext.rewrite.matching import partitions_of
 from ov_mlir_ext.rewrite.steps.division import Division, StepNodes
@@ -44,6 +44,11 @@ class Whole:
         for _, inner in (pair for own in self.bodies.values() for pair in own):
             yield from inner.with_bodies()
 
+    def failures(self) -> list[str]:
+        """A line for each kind of node that the host runs because its converter raised."""
+        refused = ((own.survey.nodes[n], why) for own in self.with_bodies() for n, why in own.survey.refusals.items())
+        return [*{f"{node.get_type_name()} stays native, as {why}" for node, why in refused if CONVERTER_FAILED in why}]
+
     def nodes_on(self, side: Side) -> list[int]:
         return [position for step in self.division.steps if step.side is side for position in step.members]
 
@@ -67,8 +72,8 @@ def owners_in(found: Survey, patterns: list[Pattern]) -> dict[int, str]:
     return {member: part.name for part in partitions_of(found, patterns) for member in part.members}
 
 
-def plan(model: ov.Model, patterns: list[Pattern], at_any_cost: bool) -> Whole:
-    """Unless the resident route is wanted `at_any_cost`, it refuses a model that would leave the host much to do."""
+def plan(model: ov.Model, patterns: list[Pattern]) -> Whole:
+    """Refuses a model that would leave the host much to do."""
     found, sides = survey(model, owns_states=True), dict[int, Side]()
     if refused_nodes(found):
         found = survey(model := model.clone(), owns_states=True)
@@ -77,7 +82,7 @@ def plan(model: ov.Model, patterns: list[Pattern], at_any_cost: bool) -> Whole:
     refused, bodies = refused_nodes(found), dict[int, list[tuple[BodyModel, Whole]]]()
     for position in (n for n in refused if bodies_of(found.nodes[n]) and is_heavy(found.nodes[n])):
         with suppress(Refusal):
-            bodies[position] = _planned_bodies(found, position, patterns, at_any_cost)
+            bodies[position] = _planned_bodies(found, position, patterns)
     placed = {n: sides[key] for n, node in enumerate(found.nodes) if (key := node.get_instance_id()) in sides}
     placement = Placement(found, placed | dict.fromkeys(refused, Side.HOST) | dict.fromkeys(bodies, Side.CONTROL))
     bodies = {position: own for position, own in bodies.items() if position in placement.levels}
@@ -86,8 +91,7 @@ def plan(model: ov.Model, patterns: list[Pattern], at_any_cost: bool) -> Whole:
     results = [positions[result.get_instance_id()] for result in model.get_results()]
     division = Division(found, placement, results, {n: [body for body, _ in own] for n, own in bodies.items()})
     _check_tensors(found, division)
-    if not at_any_cost:
-        _check_costs(found, division, refused)
+    _check_costs(found, division, refused)
     native = {
         step: host_model(found, placement.fixed, step.members, [*step.reads], [*step.handed])
         for step in division.steps
@@ -96,13 +100,11 @@ def plan(model: ov.Model, patterns: list[Pattern], at_any_cost: bool) -> Whole:
     return Whole(model, found, "+".join(dict.fromkeys(filter(None, names))), division, native, bodies)
 
 
-def _planned_bodies(
-    found: Survey, position: int, patterns: list[Pattern], at_any_cost: bool
-) -> list[tuple[BodyModel, Whole]]:
+def _planned_bodies(found: Survey, position: int, patterns: list[Pattern]) -> list[tuple[BodyModel, Whole]]:
     bodies = body_models(found, fixed_nodes(found), position)
     for body in bodies:
         check_ports(body.model)
-    return [(body, plan(body.model, patterns, at_any_cost)) for body in bodies]
+    return [(body, plan(body.model, patterns)) for body in bodies]
 
 
 def _patterns_of(found: Survey, placement: Placement, patterns: list[Pattern]) -> list[str]:

@@ -10,7 +10,8 @@ from ov_mlir_ext.converters.registry import LOOPS
 from ov_mlir_ext.converters.survey import Role, Survey
 
 STATE_OPS = ("ReadValue", "Assign")
-_HEAVY = ("MatMul", "Convolution", "Attention", "Einsum", "LSTM", "GRU", "RNN", "ROIAlign")  # parts of the ops' names
+# Parts of the ops' names. The paged ops also write to their inputs, which would be our copies.
+_HEAVY = ("MatMul", "Convolution", "Attention", "Einsum", "LSTM", "GRU", "RNN", "ROIAlign", "DeltaNet", "SSM", "Paged")
 
 
 def bodies_of(node: ov.Node) -> list[ov.Model]:
