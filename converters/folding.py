@@ -41,6 +41,7 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "Select": select,
 }
 _REDUCTIONS: dict[str, Callable[..., object]] = {"ReduceProd": np.prod, "ReduceSum": np.sum}
+_REDUCTIONS |= {"ReduceMin": np.frompyfunc(minimum, 2, 1).reduce, "ReduceMax": np.frompyfunc(maximum, 2, 1).reduce}
 # Concat moves all its inputs, and the others their first.
 _MOVEMENTS = {"Concat", "Gather", "Reshape", "Squeeze", "Unsqueeze", "Slice", "StridedSlice", "Broadcast", "Transpose"}
 _MOVEMENTS |= {"Split", "VariadicSplit", "Tile"}
@@ -113,6 +114,8 @@ def _fold_sizes(
         return None
     if name in _REDUCTIONS and known[1].dtype != object:
         axes, keeps = tuple(inputs[1].axes(known[0].ndim)), bool(attribute(node, "keep_dims"))
+        if len(axes) != 1 and name in ("ReduceMin", "ReduceMax"):
+            return None
         return [np.asarray(_REDUCTIONS[name](known[0], axis=axes, keepdims=keeps), dtype=object)]
     function = truncating_divide if name == "Divide" and not attribute(node, "m_pythondiv") else _ARITHMETIC.get(name)
     return [np.asarray(np.frompyfunc(function, len(known), 1)(*map(_sizes, known)), dtype=object)] if function else None

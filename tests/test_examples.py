@@ -2,8 +2,10 @@ import os
 import re
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.routes import needs_cpu_plugin
@@ -43,6 +45,19 @@ def test_an_example_fails_if_no_kernel_ran():
     command = [sys.executable, ROOT / "examples" / "attention.py"]
     result = subprocess.run(command, env=variables, check=False, capture_output=True, text=True)
     assert (result.returncode, "no MLIR, since nothing matches" in result.stdout) == (1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_speech_example(tmp_path):
+    pytest.importorskip("piper")
+    command = [sys.executable, ROOT / "examples" / "speak.py", "Hello, world.", path := tmp_path / "hello.wav"]
+    variables = os.environ | {"OV_MLIR_TARGET": "cpu"}
+    assert ", resident" in subprocess.run(command, env=variables, check=True, capture_output=True, text=True).stdout
+    with wave.open(str(path)) as file:
+        samples = np.frombuffer(file.readframes(-1), np.int16)
+        assert 0.5 < samples.size / file.getframerate() < 3
+    assert samples.std() > 500
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -265,9 +265,10 @@ def _check_host(name: str) -> None:
         )
 
 
-def load_model(core: ov.Core, path: str) -> ov.Model:
-    model = core.read_model(path)
+def load_model(core: ov.Core, path: str, reshape: Callable[[ov.Model], object] = lambda _: None) -> ov.Model:
+    reshape(model := core.read_model(path))
     if not path.lower().endswith(".xml"):
-        # As convert_model and ovc do. This is what fuses an ONNX file's attention into one node.
-        apply_moc_transformations(model, cf=False, smart_reshape=True)
+        # This fuses an ONNX file's attention into one node. Without `cf` it forgets static sizes, and may then take
+        # a size of 1 for one that it is broadcast to.
+        apply_moc_transformations(model, cf=True, smart_reshape=True)
     return model

@@ -72,12 +72,9 @@ def read_model(path: str, shape: str | None) -> ov.Model:
     refuse_to_overwrite_with_reports(path)
     shapes = None if shape is None else parse_shapes(shape)
     try:
-        model = load_model(Core(), path)
+        return load_model(Core(), path, lambda model: reshape(model, shapes) if shapes else None)
     except RuntimeError as error:
         raise click.ClickException(f"{path} can't be read as a model:\n{error}") from None
-    if shapes:
-        reshape(model, shapes)
-    return model
 
 
 def matched_ops(model: ov.Model) -> list[MLIROp]:

@@ -16,13 +16,14 @@ class NativeCall:
 
     def __init__(self, compiled: ov.CompiledModel) -> None:
         self._request = compiled.create_infer_request()
+        self._inputs: list[ov.Tensor] = []  # the request doesn't keep their arrays alive
         self._input_types = [port.get_element_type() for port in compiled.inputs]
         self._output_types = [element_of(port.get_element_type()).numpy_type for port in compiled.outputs]
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        request = self._request
-        for n, (array, type_) in enumerate(zip(arrays, self._input_types, strict=True)):
-            request.set_input_tensor(n, _tensor_of(array, type_))
+        request, self._inputs = self._request, [*map(_tensor_of, arrays, self._input_types)]
+        for n, tensor in enumerate(self._inputs):
+            request.set_input_tensor(n, tensor)
         request.infer(share_outputs=True)
         return [HostTensor(request.get_output_tensor(n), type_).read() for n, type_ in enumerate(self._output_types)]
 

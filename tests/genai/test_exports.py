@@ -85,7 +85,7 @@ def test_an_architecture(genai, request, name, ran):
 
 
 @listed("LLMPipeline", "hybrids with recurrent states, on the SDPA back end")
-@pytest.mark.parametrize("name", architectures.HYBRIDS)
+@pytest.mark.parametrize("name", sorted(architectures.HYBRIDS.keys() - {"zamba2"}))  # genai's masks don't fit Zamba2
 def test_a_hybrid(genai, request, name, ran):
     pytest.importorskip("optimum.intel")
     folder = architectures.exported(request, name)

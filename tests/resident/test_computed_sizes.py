@@ -109,15 +109,16 @@ def test_a_dynamic_length_at_an_odd_scale(route):
 
 
 @on_the_gpu
-def test_the_last_element_of_a_range_is_a_size_like_any_other(route):
+def test_the_last_element_of_a_range_and_the_least_size_need_no_step(route):
     def build(x):
         positions = ops.range(np.int64(3), ops.gather(ops.shape_of(x), 0, 0) + np.int64(3), np.int64(2), "i64")
-        return ops.tile(x, listed(1, ops.gather(positions, integers(-1), 0)))
+        least = ops.reduce_min(ops.shape_of(x), [0], True)
+        return ops.tile(x, listed(least, ops.gather(positions, integers(-1), 0)))
 
     session = route.open(model_of(build, X, dynamic=[0]))
     assert len(session.request.get_compiled_model().outline.steps) == 1
     for x, last in [(X, 7), (X[:1], 3), (X[:0], 0)]:
-        route.check(session(x)[0], np.tile(x, (1, last)))
+        route.check(session(x)[0], np.tile(x, (min(x.shape), last)))
 
 
 @on_the_gpu

@@ -130,6 +130,14 @@ def test_an_op_on_an_input_and_one_whose_result_is_an_output(route):
     route.check(route.run(model_of(build, x), x)[0], 4 * x.astype(np.float64) @ WEIGHTS + x.sum())
 
 
+@on_the_gpu
+def test_wide_integers_reach_the_host(route):
+    numbers = np.arange(-100, 100)
+    session = route.open(model_of(lambda x: Twice([ops.negative(x).output(0)]), numbers))
+    for scale in (1, 1000):
+        route.check(session(numbers * scale)[0], -2 * scale * numbers)
+
+
 @pytest.mark.parametrize(
     ("shape", "removed", "reason"),
     [

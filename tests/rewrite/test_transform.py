@@ -62,3 +62,14 @@ def test_debug_logs_matches_and_refusals(monkeypatch, caplog):
 def test_a_wrong_precision_is_named():
     with pytest.raises(ov_mlir_ext.ConfigError, match="'fp8'"):
         ov_mlir_ext.transform(small_attention(dtype=np.float16)[0], precision="fp8")
+
+
+@pytest.mark.parametrize("route", [EVALUATE], indirect=True)
+def test_an_angle_that_an_exporter_wrote_out_is_zero_at_the_origin(route):
+    def build(y, x):
+        zero, half_turn, angle = np.float32(0), np.float32(np.pi), ops.atan(ops.divide(y, x))
+        turned = ops.select(ops.greater(y, zero), ops.add(angle, half_turn), ops.subtract(angle, half_turn))
+        return ops.select(ops.less(x, zero), turned, angle)
+
+    y, x = np.float32([[0, 1, -2, 3, 0], [0, -1, -1, 0, 2]])
+    route.check(route.run(model_of(build, y, x), y, x)[0], np.arctan2(y, x))

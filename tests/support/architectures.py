@@ -92,14 +92,17 @@ def exported(request, name):
         try:
             export(name, folder)
         except ValueError as error:
-            if "version of Transformers" not in str(error):
+            if "requires `transformers" not in str(error):
                 raise
             pytest.skip(str(error))  # run once with that version, and the cache serves any other
     return folder
 
 
-def calls(model):
-    """A prompt, a token, and a token after the beams have swapped; or else two batches."""
+def calls(model, name=""):
+    """A prompt, a token, and a token after the beams have swapped; or else two batches.
+
+    Zamba2's mask covers only the new tokens.
+    """
     rng, names = np.random.default_rng(0), [port.any_name for port in model.inputs]
     if names == ["pixel_values"]:
         return [{"pixel_values": rng.standard_normal((rows, 3, 32, 32), np.float32)} for rows in (2, 1)]
@@ -107,11 +110,11 @@ def calls(model):
     given = [
         {
             "input_ids": rng.integers(5, 200, (2, end - start)),
-            "attention_mask": np.ones((2, end), np.int64),
+            "attention_mask": np.ones((2, end - start * (name == "zamba2")), np.int64),
             "token_type_ids": np.zeros((2, end), np.int64),
             "position_ids": np.tile(np.arange(start, end), (2, 1)),
             "beam_idx": np.array([1, 0] if start == 12 else [0, 1], np.int32),
         }
         for start, end in spans
     ]
-    return [{name: each[name] for name in names} for each in given]
+    return [{key: each[key] for key in names} for each in given]

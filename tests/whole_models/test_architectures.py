@@ -32,7 +32,7 @@ def results_of(compiled, calls):
 @pytest.mark.parametrize("name", architectures.NAMES)
 def test_an_architecture(request, name):
     model = core().read_model(architectures.exported(request, name) / "openvino_model.xml")
-    calls = architectures.calls(model)
+    calls = architectures.calls(model, name)
     expected = results_of(ov.Core().compile_model(model, "CPU", EXACT), calls)
     for config, tolerance in [(EXACT, 1e-4), ({}, 1e-2)]:
         compiled = core().compile_model(model, "GPU", ALL | config)

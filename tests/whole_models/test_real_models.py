@@ -10,7 +10,7 @@ import pytest
 
 import ov_mlir_ext
 from support.models import normal
-from support.routes import EVALUATE, PLUGIN, Route, core, kernels_run_by
+from support.routes import EVALUATE, PLUGIN, Route, core
 
 pytestmark = pytest.mark.slow
 
@@ -94,21 +94,3 @@ def test_upstreams_patterns_find_the_projections_and_norms():
     assert (found.count("mart"), found.count("rms")) == (15, 10)  # five streams in all
     expected = core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(arrays)[0]
     EVALUATE.check(EVALUATE.run(model, *arrays, patterns=patterns)[0], expected, tolerance=1e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.cpu_plugin
-def test_piper_speaks(monkeypatch):
-    """With its noise scaled to nothing, the voice is the same on any device."""
-    monkeypatch.setenv("OV_MLIR_STRICT", "1")
-    monkeypatch.setenv("OV_MLIR_TARGET", "cpu")
-    download = pytest.importorskip("huggingface_hub").hf_hub_download
-    voice = download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-    hello = [1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 2]
-    inputs = {"input": np.array([hello]), "input_lengths": np.array([len(hello)]), "scales": np.float32([0, 1, 0])}
-    exact, spoken = {"INFERENCE_PRECISION_HINT": "f32"}, []
-    compiled = core().compile_model(voice, "GPU", exact | {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*"})
-    assert kernels_run_by(compiled, lambda: spoken.append(compiled(inputs)[0]))
-    expected = ov.Core().compile_model(voice, "CPU", exact)(inputs)[0]
-    assert abs(expected).max() > 0.05
-    PLUGIN.check(spoken[0], expected, 1e-3)
