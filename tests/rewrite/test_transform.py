@@ -9,7 +9,7 @@ from openvino._offline_transformations import apply_moc_transformations
 
 import ov_mlir_ext
 from support.models import model_of, normal, sdpa, small_attention
-from support.routes import mlir_ops
+from support.routes import EVALUATE, mlir_ops
 
 
 def test_names_order_and_rt_info_survive_and_the_original_is_untouched():
