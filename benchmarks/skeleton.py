@@ -45,6 +45,10 @@ def config_of(name: str) -> dict[str, Any]:
     return json.loads((FOLDER / f"{name}.json").read_bytes())
 
 
+def is_hybrid(name: str) -> bool:
+    return "linear_attention" in (config_of(name).get("layer_types") or ())
+
+
 def bytes_a_token(name: str, model: ov.Model) -> int:
     """The bytes of the matrices that a token is multiplied by, with their scales. Only its own experts count."""
     behind: dict[int, dict[int, int]] = {}  # for each node that reads constants alone, their bytes by their ids

@@ -107,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=skeleton.NAMES, help="of files in benchmarks/skeletons")
     names = parser.parse_args().names
-    in_f16 = [name for name in names if not name.endswith("int4")]
+    in_f16 = [name for name in names if not name.endswith("int4") and not skeleton.is_hybrid(name)]
     cases = [*(partial(prepare_ours, name) for name in names), *(partial(prepare_peer, name) for name in in_f16)]
     found, rows = measure_in_turn(operator.call, cases), []
     peers = dict(zip(in_f16, found[len(names) :], strict=True))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ov_mlir_ext.converters.convert import convert_node, with_static_sizes
+from ov_mlir_ext.converters.convert import with_static_sizes
 from ov_mlir_ext.converters.elements import BOOL, I32, Element
 from ov_mlir_ext.converters.mixtures import mixture_summed_by
 from ov_mlir_ext.converters.mixtures.experts import summed_experts
@@ -203,7 +203,7 @@ class _Conversion:
         inputs = [self.value(port) for port in self.survey.sources[position]]
         self.writer.location = f" loc({quoted(location_label(len(self.converted)))})"
         self.converted.append(position)
-        results, mixture = convert_node(self.survey.nodes[position], inputs), mixture_summed_by(self.survey, position)
+        results, mixture = self.survey.converted(position, inputs), mixture_summed_by(self.survey, position)
         if mixture and self.values.keys() >= {mixture.tokens, mixture.choices, mixture.weights}:
             results = [reshape(summed_experts(self.survey, mixture, self.value), results[0].shape)]
         for n, result in enumerate(results):

@@ -19,6 +19,7 @@ from ov_mlir_ext.base import settings
 from ov_mlir_ext.converters.convert import convert_node, entry_for
 from ov_mlir_ext.converters.elements import element_of, numbers_in
 from ov_mlir_ext.converters.folding import MOST_KNOWN_ELEMENTS, element_of_range, fold
+from ov_mlir_ext.converters.indexing.new_tokens import new_tokens, takes_new_tokens
 from ov_mlir_ext.converters.ratios import ratios_of, rounded
 from ov_mlir_ext.converters.recurrent.loops import constants_in
 from ov_mlir_ext.converters.refusal import Refusal
@@ -59,6 +60,7 @@ class Survey:
     size_origins: dict[Symbol, PortKey] = field(default_factory=dict)
     caches: dict[int, StateNodes] = field(default_factory=dict)  # by each of its nodes
     states: list[StateNodes] = field(default_factory=list)
+    token_slices: set[int] = field(default_factory=set)  # see `indexing/new_tokens.py`
 
     def output(self, port: PortKey) -> Output:
         return self.nodes[port[0]].output(port[1])
@@ -100,6 +102,13 @@ class Survey:
             if position in needed and self.roles[position] is Role.COMPUTES and position not in given:
                 needed.update(self.dependencies(position))
         return needed
+
+    def is_size_of_an_input(self, extent: Expr) -> bool:
+        origin = self.size_origins.get(extent.atom) if isinstance(extent.atom, Symbol) else None
+        return origin is not None and self.nodes[origin[0]].get_type_name() == "Parameter"
+
+    def converted(self, position: int, inputs: Sequence[Value]) -> list[Value]:
+        return [new_tokens(inputs)] if position in self.token_slices else convert_node(self.nodes[position], inputs)
 
     def new_size(self, port: PortKey, axis: int) -> Expr:
         extent = size(f"node{port[0]}_{port[1]}_{axis}")
@@ -222,7 +231,9 @@ def _visit(result: Survey, writer: Writer, node: Node, sources: list[PortKey]) -
     if (folded := fold(node, inputs) or rounded(node, ratios[0]) or element_of_range(node, inputs, behind)) is not None:
         elements = [element_of(output.get_element_type()) for output in node.outputs()]
         return Role.HOST, [known_value(writer, *pair) for pair in zip(folded, elements, strict=True)]
-    outputs = convert_node(node, inputs)
+    if result.states and takes_new_tokens(node, inputs, result.is_size_of_an_input):
+        result.token_slices.add(len(result.roles))
+    outputs = result.converted(len(result.roles), inputs)
     if (found := ratios_of(node, inputs, ratios)) is not None:
         result.ratios[len(result.roles), 0] = found
     if node.get_type_name() == "ShapeOf":

@@ -14,8 +14,9 @@ This page is generated from the op registry by `python -m ov_mlir_ext.conformanc
 - `ov-mlir conformance --json result.json` runs every row below but paged attention on your device, against NumPy.
 
 Float means {", ".join(FLOAT)}. Integer means {", ".join(INTEGER)}.
-Every op takes static and dynamic dimensions, but needs a static rank. The limits hold inside a kernel: a resident
-model also has [steps](devices.md#steps) for sizes that depend on data, for branches and other loops, and for any op that isn't listed.
+Every op takes static and dynamic dimensions, but needs a static rank. The limits hold inside a kernel.
+A resident model also has [steps](devices.md#steps): for sizes that depend on data, for branches and other loops,
+and for any op that isn't listed.
 Attention written out as MatMul, elementwise ops, Softmax and MatMul gets the attention kernel too.
 
 | op | types | limits and notes |

@@ -157,6 +157,11 @@ CASES = {
         lambda x: [ops.matmul(x, compressed(normal(16, 64), "i8"), False, True)], [[-1, 64]], options=F16
     ),
     "split_depth": Case(lambda x: [ops.relu(ops.matmul(x, normal(16, 3072), False, True))], [[32, 3072]], options=F16),
+    "store_states_early": Case(
+        lambda x: [ops.gather(y := linear(x), integers(-1), 0), linear(y, seed=1)],
+        [[32, 64]],
+        options={"states": (State("", TensorType(DType.F32, False, ()), result=1),)},
+    ),
     "launch_together": Case(two_projections, [[1, 64]]),
 }
 RETURNED_TWICE = """

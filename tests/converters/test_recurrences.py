@@ -4,11 +4,12 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import ov_mlir_ext
-from support.models import integers, model_of, normal
+from support.models import integers, model_of, normal, variable
 from support.recurrences import delta_rule, delta_rule_reference, loop_over, selective_scan, selective_scan_reference
-from support.routes import EVALUATE, every_launcher, needs_cpu_plugin, slow
+from support.routes import EVALUATE, every_launcher, needs_cpu_plugin, on_the_gpu, slow
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 
@@ -77,6 +78,32 @@ def test_the_gated_delta_rule(route):
         for actual, expected in zip(session(*given), delta_rule_reference(*given), strict=True):
             route.check(actual, expected)
         assert session.kernels.count("recurrence") == 1
+
+
+@pytest.mark.parametrize("has_a_state", [True, False])
+def test_a_short_convolution_over_a_sequence_is_one_map(route, has_a_state):
+    def build(past, x):
+        x = ops.transpose(x, integers(0, 2, 1))
+        x, padding = (ops.concat([past, x], 2), 0) if has_a_state else (x, 3)
+        return ops.transpose(ops.relu(ops.group_convolution(x, taps, [1], [padding], [0], [1])), integers(0, 2, 1))
+
+    past, x, taps = normal(2, 16, 3) * has_a_state, normal(2, 5, 16), normal(16, 1, 1, 4)
+    windows = sliding_window_view(np.concatenate([past, x.swapaxes(1, 2)], 2), 4, 2)
+    session = route.open(model_of(build, past, x))
+    route.check(session(past, x)[0], np.einsum("bctk,ck->btc", windows, taps[:, 0, 0]).clip(0))
+    assert session.kernels == ["map"]
+
+
+@on_the_gpu
+def test_the_new_tokens_of_a_mask(route):
+    mask, x, state = ops.parameter([-1], np.float32), ops.parameter([-1], np.float32), variable("total", [])
+    new = x * ops.slice(mask, ops.negative(ops.shape_of(x)), integers(2**63 - 1), integers(1), integers(0))
+    total = ops.read_value(ops.constant(np.float32(0)), state) + ops.reduce_sum(new, [0])
+    session = route.open(ov.Model([ops.result(new)], [ops.assign(total, state)], [mask, x]))
+    route.check(session(normal(7), normal(3))[0], normal(7)[-3:] * normal(3))
+    for lengths, message in [((7, 0), "at least one token"), ((2, 3), "a mask is shorter")]:
+        with pytest.raises(RuntimeError, match=message):
+            session(*map(normal, lengths))
 
 
 @every_launcher

@@ -32,7 +32,7 @@ from ov_mlir_ext.compiler.passes.kernels import (
     split_heads,
     split_kv,
 )
-from ov_mlir_ext.compiler.passes.launches import expand_weights, launch_together, split_depth
+from ov_mlir_ext.compiler.passes.launches import expand_weights, launch_together, split_depth, store_states_early
 from ov_mlir_ext.compiler.passes.storage import (
     assign_storage,
     integer_operands,
@@ -89,6 +89,7 @@ PASSES: tuple[Pass, ...] = (
     # On how they are launched
     expand_weights.expand_weights,
     split_depth.split_depth,
+    store_states_early.store_states_early,
     launch_together.launch_together,
     # On a finished program
     widen_range.widen_range,

@@ -12,6 +12,7 @@ another order gets a copy, whose channels are padded to a whole vector.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from ov_mlir_ext.compiler.ir import graph
 from ov_mlir_ext.compiler.ir.function import Function
@@ -25,6 +26,7 @@ from ov_mlir_ext.program.shapes import Indices, axes, binding, flatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, expr, less, variable
 
 _FEWEST_CHANNELS_TO_PAD = 3
+_MOST_TAPS = 4
 
 
 def channels_last(function: Function, options: Options) -> None:
@@ -74,6 +76,38 @@ def _as_convolution(tensor: Tensor, fixed: set[Tensor]) -> _Convolution | None:
     return None
 
 
+def _along_a_sequence(tensor: Tensor, fixed: set[Tensor]) -> Scalar | None:
+    """A depthwise convolution of a few taps over a sequence of vectors, written out tap by tap.
+
+    A state-space layer has one. As a plain formula it fuses with its activation, and reads its state and the new
+    tokens where they lie.
+    """
+    body = tensor.body
+    if body is None or body.op != "reduce" or body.detail != "arith.addf" or len(tensor.shape) != 3:
+        return None
+    (over,), (term,), channel = body.indices, body.operands, tensor.axes[1]
+    images = [x for x in term.find("load") if x.detail not in fixed]
+    if (
+        not 1 < (over.extent.constant or 0) <= _MOST_TAPS
+        or len(images) != 1
+        or not _slides(images[0], over, tensor.axes)
+    ):
+        return None
+    image = images[0]
+    while image.detail.is_view and (earlier := image.detail.element(image.indices)).op == "load":
+        image = earlier
+    source = image.detail.body
+    element = image.detail.element(image.indices) if source is not None and source.op == "choose" else image
+    is_a_sequence = any(advances_along(offset_of(root_load(load)), channel) for load in element.find("load"))
+    if not is_a_sequence:
+        return None
+    terms = (
+        term.replace(images[0], element).substitute(binding([over], [expr(n)]))
+        for n in range(over.extent.constant or 0)
+    )
+    return reduce(partial(arithmetic, "arith.addf"), terms)
+
+
 def _channels(index: Expr, depth: Expr) -> int | None:
     """How many values the index takes along the depth, if it is that variable's leading digit."""
     own = index - index.substitute(binding([depth], [ZERO]))
@@ -95,6 +129,10 @@ class _Layouts:
 
     def visit(self, tensor: Tensor) -> None:
         if tensor.body is None or tensor in self._fixed:
+            return
+        if (written_out := _along_a_sequence(tensor, self._fixed)) is not None:
+            tensor.redefine(written_out.rewrite(self._past_turned))
+            self._turn(tensor, (tensor.axes[1],))
             return
         convolution = _as_convolution(tensor, self._fixed)
         if convolution is not None:
