@@ -12,6 +12,7 @@ from ov_mlir_ext.compiler.targets import generic
 from ov_mlir_ext.engine import self_check
 from ov_mlir_ext.engine.launching import arenas
 from ov_mlir_ext.program.chains import ChainKernel
+from support.custom_op import Twice
 from support.language import Conversation, tiny_llama
 from support.models import model_of, normal
 from support.routes import EVALUATE, Route, core, launches, needs_sub_groups
@@ -202,3 +203,11 @@ def test_a_chained_model_is_exported_and_serves_several_requests(monkeypatch):
             request.wait()
             EVALUATE.check(request.get_output_tensor().data, expected(X + n))
     assert [name for _, name in seen] == ["chain"] * 3
+
+
+@GPU
+@pytest.mark.parametrize("route", [Route("resident", "cpu", "f32")], ids=str, indirect=True)
+def test_each_step_of_the_device_is_a_chain(route):
+    session = route.open(model_of(lambda x: layers(Twice([layers(x).output(0)])), X))
+    route.check(session(X)[0], expected(2 * expected(X)))
+    assert session.kernels == ["chain", "chain"]

@@ -13,8 +13,10 @@ from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.converters.survey import Role, survey
 from ov_mlir_ext.rewrite.steps.work import fixed_nodes
 from support.custom_op import Twice, with_twice_after
+from support.fuzzing import first_difference
 from support.language import Conversation, tiny_llama
 from support.models import model_of, normal, variable
+from support.random_graphs import random_graph
 from support.routes import core, launches, needs_cpu_plugin, on_the_gpu
 
 CORNERS = np.array([[[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6], [8, 8, 9, 9]]], np.float32)
@@ -199,3 +201,17 @@ def test_native_ops_anywhere_in_a_language_model(route, seed):
     conversation = Conversation(route.open(model), weights, [0, 2])
     for count, beams in [(5, None), (1, [1, 0]), (1, [0, 0, 1])]:
         conversation.add(count, beams)
+
+
+@on_the_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(60, 90))
+def test_native_ops_anywhere_in_a_random_graph(route, seed):
+    graph, rng = random_graph((seed, 0), "f32", is_whole=True), np.random.default_rng(seed)
+    nodes = (node for node in graph.model.get_ordered_ops() if node.get_type_name() not in ("Constant", "Result"))
+    tensors = [x for node in nodes for x in node.outputs() if x.get_element_type() == ov.Type.f32]
+    for n in rng.permutation(len(tensors))[:2]:
+        with_twice_after(tensors[n])
+    with launches() as seen:
+        assert first_difference(core().compile_model(graph.model, "GPU", route.config), graph) is None
+    assert seen

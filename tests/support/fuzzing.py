@@ -17,7 +17,7 @@ _GRAPHS_PER_CHILD = 100  # the drivers keep memory for every program that they h
 NO_KERNEL = "no kernel had anything to do"
 
 
-def _first_difference(compiled, graph):
+def first_difference(compiled, graph):
     """The first feed comes several times, and two requests take turns.
 
     Not if a result is empty: the GPU plugin then crashes on a request that follows another, with or without us.
@@ -49,7 +49,7 @@ def fault_here(route, seed, with_mlir):
     try:
         compiled = core().compile_model(graph.model, host, config)
         with launches() as seen:
-            difference = _first_difference(compiled, graph)
+            difference = first_difference(compiled, graph)
     except (RuntimeError, ov_mlir_ext.MLIRError) as error:
         return f"error: {error}"
     return difference or (NO_KERNEL if with_mlir and not (seen or layers_in(compiled)) else None)

@@ -15,7 +15,7 @@ from enum import IntEnum
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.states import StateNodes
 from ov_mlir_ext.converters.survey import PortKey, Role, Survey
-from ov_mlir_ext.rewrite.steps.work import fixed_nodes, is_heavy
+from ov_mlir_ext.rewrite.steps.work import fixed_nodes, suits_the_device
 
 
 class Side(IntEnum):
@@ -41,7 +41,7 @@ class Placement:
         self._found, self._types = found, [node.get_type_name() for node in found.nodes]
         self.fixed, self._readers = fixed_nodes(found), defaultdict[int, list[int]](list)
         of_states = {n for x in found.states for n in (x.read, x.gather, x.concat) if n is not None}
-        heavy = (n for n, node in enumerate(found.nodes) if n not in self.fixed and is_heavy(node))
+        heavy = (n for n, node in enumerate(found.nodes) if n not in self.fixed and suits_the_device(node))
         self._sides = dict.fromkeys([*heavy, *of_states], Side.DEVICE) | dict(sides)
         self._earliest = self._on_their_sides(self._as_early_as_possible())
         self._steps = self._levels_of_the_device()

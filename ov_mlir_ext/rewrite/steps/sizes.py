@@ -24,7 +24,7 @@ from ov_mlir_ext.converters.survey import PortKey, Survey
 from ov_mlir_ext.rewrite.nonzeros import compacted_nonzeros, first_columns
 from ov_mlir_ext.rewrite.replacing import replace_output
 from ov_mlir_ext.rewrite.steps.placement import Side
-from ov_mlir_ext.rewrite.steps.work import fixed_nodes, is_heavy, reached, refused_nodes
+from ov_mlir_ext.rewrite.steps.work import fixed_nodes, is_heavy, reached, refused_nodes, suits_the_device
 
 # The inputs that are sizes, by the op.
 _COUNTS = dict.fromkeys(["Broadcast", "Tile", "OneHot", "TopK", "Interpolate"], (1,))
@@ -53,8 +53,9 @@ def carry_sizes(found: Survey) -> dict[int, Side]:
             readers[source].append(position)
     sized = {n for n in refused if types[n] in _SIZES and carriers.can_serve(n)}
     nonzeros = {n for n in refused if types[n] == "NonZero" and carriers.has_elements(found.sources[n][0])}
-    heavy = {n for n, node in enumerate(found.nodes) if n not in fixed and is_heavy(node)}
-    hosted = {n for n in refused.keys() - sized - nonzeros - heavy if types[n] != "Range"}
+    heavy = {n for n, node in enumerate(found.nodes) if n not in fixed and suits_the_device(node)}
+    hosted = {n for n in refused.keys() - sized - nonzeros if types[n] != "Range" and not is_heavy(found.nodes[n])}
+    heavy -= hosted
     backwards = [*enumerate(readers)][::-1]
     nonzeros &= reached(heavy, backwards) - reached(hosted, backwards, heavy)
     on_host = reached(hosted | {n for n in refused.keys() - nonzeros if types[n] == "NonZero"}, enumerate(feeds), heavy)

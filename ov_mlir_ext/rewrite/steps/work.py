@@ -12,6 +12,7 @@ from ov_mlir_ext.converters.survey import Role, Survey
 STATE_OPS = ("ReadValue", "Assign")
 # Parts of the ops' names. The paged ops also write to their inputs, which would be our copies.
 _HEAVY = ("MatMul", "Convolution", "Attention", "Einsum", "LSTM", "GRU", "RNN", "ROIAlign", "DeltaNet", "SSM", "Paged")
+_BULKY = ("Pool", "Interpolate", "GridSample", "DFT", "STFT", *LOOPS)
 
 
 def bodies_of(node: ov.Node) -> list[ov.Model]:
@@ -23,6 +24,11 @@ def bodies_of(node: ov.Node) -> list[ov.Model]:
 def is_heavy(node: ov.Node) -> bool:
     inner = (own for body in bodies_of(node) for own in body.get_ops())
     return any(part in node.get_type_name() for part in _HEAVY) or any(map(is_heavy, inner))
+
+
+def suits_the_device(node: ov.Node) -> bool:
+    """Whether it is worth a step on the device, if it converts."""
+    return is_heavy(node) or any(part in node.get_type_name() for part in _BULKY)
 
 
 def fixed_nodes(found: Survey) -> set[int]:
