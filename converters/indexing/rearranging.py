@@ -120,13 +120,14 @@ def reverse(node: Node, x: Value, axes: Value) -> Value:
     return flipped(x, [n for n, is_set in enumerate(axes.integers("mask")) if is_set] if is_mask else axes.axes(x.rank))
 
 
-@converts("ReverseSequence")
+@converts("ReverseSequence", limits="A length beyond the axis counts as all of it.")
 def reverse_sequence(node: Node, x: Value, lengths: Value) -> Value:
     batch, axis = (attribute(node, name) % x.rank for name in ("batch_axis", "seq_axis"))
     lengths = require_shape(lengths, [x.shape[batch]], "a ReverseSequence needs a length for each sequence")
 
     def element(at: Indices) -> Number:
         index, length = Number.of_size(x.writer, at[axis], I64), lengths.at(at[batch]).to(I64)
+        length = length.minimum(Number.of_size(x.writer, x.shape[axis], I64))
         return x.at(*at[:axis], (length - 1 - index).where(index.compare("lt", length), index), *at[axis + 1 :])
 
     return generate([x, lengths], x.shape, x.element, element)

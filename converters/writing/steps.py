@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ov_mlir_ext.converters.elements import Element
+from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.writing.linalg import empty, mixed
 from ov_mlir_ext.converters.writing.values import Value
 from ov_mlir_ext.converters.writing.writer import Writer
@@ -22,10 +23,10 @@ def in_steps(
     `step` gets the states, and gives their next values and then the `outputs`, which have these shapes and types.
     """
     starts = [*initial, *(empty(writer, [count, *shape], element) for shape, element in outputs)]
-    carried, counter = (
-        [Value.named(writer, writer.fresh_name(), x.element, x.shape) for x in starts],
-        writer.fresh_name(),
-    )
+    if any(ZERO in x.shape for x in starts):
+        raise Refusal("a state or a result is always empty")
+    carried = [Value.named(writer, writer.fresh_name(), x.element, x.shape) for x in starts]
+    counter = writer.fresh_name()
     pairs = ", ".join(f"{own.name} = {start.name}" for own, start in zip(carried, starts, strict=True))
     types, limits = ", ".join(x.type for x in starts), f"{writer(0)} to {writer(count)} step {writer(1)}"
     with writer.region(f"scf.for {counter} = {limits} iter_args({pairs}) -> ({types})", "", len(starts)) as name:

@@ -66,15 +66,16 @@ def test_the_options_of_a_layer(route, kind, direction, units, options):
     check_against_stock(route, model, inputs([3, 6]))
 
 
-def test_the_gated_delta_rule(route):
+@pytest.mark.parametrize("rows", [2, slow(-1)])  # rows that may be broadcast to each other aren't lines
+def test_the_gated_delta_rule(route, rows):
     def inputs(batch, steps):
         query, key, value = (normal(batch, 2, steps, size, seed=n) / 4 for n, size in enumerate((32, 32, 12)))
         return [query, key, value, -abs(normal(batch, 2, steps)), normal(batch, 2, steps), normal(batch, 2, 32, 12)]
 
-    shapes = [*([-1, 2, -1, *x.shape[3:]] for x in inputs(1, 1)[:5]), [-1, 2, 32, 12]]
+    shapes = [*([rows, 2, -1, *x.shape[3:]] for x in inputs(1, 1)[:5]), [rows, 2, 32, 12]]
     parameters = [ops.parameter(shape, np.float32) for shape in shapes]
     session = route.open(ov.Model(delta_rule(*parameters), parameters))
-    for given in (inputs(2, 6), inputs(1, 1)):
+    for given in (inputs(2, 6), inputs(abs(rows), 1)):
         for actual, expected in zip(session(*given), delta_rule_reference(*given), strict=True):
             route.check(actual, expected)
         assert session.kernels.count("recurrence") == 1
