@@ -4,6 +4,7 @@ import logging
 import intel_assembly
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 import pyopencl as cl
 import pytest
 from click.testing import CliRunner
@@ -11,6 +12,7 @@ from click.testing import CliRunner
 from ov_mlir_ext import ConfigError, transform
 from ov_mlir_ext.cli import main
 from ov_mlir_ext.compiler import pipeline
+from ov_mlir_ext.compiler.emit.arithmetic import ARITHMETIC
 from ov_mlir_ext.compiler.targets import TARGETS, choose_target, description
 from ov_mlir_ext.conformance import run
 from ov_mlir_ext.engine import self_check
@@ -187,3 +189,21 @@ def test_hopper_leaves_room_in_registers_for_keys_that_it_converts(dtype, is_wid
     (launch,) = program_of_op(op, "hopper").launches
     assert ("wgmma" in launch.kernel.variants[0]) == is_wide
     assert (launch.kernel.register_limit is not None) == is_wide
+
+
+@pytest.mark.parametrize("route", [Route("evaluate", "cpu", "f32")], ids=str, indirect=True)
+def test_no_index_depends_on_exact_division(route, monkeypatch):
+    """Tiger Lake's division may be 2.5 units in the last place off."""
+    family = TARGETS["cpu"]
+    inexact = lambda device: family.describe(dataclasses.replace(device, exact_division=False))  # noqa: E731
+    monkeypatch.setitem(TARGETS, "cpu", dataclasses.replace(family, describe=inexact))
+    monkeypatch.setitem(ARITHMETIC, "arith.divf", lambda _, a, b: f"{a} / {b} * 0.9999998f")
+
+    def build(x, y):
+        resized = ops.interpolate(x, [32], "nearest", "sizes", None, None, "asymmetric", "floor", axes=[1])
+        return [resized, ops.floor(ops.divide(y * np.arange(1, 9, dtype=np.float32), y))]
+
+    x, y = normal(2, 28), np.float32([3, 7, 49, 1e30, -5, 0, np.inf, 1])
+    resized, whole = route.run(model_of(build, x, y), x, y)
+    route.check(resized, x[:, (np.arange(32, dtype=np.float32) / (np.float32(32) / np.float32(28))).astype(int)])
+    route.check(whole, [1, 2, 3, 4, 5, np.nan, np.nan, 8])

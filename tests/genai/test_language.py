@@ -18,6 +18,7 @@ from ml_dtypes import bfloat16
 from ov_mlir_ext import ConfigError
 from ov_mlir_ext.api.genai import pool_size, served
 from ov_mlir_ext.cli import main
+from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.engine.states import pools
 from ov_mlir_ext.op import lifetime
 from ov_mlir_ext.samples.llama import compressed, weight_sizes
@@ -402,3 +403,16 @@ print(pipeline.generate(openvino.Tensor(numpy.array([[5, 6]])), max_new_tokens=1
     )
     assert f"GPU{os.sep}openvino_model.xml' on GPU: " in errors
     assert "resident" in errors.splitlines()[-1]
+
+
+@pytest.mark.slow
+@both_back_ends
+def test_a_model_with_a_native_op_in_each_layer(genai, llama, back_end, monkeypatch, caplog):
+    monkeypatch.delitem(REGISTRY, "Swish")
+
+    def program(device):
+        pipeline = genai.LLMPipeline(llama, device, **EXACT, **back_end)
+        return [generate(pipeline, prompt(40), num_beams=beams) for beams in (1, 2)]
+
+    agree(program)
+    assert not warnings_in(caplog)

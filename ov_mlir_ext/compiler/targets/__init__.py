@@ -11,6 +11,7 @@ from ov_mlir_ext.compiler.targets import generic, hopper, intel, nvidia
 from ov_mlir_ext.compiler.targets.description import Target, Tiling
 from ov_mlir_ext.program.program import DeviceInfo
 
+_H100 = DeviceInfo(48 * 1024, 1024, 132, nvidia_capability=(9, 0), exact_division=True)
 __all__ = ["TARGETS", "Target", "Tiling", "choose_target", "offline_target"]
 
 
@@ -25,11 +26,13 @@ class _Family:
 
 # A device gets the first that suits it.
 TARGETS = {
-    "cpu": _Family(generic.cpu, lambda device: device.is_cpu, DeviceInfo(compute_units=8, is_cpu=True, vector_width=8)),
-    "hopper": _Family(hopper.hopper, hopper.is_hopper, DeviceInfo(48 * 1024, 1024, 132, nvidia_capability=(9, 0))),
-    "nvidia": _Family(
-        nvidia.nvidia, nvidia.has_tensor_cores, DeviceInfo(48 * 1024, 1024, 132, nvidia_capability=(9, 0))
+    "cpu": _Family(
+        generic.cpu,
+        lambda device: device.is_cpu,
+        DeviceInfo(compute_units=8, is_cpu=True, vector_width=8, exact_division=True),
     ),
+    "hopper": _Family(hopper.hopper, hopper.is_hopper, _H100),
+    "nvidia": _Family(nvidia.nvidia, nvidia.has_tensor_cores, _H100),
     "xe2": _Family(intel.xe2, partial(intel.has_matrix_unit, sub_group=16), intel.reference_device(16, True)),
     "xe-hpg": _Family(intel.xe_hpg, partial(intel.has_matrix_unit, sub_group=8), intel.reference_device(8, True)),
     "xe-lp": _Family(intel.xe_lp, intel.has_sub_groups, intel.reference_device(8, False)),

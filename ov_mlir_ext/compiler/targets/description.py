@@ -148,6 +148,7 @@ class Target:
     most_rows_to_dequantise: int | None = None  # within a GEMM's tiles. With more, the weights are expanded first.
 
     # Other instructions
+    has_exact_division: bool = True
     has_async_copy: bool = False
     has_prefetch: bool = False
     has_block_reads: bool = False  # a sub-group reads a block of neighbouring words with one instruction

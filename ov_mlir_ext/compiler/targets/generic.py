@@ -39,7 +39,15 @@ def portable(device: DeviceInfo) -> Target:
     limits = local_memory, device.max_group_size, device.compute_units
     size = min(_CHAIN_GROUP_SIZE, 1 << device.max_group_size.bit_length() - 1)
     chaining = Chaining(size, local_memory * 3 // 4, most_polls(device))
-    return Target("portable", *limits, options, _SCALAR_TILINGS, chaining=chaining, closes_branches_with_barriers=True)
+    return Target(
+        "portable",
+        *limits,
+        options,
+        _SCALAR_TILINGS,
+        chaining=chaining,
+        has_exact_division=device.exact_division,
+        closes_branches_with_barriers=True,
+    )
 
 
 def most_polls(device: DeviceInfo) -> int:
@@ -58,6 +66,7 @@ def cpu(device: DeviceInfo) -> Target:
         portable(device).build_options,
         _CPU_TILINGS,
         vector_width=width,
+        has_exact_division=device.exact_division,
         chaining=Chaining(1, stack // 2, most_polls(device)),
         weight_panels=("outer", 64),
     )

@@ -6,8 +6,9 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
-from ov_mlir_ext.compiler.ir.kernels import Contraction, Store
+from ov_mlir_ext.compiler.ir.kernels import Contraction, Store, scalars_of
 from ov_mlir_ext.compiler.ir.runs import is_run, lane_of
 from ov_mlir_ext.compiler.ir.scalar import PRODUCTS, Scalar, arithmetic, constant, index_value, node, resize
 from ov_mlir_ext.compiler.ir.scalar_ops import FP8_OPS
@@ -248,6 +249,8 @@ class KernelBuilder(Builder):
             return self.each_lane("fast_exp2", operands[0] * LOG2_E if value.op == "math.exp" else operands[0])
         if self.is_relaxed and value.op == "arith.divf":
             return operands[0] * self.each_lane("fast_reciprocal", operands[1])
+        if value.op == "arith.divf" and self._must_refine_quotients:
+            return self._exact_quotient(*operands)
         if value.op in FP8_OPS:
             return fp8.decoded(self, value.op, operands[0])
         if value.op == "multiply_add":
@@ -258,6 +261,18 @@ class KernelBuilder(Builder):
             widening = "arith.extui" if value.op.endswith("ui") else "arith.extsi"
             return self.arithmetic(widening if dtype is DType.I64 else "arith.trunci", *operands, dtype=dtype)
         return self.arithmetic(value.op, *operands, dtype=dtype, predicate=value.detail)
+
+    @cached_property
+    def _must_refine_quotients(self) -> bool:
+        return not (self.target.has_exact_division or is_continuous(scalars_of(self.spec.computation)))
+
+    def _exact_quotient(self, a: Val, b: Val) -> Val:
+        """Corrects a division that may be a few bits off by its remainder, which an FMA gives exactly."""
+        rough = a / b
+        correction = self.arithmetic("math.fma", -rough, b, a) / b
+        is_off = self.arithmetic("math.absf", correction).exceeds(0)
+        is_finite = self.arithmetic("math.isfinite", correction, dtype=DType.BOOL)
+        return self.select(self.arithmetic("arith.andi", is_off, is_finite), rough + correction, rough)
 
     def _unpacked(self, value: Scalar, width: int) -> Val | None:
         """The fast conversion of 4-bit or 8-bit weights to f32, minus their zero point if they have one. It

@@ -46,6 +46,9 @@ class Val:
     def __mul__(self, other: Val | float) -> Val:
         return self.builder.arithmetic("arith.mulf", self, other)
 
+    def __truediv__(self, other: Val | float) -> Val:
+        return self.builder.arithmetic("arith.divf", self, other)
+
     def __rtruediv__(self, other: float) -> Val:
         return self.builder.arithmetic("arith.divf", other, self)
 
