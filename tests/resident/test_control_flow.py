@@ -1,5 +1,7 @@
 """Branches and loops that depend on data, with heavy work in their bodies. The host steers, and the device computes."""
 
+from functools import partial
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -95,3 +97,12 @@ def test_a_loop_whose_state_grows_and_that_reads_its_counter(route):
     for number in range(3):
         expected = np.concatenate([expected, np.tanh(expected @ WEIGHTS) + number])
     route.check(route.run(ov.Model([loop.get_iter_value(new, -1)], [x]), X)[0], expected)
+
+
+@pytest.mark.parametrize(("depth", "taken"), [(4, "resident"), (5, "plugin")])
+def test_branches_within_branches(depth, taken):
+    def nested(depth, x):
+        is_positive = ops.greater(ops.reduce_sum(x, [0, 1]), np.float32(0))
+        return branch(is_positive, [x], partial(nested, depth - 1), ops.abs) if depth else layer(x, WEIGHTS)
+
+    assert ov_mlir_ext.explain(model_of(partial(nested, depth), X), "*").route == taken

@@ -11,7 +11,6 @@ from ov_mlir_ext.compiler.targets import generic, hopper, intel, nvidia
 from ov_mlir_ext.compiler.targets.description import Target, Tiling
 from ov_mlir_ext.program.program import DeviceInfo
 
-_H100 = DeviceInfo(48 * 1024, 1024, 132, nvidia_capability=(9, 0), exact_division=True)
 __all__ = ["TARGETS", "Target", "Tiling", "choose_target", "offline_target"]
 
 
@@ -24,6 +23,7 @@ class _Family:
     reference: DeviceInfo
 
 
+_H100 = DeviceInfo(48 * 1024, 1024, 132, nvidia_capability=(9, 0), exact_division=True)
 # A device gets the first that suits it.
 TARGETS = {
     "cpu": _Family(

@@ -84,14 +84,14 @@ class Placement:
         found, readers, kept = self._found, self._readers, dict[int, int]()
         bound = [levels[n] for n, side in self._sides.items() if side is not Side.HOST and n in levels]
         working = (x for n, x in levels.items() if Side.of(x) is not Side.HOST and found.roles[n] is not Role.HOST)
-        tail = max([min(working, default=len(levels) * len(Side)), *bound])
+        last_work = max([min(working, default=len(levels) * len(Side)), *bound])
         for position in reversed(range(len(found.nodes))):
             ports = found.sources[position] if self._types[position] in ("Result", "Assign") else []
             if self._types[position] == "Assign":
                 ports = [*ports, *found.ports_behind(ports)]
             if position in levels and (position in readers or self._types[position] == "ReadValue"):
                 level, is_light = levels[position], position not in self._sides
-                if is_light and level < tail and all(kept.get(n) != level for n in readers[position]):
+                if is_light and level < last_work and all(kept.get(n) != level for n in readers[position]):
                     level = Side.DEVICE.from_level(level)
                 kept[position], ports = level, self.needs(position, Side.of(level))
             for source, _ in ports:

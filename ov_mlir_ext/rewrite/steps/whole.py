@@ -21,6 +21,7 @@ from ov_mlir_ext.rewrite.steps.submodels import BodyModel, body_models, host_mod
 from ov_mlir_ext.rewrite.steps.work import STATE_OPS, bodies_of, fixed_nodes, is_heavy, refused_nodes
 
 _MOST_STEPS = 256
+_DEEPEST = 4  # bodies within each other. Each has two instances for every one of the body around it.
 _MOST_CROSSING = 2**26  # bytes, to and from the host's steps that the device waits for. A dynamic size counts as 1.
 
 
@@ -72,7 +73,7 @@ def owners_in(found: Survey, patterns: list[Pattern]) -> dict[int, str]:
     return {member: part.name for part in partitions_of(found, patterns) for member in part.members}
 
 
-def plan(model: ov.Model, patterns: list[Pattern]) -> Whole:
+def plan(model: ov.Model, patterns: list[Pattern], depth: int = 0) -> Whole:
     """Refuses a model that would leave the host much to do."""
     found, sides = survey(model, owns_states=True), dict[int, Side]()
     if refused_nodes(found):
@@ -80,9 +81,9 @@ def plan(model: ov.Model, patterns: list[Pattern]) -> Whole:
         if any(not pattern.ops for pattern in patterns) and (sides := carry_sizes(found)):
             found = survey(model, owns_states=True)
     refused, bodies = refused_nodes(found), dict[int, list[tuple[BodyModel, Whole]]]()
-    for position in (n for n in refused if bodies_of(found.nodes[n]) and is_heavy(found.nodes[n])):
+    for position in (n for n in refused if depth < _DEEPEST and bodies_of(found.nodes[n]) and is_heavy(found.nodes[n])):
         with suppress(Refusal):
-            bodies[position] = _planned_bodies(found, position, patterns)
+            bodies[position] = _planned_bodies(found, position, patterns, depth + 1)
     placed = {n: sides[key] for n, node in enumerate(found.nodes) if (key := node.get_instance_id()) in sides}
     placement = Placement(found, placed | dict.fromkeys(refused, Side.HOST) | dict.fromkeys(bodies, Side.CONTROL))
     bodies = {position: own for position, own in bodies.items() if position in placement.levels}
@@ -100,11 +101,11 @@ def plan(model: ov.Model, patterns: list[Pattern]) -> Whole:
     return Whole(model, found, "+".join(dict.fromkeys(filter(None, names))), division, native, bodies)
 
 
-def _planned_bodies(found: Survey, position: int, patterns: list[Pattern]) -> list[tuple[BodyModel, Whole]]:
+def _planned_bodies(found: Survey, position: int, patterns: list[Pattern], depth: int) -> list[tuple[BodyModel, Whole]]:
     bodies = body_models(found, fixed_nodes(found), position)
     for body in bodies:
         check_ports(body.model)
-    return [(body, plan(body.model, patterns)) for body in bodies]
+    return [(body, plan(body.model, patterns, depth)) for body in bodies]
 
 
 def _patterns_of(found: Survey, placement: Placement, patterns: list[Pattern]) -> list[str]:
