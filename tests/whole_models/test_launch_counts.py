@@ -44,14 +44,20 @@ def sizes_of_a_step(spec, interface, rows, past=300):
 
 
 def kernels_a_layer(model, *counts_of_rows):
-    """The kernels from the first attention up to the second, for each number of rows."""
+    """The kernels from the first attention up to the second, for each number of rows.
+
+    Masks and rotary tables are computed once a call, and so count only if they share a launch with a layer's work.
+    """
     spec, options = spec_and_options(model)
     function = read(simplify(spec.step.stored.text))
     list(run_passes(function, options))
-    counts, fixed = [], function.fixed_tensors()
+    counts, of_layers = [], set()
+    for job in function.jobs:
+        if isinstance(job.computation, Attention) or not of_layers.isdisjoint(job.sources):
+            of_layers.update(job.results)
     for rows in counts_of_rows:
         value = sizes_of_a_step(spec, function.interface, rows)
-        jobs = (job for job in function.jobs if job.result not in fixed and value(job.only_if))
+        jobs = (job for job in function.jobs if job.result in of_layers and value(job.only_if))
         running = (job for job in jobs if any(value(result.elements) for result in job.results))
         letters = "".join("A" if isinstance(job.computation, Attention) else "k" for job in running)
         counts.append(len(re.search("Ak*", letters)[0]))
