@@ -164,11 +164,8 @@ def test_cache_size_is_the_pools_and_dropping_the_pipeline_frees_it(genai, llama
     pipeline = batching(genai, llama, "GPU", cache_size=1)
     generate_all(genai, pipeline, [prompt(5)], 2)
     (own,) = pools._alive
-    device, buffers, ops = (
-        own._states.device,
-        [weakref.ref(x.buffer) for x in own._states.values],
-        len(lifetime._unreleased),
-    )
+    buffers = [weakref.ref(states.values[n].buffer) for states, n in own._pools]
+    device, ops = own.device, len(lifetime._unreleased)
     assert sum(buffer().size for buffer in buffers) == 2**30
     assert sum(path.lstat().st_size for path in tmp_path.rglob("*.bin")) < 1000, "a link, and no copy"
     generate_all(genai, pipeline, [prompt(5)], 30)
