@@ -263,7 +263,8 @@ func.func @f(%q: tensor<8x8x8xf32>) -> tensor<8x8x8xf32> {
   return %y : tensor<8x8x8xf32>
 }"""
 UNTRUSTED = {
-    "crash": (CRASHES_THE_PARSER, "crashes MLIR|isn't supported"),  # it reads out of bounds, which may go unnoticed
+    # The verifier reads out of bounds. By what lies there, it crashes, finds a wrong shape, or lets the op through.
+    "crash": (CRASHES_THE_PARSER, "crashes MLIR|Shape Mismatch|isn't supported"),
     "call": (
         "func.func private @system(tensor<4xf32>) -> tensor<4xf32>\n"
         + FUNCTION.format("%y = call @system(%x) : (tensor<4xf32>) -> tensor<4xf32>"),
