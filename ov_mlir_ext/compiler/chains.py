@@ -4,6 +4,8 @@ A program's smallest calls are the ones that its launches bound. So it gets a ch
 dynamic size is 1, as for one token, and another for when each is 2, as for a few. Any call that runs mostly the same
 launches uses that chain. It also has the small kernels of a call with long KV caches, whose attention is then launched
 between its parts. A dynamic program without states is seldom called so, and gets one only from tuning.
+
+A recurrence with large weights takes longer than all else in its program. So that gets one chain, of those alone.
 """
 
 from __future__ import annotations
@@ -17,13 +19,14 @@ from ov_mlir_ext.compiler.emit.chain import emit_chain
 from ov_mlir_ext.compiler.emit.kernel import emit
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.kernels import Attention, Contraction, Job, products_in
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence, wide_step
 from ov_mlir_ext.compiler.schedules import schedule
 from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.schedules.building.sizing import tiles_over
 from ov_mlir_ext.compiler.schedules.building.spec import KernelSpec
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.compiler.targets.description import Chaining
-from ov_mlir_ext.program.chains import MOST_ARGUMENTS
+from ov_mlir_ext.program.chains import MOST_ARGUMENTS, MOST_TICKETS
 from ov_mlir_ext.program.kernel import Kernel
 from ov_mlir_ext.program.program import Chain, Launch, Phase, Program
 from ov_mlir_ext.program.shapes import SMALL_SIZES, SizeValues
@@ -51,6 +54,10 @@ class Candidate:
 def find_chains(program: Program, candidates: Sequence[Candidate], target: Target) -> tuple[Chain, ...]:
     if (chaining := target.chaining) is None or not target.uses_chains:
         return ()
+    recurrences, bodies = _phases(program, [*filter(_takes_turns, candidates)], target)
+    if recurrences:
+        fits = less(total(phase.launch.groups for phase in recurrences), MOST_TICKETS)
+        return (Chain(emit_chain(bodies, len(recurrences), target, chaining), recurrences, fits, takes_turns=True),)
     if program.interface.sizes and not (program.states or chaining.is_forced):
         return ()
     found: dict[tuple[Launch, ...], Chain | None] = {}
@@ -120,11 +127,24 @@ def _has_room(candidate: Candidate, chaining: Chaining) -> bool:
     return all(x.is_short or x.column.extent.bounds[1] <= chaining.widest_head for x in _attention_in(candidate))
 
 
+def _takes_turns(candidate: Candidate) -> bool:
+    return isinstance(kernel := candidate.spec.computation, Recurrence) and wide_step(kernel) is not None
+
+
 def _chain(
     program: Program, candidates: Sequence[Candidate], launches: int, target: Target, pays: Expr
 ) -> Chain | None:
-    chaining = target.chaining
-    assert chaining is not None
+    assert target.chaining is not None
+    phases, bodies = _phases(program, candidates, target)
+    if not Chain.suits(len(phases), launches) or _takes_many_waves(phases, target, target.chaining):
+        return None
+    return Chain(emit_chain(bodies, len(phases), target, target.chaining), phases, pays)
+
+
+def _phases(
+    program: Program, candidates: Sequence[Candidate], target: Target
+) -> tuple[tuple[Phase, ...], list[tuple[Scheduled, Kernel]]]:
+    """The candidates that can be phases, and their distinct bodies."""
     bodies: dict[Kernel, tuple[int, Scheduled]] = {}
     phases = []
     for candidate in candidates[:_MOST_PHASES]:
@@ -135,10 +155,7 @@ def _chain(
         scheduled, kernel = body
         number, _ = bodies.setdefault(kernel, (len(bodies), scheduled))
         phases.append(Phase(plain, replace(plain, kernel=kernel, groups=candidate.groups_of(scheduled.groups)), number))
-    if not Chain.suits(len(phases), launches) or _takes_many_waves(phases, target, chaining):
-        return None
-    kinds = [(scheduled, kernel) for kernel, (_, scheduled) in bodies.items()]
-    return Chain(emit_chain(kinds, len(phases), target, chaining), tuple(phases), pays)
+    return tuple(phases), [(scheduled, kernel) for kernel, (_, scheduled) in bodies.items()]
 
 
 def _takes_many_waves(phases: Sequence[Phase], target: Target, chaining: Chaining) -> bool:

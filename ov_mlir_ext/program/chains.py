@@ -24,6 +24,7 @@ COUNTER_BYTES = 128  # a cache line each
 OFFSET_BITS = 56  # of a place. Those above them number its buffer.
 MOST_BUFFERS = 96  # OpenCL promises a kernel 128
 MOST_ARGUMENTS = 32  # of a phase
+MOST_TICKETS = 2**30  # a counter's top bit tells of a wait that was given up
 
 
 class Field(IntEnum):
@@ -33,6 +34,7 @@ class Field(IntEnum):
     AWAITED_COUNTER = 3
     AWAITED_COUNT = 4
     SAMPLE = 5  # for the notes of f16's range
+    OWN_COUNT_BEFORE = 6  # for a phase whose tasks take turns
 
 
 @dataclass(frozen=True)

@@ -138,12 +138,14 @@ class Phase:
 class Chain:
     """A kernel that can run any sequence of these phases in one launch. `chains.py` says how.
 
-    It is for the calls at whose sizes it `pays`.
+    It is for the calls at whose sizes it `pays`. If it `takes_turns`, its phases are recurrences, whose tasks wait for
+    those of the step before. Each is worth a chain by itself.
     """
 
     kernel: ChainKernel
     phases: tuple[Phase, ...]
     pays: Expr
+    takes_turns: bool = False
 
     @staticmethod
     def suits(phases: int, launches: int) -> bool:

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import ov_mlir_ext
 from support.models import integers, model_of, normal, variable
 from support.recurrences import delta_rule, delta_rule_reference, loop_over, selective_scan, selective_scan_reference
-from support.routes import EVALUATE, every_launcher, needs_cpu_plugin, on_the_gpu, slow
+from support.routes import EVALUATE, Route, every_launcher, needs_cpu_plugin, on_the_gpu, slow
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 
@@ -64,6 +64,32 @@ def test_an_lstm_in_both_directions_is_one_recurrence(route):
 def test_the_options_of_a_layer(route, kind, direction, units, options):
     model, inputs = layer(kind, direction, units, **options)
     check_against_stock(route, model, inputs([3, 6]))
+
+
+@needs_cpu_plugin
+@pytest.mark.parametrize(
+    ("route", "kind", "direction", "units", "options"),
+    [
+        (Route("evaluate", "cpu", "f32"), "lstm", "bidirectional", 184, {}),
+        pytest.param(Route("resident", "nvidia", "f32"), "lstm", "bidirectional", 186, {}, marks=pytest.mark.gpu),
+        *(
+            pytest.param(Route("resident", target, "f32"), *others, marks=[pytest.mark.gpu, pytest.mark.slow])
+            for target, *others in [
+                ("hopper", "gru", "reverse", 256, {"linear_before_reset": True}),
+                ("nvidia", "lstm", "forward", 900, {}),  # more weights than registers
+                ("portable", "rnn", "forward", 365, {}),
+            ]
+        ),
+    ],
+    ids=str,
+    indirect=["route"],
+)
+def test_large_weights_spread_each_step_over_a_chain(route, kind, direction, units, options, monkeypatch):
+    monkeypatch.setenv("OV_MLIR_CHAINS", "1")
+    model, inputs = layer(kind, direction, units, **options)
+    session = check_against_stock(route, model, inputs([3, 1, 2, 2, 3]), inputs([2]))
+    assert "chain" in session.kernels
+    assert "recurrence" not in session.kernels
 
 
 @pytest.mark.parametrize("rows", [2, slow(-1)])  # rows that may be broadcast to each other aren't lines

@@ -14,10 +14,13 @@ from itertools import accumulate
 
 from ov_mlir_ext.compiler.ir.scalar import Scalar, node
 from ov_mlir_ext.program.dtypes import DType
+from ov_mlir_ext.program.shapes import binding
 from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide
 
 _ALIGNMENT = 16  # elements, so that every slot can be read in vectors
 _MOST_LOCAL = 6144  # elements of a line's slots that fit in any device's local memory
+_FEWEST_WIDE_TERMS = 2**17  # of a line's step. With fewer, the weights stay in one compute unit's cache.
+_MOST_WIDE_SUMS = 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """Slots that don't fit in local memory lie in the result, one line's behind another's from `spill` on."""
+    """Slots that local memory doesn't hold lie in the result, one line's behind another's from `spill` on."""
 
     line: Expr
     step: Expr
@@ -51,15 +54,66 @@ class Recurrence:
         return self.states + self.stages
 
 
+@dataclass(frozen=True)
+class WideStep:
+    """A step with large weights, as formulas of the old states alone: the next `states` and the `outputs` at `position`.
+
+    `sums` are the reductions in them, each over `depth`. So the positions can be computed anywhere, in any order.
+    """
+
+    position: Expr
+    states: tuple[Scalar, ...]
+    outputs: tuple[Scalar, ...]
+    sums: tuple[Scalar, ...]
+    depth: Expr
+
+
+def wide_step(kernel: Recurrence) -> WideStep | None:
+    """None for a small step, or one in which a reduction reads another stage, as a GRU's may read its reset gate."""
+    count = len(kernel.states)
+    reductions, results = _reductions(kernel.stages), (*kernel.stages[-count:], *kernel.outputs)
+    position = results[0].position
+    if not _is_large(kernel.stages) or any(x.detail >= count for part in reductions for x in part.value.find("slot")):
+        return None
+    if len({part.position.extent for part in results}) > 1 or len({x.value.indices[0].extent for x in reductions}) > 1:
+        return None
+
+    def inlined(scalar: Scalar) -> Scalar:
+        if scalar.op != "slot" or scalar.detail < count:
+            return scalar
+        stage = kernel.slots[scalar.detail]
+        return stage.value.rewrite(inlined, done).substitute(binding([stage.position], scalar.indices))
+
+    done: dict[Scalar, Scalar] = {}
+    values = [x.value.rewrite(inlined, done).substitute(binding([x.position], [position])) for x in results]
+    sums = tuple(dict.fromkeys(total for value in values for total in value.find("reduce")))
+    is_guarded = any(x.find("reduce") for value in values for x in (*value.find("choose"), *value.find("let")))
+    if is_guarded or not 0 < len(sums) <= _MOST_WIDE_SUMS:
+        return None
+    return WideStep(position, (*values[:count],), (*values[count:],), sums, sums[0].indices[0].extent)
+
+
+def _reductions(parts: Sequence[Part]) -> list[Part]:
+    return [part for part in parts if part.value.op == "reduce"]
+
+
+def _is_large(parts: Sequence[Part]) -> bool:
+    terms = (part.position.extent * part.value.indices[0].extent for part in _reductions(parts))
+    return sum(count.bounds[0] for count in terms) >= _FEWEST_WIDE_TERMS
+
+
 def slot_starts(slots: Sequence[Part]) -> list[Expr]:
     """Where each slot starts in a line's memory, and then their end."""
     return [*accumulate((ceil_divide(x.position.extent, _ALIGNMENT) * _ALIGNMENT for x in slots), initial=ZERO)]
 
 
+def fit_in_local_memory(slots: Sequence[Part]) -> bool:
+    return slot_starts(slots)[-1].bounds[1] <= _MOST_LOCAL
+
+
 def spilled_elements(slots: Sequence[Part]) -> Expr:
-    """How much of the result each line needs for its slots."""
-    room = slot_starts(slots)[-1]
-    return ZERO if room.bounds[1] <= _MOST_LOCAL else room
+    """How much of the result each line may need for its slots."""
+    return ZERO if fit_in_local_memory(slots) and not _is_large(slots) else slot_starts(slots)[-1]
 
 
 def recurrence_body(

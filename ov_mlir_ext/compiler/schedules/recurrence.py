@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.compiler.ir.kernels import Argument, Store
-from ov_mlir_ext.compiler.ir.recurrences import Part, Recurrence, slot_starts, spilled_elements
+from ov_mlir_ext.compiler.ir.recurrences import Part, Recurrence, fit_in_local_memory, slot_starts, wide_step
 from ov_mlir_ext.compiler.ir.runs import advances_along
 from ov_mlir_ext.compiler.ir.scalar import Scalar, node
-from ov_mlir_ext.compiler.schedules import held_recurrence
+from ov_mlir_ext.compiler.schedules import held_recurrence, spread_recurrence
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, held
 from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.sizing import (
@@ -32,6 +32,9 @@ _LEAST_GROUP_SIZE, _LARGEST_GROUP_SIZE = 32, 512
 
 
 def build(b: KernelBuilder, kernel: Recurrence) -> None:
+    if b.is_phase and (wide := wide_step(kernel)):
+        spread_recurrence.build(b, kernel, wide)
+        return
     if length := held_recurrence.held_length(b, kernel):
         held_recurrence.build(b, kernel, length)
         return
@@ -58,7 +61,7 @@ class _Line:
     def __init__(self, b: KernelBuilder, kernel: Recurrence, line: Expr) -> None:
         self._b, self._kernel, self._line = b, kernel, line
         *starts, room = slot_starts(kernel.slots)
-        self._is_spilled = spilled_elements(kernel.slots) is not ZERO
+        self._is_spilled = not fit_in_local_memory(kernel.slots)
         self._starts = [start + (kernel.spill + line * room) * self._is_spilled for start in starts]
         self._memory = b.output if self._is_spilled else b.local(DType.F32, int(room.bounds[1]))
         self._argument = Argument(len(b.inputs), DType.F32)

@@ -60,9 +60,9 @@ class Chains:
         covered = {
             chain: sum(launch in chain.numbers for launch, _ in running) for chain in compress(self._loaded, pays)
         }
-        if not Chain.suits(max(covered.values(), default=0), len(running)):
+        suited = [x for x, count in covered.items() if (count if x.takes_turns else Chain.suits(count, len(running)))]
+        if (chain := max(suited, key=covered.__getitem__, default=None)) is None:
             return None
-        chain = max(covered, key=covered.__getitem__)
         steps = (chain.numbers.get(pair[0], pair) for pair in running)
         with_work = [step for step in steps if not isinstance(step, int) or tasks[chain.tasks_of[step]]]
         return ChainedCall(chain, with_work, self._memory_of)
@@ -90,6 +90,7 @@ class LoadedChain:
     ) -> None:
         self.form, self.phases, self._placed, self.device = placed.kernel, placed.chain.phases, placed, device
         self.numbers = {phase.plain: n for n, phase in enumerate(self.phases)}
+        self.takes_turns = placed.chain.takes_turns
         self.kernels = [device.copy_of(built) for _ in placed.buffers]
         for kernel in self.kernels:
             for position in range(self.form.buffers):
@@ -130,7 +131,9 @@ class ChainedCall:
     ) -> None:
         self._chain, device = chain, chain.device
         self._phases = [step for step in steps if isinstance(step, int)]
-        self._stages = np.array([*_stages([chain.phases[n] for n in self._phases], memory_of)])
+        phases = [chain.phases[n] for n in self._phases]
+        # A phase that takes turns counts its own tasks, so it shares its counter with no other.
+        self._stages = np.array(range(len(phases)) if chain.takes_turns else [*_stages(phases, memory_of)])
         self._spans: list[tuple[c_size_t, int]] = []  # each dispatch's work-items, and the end of its phases
         self.launches, dispatches, end = list[Launch](), list[Dispatch](), 0
 
@@ -165,7 +168,8 @@ class ChainedCall:
         rows[...] = chain.rows[self._phases]
         rows[:, Field.FIRST_TICKET] = ends - counts
         rows[:, Field.OWN_COUNTER], rows[:, Field.AWAITED_COUNTER] = (stages + 1) % COUNTERS, stages % COUNTERS
-        rows[:, Field.AWAITED_COUNT] = in_stages.reshape(-1, COUNTERS).cumsum(0).ravel()[stages]
+        counted = in_stages.reshape(-1, COUNTERS).cumsum(0).ravel()
+        rows[:, Field.AWAITED_COUNT], rows[:, Field.OWN_COUNT_BEFORE] = counted[stages], counted[stages + 1] - counts
         first = 0
         for items, end in self._spans:
             items.value, first = (int(ends[end - 1]) - first) * form.group_size, int(ends[end - 1])

@@ -317,11 +317,14 @@ class Builder(OpBuilder):
     def allows_group_of(self, size: int) -> bool:
         return size == self.group_size if self.is_phase else size <= self.target.max_group_size
 
-    def wait(self) -> None:
-        """In a phase, waits until the phases before have finished. All threads must come here together."""
+    def wait(self, own_tasks: Expr = ZERO) -> None:
+        """In a phase, waits for the phases before, and for so many of its own tasks, which must come before this one.
+
+        All threads must come here together.
+        """
         if not self.has_waited:
             self.has_waited = True
-            self.primitive("wait")
+            self.primitive("wait", [own_tasks])
 
     def statement(
         self, name: str, operands: Sequence[Operand], results: Sequence[Any] = (), regions: int = 0, **attributes: Any

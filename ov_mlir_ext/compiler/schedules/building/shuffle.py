@@ -30,6 +30,25 @@ def combine_across(
             b.barrier()
 
 
+def combine_and_deal(b: Builder, values: Registers, combiner: str, lanes: int) -> Val:
+    """A reduce-scatter across neighbours that a shuffle reaches: thread n gets the total of value `n % count`.
+
+    Each round halves the values that a thread holds, so it takes about one shuffle for each, and not one a round.
+    """
+    held, stride = [values[n] for n in range(values.shape[0])], 1
+    while len(held) > 1:
+        is_even, pairs = less(b.thread // stride % 2, 1), zip(held[::2], held[1::2], strict=True)
+        parted = [(b.select(is_even, even, odd), b.select(is_even, odd, even)) for even, odd in pairs]
+        held = [
+            b.arithmetic(combiner, kept, b.primitive("exchange", [sent, expr(stride)], DType.F32))
+            for kept, sent in parted
+        ]
+        stride *= 2
+    total = b.registers(1).fill(held[0])
+    combine_across(b, total, combiner, lanes // stride, stride)
+    return total[0]
+
+
 def _combined(b: Builder, combiner: str, own: Val, other: Val, distance: int, reach: Expr | None) -> Val:
     both = b.arithmetic(combiner, own, other)
     return both if reach is None else b.select(less(distance, reach), both, own)

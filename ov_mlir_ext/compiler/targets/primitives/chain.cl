@@ -38,10 +38,11 @@
 
 /* A device that starves a running work-group would wait for ever. So one that has polled for seconds ends all waits, and
  * tells the host, which repeats the call without chains. Nothing that needed the missing results is written. */
-#define mlir_wait() \
+#define mlir_wait(own_tasks) \
   if (MLIR_IS_FIRST) { \
-    uint wanted = mlir_row[MLIR_FIELD_AWAITED_COUNT], seen = 0; \
-    volatile __global uint* counter = MLIR_COUNTER(mlir_row[MLIR_FIELD_AWAITED_COUNTER]); \
+    uint own = own_tasks, seen = 0; \
+    uint wanted = mlir_row[own ? MLIR_FIELD_OWN_COUNT_BEFORE : MLIR_FIELD_AWAITED_COUNT] + own; \
+    volatile __global uint* counter = MLIR_COUNTER(mlir_row[own ? MLIR_FIELD_OWN_COUNTER : MLIR_FIELD_AWAITED_COUNTER]); \
     for (uint polls = 0; seen < wanted && polls < MLIR_MOST_POLLS; polls++) seen = mlir_acquire(counter); \
     if (seen < wanted) { \
       for (int n = 0; n < MLIR_COUNTERS; n++) atomic_or(MLIR_COUNTER(n), MLIR_GIVEN_UP); \
