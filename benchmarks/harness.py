@@ -30,6 +30,7 @@ from ov_mlir_ext.runtime.dispatch import Batch
 Shapes = Sequence[Sequence[int]]
 REPEATS = 30
 OURS = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*"}
+os.environ["OV_MLIR_BACKGROUND"] = "0"  # a model is timed on its full programs, also under genai
 
 
 @cache

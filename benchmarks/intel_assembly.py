@@ -1,6 +1,6 @@
 """Compiles attention and MatMul for Intel GPUs with `ocloc`, and counts the hot loop's instructions. Needs no GPU.
 
-Run `tests/support/get-ocloc .venv/ocloc` first.
+Run `tests/support/get-intel-driver .venv/intel` first.
 """
 
 from __future__ import annotations
@@ -10,55 +10,20 @@ import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from intel_driver import OCLOC, PRODUCTS, Product, device_info
 
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import Target, choose_target
 from ov_mlir_ext.op.spec import constant_inputs
 from ov_mlir_ext.program.kernel import Kernel
-from ov_mlir_ext.program.program import DeviceInfo
+from ov_mlir_ext.samples import llama
 
-OCLOC = Path(__file__).parents[1] / ".venv" / "ocloc" / "ocloc"
-CASES = ["attention 64", "attention 80", "attention 128", "MatMul"]
-
-
-@dataclass(frozen=True)
-class Product:
-    """An Intel GPU, whose name for `ocloc` is `device`.
-
-    Each has at least 64 KB of local memory and work-groups of 512.
-    """
-
-    name: str
-    device: str
-    least_sub_group: int
-    vector_engines: int
-
-
-PRODUCTS = [
-    Product("Arc B", "bmg-g21", 16, 160),
-    Product("Lunar Lake", "lnl-m", 16, 64),
-    Product("Panther Lake", "ptl-h", 16, 96),
-    Product("Arc A", "acm-g10", 8, 512),
-    Product("Arrow Lake-H", "arl-h", 8, 128),
-    Product("Meteor Lake", "mtl-h", 8, 128),
-    Product("Tiger Lake", "tgllp", 8, 96),
-]
-
-
-@cache
-def device_info(product: Product) -> DeviceInfo:
-    """The product's description, with the extensions that Intel's compiler lists for it."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [OCLOC, "query", "CL_DEVICE_EXTENSIONS", "-device", product.device]
-        listed = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
-    sizes = (64 * 1024, 512, product.vector_engines)
-    return DeviceInfo(*sizes, extensions=frozenset(listed.split()), least_sub_group=product.least_sub_group)
+CASES = ["attention 64", "attention 80", "attention 128", "MatMul", "int4 MatMul"]
 
 
 @dataclass(frozen=True)
@@ -77,13 +42,18 @@ def model_for(case: str) -> ov.Model:
     if case == "MatMul":
         x = ops.parameter([4096, 1536], np.float16)
         return ov.Model([ops.matmul(x, np.ones((1536, 1536), np.float16), False, True)], [x])
+    if case == "int4 MatMul":
+        x, weights = ops.parameter([4096, 1536], np.float32), np.random.default_rng(0).random((1536, 1536), np.float32)
+        return ov.Model([ops.matmul(x, llama.compressed(weights, "u4", 128), False, True)], [x])
     parameters = [ops.parameter([2, 24, 4429, int(case.split()[1])], np.float16) for _ in range(3)]
     return ov.Model([ops.scaled_dot_product_attention(*parameters)], parameters)
 
 
 def kernel_for(case: str, target: Target) -> Kernel:
     (op,) = (
-        node for node in ov_mlir_ext.transform(model_for(case), "*").get_ops() if isinstance(node, ov_mlir_ext.MLIROp)
+        node
+        for node in ov_mlir_ext.transform(model_for(case), "*", "f16").get_ops()
+        if isinstance(node, ov_mlir_ext.MLIROp)
     )
     return op.function.compile_with(op.function.options(target, frozenset(constant_inputs(op)))).launches[-1].kernel
 
@@ -133,7 +103,7 @@ def main() -> None:
         + "| --- " * 8
         + "|"
     )
-    for product in PRODUCTS:
+    for product in PRODUCTS.values():
         target = choose_target(device_info(product))
         for case in CASES:
             mix = mix_of(kernel := kernel_for(case, target), product)

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import openvino as ov
-from intel_assembly import PRODUCTS, Product, device_info, mix_of
+from intel_assembly import mix_of
+from intel_driver import PRODUCTS, Product, device_info
 
 from ov_mlir_ext.compiler.pipeline import compile_text
 from ov_mlir_ext.compiler.targets import choose_target
@@ -78,7 +79,7 @@ def main() -> None:
     all_fit = True
     for name, make in MODELS.items():
         spec = described(make())
-        for product in PRODUCTS:
+        for product in PRODUCTS.values():
             program = program_for(spec, product)
             kernels = {launch.kernel for launch in (*program.setup, *program.launches)}
             with ThreadPoolExecutor(os.cpu_count()) as pool:

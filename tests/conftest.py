@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from intel_assembly import OCLOC
+from intel_driver import OCLOC
 
 from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.op.devices import default_device
@@ -25,8 +25,8 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no CPU plugin")
     if item.get_closest_marker("sub_groups") and "(Intel" not in default_device().label:
         pytest.skip("the device has no Intel sub-groups")
-    if item.get_closest_marker("ocloc") and not OCLOC.exists():
-        pytest.skip("`tests/support/get-ocloc .venv/ocloc` fetches Intel's compiler")
+    if item.get_closest_marker("intel_driver") and not OCLOC.exists():
+        pytest.skip("`tests/support/get-intel-driver .venv/intel` fetches Intel's driver")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("there is no GPU; tests/run presents a CPU as one")
 
@@ -37,6 +37,7 @@ def _no_settings_from_outside(request, monkeypatch, tmp_path_factory, worker_id)
         if name.startswith(("OV_MLIR_", "OV_GPU_")) and name != "OV_MLIR_DEVICE":
             monkeypatch.delenv(name)
     monkeypatch.setenv("OV_MLIR_CHAINS", "0")  # many tests count launches, on any device
+    monkeypatch.setenv("OV_MLIR_BACKGROUND", "0")
     if request.node.get_closest_marker("plugin_route"):
         monkeypatch.setenv("OV_MLIR_ROUTE", "plugin")
     own = tmp_path_factory.getbasetemp()

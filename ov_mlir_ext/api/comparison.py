@@ -31,12 +31,12 @@ def time_both_ways(
     core_class: type[ov.Core], path: Path, comparison: Comparison, key: tuning_records.Key
 ) -> tuple[float, float, float]:
     """The median times by default and the other way, and the relative difference between their outputs."""
-    core, requests = core_class(), []
+    core, requests, config = core_class(), [], comparison.config | {"MLIR_BACKGROUND": False}
     model = core.read_model(path)
     inputs = dict(enumerate(map(tensor_like, model.inputs, comparison.inputs)))
     for is_the_other in (False, True):
         tuning_records.assume(key, is_the_other)
-        requests.append(core.compile_model(model, comparison.host, comparison.config).create_infer_request())
+        requests.append(core.compile_model(model, comparison.host, config).create_infer_request())
         requests[-1].set_input_tensors(inputs)
         _milliseconds(requests[-1])
     rounds: list[list[float]] = []

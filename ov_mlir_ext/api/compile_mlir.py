@@ -12,8 +12,7 @@ import pyopencl.array as cl_array
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import InputError
 from ov_mlir_ext.compiler.read.screening import screen
-from ov_mlir_ext.engine.loaded import CompiledSpec
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.self_check import built_for
 from ov_mlir_ext.engine.spec import spec_of_function
 from ov_mlir_ext.engine.stateless import StatelessModel
 from ov_mlir_ext.engine.stored_function import StoredFunction
@@ -36,7 +35,7 @@ def compile_mlir(
     settings.apply_debug_switch()
     screen(text)
     device = default_device() if queue is None else Device.of(queue)
-    compiled = CompiledSpec(spec_of_function(StoredFunction(text, precision)), device, target_for(device))
+    compiled = built_for(spec_of_function(StoredFunction(text, precision)), device)
     return _Callable(StatelessModel(compiled.load([{}])))
 
 

@@ -16,7 +16,7 @@ from ov_mlir_ext.api.comparison import time_both_ways
 from ov_mlir_ext.api.execution import Execution, RunningPartition, record, running, summary
 from ov_mlir_ext.api.fallback import Setbacks, can_fall_back, with_native_fallback
 from ov_mlir_ext.api.routes import on_either_route, resident_execution
-from ov_mlir_ext.base import settings
+from ov_mlir_ext.base import progress, settings
 from ov_mlir_ext.base.collector import collector_paused
 from ov_mlir_ext.base.errors import ConfigError, RunError, gist
 from ov_mlir_ext.converters.registry import REGISTRY
@@ -140,7 +140,8 @@ class Core(ov.Core):  # type: ignore[misc]
             config = properties.set_before_adoption(self, name) | config
         setbacks = Setbacks()
         try:
-            with editing_graphs(), threads_limited_to(properties.count(config, "COMPILATION_NUM_THREADS")):
+            threads = threads_limited_to(properties.count(config, "COMPILATION_NUM_THREADS"))
+            with editing_graphs(), threads, progress.shown():
                 outcome = self._with_mlir(self._load(model, weights), device, config, stock, is_on, setbacks)
         except Exception as error:
             must_be_ours = ir_file.holds_our_op(model) or (on_gpu and properties.route(config) == "resident")
@@ -236,6 +237,7 @@ class Core(ov.Core):  # type: ignore[misc]
                 setbacks.append("MLIR_TUNE needs static shapes; `ov-mlir tune --inputs` tunes a dynamic model")
             elif not (tuner := self._tuner(model, device, config)).is_finished:
                 settings.log.info("tuning for up to %g s", seconds)
+                progress.now("tuning")
                 tuner.run(seconds)
         except Exception as error:
             if not can_fall_back(error):

@@ -14,7 +14,7 @@ from ov_mlir_ext.base.errors import gist
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.engine.loaded import CompiledSpec
 from ov_mlir_ext.engine.programs import step_options
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.self_check import likely_target
 from ov_mlir_ext.gpu_plugin.config_file import types_in
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.properties import Config
@@ -70,7 +70,7 @@ def _if_resident(
         return route.reason
     (outline, description), gpu = describe_as_configured(model, route.whole, config), open_gpu()
     if wanted == "auto" and isinstance(route.whole, Whole) and route.whole.has_one_step:
-        (spec,), target = description.specs, target_for(gpu.device)
+        (spec,), target = description.specs, likely_target(gpu.device)
         verdict = tuning_records.verdict_on(gpu.device, "GPU", spec.step.stored, step_options(spec, target))
         if verdict is not None and verdict.prefers_the_other:
             return gpu.compile_natively(model), Execution(reason="tuning found what matches faster native")

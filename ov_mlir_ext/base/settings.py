@@ -72,6 +72,12 @@ def tuning_seconds(config: Mapping[str, object], default: float) -> float | None
     return float(text)
 
 
+def builds_in_background(config: Mapping[str, object]) -> bool:
+    """Tuning builds all kernels anyway, and its choices hold only for the full programs."""
+    given = config.get("MLIR_BACKGROUND", variable("OV_MLIR_BACKGROUND") or "1")
+    return parse_switch(given, "MLIR_BACKGROUND") and tuning_seconds(config, 0) is None
+
+
 def route(given: object = None) -> str:
     text = str((variable("OV_MLIR_ROUTE") or "auto") if given is None else given)
     if text.strip().lower() not in ROUTES:

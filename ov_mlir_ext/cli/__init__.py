@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ov_mlir_ext.base import progress
 from ov_mlir_ext.base.errors import ConfigError, MLIRError
 from ov_mlir_ext.cli.commands.bench import bench
 from ov_mlir_ext.cli.commands.check import check
@@ -39,8 +40,10 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="ov-mlir-ext")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Compile OpenVINO models through MLIR into OpenCL kernels.
 
     The exit status is 0 on success, 1 on a failure, and 2 on wrong usage.
     """
+    context.with_resource(progress.also_when_piped())

@@ -60,6 +60,7 @@ class Sides:
 
     def ours(self, model: ov.Model, **config: Any) -> ov.CompiledModel:
         keys = {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": self.patterns, "MLIR_DEVICE": self.device}
+        keys["MLIR_BACKGROUND"] = False  # what is checked and timed must be what runs for good
         return self.core.compile_model(model, self.host, self._precision | keys | config)
 
     def reference(self, model: ov.Model) -> ov.CompiledModel:

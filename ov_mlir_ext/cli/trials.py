@@ -11,11 +11,9 @@ from functools import cache
 import numpy as np
 import openvino as ov
 
-from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import MLIRError, gist
 from ov_mlir_ext.cli.sides import Sides
-from ov_mlir_ext.compiler.targets import choose_target
-from ov_mlir_ext.engine.self_check import target_for, verdict_on
+from ov_mlir_ext.engine.self_check import setbacks_of, target_for
 from ov_mlir_ext.op.devices import device_named, device_of_context
 from ov_mlir_ext.op.properties import is_gpu
 from ov_mlir_ext.samples.kernels import KERNELS
@@ -41,12 +39,11 @@ def facts_about(device: str | None) -> dict[str, str]:
     sides = _sides(device)
     opened = device_of_context(sides.core.get_default_context(sides.host)) if is_gpu(sides.host) else None
     opened = opened or device_named(device)
-    own, best = opened.queue.device, choose_target(opened.info, settings.variable("OV_MLIR_TARGET"))
-    target = target_for(opened)
+    own, target = opened.queue.device, target_for(opened)
     return {
         "device": f"{opened.label}, {own.max_compute_units} compute units, {own.global_mem_size / 2**30:.0f} GiB",
         "driver": own.driver_version,
-        "target": target.name + ("" if target == best else f", since on {best.name} {verdict_on(opened, best)}"),
+        "target": "; ".join([target.name, *setbacks_of(opened)]),
         "compared with": f"the {sides.host} plugin, with the precision hint {sides.precision} where it has that",
     }
 

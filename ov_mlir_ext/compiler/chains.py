@@ -10,9 +10,10 @@ A recurrence with large weights takes longer than all else in its program. So th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.compiler.emit.chain import emit_chain
@@ -51,6 +52,15 @@ class Candidate:
     work: Expr
 
 
+class _Wish(NamedTuple):
+    """The `phases` for the calls with so many `launches`, before any is scheduled."""
+
+    phases: list[Candidate]
+    launches: int
+    target: Target
+    pays: Expr
+
+
 def find_chains(program: Program, candidates: Sequence[Candidate], target: Target) -> tuple[Chain, ...]:
     if (chaining := target.chaining) is None or not target.uses_chains:
         return ()
@@ -58,9 +68,21 @@ def find_chains(program: Program, candidates: Sequence[Candidate], target: Targe
     if recurrences:
         fits = less(total(phase.launch.groups for phase in recurrences), MOST_TICKETS)
         return (Chain(emit_chain(bodies, len(recurrences), target, chaining), recurrences, fits, takes_turns=True),)
+    return tuple(filter(None, (_chain(program, *wish) for wish in _wishes(program, candidates, target, chaining))))
+
+
+def may_have_chains(program: Program, candidates: Sequence[Candidate], target: Target) -> bool:
+    """False if `find_chains` would surely find none. It schedules nothing."""
+    if (chaining := target.chaining) is None or not target.uses_chains:
+        return False
+    wishes = _wishes(program, candidates, target, chaining)
+    return any(map(_takes_turns, candidates)) or any(Chain.suits(len(x.phases), x.launches) for x in wishes)
+
+
+def _wishes(program: Program, candidates: Sequence[Candidate], target: Target, chaining: Chaining) -> Iterator[_Wish]:
     if program.interface.sizes and not (program.states or chaining.is_forced):
-        return ()
-    found: dict[tuple[Launch, ...], Chain | None] = {}
+        return
+    seen: set[tuple[Launch, ...]] = set()
     lengths = {(state.argument, state.axis) for state in program.states}
     longer = {x.symbol: _LONG_CACHE for x in program.interface.sizes if (x.input, x.axis) in lengths}
     for size in SMALL_SIZES:
@@ -68,14 +90,14 @@ def find_chains(program: Program, candidates: Sequence[Candidate], target: Targe
         sizes |= {dropped_of(argument).symbol: 0 for argument in program.windows}
         values, later = SizeValues(sizes), SizeValues(sizes | longer)
         running = tuple(launch for launch in program.launches if values(launch.groups))
-        if running in found:
+        if running in seen:
             continue
+        seen.add(running)
         light = [x for x in candidates if values(x.work) <= chaining.most_work and _has_room(x, chaining)]
         phases = [x for x in light if values(x.launch.groups)]
-        pays, own = _pays(phases, chaining), _with_room_for(phases, target, chaining)
         wanted = [x for x in light if values(x.launch.groups) or (later(x.launch.groups) and not _attention_in(x))]
-        found[running] = _chain(program, wanted, len(running), own, pays) if values(pays) else None
-    return tuple(filter(None, found.values()))
+        if values(pays := _pays(phases, chaining)):
+            yield _Wish(wanted, len(running), _with_room_for(phases, target, chaining), pays)
 
 
 def work_of(job: Job, function: Function) -> Expr:

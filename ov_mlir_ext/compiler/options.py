@@ -25,6 +25,7 @@ class Options:
     - `states` are the arguments whose values stay on the device. KV caches among them are stored in `cache_type`,
       where i8 means quantised, or else in the precision's type.
     - `f16_range` says whether kernels check the f32 values that they round to f16.
+    - One that `is_draft` builds sooner: it has one tiling for each dynamic GEMM, and no chains.
     """
 
     target: Target
@@ -40,6 +41,7 @@ class Options:
     states: tuple[State, ...] = ()
     cache_type: DType | None = None
     f16_range: F16Range = F16Range.TRUSTED
+    is_draft: bool = False
 
     @property
     def narrow_type(self) -> DType | None:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 
-from ov_mlir_ext.base import settings
+from ov_mlir_ext.base import progress, settings
 from ov_mlir_ext.base.disk_cache import cached
 from ov_mlir_ext.compiler import mlir
-from ov_mlir_ext.compiler.chains import Candidate, find_chains, work_of
+from ov_mlir_ext.compiler.chains import Candidate, find_chains, may_have_chains, work_of
 from ov_mlir_ext.compiler.dump import Dump
 from ov_mlir_ext.compiler.emit.kernel import emit
 from ov_mlir_ext.compiler.ir import graph
@@ -50,6 +50,7 @@ def compile_text(text: str, options: Options, dump: Dump | None = None) -> Progr
 
 
 def compile_with_variants(text: str, options: Options, dump: Dump | None = None) -> tuple[Program, Variants]:
+    progress.now("optimising the graph")
     module = simplify(text)
     if dump:
         dump.write("1-input.mlir", text)
@@ -93,6 +94,7 @@ def _groups(groups: Expr, sizes: tuple[Expr, ...], only_if: Expr) -> Expr:
 def _cases(spec: KernelSpec, options: Options) -> list[KernelSpec]:
     if options.inside_plugin:
         return [spec]
+    spec = replace(spec, is_draft=options.is_draft)
     return [replace(spec, case=n) for n in range(_kernel(replace(spec, case=0), options.target)[2])]
 
 
@@ -134,15 +136,19 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
     setup: list[Launch] = []
     launches: list[Launch] = []
     candidates: list[Candidate] = []
-    variants, tuned = Variants(), dict(options.variants)
+    variants, tuned, has_cases = Variants(), dict(options.variants), False
     to_watch = results_to_watch(function) if options.f16_range is F16Range.WATCHED else None
     for position, job in enumerate(function.jobs):
         # Our own launcher tests the job's condition. In the GPU plugin, the kernel has to.
         bound, only_if = (job, ONE) if options.inside_plugin else (replace(job, only_if=ONE), job.only_if)
         spec, sources, sizes = bind_arguments(bound, storage, job.result in unsigned)
+        spec = replace(spec, is_exact=not function.exact.isdisjoint(job.results))
         spec = replace(spec, watched=_watched(job, to_watch)) if to_watch is not None else spec
         inputs, outputs = (tuple(numbers.setdefault(t, len(numbers)) for t in side) for side in (sources, job.results))
-        for case in (cases := _cases(spec, options)):
+        cases = _cases(spec, options)
+        has_cases |= len(cases) > 1
+        progress.now(f"compiling kernels, {position + 1} of {len(function.jobs)}")
+        for case in cases[: 1 if options.is_draft else None]:
             make = partial(_launch, case, options.target, inputs, outputs, sizes, only_if, job.origins)
             variant = tuned.get(make(0).kernel.digest, 0) if tuned else 0
             variants[launch := make(variant)] = make
@@ -166,6 +172,9 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
         drops=tuple(function.drops.values()),
         refusals=tuple(function.refusals),
     )
+    if options.is_draft:
+        return replace(program, is_draft=has_cases or may_have_chains(program, candidates, options.target)), variants
+    progress.now("compiling chains of kernels")
     chains = find_chains(program, candidates, options.target)
     for number, chain in enumerate(chains if dump else ()):
         assert dump is not None

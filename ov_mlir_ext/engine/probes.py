@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -13,7 +12,6 @@ import numpy as np
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.pipeline import compile_cached
 from ov_mlir_ext.compiler.targets import Target
-from ov_mlir_ext.compiler.targets.description import Tiling, Tilings
 from ov_mlir_ext.program.dtypes import DType, numpy_type
 from ov_mlir_ext.program.f16_range import F16Range
 from ov_mlir_ext.program.program import Program
@@ -43,41 +41,16 @@ class Probe:
         return replace(whole, launches=tuple(launch for launch in whole.launches if values(launch.groups)))
 
 
-def probes_for(target: Target) -> list[Probe]:
-    probes = [_conversions(target), _products(target, DType.F32)]
-    probes += [_compressed(target, rows, 4, 256) for rows in (3, 19) if target.has_matrix_gemv]
-    probes += [_compressed(target, 1, bits, 1024) for bits in (4, 8) if target.has_block_reads]
-    probes += [_watched(target)] if DType.F16 in target.matrix_types else []
-    probes += [_bytes(one) for one in _one_for_each_unit(target) if target.has_int8_products]
-    probes += [_fp8(one) for one in _one_for_each_unit(target) if target.has_fp8_products]
-    return probes + [_products(one, dtype) for one in _one_for_each_unit(target) for dtype in target.matrix_types]
-
-
-def _one_for_each_unit(target: Target) -> list[Target]:
-    """A copy of the target for each of its matrix units.
-
-    Left to choose, so small a probe would never use the wider of two matrix instructions.
-    """
-
-    def of_unit(tilings: tuple[Tiling, ...], unit: str | None) -> tuple[Tiling, ...]:
-        same = tuple(tiling for tiling in tilings if tiling.unit == unit)
-        return tuple(tiling for tiling in same if tiling.overlaps) or same  # overlapping takes more primitives
-
-    attention, gemm = target.matrix_tilings.attention, target.matrix_tilings.contraction
-    units = dict.fromkeys(tiling.unit for tiling in attention + gemm)
-    return [replace(target, matrix_tilings=Tilings(of_unit(attention, unit), of_unit(gemm, unit))) for unit in units]
-
-
 def _softmax(x: np.ndarray) -> np.ndarray:
     weights = np.exp(x - x.max(-1, keepdims=True))
     return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
-# Ragged edges, both operand orders, a dynamic size, and an epilogue with an exponential and a division.
-_PRODUCTS = """
+# Ragged edges, a dynamic size, and an epilogue with an exponential and a division.
+_MATMUL = """
 !x = tensor<?x147x64xT>
 !y = tensor<?x147x64xf32>
-func.func @self_check(%x: !x, %w: tensor<?x64x64xT>) -> (!x, !y) {
+func.func @self_check(%x: !x, %w: tensor<?x64x64xT>) -> !x {
   %c0 = arith.constant 0 : index
   %scale = arith.constant 0.125 : f32
   %one = arith.constant 1.0 : f32
@@ -91,24 +64,40 @@ func.func @self_check(%x: !x, %w: tensor<?x64x64xT>) -> (!x, !y) {
     %wide = arith.divf %one, %divisor : f32
     NARROW
   }
+  return %sigmoid : !x
+}"""
+_ATTENTION = """
+!x = tensor<?x147x64xT>
+!y = tensor<?x147x64xf32>
+func.func @self_check(%x: !x) -> !y {
+  %c0 = arith.constant 0 : index
+  %scale = arith.constant 0.125 : f32
+  %batch = tensor.dim %x, %c0 : !x
+  %blank = tensor.empty(%batch) : !y
   %attended = "ov_mlir_ext.attention"(%x, %x, %x, %scale, %blank) {causal = true} : (!x, !x, !x, f32, !y) -> !y
-  return %sigmoid, %attended : !x, !y
+  return %attended : !y
 }"""
 
 
-def _products(target: Target, dtype: DType) -> Probe:
+def matmul(target: Target, dtype: DType) -> Probe:
     rng, name = np.random.default_rng(0), dtype.value
     narrow = f"%narrow = arith.truncf %wide : f32 to {name}\n    linalg.yield %narrow : {name}"
-    text = _PRODUCTS.replace("NARROW", "linalg.yield %wide : f32" if dtype is DType.F32 else narrow).replace("T", name)
+    text = _MATMUL.replace("NARROW", "linalg.yield %wide : f32" if dtype is DType.F32 else narrow).replace("T", name)
     shapes = ((2, 147, 64), (2, 64, 64))
     inputs = [rng.standard_normal(shape).astype(numpy_type(dtype)) for shape in shapes]
     x, w = (array.astype(np.float64) for array in inputs)
-    scores = np.where(np.tri(147, dtype=bool), x @ x.mT / 8, -np.inf)
-    expected = {f"{name} MatMul": 1 / (np.exp(x @ w / 8) + 1), f"{name} attention": _softmax(scores) @ x}
-    return Probe(text, Options(target), shapes, inputs, {k: (v, _TOLERANCES[dtype]) for k, v in expected.items()})
+    expected = {f"{name} MatMul": (1 / (np.exp(x @ w / 8) + 1), _TOLERANCES[dtype])}
+    return Probe(text, Options(target, is_draft=True), shapes, inputs, expected)
 
 
-# A softmax from f16 to bf16, and two GEMVs of bf16 rows with unsigned plus signed weights, one for each width.
+def attention(target: Target, dtype: DType) -> Probe:
+    given = np.random.default_rng(0).standard_normal((2, 147, 64)).astype(numpy_type(dtype))
+    x, text = given.astype(np.float64), _ATTENTION.replace("T", dtype.value)
+    expected = _softmax(np.where(np.tri(147, dtype=bool), x @ x.mT / 8, -np.inf)) @ x, _TOLERANCES[dtype]
+    return Probe(text, Options(target), (x.shape,), [given], {f"{dtype.value} attention": expected})
+
+
+# A softmax from f16 to bf16, and two GEMVs of bf16 rows with unsigned plus signed weights, one of them clamped.
 _CONVERSIONS = """
 !w4 = tensor<24x256xi4>
 !w8 = tensor<24x256xi8>
@@ -126,7 +115,11 @@ func.func @self_check(%h: tensor<5x200xf16>, %x: tensor<2x256xbf16>, %u4: !w4 {o
   %narrow = arith.truncf %soft : tensor<5x200xf32> to tensor<5x200xbf16>
   %zeros = arith.constant dense<0.0> : !sums
 GEMVS
-  %halves = arith.truncf %sums8 : !sums to tensor<2x24xf16>
+  %lowest = arith.constant dense<-900.0> : !sums
+  %highest = arith.constant dense<900.0> : !sums
+  %raised = arith.maximumf %sums8, %lowest : !sums
+  %clamped = arith.minimumf %raised, %highest : !sums
+  %halves = arith.truncf %clamped : !sums to tensor<2x24xf16>
   return %narrow, %sums4, %halves : tensor<5x200xbf16>, !sums, tensor<2x24xf16>
 }"""
 _GEMV = """
@@ -142,7 +135,7 @@ _GEMV = """
   } -> !sums"""
 
 
-def _conversions(target: Target) -> Probe:
+def conversions(target: Target) -> Probe:
     rng = np.random.default_rng(0)
     halves = rng.standard_normal((5, 200)).astype(np.float16)
     rows = rng.standard_normal((2, 256)).astype(numpy_type(DType.BF16))
@@ -155,7 +148,8 @@ def _conversions(target: Target) -> Probe:
     for bits, pack in packers.items():
         unsigned, signed = rng.integers(0, 2**bits, (24, 256)), rng.integers(0, 2**bits, (24, 256)) - 2 ** (bits - 1)
         inputs += [pack(values).astype(np.uint8) for values in (unsigned, signed)]
-        expected[f"{bits}-bit MatMul"] = rows.astype(np.float64) @ (unsigned + signed).T, _TOLERANCES[DType.F16]
+        sums = rows.astype(np.float64) @ (unsigned + signed).T
+        expected[f"{bits}-bit MatMul"] = sums.clip(-900, 900) if bits == 8 else sums, _TOLERANCES[DType.F16]
     text = _CONVERSIONS.replace("GEMVS", "".join(_GEMV.replace("N", str(bits)) for bits in packers))
     shapes = (halves.shape, rows.shape, *[(24, 256)] * 4)
     return Probe(text, Options(target, constants=frozenset(range(2, 6))), shapes, inputs, expected)
@@ -187,7 +181,7 @@ func.func @self_check(%x: tensor<ROWSxDEPTHxf16>, %codes: tensor<24xDEPTHxCODE> 
 }"""
 
 
-def _compressed(target: Target, count: int, bits: int, depth: int) -> Probe:
+def compressed(target: Target, count: int, bits: int, depth: int) -> Probe:
     rng = np.random.default_rng(0)
     rows, scales = (rng.standard_normal(shape).astype(np.float16) for shape in ((count, depth), (24,)))
     codes = rng.integers(-8, 8, (24, depth))
@@ -220,7 +214,7 @@ func.func @self_check(%x: !x, %v: !w, %w: !w) -> (!x, !x, !w) {
 }"""
 
 
-def _watched(target: Target) -> Probe:
+def watched(target: Target) -> Probe:
     rng, shapes = np.random.default_rng(0), ((2, 64), (64, 64), (64, 64))
     inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
     x, v, w = (array.astype(np.float64) for array in inputs)
@@ -246,7 +240,7 @@ func.func @self_check(%x: tensor<37x160xi8>, %w: tensor<40x160xi8>) -> (!y, !y) 
 }"""
 
 
-def _bytes(target: Target) -> Probe:
+def int8(target: Target) -> Probe:
     x, w = (np.random.default_rng(rows).integers(-128, 128, (rows, 160), np.int8) for rows in (37, 40))
     expected = {f"{left.dtype} MatMul": (left.astype(np.float64) @ w.T, 0.0) for left in (x, x.view(np.uint8))}
     return Probe(_BYTES, Options(target, constants=frozenset([1])), (x.shape, w.shape), [x, w], expected)
@@ -269,7 +263,7 @@ func.func @self_check(%codes: tensor<37x160xi8>) -> !y {
 }"""
 
 
-def _fp8(target: Target) -> Probe:
+def fp8(target: Target) -> Probe:
     x = np.random.default_rng(0).standard_normal((37, 160)).astype(ml_dtypes.float8_e4m3fn)
     expected = x.astype(np.float64) @ x.astype(np.float64).T, _TOLERANCES[DType.F16]
     return Probe(_FP8, Options(target), (x.shape,), [x.view(np.uint8)], {"fp8 MatMul": expected})
@@ -288,13 +282,8 @@ _STEP = "  %x{} = linalg.contract indexing_maps = #maps ins(%x{}, %w : !x, !w) o
 _STEPS = {DType.F32: 24, DType.F16: 8}
 
 
-def chain_probes(target: Target) -> list[Probe]:
-    """A chain of GEMVs, and where that has other schedules, one of GEMMs that each have a compute unit alone."""
-    has_tiles = target.chaining is not None and target.chaining.least_work_alone < math.inf
-    return [_chain(target, 1, DType.F32), *([_chain(target, 128, DType.F16)] if has_tiles else [])]
-
-
-def _chain(target: Target, rows: int, dtype: DType) -> Probe:
+def chain(target: Target, rows: int, dtype: DType) -> Probe:
+    """A chain of GEMVs, or with many rows one of GEMMs that each have a compute unit alone."""
     rng, steps = np.random.default_rng(0), _STEPS[dtype]
     x, w = rng.standard_normal((rows, 512), np.float32), rng.standard_normal((512, 512), np.float32) / 23
     expected = reduce(np.matmul, [w.T] * steps, x.astype(np.float64)), _TOLERANCES[dtype]

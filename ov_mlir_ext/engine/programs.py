@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.targets import Target
@@ -55,5 +54,8 @@ def compile_programs(spec: ModelSpec, target: Target, compile_: Compile) -> list
     return programs
 
 
-def tuned_programs(spec: ModelSpec, device: Device, target: Target) -> list[Program]:
-    return compile_programs(spec, target, partial(tuned_program, device))
+def tuned_programs(spec: ModelSpec, device: Device, target: Target, is_draft: bool = False) -> list[Program]:
+    def compile_(function: StoredFunction, options: Options) -> Program:
+        return tuned_program(device, function, replace(options, is_draft=is_draft))
+
+    return compile_programs(spec, target, compile_)

@@ -90,6 +90,12 @@ class ModelSpec:
     def functions(self) -> tuple[BoundFunction, ...]:
         return self.step, *self.starts
 
+    @property
+    def cache_key(self) -> tuple[object, ...]:
+        """What tells its kernels from another model's. Names don't, and OpenVINO numbers some anew in each run."""
+        texts = ((x.stored.text, x.stored.precision, x.stored.activation_scale) for x in self.functions)
+        return *texts, self.cache_precision, self.f16_range
+
     def in_bf16(self) -> ModelSpec:
         """The same model at the precision bf16, for when f16 was our choice and can't hold a weight."""
         step, *starts = (replace(x, stored=replace(x.stored, precision="bf16")) for x in self.functions)

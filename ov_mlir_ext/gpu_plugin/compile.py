@@ -12,7 +12,7 @@ from ov_mlir_ext.base.errors import HarmfulModelError
 from ov_mlir_ext.base.settings import log, variable
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.compiler.targets import choose_target
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.self_check import likely_target
 from ov_mlir_ext.gpu_plugin.config_file import write_config_file
 from ov_mlir_ext.gpu_plugin.custom_op import is_dynamic_layer
 from ov_mlir_ext.gpu_plugin.dynamic_model import DynamicModel
@@ -80,7 +80,7 @@ def needs_f32_edges(ops: Sequence[MLIROp], config: Config) -> bool:
 
 def options_inside(model: ov.Model, device: Device, runs_in_f16: bool, config: Config) -> dict[int, Options]:
     """The options that `compile_for_gpu` would give each op, by its instance id."""
-    return plugin_options(model, target_for(device), runs_in_f16 and not needs_f32_edges(mlir_ops(model), config))
+    return plugin_options(model, likely_target(device), runs_in_f16 and not needs_f32_edges(mlir_ops(model), config))
 
 
 def compile_for_gpu(

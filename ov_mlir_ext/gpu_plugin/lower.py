@@ -14,10 +14,12 @@ import openvino as ov
 import openvino.opset13 as ops
 import pyopencl as cl
 
+from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.converters.elements import raw_bytes, type_name
 from ov_mlir_ext.converters.survey import PortKey
 from ov_mlir_ext.engine.launching.weights import on_device, weights_in_turn
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.loaded import Vouch
+from ov_mlir_ext.engine.self_check import with_best_target
 from ov_mlir_ext.engine.tuning_records import tuned_program
 from ov_mlir_ext.gpu_plugin import edges, readers
 from ov_mlir_ext.gpu_plugin.capacity import Capacity
@@ -52,19 +54,26 @@ class Lowering:
 
     def __init__(self, model: ov.Model, device: Device, runs_in_f16: bool) -> None:
         self.model, self.device, self.runs_in_f16 = model, device, runs_in_f16
-        self.options = plugin_options(model, target_for(device), runs_in_f16)
         self.sizes = ModelSizes(model, device.largest_buffer)
         self.survey = self.sizes.survey
         # The plugin pads a static layer's shape to rank 4, and restores it only in a static graph with no native ops.
         others = {node.get_type_name() for node in self.survey.nodes if not isinstance(node, MLIROp)}
         self.exact_ranks = range(1 if not model.is_dynamic() and others <= {*PLUMBING, "Convert"} else 4, 5)
-        self.ops = {n: _OpLowering(self, n) for n, node in enumerate(self.survey.nodes) if isinstance(node, MLIROp)}
+        self.ops = with_best_target(device, self._compiled_ops)
         self.last_ports, self.natively_read = readers.may_come_last(self.survey), readers.natively_read(self.survey)
         self.inputs: dict[PortKey, ov.Output] = {}
         self.origins: dict[str, str] = {}  # for each layer's name, that of the last node whose work it does
         self._uses = Counter[Kernel]()
         self._made = Counter[str]()
         self._described: list[tuple[Layer, LayerEntry, bool]] = []
+
+    def _compiled_ops(self, target: Target, vouch: Vouch) -> dict[int, _OpLowering]:
+        self.options = plugin_options(self.model, target, self.runs_in_f16)
+        ops = {n: _OpLowering(self, n) for n, node in enumerate(self.survey.nodes) if isinstance(node, MLIROp)}
+        by_node = {op.node.get_instance_id(): op for op in ops.values()}
+        programs = build_each((op.node for op in ops.values()), lambda node: by_node[node.get_instance_id()].program)
+        vouch([launch.kernel for program in programs for launch in (*program.setup, *program.launches)], False)
+        return ops
 
     @property
     def reorders_a_cache(self) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from ov_mlir_ext.engine.loaded import CompiledSpec, build_together
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.loaded import CompiledSpec
+from ov_mlir_ext.engine.self_check import built_for
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.op.mlir_op import MLIROp
 
@@ -35,7 +35,4 @@ def build_each(ops: Iterable[MLIROp], build: Callable[[MLIROp], T]) -> list[T]:
 
 def build_for_evaluate(op: MLIROp) -> CompiledSpec:
     """Builds the kernels that `evaluate` will need under the CPU plugin, and then finds in memory."""
-    device = op.device or default_device()
-    compiled = CompiledSpec(op.hosted_spec(), device, target_for(device))
-    build_together([compiled])
-    return compiled
+    return built_for(op.hosted_spec(), op.device or default_device())

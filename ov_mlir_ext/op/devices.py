@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import ConfigError, UnusableDeviceError
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.self_check import check_basics
 from ov_mlir_ext.op.openvino_patches import keep_plugins_loaded
 from ov_mlir_ext.runtime import discovery
 from ov_mlir_ext.runtime.device import Device
@@ -95,7 +95,7 @@ def _first_usable(name: str | None) -> Device | str:
     failures: dict[int, UnusableDeviceError] = {}
     for device in _candidates(name):
         try:
-            target_for(device)
+            check_basics(device)
         except UnusableDeviceError as error:
             failures[device.queue.device.int_ptr] = error
             continue

@@ -15,8 +15,7 @@ import pyopencl as cl
 from ov_mlir_ext.base.errors import InputError
 from ov_mlir_ext.converters.elements import raw_bytes
 from ov_mlir_ext.engine.conversations import Conversations
-from ov_mlir_ext.engine.loaded import CompiledSpec
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.self_check import built_for
 from ov_mlir_ext.engine.stateless import StatelessModel
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.engine.tensors import CallerTensor, DeviceArray
@@ -125,11 +124,11 @@ class Evaluator:
         return self.models[key]
 
     def _load(self, types: Sequence[ov.Type], is_misaligned: bool) -> StatelessModel:
-        node, target = self._node(), target_for(self.device)
+        node = self._node()
         spec, constants = spec_of_node(node, self._function, types), constant_inputs(node)
         self._shared |= {n: _upload_once(self.device, constants[n]) for n in spec.step.shared}
         weights = {**weight_bytes(node, self._function), **{n: x.buffer for n, x in self._shared.items()}}
-        compiled = CompiledSpec(spec, self.device, target.for_misaligned_buffers() if is_misaligned else target)
+        compiled = built_for(spec, self.device, lambda own: own.for_misaligned_buffers() if is_misaligned else own)
         return StatelessModel(compiled.load([weights]))
 
 
@@ -138,7 +137,7 @@ class CacheEvaluator:
 
     def __init__(self, node: ov.Node, function: StoredFunction, device: Device) -> None:
         self.device, self._spec = device, spec_around_caches(function)
-        compiled = CompiledSpec(self._spec, device, target_for(device))
+        compiled = built_for(self._spec, device)
         self._conversations = Conversations(compiled.load([weight_bytes(node, function)]))
 
     def run(self, outputs: Sequence[ov.Tensor], inputs: Sequence[ov.Tensor]) -> None:

@@ -17,7 +17,10 @@ from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.converters.states import has_kv_cache
 
 Config = dict[str, Any]
-OUR_KEYS = ("GPU_ENABLE_MLIR", "MLIR_PATTERNS", "MLIR_ROUTE", "MLIR_DEVICE", "MLIR_TUNE", "MLIR_TUNE_SECONDS")
+OUR_KEYS = (
+    "GPU_ENABLE_MLIR",
+    *(f"MLIR_{x}" for x in ("PATTERNS", "ROUTE", "DEVICE", "TUNE", "TUNE_SECONDS", "BACKGROUND")),
+)
 _SCALE = "ACTIVATIONS_SCALE_FACTOR"
 _READ_BY_US = (
     "INFERENCE_PRECISION_HINT",

@@ -51,6 +51,7 @@ class Kernel:
     more_outputs: tuple[DType, ...] = ()
     arenas: tuple[int | None, ...] = ()
     notes: int = 0
+    features: frozenset[str] = frozenset()  # that the self-check must have passed
 
     @cached_property
     def digest(self) -> str:
@@ -74,6 +75,16 @@ class Kernel:
     @cached_property
     def source(self) -> str:
         """A complete program for buffers that hold just what `inputs` says."""
+        return self.head + self.definition(self.kind)
+
+    @cached_property
+    def head(self) -> str:
+        """The part of `source` that kernels in one program can share."""
+        flag = "MLIR_HAS_ARENAS"
+        is_flagged = flag in self.prelude and any(arena is not None for arena in self.arenas)
+        return f"#define {flag}\n" * is_flagged + self.prelude
+
+    def definition(self, function: str) -> str:
         parameters, arenas, pointers = [], {}, ""
         for (name, type_), arena in zip_longest(self.ports, self.arenas):
             parameters.append(f"{type_} restrict {name}" if arena is None else f"uint {name}_at")
@@ -82,9 +93,8 @@ class Kernel:
                 unit = NOTE_BYTES if name == "notes" else ARENA_UNIT
                 pointers += f"  {type_} {name} = ({type_})(arena{arena} + (ulong){name}_at * {unit});\n"
         parameters += [*["uint sample"] * bool(self.notes), *(arenas[n] for n in range(len(arenas)))]
-        signature = f"__kernel {self.attributes}\nvoid {self.kind}(\n    " + ",\n    ".join(parameters)
-        flag = "#define MLIR_HAS_ARENAS\n" if arenas else ""
-        return f"{flag}{self.prelude}\n{port_macros(len(self.inputs))}\n{signature}) {{\n{pointers}{self.body}}}\n"
+        signature = f"__kernel {self.attributes}\nvoid {function}(\n    " + ",\n    ".join(parameters)
+        return f"\n{port_macros(len(self.inputs))}\n{signature}) {{\n{pointers}{self.body}}}\n"
 
 
 def port_macros(inputs: int) -> str:

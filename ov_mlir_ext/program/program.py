@@ -172,6 +172,7 @@ class Program:
     - `drops` has, for each of the `windows`, how many more of its first positions a call drops.
     - `refusals` say which fusions the compiler considered, and why it didn't make them.
     - A call may run its `launches` through one of the `chains`.
+    - One that `is_draft` lacks faster kernels that the full program may have. Their buffers are the same.
     """
 
     interface: Interface
@@ -186,6 +187,7 @@ class Program:
     drops: tuple[Expr, ...] = ()
     refusals: tuple[RefusedFusion, ...] = ()
     chains: tuple[Chain, ...] = ()
+    is_draft: bool = False
 
     @property
     def windows(self) -> list[int]:

@@ -12,6 +12,7 @@ import itertools
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -22,10 +23,11 @@ import openvino as ov
 from ov_mlir_ext.base.errors import DeviceError, RunError
 from ov_mlir_ext.base.folders import write_atomically
 from ov_mlir_ext.compiler.read.screening import screen
+from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.engine.launching.arenas import Placement
 from ov_mlir_ext.engine.launching.weights import Weights
-from ov_mlir_ext.engine.loaded import CompiledSpec, LoadedModel
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.loaded import CompiledSpec, LoadedModel, Vouch
+from ov_mlir_ext.engine.self_check import with_best_target
 from ov_mlir_ext.engine.spec import ModelSpec
 from ov_mlir_ext.engine.steps.outline import Outline
 from ov_mlir_ext.program.kernel import Kernel
@@ -63,8 +65,12 @@ def _archive(
     plain = io.BytesIO() if cipher else stream
     plain.write(_MARK)
     with zipfile.ZipFile(plain, "w") as archive:
-        for digest, binary in device.binaries(kernels).items():
-            archive.writestr(_binaries_folder(device) + digest, binary)
+        binaries = device.binaries(kernels)
+        numbers = {binary: n for n, binary in enumerate(dict.fromkeys(binaries.values()))}
+        for binary, n in numbers.items():
+            archive.writestr(f"{_binaries_folder(device)}{n}", binary)
+        index = {digest: numbers[binary] for digest, binary in binaries.items()}
+        archive.writestr(f"{_binaries_folder(device)}index.json", msgspec.json.encode(index))
         yield archive
     if cipher and isinstance(plain, io.BytesIO):
         stream.writelines([_ENCRYPTED_MARK, cipher.encrypt(plain.getvalue())])
@@ -80,10 +86,13 @@ def _opened(stream: io.BytesIO, cipher: Cipher | None) -> zipfile.ZipFile:
     return zipfile.ZipFile(io.BytesIO(plain))
 
 
-def _load_binaries(archive: zipfile.ZipFile, device: Device, kernels: Sequence[Kernel]) -> None:
-    folder = _binaries_folder(device)
-    names = (name for name in archive.namelist() if name.startswith(folder))
-    device.load_binaries(kernels, {name.removeprefix(folder): archive.read(name) for name in names})
+def _binaries(archive: zipfile.ZipFile, device: Device) -> dict[str, bytes]:
+    """The binaries for this device, by their kernels' digests."""
+    if f"{(folder := _binaries_folder(device))}index.json" not in archive.namelist():
+        return {}
+    index = msgspec.json.decode(archive.read(f"{folder}index.json"), type=dict[str, int])
+    binaries = {n: archive.read(f"{folder}{n}") for n in set(index.values())}
+    return {digest: binaries[n] for digest, n in index.items()}
 
 
 def write(
@@ -115,10 +124,7 @@ def read(
             outline, specs, natives = msgspec.json.decode(contents, type=tuple[Outline, list[ModelSpec], int])
             for function in (function for spec in specs for function in spec.functions):
                 screen(function.stored.text)
-            compiled = [CompiledSpec(spec, device, target_for(device)) for spec in specs]
-            if archive.read("weights/layout").decode() != _weights_layout(compiled):
-                raise ValueError("it was exported for another kind of device, or by another release of ov-mlir-ext")
-            _load_binaries(archive, device, [kernel for own in compiled for kernel in own.kernels])
+            compiled = with_best_target(device, partial(_built_from, archive, specs, device))
             folders = (f"weights/{number}" for number in itertools.count())
             parts = [
                 LoadedModel(own, [Weights(x, _weights(archive, next(folders), x)) for x in own.placements])
@@ -131,6 +137,17 @@ def read(
         raise RunError(f"the exported model can't be imported: {error}") from None
 
 
+def _built_from(
+    archive: zipfile.ZipFile, specs: Sequence[ModelSpec], device: Device, target: Target, vouch: Vouch
+) -> list[CompiledSpec]:
+    compiled = [CompiledSpec(spec, device, target, vouch=vouch) for spec in specs]
+    vouch(kernels := [kernel for own in compiled for kernel in own.kernels], False)
+    if archive.read("weights/layout").decode() != _weights_layout(compiled):
+        raise ValueError("it was exported for another kind of device, or by another release of ov-mlir-ext")
+    device.load_binaries(kernels, _binaries(archive, device))
+    return compiled
+
+
 def _weights(archive: zipfile.ZipFile, folder: str, placement: Placement) -> Iterator[tuple[int, Bytes]]:
     for n, size in placement.weight_bytes.items():
         if len(data := archive.read(f"{folder}/{n}")) < size:
@@ -138,16 +155,21 @@ def _weights(archive: zipfile.ZipFile, folder: str, placement: Placement) -> Ite
         yield n, np.frombuffer(data, np.uint8)
 
 
-def build_through_cache(folder: str, device: Device, kernels: Sequence[Kernel], cipher: Cipher | None) -> bool:
-    """Whether CACHE_DIR had the binaries. If not, it gets them. A damaged or unwritable file only costs time."""
-    key = repr((device.identity, sorted(kernel.digest for kernel in kernels), cipher is None))
+def build_through_cache(
+    folder: str, specs: Sequence[ModelSpec], device: Device, cipher: Cipher | None, kernels: Sequence[Kernel]
+) -> bool:
+    """Whether CACHE_DIR had the model, perhaps only as a draft. It gets the binaries that it lacks.
+
+    A damaged or unwritable file only costs time.
+    """
+    key, stored = repr((device.identity, [x.cache_key for x in specs], cipher is None)), dict[str, bytes]()
     path = Path(folder, f"mlir-{hashlib.sha256(key.encode()).hexdigest()[:32]}.blob")
     with suppress(Exception), _opened(io.BytesIO(path.read_bytes()), cipher) as archive:  # zipfile raises many kinds
-        if {_binaries_folder(device) + kernel.digest for kernel in kernels} <= set(archive.namelist()):
-            _load_binaries(archive, device, kernels)
-            return True
-    with _archive(stream := io.BytesIO(), device, kernels, cipher):
-        pass
-    with suppress(OSError):
-        write_atomically(path, stream.getvalue())
-    return False
+        stored = _binaries(archive, device)
+    device.load_binaries(kernels, stored)
+    if not (wanted := {kernel.digest for kernel in kernels}) <= stored.keys():
+        with _archive(stream := io.BytesIO(), device, kernels, cipher):
+            pass
+        with suppress(OSError):
+            write_atomically(path, stream.getvalue())
+    return bool(stored) and (wanted <= stored.keys() or stored.keys() <= wanted)

@@ -10,9 +10,21 @@ from functools import partial
 
 import openvino as ov
 
+from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.engine import drafts
 from ov_mlir_ext.engine.launching.weights import WeightOutOfRangeError
-from ov_mlir_ext.engine.loaded import CompiledSpec, Constants, LoadedModel, build_together, warn_of_bf16
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.loaded import (
+    CompiledSpec,
+    Constants,
+    LoadedModel,
+    ThroughCache,
+    Vouch,
+    build_together,
+    warn_of_bf16,
+)
+from ov_mlir_ext.engine.programs import tuned_programs
+from ov_mlir_ext.engine.self_check import with_best_target
+from ov_mlir_ext.engine.spec import ModelSpec
 from ov_mlir_ext.engine.steps.outline import Outline
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.mlir_op import MLIROp
@@ -37,25 +49,37 @@ def describe_as_configured(model: ov.Model, whole: Whole | MLIROp, config: Confi
 
 
 def compile_resident(core: ov.Core, outline: Outline, description: Description, gpu: Gpu) -> ResidentModel:
-    native, target = [compile_for_host(core, model) for model in description.native], target_for(gpu.device)
-    compiled = [CompiledSpec(spec, gpu.device, target) for spec in description.specs]
-    is_from_cache = _build(compiled, gpu)
-    parts = [_loaded(*pair, gpu) for pair in zip(compiled, description.weights, strict=True)]
-    return ResidentModel(core, outline, parts, native, gpu, is_from_cache)
+    native, specs, device = (
+        [compile_for_host(core, model) for model in description.native],
+        description.specs,
+        gpu.device,
+    )
+
+    def load(target: Target, vouch: Vouch) -> tuple[list[LoadedModel], bool]:
+        is_draft = gpu.builds_in_background and drafts.may_draft(specs, device, target)
+        compiled = [CompiledSpec(x, device, target, tuned_programs(x, device, target, is_draft), vouch) for x in specs]
+        is_from_cache = build_together(compiled, _cache_for(specs, gpu))
+        return [_loaded(*pair, gpu) for pair in zip(compiled, description.weights, strict=True)], is_from_cache
+
+    parts, is_from_cache = with_best_target(device, load)
+    model = ResidentModel(core, outline, parts, native, gpu, is_from_cache)
+    if any(part.compiled.is_draft for part in parts):
+        model.completion = drafts.complete_later(parts, _cache_for(specs, gpu))
+    return model
 
 
-def _build(compiled: Sequence[CompiledSpec], gpu: Gpu) -> bool:
-    """Builds the kernels of all parts side by side, and returns whether CACHE_DIR had them."""
-    if not gpu.cache_folder:
-        return build_together(compiled)
-    return build_together(compiled, partial(blob.build_through_cache, gpu.cache_folder, gpu.device, cipher=gpu.cipher))
+def _cache_for(specs: Sequence[ModelSpec], gpu: Gpu) -> ThroughCache | None:
+    return (
+        partial(blob.build_through_cache, gpu.cache_folder, specs, gpu.device, gpu.cipher) if gpu.cache_folder else None
+    )
 
 
 def _loaded(compiled: CompiledSpec, constants: Sequence[Constants], gpu: Gpu) -> LoadedModel:
     with suppress(WeightOutOfRangeError):
         return compiled.load(constants)
     warn_of_bf16(compiled.spec, "one of its weights")
-    _build([wide := CompiledSpec(compiled.spec.in_bf16(), gpu.device, compiled.target)], gpu)
+    wide = compiled.in_another_range(compiled.spec.in_bf16())
+    build_together([wide], _cache_for([wide.spec], gpu))
     return wide.load(constants)
 
 

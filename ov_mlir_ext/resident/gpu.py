@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import openvino as ov
 import openvino.opset13 as ops
 
+from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.devices import default_context, device_of_context, handle_in
@@ -44,6 +45,7 @@ class Gpu:
         self.context = device if is_context else default_context(core, properties.chosen_name(device, config))
         self.device = device_of_context(self.context)
         self.cache_folder = properties.text(config.get("CACHE_DIR", ""))
+        self.builds_in_background = settings.builds_in_background(config)
         # The plugin checks the config on a model with no work in it, and then answers for it.
         added = {"CACHE_DIR": "", "ALLOW_AUTO_BATCHING": False}
         self.configured = _STOCK_COMPILE(core, _identity([1], ov.Type.f32), device, stock | added)

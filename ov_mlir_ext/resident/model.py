@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn
 
@@ -50,6 +51,7 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
         self.outline, self.parts, self._native, self._gpu = outline, parts, native, gpu
         self._ports = Ports(base)  # a port keeps the object that gave it alive
         self._properties = {"NETWORK_NAME": outline.name, "LOADED_FROM_CACHE": is_from_cache}
+        self.completion: Future[None] | None = None  # of its drafts
         self._making_request = threading.Lock()
         patch_infer_queue(ResidentModel, InferQueue, InferQueue._open, has_own_requests=True)
 
@@ -116,6 +118,8 @@ class ResidentModel(ov.CompiledModel):  # type: ignore[misc]
                 "CACHE_DIR stores none"
             )
         stream = io.BytesIO() if model_stream is None else model_stream
+        if self.completion:
+            self.completion.result()
         with self._gpu.device.lock:  # a call may be about to widen the weights
             blob.write(self.outline, self.parts, self._native, stream, self._gpu.cipher)
         stream.seek(0)

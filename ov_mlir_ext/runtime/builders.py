@@ -16,13 +16,14 @@ from typing import TypeVar
 
 import pyopencl as cl
 
+from ov_mlir_ext.base import progress
 from ov_mlir_ext.base.child import Child, ChildError
 from ov_mlir_ext.base.worker import Workers
 from ov_mlir_ext.runtime.build_helper import build_binary
 
 T = TypeVar("T")
 R = TypeVar("R")
-_FEWEST_WORTH_HELPERS = 3  # starting one takes about as long as a build
+_FEWEST_BUILDS_A_HELPER = 3  # starting one takes about as long as a build
 _MOST_HELPERS = 12
 _USUAL_HELPERS, _BUILDS_A_HELPER = 5, 6  # their contexts are made in turns, so more pay only for many builds
 _BYTES_A_HELPER = 4 * 2**30  # of the card's memory, which leaves most of it: a context takes up to 0.5 GB
@@ -94,12 +95,21 @@ def threads_limited_to(count: int | None) -> Iterator[None]:
         _most_threads.reset(token)
 
 
+def thread_count() -> int:
+    return _most_threads.get() or os.cpu_count() or 1
+
+
+def helpers_for(builds: int, resting: int, memory: int) -> int:
+    """How many helpers so many builds are worth, on a card with so many bytes. Fewer than two are none."""
+    wanted = max(min(builds // _FEWEST_BUILDS_A_HELPER, _USUAL_HELPERS), builds // _BUILDS_A_HELPER, resting)
+    count = min(wanted, builds, thread_count(), _MOST_HELPERS, memory // _BYTES_A_HELPER)
+    return count if count > 1 else 0
+
+
 def in_parallel(device: cl.Device, build: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    threads, helpers = min(_most_threads.get() or os.cpu_count() or 1, len(items)), list[_Helper]()
-    wanted = max(_USUAL_HELPERS, len(items) // _BUILDS_A_HELPER)
-    most = min(threads, wanted, _MOST_HELPERS, device.global_mem_size // _BYTES_A_HELPER)
-    is_worth_it = most >= _FEWEST_WORTH_HELPERS or 1 < most <= _resting.count(device)
-    has_helpers = is_worth_it and "cl_nv_device_attribute_query" in device.extensions
+    threads, helpers = min(thread_count(), len(items)), list[_Helper]()
+    most = helpers_for(len(items), _resting.count(device), device.global_mem_size)
+    has_helpers = most > 0 and "cl_nv_device_attribute_query" in device.extensions
 
     def build_with_helper(item: T) -> R:
         if has_helpers and not hasattr(_thread, "helper"):
@@ -111,6 +121,9 @@ def in_parallel(device: cl.Device, build: Callable[[T], R], items: Sequence[T]) 
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # some drivers log every success
         try:
             started += (workers.submit(partial(build_with_helper, item)) for item in items)
+            for number, done in enumerate(started, 1):
+                progress.now(f"building kernels, {number} of {len(started)}")
+                done.result()
             return [done.result() for done in started]
         finally:
             futures.wait([done for done in started if not done.cancel()])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import ClassVar, TypeAlias
 
 import numpy as np
@@ -20,7 +21,8 @@ from ov_mlir_ext.base.errors import BuildError, DeviceError
 from ov_mlir_ext.program.kernel import Kernel
 from ov_mlir_ext.program.program import WIDE_INDEX_OPTION
 from ov_mlir_ext.runtime import bundled_pocl
-from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel
+from ov_mlir_ext.runtime.batches import in_batches, name_in_batch, source_of
+from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel, thread_count
 from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label
 from ov_mlir_ext.runtime.scratch import DeviceBuffer, Scratch
 from ov_mlir_ext.runtime.usm import UsmPointer
@@ -56,6 +58,7 @@ class Device:
         self.lock = threading.RLock()
         self.largest_buffer: int = queue.device.max_mem_alloc_size
         self.largest_fill = _NVIDIAS_LARGEST_FILL if self.info.nvidia_capability else math.inf
+        self._builds_in_batches = "cl_intel_device_attribute_query" in self.info.extensions and not self.info.is_cpu
         self._kernels: dict[tuple[Kernel, bool], cl.Kernel] = {}
         self._programs: dict[int, cl.Program] = {}  # on Intel's runtime, a kernel can't give its own back
         self._buffers = weakref.WeakValueDictionary[int, DeviceBuffer]()
@@ -98,38 +101,70 @@ class Device:
         return Device.of(cl.CommandQueue(self.context, self.queue.device, properties))
 
     def binaries(self, kernels: Iterable[Kernel]) -> dict[str, bytes]:
-        """The kernels' binaries, by their digests."""
-        built = self.build(kernels, wide_index=False)
-        return {kernel.digest: self.binary_of(self._programs[each.int_ptr]) for kernel, each in built.items()}
+        """The kernels' binaries, by their digests. Kernels that were built together share one."""
+        programs = {kernel: self._programs[each.int_ptr] for kernel, each in self.build(kernels, False).items()}
+        found = {program: self.binary_of(program) for program in set(programs.values())}
+        return {kernel.digest: found[program] for kernel, program in programs.items()}
 
     def load_binaries(self, kernels: Iterable[Kernel], binaries: Mapping[str, bytes]) -> None:
         """Spares `build` the kernels whose binary is here. One that the driver refuses is built as usual."""
-        with self.lock, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        built = cache(self._built)
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             for kernel in kernels:
                 if kernel.digest in binaries and (kernel, False) not in self._kernels:
                     with suppress(cl.Error):
-                        self._keep(kernel, False, self._built(binaries[kernel.digest], kernel.options))
+                        self._keep(kernel, False, built(binaries[kernel.digest], kernel.options))
 
     def build(self, kernels: Iterable[Kernel], wide_index: bool) -> dict[Kernel, cl.Kernel]:
+        """Builds without the lock, so that other models' calls go on meanwhile."""
         wanted = list(dict.fromkeys(kernels))
-        with self.lock:
-            missing = [kernel for kernel in wanted if (kernel, wide_index) not in self._kernels]
-            if missing:
-                in_parallel(self.queue.device, partial(self._build, wide_index=wide_index), missing)
-            return {kernel: self._kernels[kernel, wide_index] for kernel in wanted}
+        if missing := [kernel for kernel in wanted if (kernel, wide_index) not in self._kernels]:
+            batches = self._batches(missing, wide_index) if self._builds_in_batches else [[x] for x in missing]
+            in_parallel(self.queue.device, partial(self._build, wide_index=wide_index), batches)
+        return {kernel: self._kernels[kernel, wide_index] for kernel in wanted}
 
     def try_to_build(self, kernels: Iterable[Kernel], wide_index: bool) -> None:
-        """Builds the kernels that can be built. Those that fail raise when `build` is asked for them."""
+        """Builds kernels up to one that fails, which raises when `build` is asked for it."""
         with suppress(BuildError):
             self.build(kernels, wide_index)
 
-    def _build(self, kernel: Kernel, wide_index: bool) -> None:
-        options = f"{kernel.options} {WIDE_INDEX_OPTION * wide_index}"
-        self._keep(kernel, wide_index, self.program(kernel.source, options, kernel.kind))
+    def _batches(self, kernels: Sequence[Kernel], wide_index: bool) -> list[list[Kernel]]:
+        """Loads the kernels that the disk cache has in some batch, and gives new batches for the others."""
+
+        @cache
+        def program_of(batch: str, options: str) -> cl.Program | None:
+            binary = disk_cache.load("binaries", (self.identity, batch, options))
+            return binary and self._built(binary, options)
+
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            for kernel in kernels:
+                if batch := disk_cache.load("batches", (self.identity, kernel.digest, wide_index)):
+                    with suppress(cl.Error):
+                        if program := program_of(batch, _options(kernel, wide_index)):
+                            self._keep(kernel, wide_index, program)
+        return in_batches([x for x in kernels if (x, wide_index) not in self._kernels], thread_count())
+
+    def _build(self, batch: Sequence[Kernel], wide_index: bool) -> None:
+        source = source_of(batch) if len(batch) > 1 else batch[0].source
+        try:
+            program = self.program(source, _options(batch[0], wide_index), batch[0].kind)
+        except BuildError:
+            if len(batch) == 1:
+                raise
+            for kernel in batch:  # which gives the log of the one that fails
+                self._build([kernel], wide_index)
+            return
+        for kernel in batch:
+            self._keep(kernel, wide_index, program)
+        for kernel in batch if self._builds_in_batches else ():
+            disk_cache.store("batches", (self.identity, kernel.digest, wide_index), _digest(source))
 
     def _keep(self, kernel: Kernel, wide_index: bool, program: cl.Program) -> None:
-        built = cl.Kernel(program, kernel.kind)
-        self._programs[built.int_ptr], self._kernels[kernel, wide_index] = program, built
+        is_in_a_batch = self._builds_in_batches and program.get_info(cl.program_info.NUM_KERNELS) > 1
+        built = cl.Kernel(program, name_in_batch(kernel) if is_in_a_batch else kernel.kind)
+        self._programs[built.int_ptr] = program
+        if self._kernels.setdefault((kernel, wide_index), built) is not built:  # another thread was quicker
+            del self._programs[built.int_ptr]
 
     def copy_of(self, built: cl.Kernel) -> cl.Kernel:
         """A new kernel object for the same code, whose arguments can be set independently."""
@@ -140,7 +175,7 @@ class Device:
 
         PoCL is left to its own cache, since it would compile again to give a binary.
         """
-        key, has_binaries = (self.identity, source, options), not is_pocl(self.queue.device)
+        key, has_binaries = (self.identity, _digest(source), options), not is_pocl(self.queue.device)
         if has_binaries and (binary := disk_cache.load("binaries", key)):
             with suppress(cl.Error):
                 return self._built(binary, options)
@@ -192,3 +227,11 @@ class Device:
         """Makes the next command wait for all before it."""
         if not self.is_in_order:
             cl.enqueue_barrier(self.queue)
+
+
+def _options(kernel: Kernel, wide_index: bool) -> str:
+    return f"{kernel.options} {WIDE_INDEX_OPTION * wide_index}"
+
+
+def _digest(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()

@@ -83,12 +83,13 @@ class Tuner:
         self._time_both_ways, self._family = time_both_ways, "GPU" if is_gpu(host) else host
         self._chained: tuple[StoredFunction, Options] | None = None
         self._config = {key: properties.text(config[key]) for key in _PASSED_ON if config.get(key) is not None}
+        target = target_for(device)  # tuning may try any feature
         wanted = properties.route(config) if is_gpu(host) else "plugin"
         patterns = patterns_for(wanted, config.get("MLIR_PATTERNS"), model)
         if (whole := choose_route(model, patterns, wanted).whole) is None:
             self._take_partitions(read_patterns(config.get("MLIR_PATTERNS")), config, runs_in_f16)
             return
-        (outline, description), target = describe_as_configured(model, whole, config), target_for(device)
+        outline, description = describe_as_configured(model, whole, config)
         shapes = [tuple(port.get_shape()) for port in inputs or model.inputs]
         called = [*_with_known_shapes(outline, description.specs, shapes)]
         self._calls = [Workload(spec.step.stored, step_options(spec, target), own) for spec, own in called]

@@ -20,7 +20,7 @@ from ov_mlir_ext.base.settings import REPORT_FILE_VARIABLE
 from ov_mlir_ext.compiler.options import Options
 from ov_mlir_ext.engine import tuning_records
 from ov_mlir_ext.engine.programs import step_options
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.self_check import likely_target
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.engine.tuning_records import Key, Verdict
 from ov_mlir_ext.gpu_plugin.compile import options_inside
@@ -65,7 +65,7 @@ def options_of_ops(model: ov.Model, host: str, device: Device, runs_in_f16: bool
     """The options that each op is compiled with under the OpenVINO device `host`, by the op's instance id."""
     if is_gpu(host):
         return options_inside(model, device, runs_in_f16, config)
-    return {op.get_instance_id(): step_options(op.hosted_spec(), target_for(device)) for op in mlir_ops(model)}
+    return {op.get_instance_id(): step_options(op.hosted_spec(), likely_target(device)) for op in mlir_ops(model)}
 
 
 def ops_faster_native(model: ov.Model, host: str, device: Device, runs_in_f16: bool, config: Config) -> list[MLIROp]:

@@ -1,26 +1,26 @@
 """The kernels for Intel GPUs: their results on the twins, and what Intel's compiler makes of them."""
 
 import dataclasses
-from functools import partial
+from functools import partial, reduce
 
 import intel_assembly
+import intel_driver
 import numpy as np
 import openvino.opset13 as ops
 import pyopencl as cl
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ov_mlir_ext.compiler.pipeline import compile_cached
 from ov_mlir_ext.compiler.targets import choose_target
+from ov_mlir_ext.compiler.targets.generic import EXACT_DIVISION
 from ov_mlir_ext.engine import self_check
-from ov_mlir_ext.engine.probes import probes_for
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.program.kernel import Kernel
 from ov_mlir_ext.program.program import DeviceInfo
 from ov_mlir_ext.samples import llama
 from support.models import attention, integers, model_of, normal, sdpa
 from support.programs import program_of
-from support.routes import INTEL_TARGETS, Route, needs_ocloc, needs_sub_groups, slow
+from support.routes import INTEL_TARGETS, Route, needs_intel_driver, needs_sub_groups, slow
 
 ON_TWINS = [pytest.mark.gpu, needs_sub_groups]
 XE2 = pytest.param(Route("evaluate", "xe2", "f16"), marks=ON_TWINS)
@@ -30,7 +30,7 @@ SLOWER = [
 ]
 on_xe2 = pytest.mark.parametrize("route", [XE2, *SLOWER], indirect=True, ids=str)
 halves = partial(normal, dtype=np.float16)
-PRODUCTS = {product.name: product for product in intel_assembly.PRODUCTS}
+PRODUCTS = {product.name: product for product in intel_driver.PRODUCTS.values()}
 
 
 def calls(model, primitive):
@@ -41,7 +41,7 @@ def calls(model, primitive):
 @pytest.fixture(autouse=True)
 def _no_self_check(monkeypatch):
     """It takes a minute on these twins, and test_targets.py has it."""
-    monkeypatch.setattr(self_check, "verdict_on", lambda *_: self_check._PASSED)
+    monkeypatch.setattr(self_check, "_require", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
@@ -169,7 +169,7 @@ def test_a_padded_convolution(route, stride, dynamic):
     ids=str,
 )
 @pytest.mark.parametrize(
-    ("head", "mask", "dynamic"), [(64, "causal", ()), slow(80, None, ()), slow(128, "given", ()), slow(64, None, (-2,))]
+    ("head", "mask", "dynamic"), [(64, "causal", ()), (80, None, ()), slow(128, "given", ()), slow(64, None, (-2,))]
 )
 def test_attention_with_grouped_heads(route, head, mask, dynamic):
     arrays = [halves(2, 270, head), halves(1, 301, head, seed=1), halves(1, 301, head, seed=2)]
@@ -193,6 +193,47 @@ def test_a_gemv_with_block_reads_and_a_rest(route, kind, group, rows):
     assert calls(model, "read_codes")
 
 
+@on_xe2
+@pytest.mark.parametrize(
+    ("kind", "group", "is_gated"), [("u4", 32, False), slow("i4", 64, True), slow("u8", None, True)]
+)
+def test_a_prompt_unpacks_its_weights_in_registers(route, kind, group, is_gated):
+    x, weights = halves(150, 128), [normal(200, 128, seed=n) / 11 for n in range(1 + is_gated)]
+
+    def build(p):
+        wide = ops.convert(p, np.float32)
+        return reduce(ops.multiply, (ops.matmul(wide, llama.compressed(w, kind, group), False, True) for w in weights))
+
+    model = model_of(build, x)
+    expected = np.prod([x.astype(float) @ llama.dequantised(w, kind, group).T for w in weights], 0)
+    route.check(route.run(model, x)[0], expected)
+    assert calls(model, "read_rows")
+    assert not calls(model, "read_block")
+
+
+@on_xe2
+def test_merged_projections_of_which_one_is_stored_transposed(route):
+    x, weights = normal(2, 21, 64), [normal(64, 64, seed=n) / 8 for n in range(3)]
+
+    def build(p):
+        heads = (ops.reshape(ops.matmul(p, w, False, True), integers(0, 0, 2, 32), True) for w in weights)
+        return sdpa(*(ops.transpose(own, integers(0, 2, 1, 3)) for own in heads))
+
+    expected = attention(*((x.astype(float) @ w.T).reshape(2, 21, 2, 32).swapaxes(1, 2) for w in weights))
+    route.check(route.run(model_of(build, x, dynamic=[1]), x)[0], expected)
+
+
+@pytest.mark.parametrize(("is_floored", "is_later"), [(False, False), (True, False), (True, True)])
+def test_only_a_division_that_becomes_an_index_asks_to_be_exact(is_floored, is_later):
+    def build(x, y):
+        quotient = ops.reduce_max(x / y, [1]) if is_later else x / y
+        return ops.floor(ops.cum_sum(quotient, np.int64(0)) if is_later else quotient) if is_floored else quotient
+
+    first, *others = program_of(model_of(build, normal(8, 300), normal(8, 300)), target="xe2").launches
+    assert (EXACT_DIVISION in first.kernel.options) == is_floored
+    assert bool(others) == is_later
+
+
 @pytest.mark.slow
 @pytest.mark.gpu
 @needs_sub_groups
@@ -207,13 +248,15 @@ def test_buffers_that_do_not_begin_a_cache_line_get_plain_loads(route, monkeypat
     assert calls(model, "write_block")
 
 
-@needs_ocloc
+@needs_intel_driver
 @pytest.mark.parametrize(
     ("product", "case", "most"),
     [
         ("Arc B", "MatMul", 1.5),
         ("Arc B", "attention 64", 10),
+        ("Arc B", "attention 80", 8),
         ("Arc B", "attention 128", 6),
+        ("Arc B", "int4 MatMul", 7),
         ("Arc A", "MatMul", 3),
         ("Arc A", "attention 64", 14),
         ("Arc A", "attention 128", 9),
@@ -223,10 +266,10 @@ def test_few_other_instructions_for_each_dpas(product, case, most):
     mix = intel_assembly.measure(case, PRODUCTS[product])
     assert 0 < mix.other <= most * mix.dpas
     assert not mix.spilled
-    assert product != "Arc B" or case != "MatMul" or not (mix.local_bytes or mix.synchronises)
+    assert product != "Arc B" or not (mix.synchronises or ("MatMul" in case and mix.local_bytes))
 
 
-@needs_ocloc
+@needs_intel_driver
 @pytest.mark.slow
 @pytest.mark.parametrize("case", intel_assembly.CASES)
 @pytest.mark.parametrize("product", PRODUCTS)
@@ -234,25 +277,10 @@ def test_nothing_spills(product, case):
     assert not intel_assembly.measure(case, PRODUCTS[product]).spilled
 
 
-@needs_ocloc
-@pytest.mark.slow
-@pytest.mark.parametrize("product", PRODUCTS)
-def test_the_self_check_builds_for_a_products_target_and_each_fallback(product):
-    device, built = intel_assembly.device_info(PRODUCTS[product]), []
-    target = choose_target(device)
-    while target:
-        programs = (compile_cached(probe.text, probe.options) for probe in probes_for(target))
-        for kernel in {launch.kernel for program in programs for launch in program.launches}:
-            assert "EOT" in intel_assembly.assemble(kernel.source, kernel.options, PRODUCTS[product].device)
-        built.append(target.name)
-        target = target.fallback and choose_target(device, target.fallback)
-    assert built[-2:] == ["xe-lp", "portable"]
-
-
-@needs_ocloc
+@needs_intel_driver
 def test_the_fallback_has_sub_groups_that_xe2_can_build():
     product = PRODUCTS["Lunar Lake"]
-    fallback = choose_target(intel_assembly.device_info(product), "xe-lp")
+    fallback = choose_target(intel_driver.device_info(product), "xe-lp")
     x, gate, up = (halves(64, 64, seed=n) for n in range(3))
     gated = model_of(lambda p: ops.matmul(p, gate, False, True) * ops.matmul(p, up, False, True), x)
     assert len(program_of(gated, target=fallback).launches) == 1

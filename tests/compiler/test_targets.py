@@ -21,7 +21,7 @@ from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.program.program import DeviceInfo
 from support.models import attention, encoder, model_of, normal, sdpa, small_attention
 from support.programs import program_of_op
-from support.routes import EDGE_CASES, INTEL_TARGETS, Route, launches, needs_ocloc, needs_sub_groups
+from support.routes import EDGE_CASES, INTEL_TARGETS, Route, launches, needs_intel_driver, needs_sub_groups
 
 on_intel_targets = pytest.mark.parametrize(
     "route",
@@ -168,7 +168,7 @@ def test_a_wrong_primitive_is_caught_once_and_the_next_target_is_used(monkeypatc
         as_in_a_new_process()
 
 
-@needs_ocloc
+@needs_intel_driver
 def test_dump_needs_no_device_and_writes_complete_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("OV_MLIR_DEVICE", "no such device")
     ov.save_model(encoder(-1, -1)[0], tmp_path / "model.xml")
@@ -198,12 +198,14 @@ def test_no_index_depends_on_exact_division(route, monkeypatch):
     inexact = lambda device: family.describe(dataclasses.replace(device, exact_division=False))  # noqa: E731
     monkeypatch.setitem(TARGETS, "cpu", dataclasses.replace(family, describe=inexact))
     monkeypatch.setitem(ARITHMETIC, "arith.divf", lambda _, a, b: f"{a} / {b} * 0.9999998f")
+    monkeypatch.setitem(ARITHMETIC, "math.sqrt", lambda _, a: f"sqrt({a}) * 0.9999998f")
 
     def build(x, y):
         resized = ops.interpolate(x, [32], "nearest", "sizes", None, None, "asymmetric", "floor", axes=[1])
-        return [resized, ops.floor(ops.divide(y * np.arange(1, 9, dtype=np.float32), y))]
+        return [resized, ops.floor(ops.divide(y * np.arange(1, 9, dtype=np.float32), y)), ops.floor(ops.sqrt(y * y))]
 
     x, y = normal(2, 28), np.float32([3, 7, 49, 1e30, -5, 0, np.inf, 1])
-    resized, whole = route.run(model_of(build, x, y), x, y)
+    resized, whole, roots = route.run(model_of(build, x, y), x, y)
     route.check(resized, x[:, (np.arange(32, dtype=np.float32) / (np.float32(32) / np.float32(28))).astype(int)])
     route.check(whole, [1, 2, 3, 4, 5, np.nan, np.nan, 8])
+    np.testing.assert_array_equal(roots, [3, 7, 49, np.inf, 5, 0, np.inf, 1])

@@ -115,7 +115,7 @@ def test_edge_cases_on_wgmma_alone(route, name, monkeypatch):
 
 @pytest.mark.slow
 @on_hopper
-def test_a_wrong_product_falls_back_to_nvidia(route, monkeypatch, tmp_path, caplog):
+def test_a_wrong_product_costs_only_wgmma(route, monkeypatch, tmp_path, caplog):
     issue = warp_groups.WarpGroups._issue
     monkeypatch.setattr(warp_groups.WarpGroups, "_issue", lambda *given: [issue(*given) for _ in range(2)])
     monkeypatch.setattr(self_check, "_verdicts", {})
@@ -123,8 +123,9 @@ def test_a_wrong_product_falls_back_to_nvidia(route, monkeypatch, tmp_path, capl
     caches = (pipeline._kernel, pipeline.compile_cached)
     try:
         [own.cache_clear() for own in caches]
-        assert self_check.target_for(default_device()).name == "nvidia"
-        assert "the target hopper failed its self-check" in caplog.text
+        nvidia = TARGETS["nvidia"].describe(default_device().info)
+        assert self_check.target_for(default_device()).matrix_tilings == nvidia.matrix_tilings
+        assert "do without f16 MatMul on wgmma" in caplog.text
     finally:
         [own.cache_clear() for own in caches]
 

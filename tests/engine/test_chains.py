@@ -149,7 +149,8 @@ def impatient(monkeypatch):
 
 
 def test_a_call_whose_chain_gives_up_is_repeated_singly(impatient, monkeypatch, caplog):
-    monkeypatch.setattr(self_check, "runs_chains", lambda *_: True)
+    monkeypatch.setattr(self_check, "_require", lambda *_: None)
+    monkeypatch.setattr(self_check, "_known", lambda *_: {})
     session = EVALUATE.open(model_of(layers, X), "*")
     with caplog.at_level(logging.WARNING):
         EVALUATE.check(session(X)[0], expected(X))
@@ -165,7 +166,7 @@ def test_a_device_whose_chains_fail_the_self_check_keeps_its_target(impatient, m
         session = EVALUATE.open(model_of(layers, X), "*")
         EVALUATE.check(session(X)[0], expected(X))
     assert "chain" not in session.kernels[-STEPS:]
-    assert "chains of kernels failed their self-check" in caplog.text
+    assert "do without chains of kernels" in caplog.text
 
 
 @GPU
@@ -182,7 +183,8 @@ def test_a_phase_watches_the_range_of_f16(monkeypatch):
 
 
 def test_a_chain_that_does_not_build_costs_only_itself(monkeypatch, caplog):
-    monkeypatch.setattr(self_check, "runs_chains", lambda *_: True)
+    monkeypatch.setattr(self_check, "_require", lambda *_: None)
+    monkeypatch.setattr(self_check, "_known", lambda *_: {})
     monkeypatch.setattr(ChainKernel, "source", "this is no OpenCL C")
     session = EVALUATE.open(model_of(lambda x: ops.negative(layers(x)), X), "*")
     EVALUATE.check(session(X)[0], -expected(X))

@@ -12,12 +12,12 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import offline_target
-from ov_mlir_ext.engine.probes import probes_for
 from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.runtime.pinned import Pinned
 from support.models import encoder, model_of, normal
+from support.programs import probes_for
 from support.routes import EVALUATE, Route, launches, mlir_ops
 
 NEGATE = """func.func @negate(%x: tensor<?xf32>) -> tensor<?xf32> {

@@ -1,15 +1,25 @@
 """No kernel runs on a device that hasn't shown that it computes correctly."""
 
+import dataclasses
+import logging
 import re
 
+import numpy as np
+import openvino.opset13 as ops
 import pytest
 
 from ov_mlir_ext.compiler.targets import TARGETS, offline_target
 from ov_mlir_ext.compiler.targets.description import read_source
-from ov_mlir_ext.engine.probes import chain_probes, probes_for
+from ov_mlir_ext.engine import self_check
+from ov_mlir_ext.engine.checks import checks_of
+from ov_mlir_ext.op.devices import default_device
+from ov_mlir_ext.program import features
 from ov_mlir_ext.runtime import discovery
+from ov_mlir_ext.runtime.device import Device
 from support import processes
-from support.routes import needs_cpu_plugin
+from support.models import model_of, normal, sdpa
+from support.programs import probes_for, program_of
+from support.routes import Route, needs_cpu_plugin, slow
 
 HELPERS = ["gather_codes", "half_at", "plain_rows", "plain_packed", "plain_transposed", "plain_write_"]
 LEFT_OUT = {
@@ -24,8 +34,7 @@ def test_the_probes_call_every_primitive(name):
     target = offline_target(name)
     programs = [probe.program for probe in probes_for(target)]
     bodies = "".join(launch.kernel.body for program in programs for launch in program.launches)
-    chained = chain_probes(target.with_chains(True)) if target.has_prefetch else []
-    bodies += "".join(chain.kernel.body for probe in chained for chain in probe.program.chains)
+    bodies += "".join(chain.kernel.body for program in programs for chain in program.chains)
     bodies = bodies.replace("MLIR_READ_ONCE", "mlir_stream")  # the macro that calls it
     files = [file for file in target.primitives if "twin" not in file] + ["hopper.cl"] * (name == "hopper")
     defined = set(re.findall(r"(?m)^(?:#define|MLIR_INLINE \w+) (mlir_\w+)", "".join(map(read_source, files))))
@@ -33,6 +42,76 @@ def test_the_probes_call_every_primitive(name):
     defined |= {f"mlir_{way}_{type_}" for way in ("from", "to") for type_ in ("f16", "bf16")}
     defined |= {f"mlir_mma_{dtype.value}" for dtype in target.matrix_types}
     assert {primitive for primitive in defined if primitive not in bodies} == set()
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_feature_has_probes_that_use_it_and_need_no_more_local_memory(name):
+    checks = checks_of(offline_target(name))
+    for feature, check in checks.items():
+        programs = [make().program for make in check.probes]
+        used = {x for program in programs for own in (*program.launches, *program.chains) for x in own.kernel.features}
+        assert feature in used | {features.BASICS}
+        assert used <= checks.keys() | {"f32 MatMul", "f32 attention"}
+        if check.without and feature != features.LARGE_LOCAL_MEMORY and "chains" not in feature:
+            assert feature not in checks_of(check.without)
+        if check.without is None:
+            assert features.LARGE_LOCAL_MEMORY not in used
+
+
+@pytest.fixture
+def as_a_consumer_card(monkeypatch, tmp_path):
+    """Gives the twins of `nvidia` a driver that refuses the sources that `is_refused` picks."""
+    own = dataclasses.replace(TARGETS["nvidia"].describe(default_device().info), local_memory=96 * 1024)
+    target, build = dataclasses.replace(own, promised_local_memory=48 * 1024), Device.program
+    monkeypatch.setitem(TARGETS, "nvidia", dataclasses.replace(TARGETS["nvidia"], describe=lambda _: target))
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    monkeypatch.setattr(self_check, "_reported", set())
+    monkeypatch.setattr(default_device(), "_kernels", {})
+    monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(tmp_path))
+
+    def refuse(is_refused):
+        monkeypatch.setattr(Device, "program", lambda d, x, *rest: build(d, "#error no" if is_refused(x) else x, *rest))
+
+    return refuse
+
+
+def local_bytes(source):
+    return max((16 * int(count) for count in re.findall(r"local_memory\[(\d+)\]", source)), default=0)
+
+
+on_nvidia = pytest.mark.parametrize("route", [Route("evaluate", "nvidia", "f16")], indirect=True, ids=str)
+
+
+@pytest.mark.gpu
+@on_nvidia
+def test_a_card_with_48_kb_keeps_its_tensor_cores_and_probes_only_what_is_used(route, as_a_consumer_card, caplog):
+    as_a_consumer_card(lambda source: local_bytes(source) > 48 * 1024)
+    x, weights = normal(256, 512), normal(256, 512, seed=1)
+    model = model_of(lambda p: ops.matmul(p, weights, False, True), x)
+    with caplog.at_level(logging.WARNING):
+        route.check(route.run(model, x)[0], x.astype(np.float64) @ weights.T)
+    assert caplog.text.count("do without more local memory than the driver reports") == 1
+    target = self_check.likely_target(default_device())
+    assert "mlir_mma_f16" in program_of(model, target=target).launches[-1].kernel.body
+    assert self_check._known(default_device(), target).keys() == {features.BASICS, "f16 MatMul"}
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@on_nvidia
+def test_a_driver_without_fp8_loses_only_that(route, as_a_consumer_card):
+    as_a_consumer_card(lambda source: "= mlir_mma_e4m3(" in source)
+    whole = TARGETS["nvidia"].describe(None).with_chains(False)
+    assert self_check.target_for(default_device()) == dataclasses.replace(whole, has_fp8_products=False)
+
+
+@pytest.mark.parametrize("name", ["nvidia", slow("hopper")])
+@pytest.mark.parametrize("head", [64, slow(80), 128, slow(256), slow(512)])
+def test_attention_has_a_tiling_for_48_kb(name, head):
+    model = model_of(sdpa, *[normal(1, 4, 600, head)] * 3, dynamic=[2])
+    launches = program_of(model, target=offline_target(name).within_promised_memory()).launches
+    assert any("mlir_mma_f16" in launch.kernel.body for launch in launches)
+    assert max(local_bytes(launch.kernel.body) for launch in launches) <= 48 * 1024
 
 
 BROKEN_DRIVER = """

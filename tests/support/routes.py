@@ -14,7 +14,7 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext.conformance.run import tensor_of
-from ov_mlir_ext.engine.self_check import target_for
+from ov_mlir_ext.engine.self_check import likely_target
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.runtime.dispatch import Batch
 from support import edge_cases
@@ -59,17 +59,21 @@ def has_cpu_plugin():
 needs_cpu_plugin = pytest.mark.cpu_plugin
 
 
+def _kind_of(kernel):
+    return kernel.function_name.partition("_")[0]  # in a batch, its digest follows
+
+
 @contextmanager
 def launches():
     """The queue and the kernel's name, for each kernel that we enqueue meanwhile."""
     seen, enqueue, enqueue_batch = [], cl.enqueue_nd_range_kernel, Batch.enqueue
 
     def spy(queue, kernel, *arguments):
-        seen.append((queue, kernel.function_name))
+        seen.append((queue, _kind_of(kernel)))
         return enqueue(queue, kernel, *arguments)
 
     def batch_spy(batch):
-        seen.extend((own.queue, own.kernel.function_name) for own in batch.dispatches)
+        seen.extend((own.queue, _kind_of(own.kernel)) for own in batch.dispatches)
         enqueue_batch(batch)
 
     with (
@@ -125,7 +129,6 @@ class Session:
 
     def __init__(self, model, route, patterns):
         self.route, self.kernels, self.request = route, [], None
-        assert route.target in (None, "", target_for(default_device()).name), "the target failed its self-check"
         if route.launcher != "evaluate":
             config = route.config | {"MLIR_PATTERNS": patterns}
             if route.launcher == "plugin":
@@ -156,6 +159,8 @@ class Session:
         elif self.route.launcher == "plugin":
             profile = [info.exec_type for info in self.request.get_profiling_info()]
             self.kernels = [name.split("__")[0].split("_")[-1] for name in profile if name.startswith("mlir_")]
+        target = likely_target(default_device()).name if self.route.target else None
+        assert target == (self.route.target or None), "the target failed its self-check"
         results = [as_array(output) for output in outputs]
         assert self.kernels or not any(result.size for result in results), "no MLIR kernel ran"
         return results
@@ -219,7 +224,7 @@ ROUTES = [
 ]
 INTEL_TARGETS = ["xe2", "xe-hpg", "xe-lp"]
 needs_sub_groups = pytest.mark.sub_groups
-needs_ocloc = pytest.mark.ocloc
+needs_intel_driver = pytest.mark.intel_driver
 both_launchers = pytest.mark.parametrize(
     "route", [EVALUATE, pytest.param(PLUGIN, marks=pytest.mark.gpu)], ids=str, indirect=True
 )

@@ -10,6 +10,7 @@ from ov_mlir_ext.compiler.emit.kernel import declarations, finished
 from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.compiler.targets.description import Chaining, read_source
+from ov_mlir_ext.program import features
 from ov_mlir_ext.program.chains import ChainKernel
 from ov_mlir_ext.program.kernel import Kernel
 
@@ -26,6 +27,10 @@ def emit_chain(
         kind="chain",
         local_bytes=local_bytes,
         primitives=frozenset().union(*(scheduled.primitives for scheduled, _ in bodies)),
+        divides_exactly=any(scheduled.divides_exactly for scheduled, _ in bodies),
+        features=frozenset([features.CHAINS_OF_TILES if chaining.is_alone else features.CHAINS]).union(
+            *(kernel.features for _, kernel in bodies)
+        ),
         occupancy=min(chaining.occupancy, target.local_memory // (local_bytes + chaining.own_bytes)) or 1,
     )
     cases = "".join(
@@ -46,6 +51,7 @@ def emit_chain(
         sub_group_size=plain.sub_group_size,
         is_narrow=plain.is_narrow,
         register_limit=plain.register_limit,
+        features=plain.features,
         phases=phases,
         arguments=max(len(kernel.ports) for _, kernel in bodies),
     )

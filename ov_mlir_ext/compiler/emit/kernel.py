@@ -11,6 +11,7 @@ from ov_mlir_ext.compiler.emit.arithmetic import ARITHMETIC, HANDLES_16_BIT_FLOA
 from ov_mlir_ext.compiler.mlir import Operation, ir
 from ov_mlir_ext.compiler.schedules.building.builder import Scheduled
 from ov_mlir_ext.compiler.targets import Target
+from ov_mlir_ext.program import features
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.kernel import Kernel
 
@@ -302,6 +303,9 @@ def finished(scheduled: Scheduled, target: Target, body: str) -> Kernel:
     multiplies = any(name.startswith(("mma", "product")) for name in scheduled.primitives)
     limit = _register_limit(scheduled, target)
     option = f" {target.register_limits.option.format(limit)}" if limit and target.register_limits else ""
+    options = target.matrix_options * multiplies, target.exact_division_option * scheduled.divides_exactly
+    is_large = scheduled.local_bytes > target.promised_local_memory
+    used = {features.RANGE_NOTES: scheduled.notes, features.LARGE_LOCAL_MEMORY: is_large}
     return Kernel(
         scheduled.kind,
         scheduled.inputs,
@@ -309,11 +313,12 @@ def finished(scheduled: Scheduled, target: Target, body: str) -> Kernel:
         scheduled.group_size,
         prelude=target.prelude(scheduled.primitives),
         body=body,
-        options=f"{target.build_options} {target.matrix_options * multiplies}".strip() + option,
+        options=" ".join(filter(None, (target.build_options, *options))) + option,
         sub_group_size=target.sub_group_size if scheduled.primitives else None,
         variants=scheduled.variants,
         is_narrow=multiplies,
         register_limit=limit,
         more_outputs=scheduled.more_outputs,
         notes=scheduled.notes,
+        features=scheduled.features.union(filter(used.get, used)),
     )

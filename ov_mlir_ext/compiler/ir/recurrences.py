@@ -56,7 +56,7 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class WideStep:
-    """A step with large weights, as formulas of the old states alone: the next `states` and the `outputs` at `position`.
+    """A step with large weights, as formulas of the old states alone: the next `states` and `outputs` at `position`.
 
     `sums` are the reductions in them, each over `depth`. So the positions can be computed anywhere, in any order.
     """
@@ -81,7 +81,7 @@ def wide_step(kernel: Recurrence) -> WideStep | None:
     def inlined(scalar: Scalar) -> Scalar:
         if scalar.op != "slot" or scalar.detail < count:
             return scalar
-        stage = kernel.slots[scalar.detail]
+        stage: Part = kernel.slots[scalar.detail]
         return stage.value.rewrite(inlined, done).substitute(binding([stage.position], scalar.indices))
 
     done: dict[Scalar, Scalar] = {}

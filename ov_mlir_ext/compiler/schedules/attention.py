@@ -28,6 +28,7 @@ from ov_mlir_ext.compiler.schedules.building.sizing import (
 from ov_mlir_ext.compiler.schedules.operands.tiles import Operand, Pipeline, Tile, TileLayout
 from ov_mlir_ext.compiler.schedules.units import Accumulator, Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets.description import Tiling
+from ov_mlir_ext.program import features
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import binding
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, maximum, minimum, variable
@@ -203,6 +204,7 @@ class _OnlineSoftmax:
 
 def build(b: KernelBuilder, kernel: Attention) -> None:
     tiling = _choose_tiling(b, kernel)
+    b.features.add(features.products("attention", kernel.operand_type.value, tiling.unit))
     unit, row_tiles = make_unit(b, kernel.operand_type, tiling), ceil_divide(kernel.row.extent, tiling.rows)
     row_tiles = sequences.tiles_of(kernel, kernel.sequences, tiling.rows) if kernel.sequences else row_tiles
     part = kernel.split.part if kernel.split else ZERO

@@ -124,7 +124,7 @@ class _Task:
             for value in values:
                 b.load_early(value, 1)
             totals = dict(zip(sums, map(held, self._totals(lines, step)), strict=True))
-            found = [b.evaluate(value.rewrite(lambda scalar: totals.get(scalar, scalar))) for value in values]
+            found = [b.evaluate(value.rewrite(lambda scalar: scalar, totals)) for value in values]
             self._store_states(found[: len(wide.states)], line, turn, is_inside)
             for part, result in zip(kernel.outputs, found[len(wide.states) :], strict=True):
                 self._store(part, result, line, step, is_inside)

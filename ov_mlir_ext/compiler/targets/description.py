@@ -41,6 +41,7 @@ class Tiling:
     occupancy: int = 1  # work-groups at a time on a compute unit
     unit: str | None = None  # in place of the target's matrix unit
     needs_aligned_buffers: bool = False  # that start at a cache line
+    unpacks: bool = False  # it is for compressed weights alone, which each warp dequantises for itself
     is_heavy: bool = False  # it takes so many registers that it can't be a phase of a chain
 
     def __str__(self) -> str:
@@ -128,6 +129,7 @@ class Target:
     sub_group_size: int | None = None  # the one that kernels must ask for, where a device has several
     cache_bytes: int = 32 * 2**20  # how much of the last-level cache one kernel can count on
     local_alignment: int = 128
+    promised_local_memory: float = math.inf  # what the driver reports, where kernels take more
     register_limits: RegisterLimits | None = None
     chaining: Chaining | None = None
 
@@ -149,6 +151,7 @@ class Target:
 
     # Other instructions
     has_exact_division: bool = True
+    exact_division_option: str = ""  # for the kernels that need it, where it isn't among `build_options`
     has_async_copy: bool = False
     has_prefetch: bool = False
     has_block_reads: bool = False  # a sub-group reads a block of neighbouring words with one instruction
@@ -177,11 +180,21 @@ class Target:
         chaining = self.chaining and replace(self.chaining, most_mean_work=math.inf if is_wanted else 0)
         return replace(self, chaining=chaining)
 
-    def for_misaligned_buffers(self) -> Target:
+    def with_tilings_where(self, is_kept: Callable[[Tiling], bool]) -> Target:
         own = self.matrix_tilings
-        kinds = own.attention, own.contraction, own.decoding
-        kept = (tuple(tiling for tiling in some if not tiling.needs_aligned_buffers) for some in kinds)
+        kept = (tuple(filter(is_kept, some)) for some in (own.attention, own.contraction, own.decoding))
         return replace(self, matrix_tilings=Tilings(*kept))
+
+    def for_misaligned_buffers(self) -> Target:
+        return self.with_tilings_where(lambda tiling: not tiling.needs_aligned_buffers)
+
+    def within_promised_memory(self) -> Target:
+        """The target for a driver that grants only the local memory that it reports. A second unit needs more."""
+        room = int(self.promised_local_memory)
+        chaining = self.chaining and replace(
+            self.chaining, local_memory=room - self.chaining.own_bytes, least_work_alone=math.inf
+        )
+        return replace(self.with_tilings_where(lambda tiling: not tiling.unit), local_memory=room, chaining=chaining)
 
     def prelude(self, primitives: Collection[str]) -> str:
         size = f"#define MLIR_SUB_GROUP {self.sub_group_size}\n" if self.sub_group_size else ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ov_mlir_ext.compiler.targets.description import Chaining, Target, Tiling, Tilings
 from ov_mlir_ext.program.program import DeviceInfo
 
+EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 _CHAIN_GROUP_SIZE = 128
 _SCALAR_TILINGS = Tilings(
     attention=(
@@ -34,7 +35,7 @@ _CPU_TILINGS = Tilings(
 
 
 def portable(device: DeviceInfo) -> Target:
-    options = "-cl-std=CL1.2 -w" + (" -cl-fp32-correctly-rounded-divide-sqrt" if device.exact_division else "")
+    options = "-cl-std=CL1.2 -w" + f" {EXACT_DIVISION}" * device.exact_division
     local_memory = min(device.local_memory, 64 * 1024)
     limits = local_memory, device.max_group_size, device.compute_units
     size = min(_CHAIN_GROUP_SIZE, 1 << device.max_group_size.bit_length() - 1)

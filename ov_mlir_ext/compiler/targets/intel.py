@@ -6,13 +6,16 @@ import dataclasses
 from functools import partial
 
 from ov_mlir_ext.compiler.targets.description import Target, Tiling, Tilings
-from ov_mlir_ext.compiler.targets.generic import portable
+from ov_mlir_ext.compiler.targets.generic import EXACT_DIVISION, portable
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.program import DeviceInfo
 
 _MATRIX = "cl_intel_subgroup_matrix_multiply_accumulate"
 _2D_BLOCKS = "cl_intel_subgroup_2d_block_io"
 _SUB_GROUPS = frozenset(f"cl_intel_subgroup{name}" for name in ("s", "s_short", "s_long", "_local_block_io"))
+# OpenCL counts vector engines, and those of one core share a work-group. This is by the least sub-group.
+_ENGINES_A_CORE = {8: 16, 16: 8}
+_MOST_LOCAL_MEMORY = 128 * 1024
 
 _XE2_TILINGS = Tilings(
     attention=(
@@ -41,6 +44,10 @@ _BLOCK_TILINGS = Tilings(
         _on_blocks(128, 128, (4, 2), step=32, speed=1.3),
         _on_blocks(64, 64, (2, 2), step=32, speed=0.9),
         _on_blocks(16, 128, (1, 4), step=32, speed=0.4),
+        _on_blocks(128, 128, (1, 8), step=32, unpacks=True, speed=1.2),
+        _on_blocks(64, 256, (1, 8), step=32, unpacks=True, speed=1.01),
+        _on_blocks(64, 128, (1, 8), step=32, unpacks=True, speed=0.8),
+        _on_blocks(32, 128, (1, 8), step=32, unpacks=True, speed=0.5),
     ),
 )
 _XE_HPG_TILINGS = Tilings(
@@ -90,13 +97,15 @@ def has_matrix_unit(device: DeviceInfo, sub_group: int) -> bool:
 
 
 def reference_device(sub_group: int, has_matrix: bool) -> DeviceInfo:
+    """An Arc B580, an Arc A770 or a Meteor Lake."""
     extensions = (
         _SUB_GROUPS
         | {"cl_khr_fp16"}
         | ({_MATRIX} if has_matrix else set())
         | ({_2D_BLOCKS} if sub_group == 16 else set())
     )
-    return DeviceInfo(64 * 1024, 512, 512 if has_matrix else 96, extensions=extensions, least_sub_group=sub_group)
+    sizes = (128 * 1024, 1024, 160) if sub_group == 16 else (64 * 1024, 1024, 512 if has_matrix else 128)
+    return DeviceInfo(*sizes, exact_division=True, extensions=extensions, least_sub_group=sub_group)
 
 
 def xe_lp(device: DeviceInfo) -> Target:
@@ -107,14 +116,16 @@ def xe_lp(device: DeviceInfo) -> Target:
     It is also the fallback of GPUs that have no sub-groups of 8.
     """
     base, lanes = portable(device), 16 if device.least_sub_group == 16 else 8
-    options = base.build_options.replace("CL1.2", "CL2.0 -cl-uniform-work-group-size")
+    options = "-cl-std=CL2.0 -cl-uniform-work-group-size -w"
     if has_sub_groups(device):  # older compilers declare an extension's functions only when asked
         options += " -Dcl_intel_subgroup_local_block_io -Dcl_intel_subgroups_long"
     return dataclasses.replace(
         base,
         name="xe-lp",
-        compute_units=max(device.compute_units // 16, 1),  # OpenCL counts vector engines; 16 share a work-group
+        compute_units=max(device.compute_units // _ENGINES_A_CORE[lanes], 1),
+        local_memory=min(device.local_memory, _MOST_LOCAL_MEMORY),
         build_options=options,
+        exact_division_option=EXACT_DIVISION * device.exact_division,  # it doubles a LayerNorm's instructions
         scalar_tilings=_SCALAR_TILINGS,
         primitives=(
             "intel.cl",

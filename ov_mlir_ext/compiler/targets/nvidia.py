@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from ov_mlir_ext.compiler.targets.description import Chaining, Target, Tiling, Tilings
 from ov_mlir_ext.compiler.targets.generic import most_polls, portable
@@ -27,6 +28,9 @@ _NVIDIA_TILINGS = Tilings(
         Tiling(128, 192, (2, 4), step=64, stages=4, speed=0.93),
         Tiling(128, 96, (2, 2), step=64, stages=3, speed=0.9),
         Tiling(128, 64, (2, 2), step=64, stages=3, speed=0.84),
+        # These two fit in 48 KB. Their speeds are estimates.
+        Tiling(128, 128, (2, 2), step=32, stages=3, is_heavy=True, speed=0.85),
+        Tiling(128, 64, (2, 2), step=32, stages=4, is_heavy=True, speed=0.76),
         Tiling(64, 64, (2, 2), step=64, stages=3, speed=0.72),
         Tiling(32, 64, (1, 2), step=128, stages=4, slices=2, speed=0.47),
         Tiling(48, 32, (1, 1), step=256, stages=4, slices=8, speed=0.47),
@@ -45,7 +49,7 @@ _NVIDIA_TILINGS = Tilings(
         Tiling(64, 16, (4, 1)),
     ),
 )
-# The driver reports 48 KB of local memory, but grants what the hardware has.
+# The driver reports 48 KB of local memory. An H100 grants what its hardware has, and the self-check tries others.
 _NVIDIA_LOCAL_MEMORY = {(9, 0): 227 * 1024}
 _LEAST_NVIDIA_LOCAL_MEMORY = 96 * 1024
 
@@ -61,6 +65,7 @@ def nvidia(device: DeviceInfo) -> Target:
         portable(device),
         name="nvidia",
         local_memory=_NVIDIA_LOCAL_MEMORY.get(device.nvidia_capability or (9, 0), _LEAST_NVIDIA_LOCAL_MEMORY),
+        promised_local_memory=device.local_memory if is_real else math.inf,
         max_group_size=min(device.max_group_size, 1024),
         primitives=("nvidia.cl" if is_real else "nvidia_twin.cl",),
         chaining=dataclasses.replace(chaining, counters="nvidia_counters.cl", language="CL1.2")

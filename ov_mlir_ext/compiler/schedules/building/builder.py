@@ -61,6 +61,8 @@ class Scheduled:
     cases: int
     notes: int
     is_phase: bool
+    divides_exactly: bool
+    features: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class Builder(OpBuilder):
         self.thread, self.groups = ZERO, ZERO  # `work_groups` sets these, and the group's size
         self._sub_group = ZERO
         self.occupancy: int | None = None
+        self.divides_exactly, self.features = False, set[str]()
         self._condition = ONE
         self.scoped: list[dict[Any, Val]] = [self.known]
         self._local_top = self._local_peak = 0
@@ -157,6 +160,8 @@ class Builder(OpBuilder):
             cases=self._cases,
             notes=len(self._noted),
             is_phase=self.is_phase,
+            divides_exactly=self.divides_exactly,
+            features=frozenset(self.features),
         )
 
     def choose(self, candidates: Sequence[T], describe: Callable[[T], str] = str) -> T:

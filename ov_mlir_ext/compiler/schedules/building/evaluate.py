@@ -249,8 +249,8 @@ class KernelBuilder(Builder):
             return self.each_lane("fast_exp2", operands[0] * LOG2_E if value.op == "math.exp" else operands[0])
         if self.is_relaxed and value.op == "arith.divf":
             return operands[0] * self.each_lane("fast_reciprocal", operands[1])
-        if value.op == "arith.divf" and self._must_refine_quotients:
-            return self._exact_quotient(*operands)
+        if value.op in ("arith.divf", "math.sqrt") and self._amplifies_errors:
+            return self._exactly(value.op, *operands)
         if value.op in FP8_OPS:
             return fp8.decoded(self, value.op, operands[0])
         if value.op == "multiply_add":
@@ -263,13 +263,17 @@ class KernelBuilder(Builder):
         return self.arithmetic(value.op, *operands, dtype=dtype, predicate=value.detail)
 
     @cached_property
-    def _must_refine_quotients(self) -> bool:
-        return not (self.target.has_exact_division or is_continuous(scalars_of(self.spec.computation)))
+    def _amplifies_errors(self) -> bool:
+        return self.spec.is_exact or not is_continuous(scalars_of(self.spec.computation))
 
-    def _exact_quotient(self, a: Val, b: Val) -> Val:
-        """Corrects a division that may be a few bits off by its remainder, which an FMA gives exactly."""
-        rough = a / b
-        correction = self.arithmetic("math.fma", -rough, b, a) / b
+    def _exactly(self, op: str, a: Val, *divisor: Val) -> Val:
+        """A quotient or a square root. One that may be a few bits off is corrected by its remainder, from an FMA."""
+        rough = self.arithmetic(op, a, *divisor)
+        if self.target.has_exact_division:
+            self.divides_exactly = True
+            return rough
+        factor, slope = (*divisor, *divisor) if divisor else (rough, rough + rough)
+        correction = self.arithmetic("math.fma", -rough, factor, a) / slope
         is_off = self.arithmetic("math.absf", correction).exceeds(0)
         is_finite = self.arithmetic("math.isfinite", correction, dtype=DType.BOOL)
         return self.select(self.arithmetic("arith.andi", is_off, is_finite), rough + correction, rough)

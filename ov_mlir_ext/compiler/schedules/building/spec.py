@@ -35,6 +35,8 @@ class KernelSpec:
     case: int | None = None  # see `Builder.case_among`. None if the job must be one kernel.
     watched: tuple[bool, ...] = ()
     settled: tuple[bool, ...] | None = None
+    is_exact: bool = False  # a later kernel may make an index of its result
+    is_draft: bool = False  # so this case stands for all of its job's
 
 
 def bind_arguments(

@@ -8,6 +8,7 @@ from itertools import islice
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
 from ov_mlir_ext.compiler.schedules.operands.packed_weights import PackedWeights, Stream, as_packed, in_order
 from ov_mlir_ext.compiler.schedules.operands.tiles import Operand, Tile
+from ov_mlir_ext.program import features
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import Expr, less, minimum
 
@@ -34,6 +35,7 @@ class PackedCopy:
     is_async = False
 
     def __init__(self, b: KernelBuilder, operand: Operand, weights: PackedWeights, tile: Tile, first: Expr) -> None:
+        b.features.add(features.PACKED_WEIGHTS)
         self.b, self.tile, self._run, self._in_a_line = b, tile, weights.run, tile.layout.depth // weights.run
         self._bits, self._pieces, columns = weights.bits, tile.layout.outer * self._in_a_line, operand.outer.extent
         self._places = [start + b.thread for start in range(0, self._pieces, b.group_size)]

@@ -7,6 +7,7 @@ rules in targets/primitives/intel_2d_twin.cl, so a matrix qualifies only if its 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -53,6 +54,19 @@ class Matrix:
     first: Expr
     end: Expr
 
+    @property
+    def _common_run(self) -> int:
+        return math.gcd(self.pitch.factor, _elements(self.memory.dtype, _CACHE_LINE))
+
+    @property
+    def starts_lines_earlier(self) -> bool:
+        """Whether a surface begins at the last of the buffer's lines that begins a cache line.
+
+        That is for lines with no gap between them, as in a batch of heads of 80. No block lies above an unpadded one.
+        """
+        is_aligned = self.start.factor % _elements(self.memory.dtype, _CACHE_LINE) == 0
+        return not is_aligned and self.pitch is self.width and self.first is ZERO and self.start % self.pitch is ZERO
+
     def block_at(self, line: Expr, position: Expr, band: Expr = ZERO, down: Expr | int = 0) -> list[Memory | Expr]:
         """The arguments of a 2D primitive, for the block that lies `down` from `line`. That is a multiple of 8, and
         counts from the top of its band.
@@ -66,7 +80,10 @@ class Matrix:
         start, first, end = (x.substitute(values) for x in (self.start, self.first, self.end))
         top = first if self.height.bounds[1] <= _LARGEST else maximum(first, line)
         count, start = end - top, start + top * self.pitch
-        shift = start % _elements(self.memory.dtype, _CACHE_LINE)
+        if self.starts_lines_earlier:
+            back = start // self.pitch % (_elements(self.memory.dtype, _CACHE_LINE) // self._common_run)
+            start, count, top = start - back * self.pitch, count + back * less(0, count), top - back
+        shift = ZERO if self.starts_lines_earlier else start % _elements(self.memory.dtype, _CACHE_LINE)
         # A surface can't be empty, so a block of padding alone is read from below a surface of one line.
         height, y = maximum(minimum(count, _LARGEST), 1), select(less(0, count), line - top, 1)
         x = shift + position - panel * self.width
@@ -166,7 +183,7 @@ def _keeps_the_rules(matrix: Matrix) -> bool:
         return False
     # A start within a cache line moves back to its beginning, and the surface grows by as much.
     start = matrix.start + matrix.first * pitch
-    widest = width.constant + (0 if start.factor % line == 0 else line - word)
+    widest = width.constant + (0 if start.factor % line == 0 or matrix.starts_lines_earlier else line - word)
     is_aligned = pitch.constant % unit == 0 and start.factor % word == 0 and width.constant % word == 0
     is_whole = matrix.panel is ZERO or width.constant % BLOCK_WIDTH == 0
     fits = line <= width.constant and widest <= pitch.constant <= _elements(dtype, _LARGEST)

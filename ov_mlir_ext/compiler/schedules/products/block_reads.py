@@ -12,6 +12,7 @@ from ov_mlir_ext.compiler.ir.runs import lane_of
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, held
 from ov_mlir_ext.compiler.schedules.building.ops import Val
+from ov_mlir_ext.program import features
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import Expr, variable
 
@@ -55,6 +56,7 @@ def read_block(b: KernelBuilder, first_weights: Scalar, width: int) -> Val:
     """
     codes = _codes(first_weights, width)
     assert codes is not None
+    b.features.add(features.BLOCK_READS)
     name = f"read_codes_{codes.load.dtype.value}"
     words: Val = b.primitive(name, [b.inputs[codes.load.detail.position], codes.start], DType.I32, 2 * STEPS_A_BLOCK)
     return words

@@ -22,6 +22,7 @@ from ov_mlir_ext.compiler.schedules.products.gemm_tilings import grid_of
 from ov_mlir_ext.compiler.schedules.products.mma_gemv_shapes import choose_shape
 from ov_mlir_ext.compiler.schedules.units import Unit, make_unit, tilings_for
 from ov_mlir_ext.compiler.targets.description import Tiling
+from ov_mlir_ext.program import features
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import Indices, unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, maximum, minimum, product
@@ -83,6 +84,7 @@ def build(b: KernelBuilder, kernel: Contraction) -> None:
     rows = kernel.row.extent
     if kernel.is_gemv:
         if shape := choose_shape(b, kernel):
+            b.features.add(features.PACKED_WEIGHTS)
             mma_gemv.build(b, kernel, shape)
         else:
             gemv.build(b, kernel, min(int(rows.bounds[1]), _ROWS_AT_ONCE))
@@ -153,6 +155,8 @@ def _prefetch_weights(b: KernelBuilder, kernel: Contraction, batch: Expr, first:
 
 def _in_tiles(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
     unit, columns = make_unit(b, kernel.operand_type, tiling), columns_of(kernel, tiling)
+    operands = "fp8" if _is_fp8(kernel) else kernel.operand_type.value
+    b.features.add(features.products("MatMul", operands, tiling.unit))
     if unit.build_gemm(kernel):
         return
     if kernel.operand_type is DType.I8:

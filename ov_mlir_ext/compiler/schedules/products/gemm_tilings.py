@@ -13,7 +13,7 @@ from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
 from ov_mlir_ext.compiler.schedules.building.sizing import columns_of, tiles_over, time_at_run_time, time_of, typical
 from ov_mlir_ext.compiler.schedules.units import make_unit
 from ov_mlir_ext.compiler.targets import Tiling
-from ov_mlir_ext.program.symbolic import Expr, ceil_divide, less, product, total
+from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, less, product, total
 
 Sample = dict[Expr, int]  # values for dynamic extents. The others take their typical ones.
 
@@ -84,12 +84,15 @@ def small_and_large(b: KernelBuilder, kernel: Contraction, candidates: Sequence[
 def of_this_case(b: KernelBuilder, parts: Sequence[Contraction], candidates: Sequence[Tiling]) -> Tiling:
     """The tiling of this case of a dynamic GEMM.
 
-    Each of a few tilings gets a kernel of its own, and the launcher runs the cost model to pick one.
+    Each of a few tilings gets a kernel of its own, and the launcher runs the cost model to pick one. A draft has only
+    the one that is best on average.
 
     `parts` are the GEMMs of one launch.
     """
     samples = _samples(parts[0])
-    tilings = [candidates[n] for n in _best_few(np.array([_log_times(b, parts, t, samples) for t in candidates]))]
+    logs = np.array([_log_times(b, parts, t, samples) for t in candidates])
+    best = _best_few(logs)
+    tilings = [candidates[n] for n in best]
     times = [
         time_at_run_time(b, t, total(product(grid_of(part, t)) for part in parts), t.rows * t.columns) for t in tilings
     ]
@@ -98,7 +101,8 @@ def of_this_case(b: KernelBuilder, parts: Sequence[Contraction], candidates: Seq
         """The condition on the sizes under which tiling n is the fastest. On a tie, the first one wins."""
         return product(less(times[n], other + int(n < k)) for k, other in enumerate(times) if k != n)
 
-    return b.choose([tilings[b.case_among([*map(wins, range(len(times)))])], *candidates])
+    case = b.case_among([ONE] * len(best) if b.spec.is_draft else [*map(wins, range(len(best)))])
+    return b.choose([tilings[logs[best].mean(axis=1).argmin() if b.spec.is_draft else case], *candidates])
 
 
 def _best_few(log_times: np.ndarray) -> list[int]:

@@ -1,18 +1,21 @@
 """The GEMM for Intel GPUs with 2D block loads. Each sub-group reads its operands from global memory straight into the
 registers that dpas takes, so there is no local memory and no barrier. The cache shares them within the work-group.
 
+Compressed weights are dequantised in registers, by sub-groups with many rows to repay that.
+
 Unlike in `units/xmx.py`, a lane holds columns of the result, which is how a 2D store takes them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ov_mlir_ext.compiler.ir.kernels import ColumnRange, Contraction, Store, substituted
+from ov_mlir_ext.compiler.ir.runs import lane_of
 from ov_mlir_ext.compiler.schedules.building.builder import Registers
 from ov_mlir_ext.compiler.schedules.building.epilogue import relaxed, store_epilogue
-from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, store_at
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, store_at
 from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.sizing import columns_of, round_up, tiles_over
 from ov_mlir_ext.compiler.schedules.operands.byte_pairs import in_byte_pairs
@@ -32,7 +35,7 @@ _SHORTEST_BAND = 5  # below that, most of a dpas's rows would be padding
 @dataclass(frozen=True)
 class _Operands:
     left: Matrix
-    rights: tuple[Matrix, ...]
+    rights: tuple[Matrix | Operand, ...]  # compressed weights remain formulas
     are_rights_by_depth: bool  # whether a line of them is one depth, and not one column
     depth: Expr
     instruction: str
@@ -57,15 +60,25 @@ def _operands(b: KernelBuilder, kernel: Contraction) -> _Operands | None:
     ]
     if left.lies_along_outer or len({right.lies_along_outer for right in rights}) > 1:
         return None
-    matrix, others = operand_matrix(b, left, dtype, in_bands=True), [operand_matrix(b, x, dtype) for x in rights]
+    matrix, may_unpack = operand_matrix(b, left, dtype, in_bands=True), dtype is kernel.operand_type
+    others = [x if may_unpack and _is_compressed(x) else operand_matrix(b, x, dtype) for x in rights]
     if not matrix or not all(others) or (matrix.band is not ZERO and matrix.height.bounds[1] < _SHORTEST_BAND):
         return None
     return _Operands(matrix, tuple(filter(None, others)), rights[0].lies_along_outer, kernel.depth.extent, instruction)
 
 
+def _is_compressed(right: Operand) -> bool:
+    """Whether each lane can unpack whole steps of its column from vectors of integers."""
+    codes = [load for load in right.value.find("load") if not load.dtype.is_float and load.depends_on(right.depth)]
+    is_plain = not (right.lies_along_outer or right.lookup or right.value.find("choose"))
+    return bool(codes) and is_plain and right.depth.extent.factor % _STEP == 0
+
+
 def can_build_gemm(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> bool:
     operands, columns = _operands(b, kernel), columns_of(kernel, tiling) // tiling.workers[1]
-    return operands is not None and columns % (BLOCK_WIDTH if operands.are_rights_by_depth else _LANES) == 0
+    if operands is None or any(isinstance(right, Operand) != tiling.unpacks for right in operands.rights):
+        return False
+    return columns > 0 and columns % (BLOCK_WIDTH if operands.are_rights_by_depth else _LANES) == 0
 
 
 def build_gemm(b: KernelBuilder, kernel: Contraction, tiling: Tiling) -> None:
@@ -135,7 +148,7 @@ class _Share:
         for part in self._parts(self.rows // _ROWS, self.place[1], across):
             band, line = self._rows_from(part * _ROWS)
             b.primitive("prefetch_rows_8", operands.left.block_at(line, depth, band))
-        for right in operands.rights:
+        for right in (right for right in operands.rights if isinstance(right, Matrix)):
             for part in self._parts(self.columns // _ROWS, self.place[0], down):
                 if operands.are_rights_by_depth:
                     corner = depth + part % 4 * _ROWS, self.first_column + part // 4 * BLOCK_WIDTH
@@ -156,7 +169,8 @@ class _Share:
             for part in b.unrolled(2 * each):
                 lefts[n * each + part % each, part // each] = block.flat[part]
         for which, right in enumerate(operands.rights):
-            for column, k, words in self._right_blocks(right, depth):
+            blocks = self._right_blocks(right, depth) if isinstance(right, Matrix) else self._unpacked(right, depth)
+            for column, k, words in blocks:
                 for r in b.unrolled(self.rows // _ROWS):
                     arguments = [lefts[r, k], words, sums[which, r, column]]
                     sums[which, r, column] = b.primitive(f"mma_{operands.instruction}", arguments, sums.memory.dtype, 8)
@@ -178,6 +192,19 @@ class _Share:
                 )
                 yield n, k, words[0]
 
+    def _unpacked(self, right: Operand, depth: Expr) -> Iterator[tuple[Expr, Expr, Val]]:
+        """As `_right_blocks`. A lane holds one column, so it reads that column's codes and dequantises them."""
+        b, columns, steps = self.b, right.outer.extent, right.depth.extent // _STEP
+        first = b.pin(depth // _STEP, steps) * _STEP
+        for n in b.unrolled(self.columns // _LANES):
+            column = b.pin(minimum(self.first_column + n * _LANES + b.thread % _LANES, columns - 1), columns)
+            for k in b.unrolled(2):
+                run = b.evaluate(
+                    at(right.value, [right.outer, right.depth], [column, first + 16 * k + lane_of(16)]), 16
+                )
+                b.watch_operand(right.value, right.value, run)
+                yield n, k, b.in_words(b.convert_float(run, DType(self.operands.instruction)))
+
     def results(self, sums: Registers) -> Iterator[tuple[Expr, Expr, Expr, list[Val]]]:
         """Each block of 8 by 16 sums of every right operand, with its band, its first line and its first column."""
         b, (count, down, across) = self.b, sums.shape
@@ -191,29 +218,40 @@ class _Share:
 
 def _store(b: KernelBuilder, kernel: Contraction, height: Expr, corner: tuple[Expr, ...], sums: Sequence[Val]) -> None:
     (band, line, column), lane = corner, b.thread % _LANES
-    targets = [
-        (part, store, _target(b, kernel, part, store, height)) for part in kernel.ranges for store in part.stores
-    ]
-    if not all(matrix for _, _, matrix in targets):
-        for n in range(_ROWS):
-            for _ in b.when(less(line + n, height)):
-                store_epilogue(b, kernel, kernel.batch, band * height + line + n, column + lane, [x[n] for x in sums])
-        return
-    for part, store, matrix in targets:
-        assert matrix is not None
+    for part in kernel.ranges:
         first, extent = column - part.first, part.column.extent
-        for _ in b.when(less(-1, first) * less(first, extent) * less(line, height)):
+        for _ in b.when(less(-_LANES, first) * less(first, extent) * less(line, height)):
+            matrices = [_target(b, kernel, part, store, height) for store in part.stores]
+            if not all(matrices):
+                _store_singly(b, replace(kernel, ranges=(part,)), height, corner, sums)
+                continue
             # Elements past an edge are computed like the last one, and the store drops them.
             own = b.pin(minimum(first + lane, extent - 1), extent)
             rows = [band * height + b.pin(minimum(line + n, height - 1), height) for n in range(_ROWS)]
-            with relaxed(b, kernel):
-                values = [
-                    b.stored_value(store_at(store, [kernel.row, part.column], [row, own], [x[n] for x in sums]), 1)
-                    for n, row in enumerate(rows)
-                ]
-            place = matrix.block_at(line, b.pin(first // _LANES, ceil_divide(extent, _LANES)) * _LANES, band)
-            bits = b.op("vector.bitcast", [b.vector(values)], DType(f"i{b.output.dtype.bits}"), _ROWS)
-            b.primitive(f"write_block_{b.output.dtype.value}", [*place, bits])
+            for store, matrix in zip(part.stores, filter(None, matrices), strict=True):
+                with relaxed(b, kernel):
+                    values = [
+                        b.stored_value(store_at(store, [kernel.row, part.column], [row, own], [x[n] for x in sums]), 1)
+                        for n, row in enumerate(rows)
+                    ]
+                place = matrix.block_at(line, b.pin(first // _LANES, ceil_divide(extent, _LANES)) * _LANES, band)
+                bits = b.op("vector.bitcast", [b.vector(values)], DType(f"i{b.output.dtype.bits}"), _ROWS)
+                b.primitive(f"write_block_{b.output.dtype.value}", [*place, bits])
+
+
+def _store_singly(
+    b: KernelBuilder, kernel: Contraction, height: Expr, corner: tuple[Expr, ...], sums: Sequence[Val]
+) -> None:
+    """A loop over the rows, since spelling out each one's epilogue takes the driver seconds to build."""
+    (band, line, column), rest = corner, b.registers(len(sums), width=_ROWS)
+    for which, block in enumerate(sums):
+        rest[which] = block
+    for n in b.loop(minimum(height - line, _ROWS), unroll=1):
+        products = [rest[which][0] for which in range(len(sums))]
+        store_epilogue(b, kernel, kernel.batch, band * height + line + n, column + b.thread % _LANES, products)
+        for which in range(len(sums)):
+            first, *others = rest[which].split(1)
+            rest[which] = b.vector([*others, first])
 
 
 def _target(b: KernelBuilder, kernel: Contraction, part: ColumnRange, store: Store, height: Expr) -> Matrix | None:
