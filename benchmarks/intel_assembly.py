@@ -69,7 +69,7 @@ def assemble(source: str, options: str, device: str) -> str:
         return max(Path(folder).glob("*.asm"), key=lambda path: path.stat().st_mtime_ns).read_text()
 
 
-def _loops(assembly: str) -> list[list[str]]:
+def loops_of(assembly: str) -> list[list[str]]:
     labels: dict[str, int] = {}
     names: list[str] = []
     loops: list[list[str]] = []
@@ -84,13 +84,18 @@ def _loops(assembly: str) -> list[list[str]]:
     return loops
 
 
+def counts_in(loop: list[str]) -> tuple[int, int, int]:
+    """The loop's dpas, its memory accesses, and its other instructions."""
+    dpas, sends = (sum(name.startswith(start) for name in loop) for start in ("dpas", ("send", "load", "store")))
+    return dpas, sends, len(loop) - dpas - sends
+
+
 def mix_of(kernel: Kernel, product: Product) -> Mix:
     assembly = assemble(kernel.source, kernel.options, product.device)
-    loop = max(_loops(assembly), key=len, default=[])
-    dpas, sends = (sum(name.startswith(start) for name in loop) for start in ("dpas", ("send", "load", "store")))
+    loop = max(loops_of(assembly), key=len, default=[])
     spilled = sum(map(int, re.findall(r"^//\.(?:spill|private memory) size (\d+)", assembly, re.MULTILINE)))
     local_bytes = sum(16 * int(count) for count in re.findall(r"local_memory\[(\d+)\]", kernel.body))
-    return Mix(dpas, sends, len(loop) - dpas - sends, spilled, "sync.bar" in loop, local_bytes)
+    return Mix(*counts_in(loop), spilled, "sync.bar" in loop, local_bytes)
 
 
 def measure(case: str, product: Product) -> Mix:

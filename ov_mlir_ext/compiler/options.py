@@ -25,7 +25,7 @@ class Options:
     - `states` are the arguments whose values stay on the device. KV caches among them are stored in `cache_type`,
       where i8 means quantised, or else in the precision's type.
     - `f16_range` says whether kernels check the f32 values that they round to f16.
-    - One that `is_draft` builds sooner: it has one tiling for each dynamic GEMM, and no chains.
+    - One that `is_draft` builds sooner: it has no chains, and simpler kernels for dynamic GEMMs.
     """
 
     target: Target

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from ov_mlir_ext.base import progress, settings
 from ov_mlir_ext.base.disk_cache import cached
@@ -79,11 +80,18 @@ def run_passes(function: Function, options: Options) -> Iterator[str]:
         yield run.__name__
 
 
+class _Emitted(NamedTuple):
+    kernel: Kernel
+    groups: Expr
+    cases: int  # that its job has
+    is_draft: bool
+
+
 @lru_cache(maxsize=1024)
-def _kernel(spec: KernelSpec, target: Target) -> tuple[Kernel, Expr, int]:
-    """A spec's kernel, its work-groups, and the number of cases that its job has. Equal layers are scheduled once."""
+def _kernel(spec: KernelSpec, target: Target) -> _Emitted:
+    """Equal layers are scheduled once."""
     scheduled = schedule(spec, target)
-    return emit(scheduled, target), scheduled.groups, scheduled.cases
+    return _Emitted(emit(scheduled, target), scheduled.groups, scheduled.cases, scheduled.is_draft)
 
 
 @lru_cache(maxsize=1024)
@@ -94,8 +102,7 @@ def _groups(groups: Expr, sizes: tuple[Expr, ...], only_if: Expr) -> Expr:
 def _cases(spec: KernelSpec, options: Options) -> list[KernelSpec]:
     if options.inside_plugin:
         return [spec]
-    spec = replace(spec, is_draft=options.is_draft)
-    return [replace(spec, case=n) for n in range(_kernel(replace(spec, case=0), options.target)[2])]
+    return [replace(spec, case=n) for n in range(_kernel(replace(spec, case=0), options.target).cases)]
 
 
 def _launch(
@@ -108,7 +115,7 @@ def _launch(
     origins: tuple[str, ...],
     variant: int,
 ) -> Launch:
-    kernel, groups, _ = _kernel(replace(spec, variant=variant), target)
+    kernel, groups, *_ = _kernel(replace(spec, variant=variant), target)
     return Launch(kernel, inputs, outputs[0], _groups(groups, sizes, only_if), sizes, origins, outputs[1:])
 
 
@@ -136,19 +143,18 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
     setup: list[Launch] = []
     launches: list[Launch] = []
     candidates: list[Candidate] = []
-    variants, tuned, has_cases = Variants(), dict(options.variants), False
+    variants, tuned, is_draft = Variants(), dict(options.variants), False
     to_watch = results_to_watch(function) if options.f16_range is F16Range.WATCHED else None
     for position, job in enumerate(function.jobs):
         # Our own launcher tests the job's condition. In the GPU plugin, the kernel has to.
         bound, only_if = (job, ONE) if options.inside_plugin else (replace(job, only_if=ONE), job.only_if)
         spec, sources, sizes = bind_arguments(bound, storage, job.result in unsigned)
-        spec = replace(spec, is_exact=not function.exact.isdisjoint(job.results))
+        spec = replace(spec, is_exact=not function.exact.isdisjoint(job.results), may_draft=options.is_draft)
         spec = replace(spec, watched=_watched(job, to_watch)) if to_watch is not None else spec
         inputs, outputs = (tuple(numbers.setdefault(t, len(numbers)) for t in side) for side in (sources, job.results))
-        cases = _cases(spec, options)
-        has_cases |= len(cases) > 1
         progress.now(f"compiling kernels, {position + 1} of {len(function.jobs)}")
-        for case in cases[: 1 if options.is_draft else None]:
+        for case in (cases := _cases(spec, options)):
+            is_draft |= options.is_draft and _kernel(case, options.target).is_draft
             make = partial(_launch, case, options.target, inputs, outputs, sizes, only_if, job.origins)
             variant = tuned.get(make(0).kernel.digest, 0) if tuned else 0
             variants[launch := make(variant)] = make
@@ -173,7 +179,7 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
         refusals=tuple(function.refusals),
     )
     if options.is_draft:
-        return replace(program, is_draft=has_cases or may_have_chains(program, candidates, options.target)), variants
+        return replace(program, is_draft=is_draft or may_have_chains(program, candidates, options.target)), variants
     progress.now("compiling chains of kernels")
     chains = find_chains(program, candidates, options.target)
     for number, chain in enumerate(chains if dump else ()):

@@ -1,6 +1,6 @@
 """Starts a model on a draft of its programs, and brings in the full ones once a child process has built them.
 
-A draft has one tiling for each dynamic GEMM, and no chains. It serves every shape, so no call waits. The child only
+A draft has no chains, and one tiling for each dynamic GEMM. It serves every shape, so no call waits. The child only
 fills the disk cache: compiling in this process would hold the GIL against the user's calls.
 """
 

@@ -172,4 +172,4 @@ def build_through_cache(
             pass
         with suppress(OSError):
             write_atomically(path, stream.getvalue())
-    return bool(stored) and (wanted <= stored.keys() or stored.keys() <= wanted)
+    return not wanted.isdisjoint(stored)

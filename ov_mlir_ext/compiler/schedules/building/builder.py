@@ -61,6 +61,7 @@ class Scheduled:
     cases: int
     notes: int
     is_phase: bool
+    is_draft: bool
     divides_exactly: bool
     features: frozenset[str]
 
@@ -120,7 +121,7 @@ class Builder(OpBuilder):
         self._local_top = self._local_peak = 0
         self._primitives: dict[str, Any] = {}
         self._variants: list[str] = []
-        self._cases, self._is_launched = 1, ONE
+        self._cases, self._is_launched, self._is_draft = 1, ONE, False
         self._sizes: Memory | None = None
         self._notes: tuple[Memory, Val] | None = None
         self._noted: dict[Hashable, int] = {}
@@ -160,6 +161,7 @@ class Builder(OpBuilder):
             cases=self._cases,
             notes=len(self._noted),
             is_phase=self.is_phase,
+            is_draft=self._is_draft,
             divides_exactly=self.divides_exactly,
             features=frozenset(self.features),
         )
@@ -177,6 +179,11 @@ class Builder(OpBuilder):
         wanted = self.spec.variant - len(self._variants) + 1
         self._variants += map(describe, distinct[1:])
         return distinct[wanted if 0 < wanted < len(distinct) else 0]
+
+    def drafts(self) -> bool:
+        """Asks whether to take a way that builds sooner and runs slower. The full program then follows later."""
+        self._is_draft = self.spec.may_draft
+        return self._is_draft
 
     def case_among(self, conditions: Sequence[Expr]) -> int:
         """Splits the job into a kernel for each condition on the sizes, and returns the number of this one.

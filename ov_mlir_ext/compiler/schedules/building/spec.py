@@ -36,7 +36,7 @@ class KernelSpec:
     watched: tuple[bool, ...] = ()
     settled: tuple[bool, ...] | None = None
     is_exact: bool = False  # a later kernel may make an index of its result
-    is_draft: bool = False  # so this case stands for all of its job's
+    may_draft: bool = False  # see `Builder.drafts`
 
 
 def bind_arguments(

@@ -87,7 +87,8 @@ def build(b: KernelBuilder, kernel: Contraction) -> None:
             b.features.add(features.PACKED_WEIGHTS)
             mma_gemv.build(b, kernel, shape)
         else:
-            gemv.build(b, kernel, min(int(rows.bounds[1]), _ROWS_AT_ONCE))
+            is_draft = rows.constant is None and b.target.spells_out_loops and b.drafts()
+            gemv.build(b, kernel, 1 if is_draft else min(int(rows.bounds[1]), _ROWS_AT_ONCE))
         return
     candidates, most_small = _candidates(b, kernel), 0
     most_gemv = MOST_GEMV_ROWS if rows.factor <= MOST_GEMV_ROWS and not kernel.is_tiled else 0

@@ -13,7 +13,7 @@ from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder
 from ov_mlir_ext.compiler.schedules.building.sizing import columns_of, tiles_over, time_at_run_time, time_of, typical
 from ov_mlir_ext.compiler.schedules.units import make_unit
 from ov_mlir_ext.compiler.targets import Tiling
-from ov_mlir_ext.program.symbolic import ONE, Expr, ceil_divide, less, product, total
+from ov_mlir_ext.program.symbolic import Expr, ceil_divide, less, product, total
 
 Sample = dict[Expr, int]  # values for dynamic extents. The others take their typical ones.
 
@@ -101,8 +101,9 @@ def of_this_case(b: KernelBuilder, parts: Sequence[Contraction], candidates: Seq
         """The condition on the sizes under which tiling n is the fastest. On a tie, the first one wins."""
         return product(less(times[n], other + int(n < k)) for k, other in enumerate(times) if k != n)
 
-    case = b.case_among([ONE] * len(best) if b.spec.is_draft else [*map(wins, range(len(best)))])
-    return b.choose([tilings[logs[best].mean(axis=1).argmin() if b.spec.is_draft else case], *candidates])
+    is_draft = len(best) > 1 and b.drafts()
+    case = logs[best].mean(axis=1).argmin() if is_draft else b.case_among([*map(wins, range(len(best)))])
+    return b.choose([tilings[case], *candidates])
 
 
 def _best_few(log_times: np.ndarray) -> list[int]:
