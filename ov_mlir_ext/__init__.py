@@ -3,6 +3,7 @@
 The names below are the whole public interface. Every submodule is private.
 """
 
+from ov_mlir_ext.base import checkout as _checkout  # noqa: F401, I001  (it must come first)
 from ov_mlir_ext.api.compile_mlir import compile_mlir
 from ov_mlir_ext.api.core import Core
 from ov_mlir_ext.api.core import adopt as _adopt

@@ -25,7 +25,7 @@ def difference_printed_by(example):
 @BY_BOTH_ROUTES
 def test_the_tiny_example(launcher):
     difference, output = difference_printed_by("attention.py")
-    assert re.search(r"MLIR kernels: \d attention.*, for 1 × 'sdpa'", output)
+    assert re.search(r"MLIR kernels: \d attention.*, for 1 x 'sdpa'", output)
     assert difference < 1e-5
 
 
@@ -34,7 +34,7 @@ def test_the_tiny_example(launcher):
 @BY_BOTH_ROUTES
 def test_the_minilm_example(launcher):
     difference, output = difference_printed_by("embed_sentences.py")
-    assert re.search("MLIR kernels: .* attention.*, for 6 × 'sdpa'", output)
+    assert re.search("MLIR kernels: .* attention.*, for 6 x 'sdpa'", output)
     assert launcher == "evaluate" or "inside the GPU plugin" in output
     assert difference < 1e-3
 

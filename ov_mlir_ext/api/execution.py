@@ -64,7 +64,7 @@ def _since(execution: Execution) -> str:
 
 
 def _counted(partitions: list[RunningPartition]) -> str:
-    return ", ".join(f"{count} × {name!r}" for name, count in Counter(part.pattern for part in partitions).items())
+    return ", ".join(f"{count} x {name!r}" for name, count in Counter(part.pattern for part in partitions).items())
 
 
 def summary(execution: Execution) -> str:

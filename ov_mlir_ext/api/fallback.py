@@ -95,4 +95,4 @@ def _some_stay_native(failed: dict[Partition, Exception]) -> list[str]:
     names = defaultdict(list)
     for partition, error in failed.items():
         names[str(error) if isinstance(error, BuildError | CompileError) else gist(error)].append(partition.name)
-    return [f"{len(alike)} × the partition {alike[0]!r} stays native, since {log}" for log, alike in names.items()]
+    return [f"{len(alike)} x the partition {alike[0]!r} stays native, since {log}" for log, alike in names.items()]

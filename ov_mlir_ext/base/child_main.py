@@ -3,7 +3,7 @@
 import os
 import pickle
 import sys
-from importlib import util
+from importlib import import_module, util
 
 READY = b"ready\n"  # the line before each answer
 _PACKAGE = "ov_mlir_ext"
@@ -17,6 +17,7 @@ def _serve() -> None:
         if _PACKAGE not in sys.modules and (spec := util.find_spec(_PACKAGE)):
             # The package's __init__ would import OpenVINO and MLIR, which takes longer than building a kernel.
             sys.modules[_PACKAGE] = util.module_from_spec(spec)
+            import_module(f"{_PACKAGE}.base.checkout")
         function, arguments = pickle.load(calls)
         answers.write(b"\n" + READY)
         answers.flush()

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ov_mlir_ext.base import settings
+from ov_mlir_ext.base import checkout, settings
 from ov_mlir_ext.base.folders import cache_root, write_atomically
 
 T = TypeVar("T")
@@ -29,11 +29,11 @@ _room_left = Counter[Path]()
 @cache
 def _release() -> bytes:
     """A hash of the whole package and of MLIR's version. Our version number doesn't change in a checkout."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256(metadata.version("iree-base-compiler").encode())
-    # In a checkout, `converters` and `patterns` are links.
-    files = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
-    for path in sorted(path for path in files if "__pycache__" not in path.relative_to(package).parts):
-        digest.update(path.relative_to(package).as_posix().encode() + hashlib.sha256(path.read_bytes()).digest())
+    digest, root = hashlib.sha256(metadata.version("iree-base-compiler").encode()), checkout.PACKAGE.parent
+    walks = (os.walk(top, followlinks=True) for top in (checkout.PACKAGE, *checkout.UNLINKED))
+    files = (Path(folder, name).relative_to(root) for walk in walks for folder, _, names in walk for name in names)
+    for path in sorted(path for path in files if "__pycache__" not in path.parts):
+        digest.update(path.as_posix().encode() + hashlib.sha256((root / path).read_bytes()).digest())
     return digest.digest()
 
 

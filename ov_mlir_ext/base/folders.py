@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
 from functools import cache
@@ -17,8 +19,10 @@ import platformdirs
 from ov_mlir_ext.base import settings
 
 _NAME = "ov-mlir-ext"
-_MEMORY_FOLDER = "/dev/shm"  # a last resort for a full disk, where it exists
+# For a full disk, or on Windows for a user whose name isn't ASCII.
+_LAST_RESORT = os.path.expandvars(r"%SystemRoot%\Temp") if sys.platform == "win32" else "/dev/shm"
 _PROBE_BYTES = 64 * 1024
+_LONGEST_PATH = 32768
 
 
 def cache_root() -> Path | None:
@@ -54,7 +58,7 @@ def _close_to_others(folder: Path) -> None:
 
 def temporary_folders() -> Iterator[Path]:
     """Folders to use when the cache can't be written. They last until the process ends."""
-    for parent in (None, _MEMORY_FOLDER):
+    for parent in (None, _LAST_RESORT):
         with contextlib.suppress(OSError):
             yield _temporary_folder(parent)
 
@@ -64,6 +68,16 @@ def _temporary_folder(parent: str | None) -> Path:
     folder = Path(tempfile.mkdtemp(prefix=f"{_NAME}-", dir=parent))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def for_narrow_apis(path: Path) -> Path:
+    """A spelling of an existing path that C's `fopen` takes as UTF-8. Windows reads it in the ANSI code page."""
+    if sys.platform == "win32" and not str(path).isascii():
+        short = ctypes.create_unicode_buffer(_LONGEST_PATH)
+        if not (ctypes.windll.kernel32.GetShortPathNameW(str(path), short, _LONGEST_PATH) and short.value.isascii()):
+            raise OSError(f"{path} has no name in ASCII")
+        return Path(short.value)
+    return path
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -46,4 +48,6 @@ def main(context: click.Context) -> None:
 
     The exit status is 0 on success, 1 on a failure, and 2 on wrong usage.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe's code page may lack a letter of a node's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     context.with_resource(progress.also_when_piped())

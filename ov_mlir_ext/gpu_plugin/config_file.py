@@ -17,7 +17,7 @@ from xml.etree.ElementTree import Element, SubElement
 from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.disk_cache import LAYERS, account_for
 from ov_mlir_ext.base.errors import ConfigError
-from ov_mlir_ext.base.folders import cache_root, temporary_folders, write_atomically
+from ov_mlir_ext.base.folders import cache_root, for_narrow_apis, temporary_folders, write_atomically
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,13 @@ def _folder_with(files: Mapping[str, bytes]) -> Path:
     for folder in chain([root] if root else [], temporary_folders()):
         try:
             written = sum(_write(folder / LAYERS / name, content) for name, content in files.items())
+            spelling = for_narrow_apis(folder / LAYERS)
         except OSError as error:
             failure = error
             continue
         if folder is root:
             account_for(folder, written)
-        return folder / LAYERS
+        return spelling
     raise ConfigError(f"the GPU plugin reads kernels from files, but none can be written ({failure}): set TMPDIR")
 
 

@@ -6,6 +6,7 @@ import ctypes
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -100,7 +101,9 @@ def describe_device(device: cl.Device) -> DeviceInfo:
 
 def loader_function(name: str, result: Any, *arguments: Any) -> Any:
     """A function of the OpenCL loader that pyopencl is linked with, for calls that pyopencl lacks."""
-    function = ctypes.CDLL(cl._cl.__file__ if os.name != "nt" else "OpenCL.dll")[name]
+    # Windows looks for a name only in the library itself. pyopencl's wheel has its own loader there.
+    bundled = Path(cl.__file__).parents[1].glob("pyopencl.libs/opencl*.dll")
+    function = ctypes.CDLL(str(next(bundled, "OpenCL.dll")) if os.name == "nt" else cl._cl.__file__)[name]
     function.restype, function.argtypes = result, arguments
     return function
 

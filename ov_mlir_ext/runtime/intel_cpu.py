@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from functools import cache
 from importlib import metadata
 
@@ -20,6 +21,15 @@ def _library(distribution: str, name: str) -> str:
     raise FileNotFoundError(f"{distribution} has no {name}")
 
 
+def _runtime() -> ctypes.CDLL:
+    if sys.platform == "win32":
+        return ctypes.CDLL(_library("intel-opencl-rt", "intelocl64.dll"))
+    path = _library("intel-opencl-rt", "libintelocl.so")
+    # OpenVINO has loaded an older TBB under the same name. Global symbols take precedence over that one's.
+    ctypes.CDLL(_library("tbb", "libtbb.so.12"), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(path)
+
+
 @cache
 def platforms() -> list[cl.Platform]:
     """The platforms of Intel's CPU runtime.
@@ -27,10 +37,7 @@ def platforms() -> list[cl.Platform]:
     It asks the driver directly, as a loader would, which works even after pyopencl's loader has listed its drivers.
     """
     try:
-        path = _library("intel-opencl-rt", "libintelocl.so")
-        # OpenVINO has loaded an older TBB under the same name. Global symbols take precedence over that one's.
-        ctypes.CDLL(_library("tbb", "libtbb.so.12"), ctypes.RTLD_GLOBAL)
-        find_function = ctypes.CDLL(path).clGetExtensionFunctionAddress
+        find_function = _runtime().clGetExtensionFunctionAddress
     except metadata.PackageNotFoundError:
         return []
     except OSError as error:

@@ -68,7 +68,7 @@ KERNELS: dict[str, Callable[[int], Sample]] = {
     "attention, head 64": partial(_attention, 64, 1024, 1024, False),
     "attention, head 128, causal": partial(_attention, 128, 1024, 1024, True),
     "attention, 1 query": partial(_attention, 128, 1, 4096, False),
-    "convolution 3×3": partial(_on_images, lambda x: ops.relu(Layers().convolution(x, 128, 3))),
+    "convolution 3x3": partial(_on_images, lambda x: ops.relu(Layers().convolution(x, 128, 3))),
     "depthwise convolution": partial(_on_images, _depthwise),
     "GroupNorm and Swish": partial(_on_images, _group_norm),
 }

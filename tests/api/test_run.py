@@ -51,7 +51,7 @@ if __name__ == "__main__":
     (folder / "program.py").write_text(PROGRAM + main)
     done = run(folder, "program.py", "--patterns", "7")
     assert (done.returncode, done.stdout) == (7, "ours: 1\n")
-    summary = "ov-mlir: 'tiny' on GPU: 1 nodes on MLIR, as 1 × 'sdpa', resident, since the whole model converts\n"
+    summary = "ov-mlir: 'tiny' on GPU: 1 nodes on MLIR, as 1 x 'sdpa', resident, since the whole model converts\n"
     assert done.stderr.endswith(summary)
 
 
@@ -62,7 +62,7 @@ def test_benchmark_app(folder, route):
     done = run(folder, "--patterns", "*", "--route", route, *program)
     assert done.returncode == 0
     assert "mlir_all_attention" in done.stdout
-    assert f"on MLIR, as 1 × 'all', {'resident' if route == 'resident' else 'inside'}" in done.stderr
+    assert f"on MLIR, as 1 x 'all', {'resident' if route == 'resident' else 'inside'}" in done.stderr
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import ov_mlir_ext
-from ov_mlir_ext.base import disk_cache
+from ov_mlir_ext.base import checkout, disk_cache
 from support import processes
 from support.models import small_attention
 from support.routes import core, needs_cpu_plugin, on_both_hosts
@@ -178,7 +178,9 @@ def test_an_edit_anywhere_in_the_package_changes_the_key(tmp_path, monkeypatch):
     shutil.copytree(Path(ov_mlir_ext.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "converters").rename(tmp_path / "converters")
     (package / "converters").symlink_to(tmp_path / "converters")  # as in a checkout
-    monkeypatch.setattr(disk_cache, "__file__", str(package / disk_cache.__file__.rpartition("ov_mlir_ext/")[2]))
+    (package / "patterns").rename(tmp_path / "patterns")  # as in one on Windows
+    monkeypatch.setattr(checkout, "PACKAGE", package)
+    monkeypatch.setattr(checkout, "UNLINKED", [tmp_path / "patterns"])
     monkeypatch.setattr(disk_cache, "_release", disk_cache._release.__wrapped__)
     files, seen = entries(tmp_path), {disk_cache._path("programs", ["text"])}
     assert {".py", ".cl"} <= {path.suffix for path in files}

@@ -47,7 +47,7 @@ def test_a_report_checks_and_times_both_sides(tmp_path, monkeypatch):
     monkeypatch.setattr(report_module, "NETWORKS", {})
     assert command("report", "--small", "--out", tmp_path / "report.md").exit_code == 0
     text = (tmp_path / "report.md").read_text("utf-8")
-    assert re.search(r"(?m)^\| softmax \| [\d.]+ \| [\d.]+ \| [\d.]+× \| \de[-+]\d+ \| \de-\d+ \|", text)
+    assert re.search(r"(?m)^\| softmax \| [\d.]+ \| [\d.]+ \| [\d.]+x \| \de[-+]\d+ \| \de-\d+ \|", text)
     assert "2 of 2 results are right" in text
 
 

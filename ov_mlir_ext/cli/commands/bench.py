@@ -96,7 +96,7 @@ def bench(
         return
     click.echo(f"{sides.host}: {summary(what_runs(requests['mlir'].get_compiled_model()))}\n")
     click.echo(_report(timings, sides.host))
-    click.echo(f"\nMLIR is {speedup:.2f}× as fast as stock, and its results differ by {difference:.1e}")
+    click.echo(f"\nMLIR is {speedup:.2f}x as fast as stock, and its results differ by {difference:.1e}")
     if errors:
         verdict = (
             f"{_SIDES[wrong[0]]} is wrong" if len(wrong) == 1 else f"{'both are' if wrong else 'neither is'} wrong"

@@ -60,7 +60,7 @@ class _Row:
         times = ["failed" if isinstance(side, str) else f"{side.milliseconds:.3f}" for side in sides]
         errors = ["" if error is None else f"{error:.0e}" for error in map(self.error, sides)]
         verdict = "**not right**" if not self.is_right else "**slower**" if self.is_slower else ""
-        return [self.name, *times, "" if self.ratio is None else f"{self.ratio:.3g}×", *errors, verdict]
+        return [self.name, *times, "" if self.ratio is None else f"{self.ratio:.3g}x", *errors, verdict]
 
     def failures(self) -> list[str]:
         sides = ((side, getattr(self, side)) for side in _SIDES)

@@ -52,8 +52,8 @@ class Tiling:
             f"{self.occupancy} a compute unit": self.occupancy > 1,
             f"{self.unit}": self.unit,
         }
-        tile = "×".join(str(n) for n in (self.rows, self.columns, self.step) if n)
-        parts = [f"{tile} on {self.workers[0]}×{self.workers[1]}", f"{self.stages} stage{'s' * (self.stages > 1)}"]
+        tile = "x".join(str(n) for n in (self.rows, self.columns, self.step) if n)
+        parts = [f"{tile} on {self.workers[0]}x{self.workers[1]}", f"{self.stages} stage{'s' * (self.stages > 1)}"]
         return ", ".join([*parts, *(name for name, is_set in flags.items() if is_set)])
 
 
