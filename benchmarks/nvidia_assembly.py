@@ -13,7 +13,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import skeleton
@@ -71,11 +71,16 @@ def _output(command: list[str], given: str) -> subprocess.CompletedProcess[str]:
     return result
 
 
+@cache
+def _ptx(kernel: Kernel) -> str:
+    command = [CLANG, "-x", "cl", "-cl-std=CL1.2", "-w", "-O3", "-S", "-o", "-", "-target", "nvptx64-nvidia-nvcl"]
+    command += ["-march=sm_80", "-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(LIBCLC), "-"]
+    return _output(command, kernel.source).stdout
+
+
 def usage_of(kernel: Kernel, architecture: str) -> Usage:
     """`ptxas` refuses over 48 KB of static shared memory, so the array is made dynamic, and counted here."""
-    front = [CLANG, "-x", "cl", "-cl-std=CL1.2", "-w", "-O3", "-S", "-o", "-", "-target", "nvptx64-nvidia-nvcl"]
-    front += ["-march=sm_80", "-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(LIBCLC), "-"]
-    ptx = _output(front, kernel.source).stdout
+    ptx = _ptx(kernel)
     ptx = re.sub(r"\.version .*", ".version 8.7", ptx, count=1).replace(".target sm_80", f".target {architecture}", 1)
     array = re.search(r"\.shared \.align \d+ \.b8 (\w+local_memory)\[(\d+)\];", ptx)
     if array:

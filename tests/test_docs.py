@@ -30,7 +30,7 @@ assert seen or support.routes.layers_in(models[0])
 
 
 def blocks(page, heading):
-    (section,) = (part for part in re.split(r"(?m)^##+ ", (ROOT / page).read_text()) if part.startswith(heading))
+    (section,) = (part for part in re.split(r"(?m)^##+ ", (ROOT / page).read_text("utf-8")) if part.startswith(heading))
     found = re.findall(r"(?s)```(python|sh)\n(.*?)```", section)
     assert found
     return found
@@ -57,7 +57,7 @@ def follow(heading, folder, page="docs/guides.md"):
 def test_the_plain_openvino_guide(tmp_path):
     ov.save_model(small_attention()[0], tmp_path / "model.xml")
     follow("With plain OpenVINO", tmp_path)
-    assert "attention" in (tmp_path / "report.html").read_text()
+    assert "attention" in (tmp_path / "report.html").read_text("utf-8")
 
 
 @pytest.mark.gpu
@@ -88,7 +88,7 @@ def test_the_genai_guides(request, tmp_path, heading, page):
 
 @pytest.mark.gpu
 def test_the_readmes_code():
-    (code,) = re.findall(r"(?s)```python\n(.*?)```", PAGES[0].read_text())
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", PAGES[0].read_text("utf-8"))
     printed = processes.run(f"model = small_attention()[0]\n{code}assert kernels_run_by(compiled, compiled)")
     assert "partition 0 (all)" in printed
 
@@ -97,8 +97,8 @@ def test_the_architectures_listings_are_what_the_dump_writes(tmp_path):
     (_, code), (_, command) = blocks("docs/architecture.md", "One model")
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     subprocess.run([Path(sys.executable).with_name("ov-mlir"), *shlex.split(command)[1:]], cwd=tmp_path, check=True)
-    dumped = "".join(path.read_text() for path in tmp_path.glob("dump/*/*"))
-    walk = (ROOT / "docs/architecture.md").read_text().partition("## The stored format")[0]
+    dumped = "".join(path.read_text("utf-8") for path in tmp_path.glob("dump/*/*"))
+    walk = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## The stored format")[0]
     lines = "".join(re.findall(r"(?s)```(?:mlir|text|c)\n(.*?)```", walk)).splitlines()
     assert len(lines) > 30
     assert not [line for line in lines if not re.search(re.escape(line.strip(" …")).replace("…", ".*"), dumped)]
@@ -113,15 +113,15 @@ def test_adding_an_op():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
-        text = (page.parent / path if path else page).read_text()
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8")):
+        text = (page.parent / path if path else page).read_text("utf-8")
         headings = (re.sub(r"[^\w -]", "", line.lower()) for line in re.findall(r"(?m)^#+ (.*)", text))
         assert not anchor or anchor in {heading.replace(" ", "-") for heading in headings}
 
 
 def test_the_reference_is_complete():
-    reference = (ROOT / "docs/configuration.md").read_text() + (ROOT / "docs/commands.md").read_text()
-    source = "".join(path.read_text() for path in (ROOT / "ov_mlir_ext").rglob("*.py"))
+    reference = (ROOT / "docs/configuration.md").read_text("utf-8") + (ROOT / "docs/commands.md").read_text("utf-8")
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "ov_mlir_ext").rglob("*.py"))
     variables = re.findall(r'(?:variable|switch)\("(OV_\w+)"', source)
     options = [p.opts for command in main.commands.values() for p in command.params if p.param_type_name == "option"]
     names = [*ov_mlir_ext.__all__, *OUR_KEYS, *variables, *main.commands]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import click
 import openvino as ov
@@ -50,10 +50,20 @@ target_option = click.option(
     envvar="OV_MLIR_TARGET",
     show_default=True,
 )
+
+
+def _flushed_at_the_end(context: click.Context, _: click.Parameter, file: TextIO | None) -> TextIO | None:
+    """click closes a file, but leaves the last line in its own wrapper of a standard output that isn't UTF-8."""
+    if file is not None and file.name == "-":
+        context.call_on_close(file.flush)
+    return file
+
+
 json_option = click.option(
     "--json",
     "json_file",
     type=click.File("w", encoding="utf-8", lazy=True),  # opening it empties it, even if it is the model
+    callback=_flushed_at_the_end,
     help="Write the report to this file, or - for standard output.",
 )
 

@@ -36,8 +36,12 @@ ON = {"GPU_ENABLE_MLIR": True, "INFERENCE_PRECISION_HINT": "f32"}
 @pytest.fixture
 def _matmul_fails_to_build(monkeypatch, tmp_path):
     def damaged(request, target):
-        kernel, *others = sound(request, target)
-        return dataclasses.replace(kernel, body="no_such_name;\n") if kernel.kind == "contraction" else kernel, *others
+        kernel = (own := sound(request, target)).kernel
+        return (
+            own._replace(kernel=dataclasses.replace(kernel, body="no_such_name;\n"))
+            if kernel.kind == "contraction"
+            else own
+        )
 
     target_for(default_device())  # the self-check must come before the damage
     sound = pipeline._kernel
@@ -263,8 +267,8 @@ func.func @f(%q: tensor<8x8x8xf32>) -> tensor<8x8x8xf32> {
   return %y : tensor<8x8x8xf32>
 }"""
 UNTRUSTED = {
-    # The verifier reads out of bounds. By what lies there, it crashes, finds a wrong shape, or lets the op through.
-    "crash": (CRASHES_THE_PARSER, "crashes MLIR|Shape Mismatch|isn't supported"),
+    # The verifier reads out of bounds. By what lies there, it crashes, complains, or lets the op through.
+    "crash": (CRASHES_THE_PARSER, "is not valid|isn't supported"),
     "call": (
         "func.func private @system(tensor<4xf32>) -> tensor<4xf32>\n"
         + FUNCTION.format("%y = call @system(%x) : (tensor<4xf32>) -> tensor<4xf32>"),

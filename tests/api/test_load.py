@@ -169,6 +169,7 @@ assert seen
     processes.run(code)
 
 
+@processes.needs_posix
 def test_the_cpu_drivers_leave_the_programs_signal_handlers_alone():
     before = """
 import ctypes, signal
@@ -181,6 +182,7 @@ pythons = handler()
     processes.run("default_device(); assert handler() == pythons", before=before, OV_MLIR_DEVICE="cpu")
 
 
+@processes.needs_posix
 @on_both_hosts
 def test_ctrl_c(host):
     loop = """

@@ -108,6 +108,7 @@ def test_the_cap_holds_and_what_is_used_stays(tmp_path, monkeypatch):
         disk_cache.load("test", [0])
 
 
+@processes.needs_posix
 def test_a_folder_that_others_could_write_is_closed_and_not_trusted(tmp_path, monkeypatch):
     monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(tmp_path / "first"))
     disk_cache.store("test", ["key"], "value")
@@ -173,6 +174,7 @@ def test_dynamic_layers_bypass_cache_dir_and_refuse_an_export(tmp_path, caplog):
             own.export_model(io.BytesIO())
 
 
+@processes.needs_posix
 def test_an_edit_anywhere_in_the_package_changes_the_key(tmp_path, monkeypatch):
     package = tmp_path / "ov_mlir_ext"
     shutil.copytree(Path(ov_mlir_ext.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))

@@ -24,7 +24,7 @@ def test_one_process_serves_many_calls_and_may_print(child):
 
 
 @pytest.mark.parametrize(
-    ("call", "message"), [((os.abort,), "exit status -6"), ((int, "x"), "ValueError: invalid literal")]
+    ("call", "message"), [((os.abort,), "exit status"), ((int, "x"), "ValueError: invalid literal")]
 )
 def test_a_failure_is_named_and_the_next_call_works(child, call, message):
     with pytest.raises(ChildError, match=message):
@@ -40,5 +40,5 @@ def test_a_late_answer_never_reaches_the_next_call(child):
 
 def test_python_cannot_be_started(child, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
-    with pytest.raises(ChildStartError, match="missing"):
+    with pytest.raises(ChildStartError, match=r"missing|not found"):
         child.call(abs, -3)

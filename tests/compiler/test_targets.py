@@ -3,6 +3,7 @@ import logging
 
 import intel_assembly
 import numpy as np
+import nvidia_assembly
 import openvino as ov
 import openvino.opset13 as ops
 import pyopencl as cl
@@ -20,7 +21,7 @@ from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.op.mlir_op import mlir_ops
 from ov_mlir_ext.program.program import DeviceInfo
 from support.models import attention, encoder, model_of, normal, sdpa, small_attention
-from support.programs import program_of_op
+from support.programs import probes_for, program_of_op
 from support.routes import EDGE_CASES, INTEL_TARGETS, Route, launches, needs_intel_driver, needs_sub_groups
 
 on_intel_targets = pytest.mark.parametrize(
@@ -166,6 +167,18 @@ def test_a_wrong_primitive_is_caught_once_and_the_next_target_is_used(monkeypatc
         assert not seen
     finally:
         as_in_a_new_process()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not nvidia_assembly.IS_INSTALLED, reason="it needs clang-19, libclc-19 and ptxas")
+@pytest.mark.parametrize("is_granted", [True, False])
+@pytest.mark.parametrize("card", nvidia_assembly.CARDS, ids=lambda card: card.architecture)
+def test_every_probe_assembles_for_a_consumer_card(card, is_granted):
+    programs = [probe.program for probe in probes_for(card.target(is_granted))]
+    kernels = {own.kernel for program in programs for own in (*program.launches, *program.chains)}
+    most = max(nvidia_assembly.usage_of(kernel, card.architecture).local_bytes for kernel in kernels)
+    assert 0 < most <= (card.local_memory if is_granted else nvidia_assembly.REPORTED_LOCAL_MEMORY)
+    assert (most > nvidia_assembly.REPORTED_LOCAL_MEMORY) == is_granted
 
 
 @needs_intel_driver

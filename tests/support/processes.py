@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="it tests POSIX signals, permissions or links")
+
 # A shell's background job inherits an ignored SIGINT.
 HEEDS_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
 PREAMBLE = """
