@@ -6,7 +6,7 @@ A node that passes here converts inside any partition, so a refusal never comes 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -147,6 +147,12 @@ def _with_constants_of_bodies(model: ov.Model) -> tuple[list[Node], list[list[Po
 
 def _feeds(sources: Sequence[Sequence[PortKey]]) -> list[list[int]]:
     return [[position for position, _ in ports] for ports in sources]
+
+
+def caches_of(model: ov.Model) -> Iterator[tuple[StateNodes, Node]]:
+    """The model's KV caches, each with the node that reads it."""
+    nodes, sources = graph_of(model)
+    return ((cache, nodes[cache.read]) for cache in find_caches(nodes, _feeds(sources)))
 
 
 def plugins_caches(nodes: Sequence[Node], sources: Sequence[Sequence[PortKey]]) -> dict[int, StateNodes]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ov_mlir_ext.base.errors import ConfigError
@@ -22,6 +22,10 @@ class Pattern:
 
 
 EVERYTHING = Pattern("all")
+
+
+def take_every_op(patterns: Iterable[Pattern]) -> bool:
+    return any(not pattern.ops for pattern in patterns)
 
 
 def parse_patterns(text: str, known_ops: Collection[str]) -> list[Pattern]:

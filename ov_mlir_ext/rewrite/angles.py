@@ -9,12 +9,12 @@ from __future__ import annotations
 import openvino as ov
 import openvino.opset13 as ops
 
-from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.patterns.spec import Pattern, take_every_op
 
 
 def with_whole_angles(model: ov.Model, patterns: list[Pattern]) -> ov.Model:
     """A copy in which each is 0 there, if it has any and the patterns take every op. Otherwise the model itself."""
-    if all(pattern.ops for pattern in patterns) or not any(map(_is_slope, model.get_ops())):
+    if not take_every_op(patterns) or not any(map(_is_slope, model.get_ops())):
         return model
     result = model.clone()
     for divide in filter(_is_slope, result.get_ops()):

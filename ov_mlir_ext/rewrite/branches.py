@@ -5,14 +5,14 @@ from __future__ import annotations
 import openvino as ov
 
 from ov_mlir_ext.converters.survey import survey
-from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.patterns.spec import Pattern, take_every_op
 from ov_mlir_ext.rewrite.replacing import replace_output
 from ov_mlir_ext.rewrite.steps.work import bodies_of
 
 
 def without_settled_branches(model: ov.Model, patterns: list[Pattern]) -> ov.Model:
     """A copy without such nodes, if it has any and the patterns take every op. Otherwise it is the model itself."""
-    if all(pattern.ops for pattern in patterns) or not _settled(model):
+    if not take_every_op(patterns) or not _settled(model):
         return model
     result = model.clone()
     while branches := _settled(result):  # a rank that one has given may settle the next

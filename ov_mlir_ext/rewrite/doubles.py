@@ -6,7 +6,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.patterns.spec import Pattern, take_every_op
 
 _TYPE_ATTRIBUTES = {"Convert": "destination_type", "Range": "output_type"}
 
@@ -20,7 +20,7 @@ def without_inner_doubles(model: ov.Model, patterns: list[Pattern]) -> ov.Model:
 
     Otherwise it is the model itself.
     """
-    doubles = [node for node in model.get_ops() if _makes_doubles(node)] if any(not p.ops for p in patterns) else []
+    doubles = [node for node in model.get_ops() if _makes_doubles(node)] if take_every_op(patterns) else []
     makers = (n for n in doubles if not any(port.get_element_type() == ov.Type.f64 for port in n.inputs()))
     is_at_an_edge = any(node.get_type_name() in ("Result", "ReadValue", "Assign") for node in doubles)
     if not doubles or is_at_an_edge or any(n.get_type_name() not in ("Constant", *_TYPE_ATTRIBUTES) for n in makers):

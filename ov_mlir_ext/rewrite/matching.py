@@ -14,7 +14,7 @@ from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.converters.survey import PortKey, Role, Survey, survey
 from ov_mlir_ext.patterns.graph import Graph, Partition
 from ov_mlir_ext.patterns.partition import find_partitions
-from ov_mlir_ext.patterns.spec import DEFAULT_PATTERNS, Pattern, parse_patterns
+from ov_mlir_ext.patterns.spec import DEFAULT_PATTERNS, Pattern, parse_patterns, take_every_op
 
 PLUMBING = ("Parameter", "Result", "Constant")
 
@@ -47,7 +47,7 @@ class Matching:
     def refused(self) -> list[tuple[ov.Node, str]]:
         """The nodes that a pattern asks for and that stay native, with the reasons."""
         asked = {op for pattern in self.patterns for op in pattern.ops}
-        takes_all = any(not pattern.ops for pattern in self.patterns)
+        takes_all = take_every_op(self.patterns)
         return [
             (node, self.reason(position))
             for position, node in ((n, self.survey.nodes[n]) for n in sorted(self.survivors))

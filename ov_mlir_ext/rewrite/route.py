@@ -10,12 +10,11 @@ from ov_mlir_ext.base import settings
 from ov_mlir_ext.base.errors import ConfigError
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import REGISTRY
-from ov_mlir_ext.converters.states import find_caches
-from ov_mlir_ext.converters.survey import graph_of
+from ov_mlir_ext.converters.survey import caches_of
 from ov_mlir_ext.op.mlir_op import MLIROp, mlir_ops
 from ov_mlir_ext.op.ports import declared_type
 from ov_mlir_ext.op.spec import weights_of
-from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.patterns.spec import Pattern, take_every_op
 from ov_mlir_ext.rewrite.canonical import canonical
 from ov_mlir_ext.rewrite.matching import PLUMBING, read_patterns
 from ov_mlir_ext.rewrite.steps.placement import Side
@@ -69,10 +68,7 @@ def patterns_for(route: str, given: str | None, model: ov.Model) -> list[Pattern
 
 def is_language_default(route: str, given: str | None, model: ov.Model) -> bool:
     """Whether the model has KV caches, and the user has chosen neither patterns nor a route."""
-    if route != "auto" or not _is_unset(given) or not model.get_sinks():
-        return False
-    nodes, sources = graph_of(model)
-    return any(find_caches(nodes, [[position for position, _ in ports] for ports in sources]))
+    return route == "auto" and _is_unset(given) and bool(model.get_sinks()) and any(caches_of(model))
 
 
 def _is_unset(patterns: str | None) -> bool:
@@ -119,7 +115,7 @@ def _reason_for(whole: Whole) -> str:
 def _check_quickly(model: ov.Model, patterns: list[Pattern]) -> None:
     """Refuses by the ops' types alone, which spares a model the survey if the patterns take only a part of it."""
     types, named = {node.get_type_name() for node in model.get_ops()}, {op for x in patterns for op in x.ops}
-    if all(pattern.ops for pattern in patterns) and types <= {*REGISTRY, *PLUMBING, *STATE_OPS}:
+    if not take_every_op(patterns) and types <= {*REGISTRY, *PLUMBING, *STATE_OPS}:
         for last in (result.input_value(0).get_node() for result in model.get_results()):
             if last.get_type_name() not in (*named, *PLUMBING):
                 raise stays_native(last, "no pattern asks for it")

@@ -13,8 +13,8 @@ from ov_mlir_ext.api.core import Core
 from ov_mlir_ext.api.genai.hook import Ends, UnservedError
 from ov_mlir_ext.api.genai.served import Served, ServedPaged, ServedResident, ServedStateful, Tensors
 from ov_mlir_ext.base import settings
-from ov_mlir_ext.converters.states import PAGED_ATTENTION, find_caches
-from ov_mlir_ext.converters.survey import graph_of
+from ov_mlir_ext.converters.states import PAGED_ATTENTION
+from ov_mlir_ext.converters.survey import caches_of
 from ov_mlir_ext.op import properties
 from ov_mlir_ext.op.callback_op import Callback, CallbackOp, hosted_type, restored
 from ov_mlir_ext.op.properties import Config
@@ -98,9 +98,8 @@ def _as_hosted(model: ov.Model) -> list[tuple[ov.Type, ov.PartialShape]]:
 
 def _axis_of_positions(model: ov.Model) -> tuple[int, int]:
     """The axis along which the KV caches grow, and their rank."""
-    nodes, sources = graph_of(model)
-    for cache in find_caches(nodes, [[position for position, _ in ports] for ports in sources]):
-        return cache.axis, len(nodes[cache.read].get_output_partial_shape(0))
+    for cache, read in caches_of(model):
+        return cache.axis, len(read.get_output_partial_shape(0))
     raise UnservedError("it has no KV cache that would tell us when genai resets its states")
 
 

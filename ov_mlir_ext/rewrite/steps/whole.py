@@ -12,7 +12,7 @@ import openvino as ov
 from ov_mlir_ext.converters.elements import ELEMENTS, type_name
 from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.survey import CONVERTER_FAILED, Role, Survey, survey
-from ov_mlir_ext.patterns.spec import Pattern
+from ov_mlir_ext.patterns.spec import Pattern, take_every_op
 from ov_mlir_ext.rewrite.matching import partitions_of
 from ov_mlir_ext.rewrite.steps.division import Division, StepNodes
 from ov_mlir_ext.rewrite.steps.placement import Placement, Side
@@ -78,7 +78,7 @@ def plan(model: ov.Model, patterns: list[Pattern], depth: int = 0) -> Whole:
     found, sides = survey(model, owns_states=True), dict[int, Side]()
     if refused_nodes(found):
         found = survey(model := model.clone(), owns_states=True)
-        if any(not pattern.ops for pattern in patterns) and (sides := carry_sizes(found)):
+        if take_every_op(patterns) and (sides := carry_sizes(found)):
             found = survey(model, owns_states=True)
     refused, bodies = refused_nodes(found), dict[int, list[tuple[BodyModel, Whole]]]()
     for position in (n for n in refused if depth < _DEEPEST and bodies_of(found.nodes[n]) and is_heavy(found.nodes[n])):
