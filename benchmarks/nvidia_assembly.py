@@ -82,7 +82,7 @@ def usage_of(kernel: Kernel, architecture: str) -> Usage:
     """`ptxas` refuses over 48 KB of static shared memory, so the array is made dynamic, and counted here."""
     ptx = _ptx(kernel)
     ptx = re.sub(r"\.version .*", ".version 8.7", ptx, count=1).replace(".target sm_80", f".target {architecture}", 1)
-    array = re.search(r"\.shared \.align \d+ \.b8 (\w+local_memory)\[(\d+)\];", ptx)
+    array = re.search(r"\.shared \.align \d+ \.b8 (\S+local_memory)\[(\d+)\];", ptx)
     if array:
         ptx = ptx.replace(array[0], "").replace(
             ".address_size 64", f".address_size 64\n.extern .shared .b8 {array[1]}[];"
