@@ -17,7 +17,7 @@ from ov_mlir_ext.program import features
 from ov_mlir_ext.runtime import discovery
 from ov_mlir_ext.runtime.device import Device
 from support import processes
-from support.models import model_of, normal, sdpa
+from support.models import attention, model_of, normal, sdpa
 from support.programs import probes_for, program_of
 from support.routes import Route, needs_cpu_plugin, slow
 
@@ -103,6 +103,16 @@ def test_a_driver_without_fp8_loses_only_that(route, as_a_consumer_card):
     as_a_consumer_card(lambda source: "= mlir_mma_e4m3(" in source)
     whole = TARGETS["nvidia"].describe(None).with_chains(False)
     assert self_check.target_for(default_device()) == dataclasses.replace(whole, has_fp8_products=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@on_nvidia
+def test_a_head_of_512_in_48_kb(route, as_a_consumer_card):
+    as_a_consumer_card(lambda source: local_bytes(source) > 48 * 1024)
+    arrays = [normal(1, 1, 70, 512, seed=n) / 2 for n in range(3)]
+    route.check(route.run(model_of(sdpa, *arrays), *arrays)[0], attention(*arrays))
+    assert self_check.likely_target(default_device()).local_memory == 48 * 1024
 
 
 @pytest.mark.parametrize("name", ["nvidia", slow("hopper")])

@@ -20,6 +20,7 @@ _NVIDIA_TILINGS = Tilings(
         Tiling(64, 32, (4, 1), speed=0.72),
         Tiling(32, 64, (2, 1), largest_head=128, holds_query=True, speed=0.65),
         Tiling(32, 16, (2, 1), speed=0.3),
+        Tiling(16, 16, (1, 1), stages=1, speed=0.1),  # a head of 512 in 48 KB
     ),
     contraction=(
         Tiling(128, 128, (2, 2), step=64, stages=3),
