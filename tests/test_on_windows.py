@@ -30,9 +30,10 @@ print(ov_mlir_ext.what_runs(compiled), ov_mlir_ext.explain(model, "*"))
     assert "for 1 x 'all'" in output
 
 
-def test_a_command_prints_a_name_that_the_code_page_lacks(tmp_path):
+def test_a_command_takes_a_star_and_prints_a_name_that_the_code_page_lacks(tmp_path):
     ov.save_model(model_of(lambda x: ops.relu(x, name="層"), normal(4)), tmp_path / "model.xml")
     command = [sys.executable, "-c", "from ov_mlir_ext.cli import main; main()", "explain", tmp_path / "model.xml"]
+    command += ["--patterns", "*"]
     variables = os.environ | {"PYTHONIOENCODING": "cp437"}
     done = subprocess.run(command, env=variables, capture_output=True, check=True, cwd=Path(__file__).parents[1])
     assert rb"\u5c64" in done.stdout

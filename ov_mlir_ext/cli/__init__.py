@@ -24,6 +24,10 @@ from ov_mlir_ext.cli.options import examples
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """On Windows, click would turn the pattern `*` into the names of files."""
+        return super().main(*args, windows_expand_args=False, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -51,9 +51,8 @@ def later_is_faster(monkeypatch):
     made, timed, make = {}, {}, pipeline._kernel
 
     def numbered(request, target):
-        kernel, *others = make(request, target)
-        made[kernel] = request.variant
-        return kernel, *others
+        made[(own := make(request, target)).kernel] = request.variant
+        return own
 
     def milliseconds(_, launch):
         timed[made[launch.kernel]] = launch.kernel
@@ -124,8 +123,8 @@ def test_a_wrong_variant_is_rejected_however_fast(body, cause, tmp_path, monkeyp
     sound = pipeline._kernel
 
     def damaged(request, target):
-        kernel, *others = sound(request, target)
-        return dataclasses.replace(kernel, body=body) if request.variant == 2 else kernel, *others
+        own = sound(request, target)
+        return own._replace(kernel=dataclasses.replace(own.kernel, body=body)) if request.variant == 2 else own
 
     monkeypatch.setattr(pipeline, "_kernel", damaged)
     (found,) = tune(tmp_path, matmul(), "--patterns", "*", *device_flag("CPU"), "--json", "-")["kernels"]
@@ -261,8 +260,8 @@ def test_an_upgrade_keeps_the_tuning_of_kernels_that_it_leaves_alone(later_is_fa
     assert tuning_records.verdict_on(default_device(), "CPU", op.function, options) == tuning_records.Verdict(1, 2)
 
     def changed(request, target):
-        kernel, *others = unchanged(request, target)
-        return dataclasses.replace(kernel, body=f"// changed\n{kernel.body}"), *others
+        own = unchanged(request, target)
+        return own._replace(kernel=dataclasses.replace(own.kernel, body=f"// changed\n{own.kernel.body}"))
 
     unchanged = pipeline._kernel
     monkeypatch.setattr(pipeline, "_kernel", changed)
