@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -31,7 +30,6 @@ T = TypeVar("T")
 Verdicts = dict[str, str]  # by the feature: why it failed, or nothing if it passed
 _CHAINS = features.CHAINS, features.CHAINS_OF_TILES
 
-_lock = threading.RLock()
 _verdicts: dict[tuple[str, Target], Verdicts] = {}
 _reported: set[str] = set()
 
@@ -135,7 +133,7 @@ def _require(device: Device, target: Target, used: Collection[str], others: Coll
     """Checks those of the features that have no verdict yet. The `others` are built beside their probes."""
     known, wanted = _known(device, target), [name for name in checks_of(target) if name in used]
     if not known.keys() >= set(wanted):
-        with _lock:
+        with device.lock:  # a lock of our own would be taken in the other order by a model that widens
             key = device.identity, target.with_chains(False)
             known |= (disk_cache.load("verdicts", key) or {}) | known  # another process may have found more
             known |= _check(device, target, [name for name in wanted if name not in known], others)

@@ -16,6 +16,7 @@ from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.program import features
 from ov_mlir_ext.runtime import discovery
 from ov_mlir_ext.runtime.device import Device
+from ov_mlir_ext.samples import llama
 from support import processes
 from support.models import attention, model_of, normal, sdpa
 from support.programs import probes_for, program_of
@@ -122,6 +123,18 @@ def test_attention_has_a_tiling_for_48_kb(name, head):
     launches = program_of(model, target=offline_target(name).within_promised_memory()).launches
     assert any("mlir_mma_f16" in launch.kernel.body for launch in launches)
     assert max(local_bytes(launch.kernel.body) for launch in launches) <= 48 * 1024
+
+
+def test_a_gemv_with_a_norm_of_wide_rows_fits_in_48_kb():
+    weights = llama.compressed(normal(64, 4096), "u4", 128)
+    normed = lambda x: x / ops.sqrt(ops.reduce_mean(x * x, [1], True))  # noqa: E731
+    model = model_of(lambda x: ops.matmul(normed(x), weights, False, True), normal(8, 4096))
+    nvidia = offline_target("nvidia")
+    most = [
+        max(local_bytes(launch.kernel.body) for launch in program_of(model, target=target).launches)
+        for target in (nvidia, nvidia.within_promised_memory())
+    ]
+    assert most[1] <= 48 * 1024 < most[0]
 
 
 BROKEN_DRIVER = """

@@ -27,6 +27,7 @@ from ov_mlir_ext.compiler.schedules.products.factor_table import FactorTable
 from ov_mlir_ext.compiler.schedules.products.mma_gemv_shapes import (
     COLUMNS,
     QUARTERS,
+    ROW_PADDING,
     ROWS,
     MmaGemvShape,
     is_staged,
@@ -37,7 +38,6 @@ from ov_mlir_ext.program.shapes import unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product
 
 _MOST_HELD = 64  # elements of a single row that a thread loads early
-_ROW_PADDING = 4  # words, so that rows lie in different banks
 _MOST_PREFETCHED = 64 * 1024  # bytes for a work-group. Those of all that wait must fit in the cache.
 _MOST_UNROLLED = 32  # steps of a block
 
@@ -153,7 +153,7 @@ class _Rows:
         self._team = Team(b.group_size, 1, b.thread, 8) if rows is ONE else Team(32, 1, b.thread % 32, 8)
         self._left = at(kernel.left, [kernel.batch], [batch])
         self._value = at(self._left, [kernel.row], [self._row])
-        self._pitch = depth // 2 + _ROW_PADDING * (rows is not ONE)
+        self._pitch = depth // 2 + ROW_PADDING * (rows is not ONE)
         self._shared = b.local(DType.I32, typical(rows) * self._pitch) if is_staged(kernel) else None
         has_guarded_loads = self._value.find("choose") or self._value.find("let")
         if self._shared and rows is ONE and depth <= _MOST_HELD * b.group_size and not has_guarded_loads:

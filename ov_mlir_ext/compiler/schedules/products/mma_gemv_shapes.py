@@ -12,6 +12,7 @@ from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.symbolic import ZERO
 
 COLUMNS, ROWS, QUARTERS = 16, 8, 4  # of a block, and the lanes that share a column
+ROW_PADDING = 4  # words, so that staged rows lie in different banks
 _MOST_ROWS_FOR_FMAS = 4  # with f16 weights
 _WARPS_A_UNIT = 16  # as many as fit with 128 registers, which hold the loads in flight
 _LIGHT_WARPS_A_UNIT = 24  # with no more than two steps of a block in flight
@@ -69,8 +70,14 @@ def choose_shape(b: KernelBuilder, kernel: Contraction) -> MmaGemvShape | None:
     forms = packed_rights(kernel)
     if not forms or (forms[0].bits == 16 and _suits_fmas(b, kernel)):
         return None
-    shapes: list[MmaGemvShape | None] = [*_shapes(b, kernel, forms), None]
-    return b.choose(shapes, lambda shape: str(shape or "plain FMAs"))
+    fitting = (x for x in _shapes(b, kernel, forms) if b.is_phase or _local_bytes(kernel, x) <= b.target.local_memory)
+    return b.choose([*fitting, None], lambda shape: str(shape or "plain FMAs"))
+
+
+def _local_bytes(kernel: Contraction, shape: MmaGemvShape) -> int:
+    """For the staged rows with their padding, and for the warps' sums."""
+    sums = shape.warps * shape.blocks * len(kernel.rights) * COLUMNS * ROWS
+    return (2 * staged_elements(kernel) + 4 * ROWS * ROW_PADDING) * is_staged(kernel) + 4 * sums
 
 
 def _suits_fmas(b: KernelBuilder, kernel: Contraction) -> bool:
