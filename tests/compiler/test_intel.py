@@ -169,7 +169,7 @@ def test_a_padded_convolution(route, stride, dynamic):
     ids=str,
 )
 @pytest.mark.parametrize(
-    ("head", "mask", "dynamic"), [(64, "causal", ()), (80, None, ()), slow(128, "given", ()), slow(64, None, (-2,))]
+    ("head", "mask", "dynamic"), [(64, "causal", ()), slow(80, None, ()), slow(128, "given", ()), slow(64, None, (-2,))]
 )
 def test_attention_with_grouped_heads(route, head, mask, dynamic):
     arrays = [halves(2, 270, head), halves(1, 301, head, seed=1), halves(1, 301, head, seed=2)]
@@ -212,6 +212,7 @@ def test_a_prompt_unpacks_its_weights_in_registers(route, kind, group, is_gated)
 
 
 @on_xe2
+@pytest.mark.slow
 def test_merged_projections_of_which_one_is_stored_transposed(route):
     x, weights = normal(2, 21, 64), [normal(64, 64, seed=n) / 8 for n in range(3)]
 

@@ -71,10 +71,10 @@ def test_the_options_of_a_layer(route, kind, direction, units, options):
     ("route", "kind", "direction", "units", "options"),
     [
         (Route("evaluate", "cpu", "f32"), "lstm", "bidirectional", 184, {}),
-        pytest.param(Route("resident", "nvidia", "f32"), "lstm", "bidirectional", 186, {}, marks=pytest.mark.gpu),
         *(
             pytest.param(Route("resident", target, "f32"), *others, marks=[pytest.mark.gpu, pytest.mark.slow])
             for target, *others in [
+                ("nvidia", "lstm", "bidirectional", 186, {}),
                 ("hopper", "gru", "reverse", 256, {"linear_before_reset": True}),
                 ("nvidia", "lstm", "forward", 900, {}),  # more weights than registers
                 ("portable", "rnn", "forward", 365, {}),

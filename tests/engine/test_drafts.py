@@ -81,6 +81,7 @@ def test_a_model_whose_child_fails_keeps_its_draft(route, monkeypatch, caplog):
     assert check(compiled) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [Route("resident", "cpu", "f32")], indirect=True)
 def test_a_conversation_goes_on_while_its_chain_comes_in(route, release, monkeypatch):
     monkeypatch.setenv("OV_MLIR_CHAINS", "1")

@@ -45,6 +45,7 @@ def test_the_probes_call_every_primitive(name):
     assert {primitive for primitive in defined if primitive not in bodies} == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_feature_has_probes_that_use_it_and_need_no_more_local_memory(name):
     checks = checks_of(offline_target(name))

@@ -341,6 +341,7 @@ def test_a_blob_that_is_damaged_or_for_another_target(monkeypatch):
 @gpu
 def test_cache_dir_spares_a_dynamic_model_its_builds(tmp_path):
     code = """
+from ov_mlir_ext.engine.self_check import target_for
 from ov_mlir_ext.runtime.device import Device
 target_for(default_device())
 model, arrays, expected = small_attention(dynamic=(2,))
