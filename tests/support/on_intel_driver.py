@@ -10,25 +10,29 @@ from ov_mlir_ext.runtime.device import Device
 from ov_mlir_ext.samples.kernels import KERNELS
 from ov_mlir_ext.samples.networks import NETWORKS
 from support.random_graphs import random_graph
-from support.routes import core, launches, layers_in
+from support.routes import core, launches, runtime_nodes
 
 SAMPLES = KERNELS | NETWORKS
 _MEMORY = ["the default", "USM_DEVICE_BUFFER", "USM_HOST_BUFFER"]
 
 
-def _kernels_run(model, calls, route, patterns="*", memory=None, **config):
+def _compiled(model, route, **config):
+    return core().compile_model(
+        model, "GPU", config | {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": "*", "MLIR_ROUTE": route}
+    )
+
+
+def _kernels_run(compiled, calls, memory=None):
     """How many of our kernels the calls launched, or the plugin holds."""
-    config |= {"GPU_ENABLE_MLIR": True, "MLIR_PATTERNS": patterns, "MLIR_ROUTE": route}
-    compiled = core().compile_model(model, "GPU", config)
     request, context = compiled.create_infer_request(), core().get_default_context("GPU")
-    for port in [*model.inputs, *model.outputs] if memory else ():
+    for port in [*compiled.inputs, *compiled.outputs] if memory else ():
         kind = {"SHARED_MEM_TYPE": memory} if "USM" in memory else {}
         request.set_tensor(port.get_any_name(), context.create_tensor(port.get_element_type(), port.get_shape(), kind))
     with launches() as seen:
         for inputs in calls:
             request.start_async(None if memory else inputs)
             request.wait()
-    return len(seen if route == "resident" else layers_in(compiled))
+    return len(seen or runtime_nodes(compiled, "CustomGPUPrimitive"))
 
 
 def self_check_of_each_fallback():
@@ -48,8 +52,9 @@ def samples(names, shrink):
     for name in names:
         sample = SAMPLES[name](shrink)
         for route in ("resident", "plugin"):
+            compiled = _compiled(sample.model, route)
             for memory in [None, *_MEMORY * (name in KERNELS)]:
-                counts[name, route, memory] = _kernels_run(sample.model, sample.calls, route, memory=memory)
+                counts[name, route, memory] = _kernels_run(compiled, sample.calls, memory)
     return counts
 
 
@@ -60,7 +65,7 @@ def random_graphs(seeds):
             graph = random_graph((seed, 0), "f16", is_whole=True)
             if ov_mlir_ext.explain(graph.model, "*").route_reason == "the whole model converts":
                 feeds = [[np.ascontiguousarray(x) for x in feed] for feed in graph.feeds]
-                counts[seed, route] = _kernels_run(graph.model, feeds, route)
+                counts[seed, route] = _kernels_run(_compiled(graph.model, route), feeds)
     return counts
 
 
@@ -69,6 +74,6 @@ def programs_and_kernels(name, folder):
     sources, build = [], Device._built
     Device._built = lambda self, given, options: sources.append(given) or build(self, given, options)
     sample = SAMPLES[name](4)
-    _kernels_run(sample.model, sample.calls, "resident", CACHE_DIR=str(folder))
+    _kernels_run(_compiled(sample.model, "resident", CACHE_DIR=str(folder)), sample.calls)
     texts = [source for source in sources if isinstance(source, str)]
     return len(texts), sum(text.count("__kernel") for text in texts)
