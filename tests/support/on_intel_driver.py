@@ -4,6 +4,7 @@ import numpy as np
 
 import ov_mlir_ext
 from ov_mlir_ext.compiler.targets import choose_target
+from ov_mlir_ext.conformance.run import tensor_of
 from ov_mlir_ext.engine import self_check
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.runtime.device import Device
@@ -64,7 +65,7 @@ def random_graphs(seeds):
         for route in ("resident", "plugin"):
             graph = random_graph((seed, 0), "f16", is_whole=True)
             if ov_mlir_ext.explain(graph.model, "*").route_reason == "the whole model converts":
-                feeds = [[np.ascontiguousarray(x) for x in feed] for feed in graph.feeds]
+                feeds = [[tensor_of(np.asarray(x)) for x in feed] for feed in graph.feeds]
                 counts[seed, route] = _kernels_run(_compiled(graph.model, route), feeds)
     return counts
 
