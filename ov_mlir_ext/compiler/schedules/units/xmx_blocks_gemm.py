@@ -24,7 +24,7 @@ from ov_mlir_ext.compiler.schedules.operands.tiles import Operand
 from ov_mlir_ext.compiler.targets import Tiling
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import binding, unflatten
-from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, less, minimum, product
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product
 
 _LANES, _ROWS = 16, 8  # of one dpas
 _STEP = BLOCK_WIDTH
@@ -161,19 +161,35 @@ class _Share:
         return [(sharer + n * sharers) % count for n in range(tiles_over(count, sharers))]
 
     def _step(self, sums: Registers, depth: Expr) -> None:
-        b, operands, each = self.b, self.operands, self.height // _ROWS
+        b, rights, blocks = self.b, self.operands.rights, self.rows // self.height
         lefts = b.registers(self.rows // _ROWS, 2, dtype=DType.I16, width=8)
-        for n in b.unrolled(self.rows // self.height):
-            (band, line), block = self._rows_from(n * self.height), b.registers(2, each, dtype=DType.I16, width=8)
-            b.primitive(f"read_rows_{self.height}", [*operands.left.block_at(line, depth, band), block])
-            for part in b.unrolled(2 * each):
-                lefts[n * each + part % each, part // each] = block.flat[part]
-        for which, right in enumerate(operands.rights):
-            blocks = self._right_blocks(right, depth) if isinstance(right, Matrix) else self._unpacked(right, depth)
-            for column, k, words in blocks:
-                for r in b.unrolled(self.rows // _ROWS):
-                    arguments = [lefts[r, k], words, sums[which, r, column]]
-                    sums[which, r, column] = b.primitive(f"mma_{operands.instruction}", arguments, sums.memory.dtype, 8)
+        formulas = [(which, right) for which, right in enumerate(rights) if isinstance(right, Operand)]
+        unpacked = [(which, *block) for which, right in formulas for block in self._unpacked(right, depth)]
+        for n in range(blocks):  # with so many rows, registers hold only one block of them at a time
+            rows = self._read_rows(lefts, n, depth)
+            for which, column, k, words in unpacked:
+                self._add_products(sums, which, column, [(r, lefts[r, k]) for r in rows], words)
+        for which, right in enumerate(rights):
+            for column, k, words in self._right_blocks(right, depth) if isinstance(right, Matrix) else ():
+                self._add_products(sums, which, column, [(r, lefts[r, k]) for r in range(self.rows // _ROWS)], words)
+
+    def _read_rows(self, lefts: Registers, number: int, depth: Expr) -> range:
+        """Reads one block of the left operand, and gives its places in `lefts`."""
+        b, each, (band, line) = self.b, self.height // _ROWS, self._rows_from(expr(number * self.height))
+        block = b.registers(2, each, dtype=DType.I16, width=8)
+        b.primitive(f"read_rows_{self.height}", [*self.operands.left.block_at(line, depth, band), block])
+        for part in range(2 * each):
+            lefts[number * each + part % each, part // each] = block.flat[part]
+        return range(number * each, (number + 1) * each)
+
+    def _add_products(
+        self, sums: Registers, which: int, column: Expr, lefts: list[tuple[int, Val]], words: Val
+    ) -> None:
+        for r, left in lefts:
+            arguments = [left, words, sums[which, r, column]]
+            sums[which, r, column] = self.b.primitive(
+                f"mma_{self.operands.instruction}", arguments, sums.memory.dtype, 8
+            )
 
     def _right_blocks(self, right: Matrix, depth: Expr) -> Iterator[tuple[Expr, Expr, Val]]:
         """Each 16 columns by 16 depths of this step, with their numbers."""
@@ -196,9 +212,9 @@ class _Share:
         """As `_right_blocks`. A lane holds one column, so it reads that column's codes and dequantises them."""
         b, columns, steps = self.b, right.outer.extent, right.depth.extent // _STEP
         first = b.pin(depth // _STEP, steps) * _STEP
-        for n in b.unrolled(self.columns // _LANES):
+        for n in map(expr, range(self.columns // _LANES)):
             column = b.pin(minimum(self.first_column + n * _LANES + b.thread % _LANES, columns - 1), columns)
-            for k in b.unrolled(2):
+            for k in (ZERO, ONE):
                 run = b.evaluate(
                     at(right.value, [right.outer, right.depth], [column, first + 16 * k + lane_of(16)]), 16
                 )
