@@ -350,7 +350,8 @@ with mock.patch.object(Device, "program", side_effect=Device.program, autospec=T
     RESIDENT.check(compiled(arrays)[0], expected)
 print(builds.call_count > 0, compiled.get_property("LOADED_FROM_CACHE"))
 """
-    assert [processes.run(code, tmp_path) for _ in range(2)] == ["True False\n", "False True\n"]
+    without_ours = {"OV_MLIR_CACHE_SIZE": 0, "OV_MLIR_TARGET": "cpu"}
+    assert [processes.run(code, tmp_path, **without_ours) for _ in range(2)] == ["True False\n", "False True\n"]
 
 
 @gpu
