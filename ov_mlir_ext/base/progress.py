@@ -37,7 +37,9 @@ def also_when_piped() -> Iterator[None]:
 @contextmanager
 def shown() -> Iterator[None]:
     """Shows the progress of the compilation within, once that has taken `QUIET_SECONDS`."""
-    is_terminal = sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
+    is_terminal = False
+    with suppress(AttributeError, ValueError):  # a program may have closed it, or put None or a logger in its place
+        is_terminal = sys.stderr.isatty()
     if _doing.get() is not None or not (is_terminal or settings.switch(_PIPED_VARIABLE)):
         yield
         return

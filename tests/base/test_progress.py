@@ -53,3 +53,10 @@ def test_a_programs_pipe_gets_no_printer(monkeypatch):
     monkeypatch.setattr(progress, "_show", lambda *_: pytest.fail("it prints"))
     with progress.shown():
         assert progress._doing.get() is None
+
+
+@pytest.mark.parametrize("stream", [None, object()])
+def test_a_programs_own_standard_error_needs_no_isatty(monkeypatch, stream):
+    monkeypatch.setattr("sys.stderr", stream)
+    with progress.shown():
+        assert progress._doing.get() is None
