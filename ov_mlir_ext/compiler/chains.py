@@ -168,10 +168,11 @@ def _phases(
 ) -> tuple[tuple[Phase, ...], list[tuple[Scheduled, Kernel]]]:
     """The candidates that can be phases, and their distinct bodies."""
     bodies: dict[Kernel, tuple[int, Scheduled]] = {}
-    phases = []
+    phases, in_place = [], {state.argument for state in program.states if state.is_in_place}
+    settled = {*program.weights, *range(len(program.interface.inputs))} - in_place  # no launch writes these
     for candidate in candidates[:_MOST_PHASES]:
         plain = candidate.launch
-        spec = replace(candidate.spec, settled=tuple(n in program.weights for n in plain.inputs))
+        spec = replace(candidate.spec, settled=tuple(n in settled for n in plain.inputs))
         if (body := _as_phase(spec, target)) is None or (body[1] not in bodies and len(bodies) == _MOST_BODIES):
             continue
         scheduled, kernel = body

@@ -146,13 +146,15 @@ class Instance:
         self._call = None
 
     def _plan_ahead(self, call: _Call) -> None:
-        """While the device is busy, plans a next call whose inputs grow as this one's did, as in decoding."""
+        """While the device is busy, readies a next call whose inputs grow as this one's did, as in decoding."""
         before, self._last_shapes = self._last_shapes, call.shapes
         if self._updates and call.after and before and not self.is_done:
             pairs = zip(before, call.shapes, strict=True)
             shapes = [tuple(max(2 * b - a, 0) for a, b in zip(*pair, strict=True)) for pair in pairs]
             with suppress(RunError):
                 self._plan(self._loaded.runners[0], shapes, *self._updates.sizes(call.after, {}))
+            with self._device.lock:  # the states that were replaced swap their buffers
+                self._updates.point(self._loaded.runners[0], call.after)
 
     def _settled(self, call: _Call) -> _Call:
         """The call, or a repetition of it, whose values are known to be in range."""

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import ov_mlir_ext
 from support.models import integers, model_of, normal, variable
 from support.recurrences import delta_rule, delta_rule_reference, loop_over, selective_scan, selective_scan_reference
-from support.routes import EVALUATE, Route, every_launcher, needs_cpu_plugin, on_the_gpu, slow
+from support.routes import EVALUATE, Route, every_launcher, launches, needs_cpu_plugin, on_the_gpu, slow
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 
@@ -92,6 +92,24 @@ def test_large_weights_spread_each_step_over_a_chain(route, kind, direction, uni
     assert "recurrence" not in session.kernels
 
 
+@needs_cpu_plugin
+@pytest.mark.parametrize("route", [Route("evaluate", "nvidia", "f16")], ids=str, indirect=True)
+@pytest.mark.parametrize(
+    ("kind", "direction", "units", "options"),
+    [
+        slow("lstm", "bidirectional", 208, {}),
+        slow("gru", "reverse", 256, {"linear_before_reset": True}),
+        slow("rnn", "forward", 592, {}),  # more weights than registers
+    ],
+)
+def test_a_batch_multiplies_its_states_on_tensor_cores(route, kind, direction, units, options, monkeypatch):
+    monkeypatch.setenv("OV_MLIR_CHAINS", "1")
+    model, inputs = layer(kind, direction, units, **options)
+    with launches() as seen:
+        check_against_stock(route, model, inputs([2, 1, 2] * 6))
+    assert "chain" in {name for _, name in seen}
+
+
 @pytest.mark.parametrize("rows", [2, slow(-1)])  # rows that may be broadcast to each other aren't lines
 def test_the_gated_delta_rule(route, rows):
     def inputs(batch, steps):
@@ -101,7 +119,7 @@ def test_the_gated_delta_rule(route, rows):
     shapes = [*([rows, 2, -1, *x.shape[3:]] for x in inputs(1, 1)[:5]), [rows, 2, 32, 12]]
     parameters = [ops.parameter(shape, np.float32) for shape in shapes]
     session = route.open(ov.Model(delta_rule(*parameters), parameters))
-    for given in (inputs(2, 6), inputs(abs(rows), 1)):
+    for given in (inputs(2, 19), inputs(abs(rows), 1)):
         for actual, expected in zip(session(*given), delta_rule_reference(*given), strict=True):
             route.check(actual, expected)
         assert session.kernels.count("recurrence") == 1
@@ -117,6 +135,7 @@ def test_a_short_convolution_over_a_sequence_is_one_map(route, has_a_state):
     past, x, taps = normal(2, 16, 3) * has_a_state, normal(2, 5, 16), normal(16, 1, 1, 4)
     windows = sliding_window_view(np.concatenate([past, x.swapaxes(1, 2)], 2), 4, 2)
     session = route.open(model_of(build, past, x))
+    session(past, x)  # which may also pack the taps
     route.check(session(past, x)[0], np.einsum("bctk,ck->btc", windows, taps[:, 0, 0]).clip(0))
     assert session.kernels == ["map"]
 

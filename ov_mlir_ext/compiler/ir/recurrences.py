@@ -40,7 +40,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """Slots that local memory doesn't hold lie in the result, one line's behind another's from `spill` on."""
+    """Slots that local memory doesn't hold lie in the result, one line's behind another's from `spill` on.
+
+    If it `may_round`, its products needn't keep all of f32's digits.
+    """
 
     line: Expr
     step: Expr
@@ -48,6 +51,7 @@ class Recurrence:
     stages: tuple[Part, ...]
     outputs: tuple[Part, ...]
     spill: Expr
+    may_round: bool = False
 
     @property
     def slots(self) -> tuple[Part, ...]:

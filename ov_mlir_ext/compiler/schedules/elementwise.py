@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ov_mlir_ext.compiler.ir.kernels import Map, Store
 from ov_mlir_ext.compiler.ir.runs import advances_along, lane_of, run_width
+from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, computed_as, held, store_at
 from ov_mlir_ext.compiler.schedules.building.sizing import (
     group_size_for,
@@ -15,12 +16,12 @@ from ov_mlir_ext.compiler.schedules.building.sizing import (
     widest_run,
 )
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.shapes import Indices, axes, flatten, unflatten
+from ov_mlir_ext.program.shapes import Indices, axes, binding, flatten, unflatten
 from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product
 
 _MOST_RUNS_ALONE = 8
 _GROUP_SIZE = 256
-_SQUARE = 64
+_SQUARE, _FEWEST_TO_TRANSPOSE = 64, 16
 _SERIAL_RUNS = 512
 _FEWEST_WITH_A_REST = 1024  # elements
 _ELEMENTS_TO_FILL_A_UNIT = 32 * 1024
@@ -82,10 +83,22 @@ def _write_runs(b: KernelBuilder, kernel: Map, wanted: list[Expr], width: int) -
     stores = []
     for run in wanted:
         stores.append(_run_store(kernel, b.pin(minimum(run, runs - 1), runs), width))
+        _load_from_branches(b, stores[-1].value, width)
         with b.relaxed_sigmoids(stores[-1].value):
             b.evaluate(stores[-1].value, width)
     for store, run in zip(stores, wanted, strict=True):
         b.write(store, width, less(run, runs))
+
+
+def _load_from_branches(b: KernelBuilder, value: Scalar, width: int) -> None:
+    """Starts all loads before any arithmetic, if several lie in branches. A driver moves no load across those."""
+    branches = value.find("choose")
+    inner = {x for outer in (*branches, *value.find("let")) for operand in outer.operands for x in operand.walk()}
+    picks = [x for x in branches if x not in inner and all(side.op == "load" for side in x.operands)]
+    if len(picks) > 1:
+        b.load_early(value, width)
+        for pick in picks:
+            b.evaluate(pick, width)
 
 
 def _divides_each_lane(kernel: Map, width: int) -> bool:
@@ -129,9 +142,16 @@ def _transposed_axis(kernel: Map, varying: list[Expr]) -> Expr | None:
     for load in kernel.store.value.find("load"):
         if len(varying) > 1 and load.depends_on(varying[-1]) and not advances_along(load.indices[0], varying[-1]):
             for axis in varying[:-1]:
-                if advances_along(load.indices[0], axis) and min(typical(a.extent) for a in (axis, varying[-1])) >= 16:
+                is_long = min(typical(a.extent) for a in (axis, varying[-1])) >= _FEWEST_TO_TRANSPOSE
+                if advances_along(load.indices[0], axis) and is_long and _is_read_far_along(kernel, load, axis):
                     return axis
     return None
+
+
+def _is_read_far_along(kernel: Map, load: Scalar, axis: Expr) -> bool:
+    """False for a source of only the first few positions, as a convolution's state is."""
+    later = binding([axis], [axis + _FEWEST_TO_TRANSPOSE])
+    return load.substitute(later) in kernel.store.value.substitute(later).find("load")
 
 
 def _in_blocks(b: KernelBuilder, kernel: Map, varying: list[Expr], read_along: Expr) -> None:

@@ -1,7 +1,8 @@
 """A recurrence that keeps its states in registers, as the gated delta rule and the selective scan can.
 
 Each element of a slot reads only its own position of the others, or a reduction over the whole line. So a few threads
-own a line, and meet only in the reductions' shuffles. They load a step's inputs during the step before.
+own a line, and meet only in the reductions' shuffles. Their inputs come through shared memory, a block of steps
+at a time.
 """
 
 from __future__ import annotations
@@ -18,11 +19,13 @@ from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, 
 from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
 from ov_mlir_ext.compiler.schedules.building.sizing import group_size_for
+from ov_mlir_ext.compiler.schedules.operands.step_inputs import StepInputs
 from ov_mlir_ext.program.shapes import binding
-from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, variable
 
 _GROUP_SIZE, _WIDEST = 128, 4
 _RUNS_EACH, _MOST_RUNS = 4, 32  # of one slot, in a thread
+_UNROLLED_STEPS = 4  # so that one step's shuffles overlap the next one's arithmetic
 
 
 def held_length(b: KernelBuilder, kernel: Recurrence) -> int | None:
@@ -59,80 +62,79 @@ def _team_sizes(b: KernelBuilder, length: int) -> list[int]:
 def build(b: KernelBuilder, kernel: Recurrence, length: int) -> None:
     size, lines = group_size_for(b, _GROUP_SIZE), kernel.line.extent
     lanes = b.choose(_team_sizes(b, length), "{} work-items a line".format)
-    for group in b.work_groups(ceil_divide(lines, size // lanes), size):
-        _Team(b, kernel, length, lanes, group * (size // lanes) + b.thread // lanes).run()
+    for group in b.work_groups(ceil_divide(lines, size // lanes), size, loads_early=True):
+        _Team(b, kernel, length, lanes, group).run()
 
 
 class _Team:
-    """One thread's share of a line: the vectors at `_places` of a long slot, and all of a slot of one element."""
+    """One thread's share of a line: the vectors at `_places` of a long slot, and all of a slot of one element.
 
-    def __init__(self, b: KernelBuilder, kernel: Recurrence, length: int, lanes: int, wanted: Expr) -> None:
-        lines, self._width = kernel.line.extent, _width(b, length)
-        self._b, self._kernel, self._lanes, self._is_inside = b, kernel, lanes, less(wanted, lines)
-        self._line = b.pin(minimum(wanted, lines - 1), lines)
-        runs = (b.thread % lanes + first for first in range(0, length // self._width, lanes))
+    Neighbouring threads have the same places of different lines, since shared memory serves such pairs at once.
+    """
+
+    def __init__(self, b: KernelBuilder, kernel: Recurrence, length: int, lanes: int, group: Expr) -> None:
+        self._b, self._kernel, self._lanes, self._width = b, kernel, lanes, _width(b, length)
+        self._apart, together = min(b.target.exchange_width, b.group_size) // lanes, b.group_size // lanes
+        self._member, self._position = b.thread // self._apart % lanes, variable("held_position", length)
+        self._within = b.thread // (self._apart * lanes) * self._apart + b.thread % self._apart
+        lines, wanted = kernel.line.extent, group * together + self._within
+        self._line, self._is_inside = b.pin(minimum(wanted, lines - 1), lines), less(wanted, lines)
+        runs = (self._member + first for first in range(0, length // self._width, lanes))
         self._places = [run * self._width + lane_of(self._width) for run in runs]
+        loads = [load for part in (*kernel.stages, *kernel.outputs) for load in free_loads(self._term(part))]
+        self._inputs = StepInputs(b, kernel, self._position, self._width, group, together, loads)
 
     def _shape_along(self, variable: Expr) -> tuple[Sequence[Expr], int]:
         return ([ZERO], 1) if variable is ZERO else (self._places, self._width)
 
-    def _terms(self, part: Part) -> list[Scalar]:
-        """The part's formula, or what it reduces, at each of this thread's places."""
-        value, along = part.value.operands[0] if part.value.op == "reduce" else part.value, _along(part)
-        return [at(value, [self._kernel.line, along], [self._line, place]) for place in self._shape_along(along)[0]]
+    def _term(self, part: Part) -> Scalar:
+        """The part's formula, or what it reduces."""
+        return at(part.value.operands[0] if part.value.op == "reduce" else part.value, [_along(part)], [self._position])
+
+    def _at(self, term: Scalar, step: Expr, place: Expr) -> Scalar:
+        return at(term, [self._kernel.line, self._kernel.step, self._position], [self._line, step, place])
 
     def run(self) -> None:
-        b, kernel, steps = self._b, self._kernel, self._kernel.step.extent
-        states = []
+        b, kernel, states = self._b, self._kernel, []
+        if not b.are_settled(part.value for part in kernel.states):
+            b.wait()
         for part in kernel.states:
             places, width = self._shape_along(part.position)
             states.append(own := b.registers(len(places), width=width))
-            for n, term in enumerate(self._terms(part)):
-                own[n] = b.evaluate(term, width)
-        terms = (term for part in (*kernel.stages, *kernel.outputs) for term in self._terms(part))
-        loads = (x for term in terms for x in free_loads(term) if x.dtype.is_float and x.depends_on(kernel.step))
-        widths = {x: self._width if x.depends_on(lane_of(self._width)) else 1 for x in loads if not b.target.is_serial}
-        ahead = {load: b.registers(1, width=width).fill(0) for load, width in widths.items()}
-
-        def load_ahead(step: Expr) -> None:
-            for load, own in ahead.items():
-                own[0] = b.evaluate(at(load, [kernel.step], [step]), own.width)
-
-        for _ in b.when(less(0, steps)):
-            load_ahead(ZERO)
-        for step in b.loop(steps, unroll=1):
-            loaded = {load: held(own[0]) for load, own in ahead.items()}
-            load_ahead(b.pin(minimum(step + 1, steps - 1), steps))
+            for n, place in enumerate(places):
+                own[n] = b.evaluate(self._at(self._term(part), ZERO, place), width)
+        b.wait()
+        for step in self._inputs.steps(unroll=1 if b.is_phase or b.target.is_serial else _UNROLLED_STEPS):
             slots = [[own[n] for n in range(own.shape[0])] for own in states]
             for part in kernel.stages:
-                slots.append(self._computed(part, step, slots, loaded))
+                slots.append(self._computed(part, step, slots))
             for part in kernel.outputs:
-                self._store(part, step, self._computed(part, step, slots, loaded))
+                self._store(part, step, self._computed(part, step, slots))
             for own, values in zip(states, slots[-len(states) :], strict=True):
                 for n, value in enumerate(values):
                     own[n] = value
         for part, own in zip(kernel.states, states, strict=True):
             self._store(part, ZERO, [own[n] for n in range(own.shape[0])])
 
-    def _computed(self, part: Part, step: Expr, slots: list[list[Val]], loaded: dict[Scalar, Scalar]) -> list[Val]:
-        def from_registers(n: int, scalar: Scalar) -> Scalar:
+    def _computed(self, part: Part, step: Expr, slots: list[list[Val]]) -> list[Val]:
+        def from_nearby(n: int, scalar: Scalar) -> Scalar:
             if scalar.op != "slot":
-                return loaded.get(scalar, scalar)
+                return self._inputs.staged(scalar, self._within)
             return held(slots[scalar.detail][0 if self._kernel.slots[scalar.detail].position is ZERO else n])
 
-        b, (_, width) = self._b, self._shape_along(_along(part))
-        terms = (term.rewrite(partial(from_registers, n)) for n, term in enumerate(self._terms(part)))
-        values = [b.evaluate(at(term, [self._kernel.step], [step]), width) for term in terms]
+        b, (places, width), term = self._b, self._shape_along(_along(part)), self._term(part)
+        terms = (self._at(term.rewrite(partial(from_nearby, n)), step, place) for n, place in enumerate(places))
+        values = [b.evaluate(own, width) for own in terms]
         if part.value.op != "reduce":
             return values
         combine, total = partial(b.arithmetic, part.value.detail), b.registers(1)
         total[0] = reduce(combine, reduce(combine, values).split(1))
-        combine_across(b, total, part.value.detail, self._lanes)
+        combine_across(b, total, part.value.detail, self._lanes, self._apart)
         return [total[0]]
 
     def _store(self, part: Part, step: Expr, values: Sequence[Val]) -> None:
         b, kernel, (places, width) = self._b, self._kernel, self._shape_along(part.position)
-        is_own = self._is_inside * (less(b.thread % self._lanes, 1) if part.position is ZERO else expr(1))
+        is_own = self._is_inside * (less(self._member, 1) if part.position is ZERO else expr(1))
         for place, value in zip(places, values, strict=True):
             given = binding([kernel.line, kernel.step, part.position], [self._line, step, place])
             b.write(Store(held(value), part.offset.substitute(given)), width, is_own)

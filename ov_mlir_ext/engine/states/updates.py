@@ -81,20 +81,25 @@ class StateUpdates:
         for n, result in caches.items() if states.now.has_fresh or any(map(operator.gt, needs, rooms)) else ():
             if not (n in orders and rows.moves_to_a_new_buffer(states.values[n], orders[n])):
                 states.make_room(n, sizes[result])
-        for n, result in self._replaced.items():
-            states.make_spare(n, sizes[result])
-            runner.point(runner.program.outputs[result], states.values[n].spare)
+        if [*map(sizes.__getitem__, self._replaced.values())] != [*map(states.now.spares.__getitem__, self._replaced)]:
+            for n, result in self._replaced.items():
+                states.make_spare(n, sizes[result])
         during = states.now
         if orders:
             during = Snapshot(rows.reordered(states, orders, {n: sizes[result] for n, result in caches.items()}))
+        self.point(runner, during)
+        return during
+
+    def point(self, runner: Runner, during: Snapshot) -> None:
+        """Makes these states the kernels' arguments."""
         if runner.owner != during.buffers:
-            results = ((runner.program.outputs[result], n) for n, result in caches.items())
-            for number, n in (*runner.function.states, *results):
-                buffer = during.values[n].buffer
+            runner.owner, values, outputs = None, during.values, runner.program.outputs
+            read = [*runner.function.states, *((outputs[result], n) for n, result in self._caches.items())]
+            spares = ((outputs[result], values[n].spare) for n, result in self._replaced.items())
+            for number, buffer in (*((number, values[n].buffer) for number, n in read), *spares):
                 assert buffer is not None
                 runner.keep_pointing(number, buffer)
             runner.owner = during.buffers
-        return during
 
     def after(self, during: Snapshot, plan: Plan) -> Snapshot:
         """The states once the step has run."""

@@ -120,8 +120,12 @@ class Snapshot:
         return [value.room for value in self._values]
 
     @cached_property
+    def spares(self) -> list[int]:
+        return [value.spare.size if value.spare else -1 for value in self._values]
+
+    @cached_property
     def buffers(self) -> list[weakref.ref[DeviceBuffer] | None]:
-        return [value.buffer and weakref.ref(value.buffer) for value in self._values]
+        return [own and weakref.ref(own) for value in self._values for own in (value.buffer, value.spare)]
 
     @cached_property
     def rows(self) -> int | None:

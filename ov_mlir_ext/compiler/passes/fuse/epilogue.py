@@ -13,6 +13,7 @@ from ov_mlir_ext.program.shapes import Indices, flatten, reshape_indices
 from ov_mlir_ext.program.symbolic import ZERO, Expr
 
 _MOST_MEMBERS = 24
+_LONGEST_NORM = 12  # tensors from its reduction to its reader
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def grow_epilogue(
         if place is None:
             why = "is in another epilogue" if last in taken else "reduces, multiplies or rearranges the elements"
             return replace(best, limit=f"a reader {why}")
+        if _ends_a_norm(last, places, users):
+            return replace(best, limit="a reader is better off in the kernel of the norm that it gates")
         body = last.element(place)
         values[last] = body.rewrite(lambda s: values.get(s.detail, s) if s.op == "load" else s)
         places[last] = place
@@ -68,6 +71,19 @@ def grow_epilogue(
         return best
     is_long = len(places) > _MOST_MEMBERS
     return replace(best, limit="it would get too long" if is_long else "more than one result would have to be stored")
+
+
+def _ends_a_norm(tensor: Tensor, places: Collection[Tensor], users: Mapping[Tensor, list[Tensor]]) -> bool:
+    """Whether it is the only reader of a norm, whose reduction would be left with a launch of its own."""
+    waiting = [(source, 0) for source in tensor.sources if source not in places]
+    while waiting:
+        source, distance = waiting.pop()
+        if source.body is None or len(users[source]) > 1 or distance > _LONGEST_NORM:
+            continue
+        if source.body.op == "reduce" and source.elements * source.body.indices[0].extent is tensor.elements:
+            return True
+        waiting += ((earlier, distance + 1) for earlier in source.sources if source.body.op not in ANCHORS)
+    return False
 
 
 def _place_of(tensor: Tensor, places: Mapping[Tensor, Indices]) -> Indices | None:

@@ -77,7 +77,7 @@ def _as_convolution(tensor: Tensor, fixed: set[Tensor]) -> _Convolution | None:
 
 
 def _along_a_sequence(tensor: Tensor, fixed: set[Tensor]) -> Scalar | None:
-    """A depthwise convolution of a few taps over a sequence of vectors, written out tap by tap.
+    """One tap's term of a depthwise convolution of a few taps over a sequence of vectors, to be written out.
 
     A state-space layer has one. As a plain formula it fuses with its activation, and reads its state and the new
     tokens where they lie.
@@ -99,13 +99,7 @@ def _along_a_sequence(tensor: Tensor, fixed: set[Tensor]) -> Scalar | None:
     source = image.detail.body
     element = image.detail.element(image.indices) if source is not None and source.op == "choose" else image
     is_a_sequence = any(advances_along(offset_of(root_load(load)), channel) for load in element.find("load"))
-    if not is_a_sequence:
-        return None
-    terms = (
-        term.replace(images[0], element).substitute(binding([over], [expr(n)]))
-        for n in range(over.extent.constant or 0)
-    )
-    return reduce(partial(arithmetic, "arith.addf"), terms)
+    return term.replace(images[0], element) if is_a_sequence else None
 
 
 def _channels(index: Expr, depth: Expr) -> int | None:
@@ -130,8 +124,10 @@ class _Layouts:
     def visit(self, tensor: Tensor) -> None:
         if tensor.body is None or tensor in self._fixed:
             return
-        if (written_out := _along_a_sequence(tensor, self._fixed)) is not None:
-            tensor.redefine(written_out.rewrite(self._past_turned))
+        if (term := _along_a_sequence(tensor, self._fixed)) is not None:
+            term, (tap,) = self._with_channels_last(term, tensor), tensor.body.indices
+            terms = (term.substitute(binding([tap], [expr(n)])) for n in range(tap.extent.factor))
+            tensor.redefine(reduce(partial(arithmetic, "arith.addf"), terms).rewrite(self._past_turned))
             self._turn(tensor, (tensor.axes[1],))
             return
         convolution = _as_convolution(tensor, self._fixed)
@@ -267,12 +263,18 @@ class _Layouts:
         channel = tensor.axes[1]
         if over.extent.constant and channel.extent.constant and advances_along(offset_of(root), channel):
             root.detail.is_image = True
-            for weights in (
-                x for x in loads if x.detail in self._fixed and x.symbols == over.symbols | channel.symbols
-            ):
-                packed = self._packed(weights, [over, channel], 0, tensor.origin).load([over, channel])
+            tensor.redefine(self._with_channels_last(tensor.body, tensor))
+
+    def _with_channels_last(self, value: Scalar, window: Tensor) -> Scalar:
+        """A part of a depthwise convolution, whose weights lie as [tap, channel]."""
+        assert window.body is not None
+        (over,), channel = window.body.indices, window.axes[1]
+        for weights in value.find("load"):
+            if weights.detail in self._fixed and weights.symbols == over.symbols | channel.symbols:
+                packed = self._packed(weights, [over, channel], 0, window.origin).load([over, channel])
                 wide = packed if packed.dtype is weights.dtype else node("arith.extf", weights.dtype, [packed])
-                tensor.redefine(tensor.body.replace(weights, wide))
+                value = value.replace(weights, wide)
+        return value
 
 
 def _with_spare(shape: Indices, axis: int, spare: int) -> Indices:

@@ -5,7 +5,7 @@
 
 f16 has 11 bits, so from 1024 on it rounds a coordinate or a count to whole numbers. A tensor is exact if it becomes an
 index, an angle or a side of a comparison, or if it is a running sum, comes from a recurrence or has positions added
-to it.
+to it. So is the factor by which a state decays, whose error would grow with each step.
 
 A logarithm shows values that f16 rounds to 0, such as the quiet part of a mel spectrogram. So what leads up to one is
 exact too, as far back as the operands of the last GEMM, which multiplies in f32.
@@ -36,6 +36,8 @@ def keep_digits(function: Function, options: Options) -> None:
     for job in function.jobs:
         if _holds_positions(job, fixed, exact):
             exact.add(job.result)
+        if isinstance(job.computation, Recurrence):
+            exact.update(_decays(job.computation) - fixed)
     amplified: set[Tensor] = set()
     for job in reversed(function.jobs):
         formulas = other_formulas(job)
@@ -97,6 +99,13 @@ def _holds_positions(job: Job, fixed: Container[Tensor], exact: Container[Tensor
         return any(_is_count(x) or (x.op == "load" and x.detail in exact) for x in _terms(kernel.store.value))
     is_a_sum = isinstance(kernel, Lines) and kernel.op == "scan" and job.result.dtype.is_float
     return is_a_sum or isinstance(kernel, Recurrence)
+
+
+def _decays(kernel: Recurrence) -> set[Tensor]:
+    new = kernel.stages[-len(kernel.states) :]
+    products = (x.operands for part in new for x in part.value.find("arith.mulf"))
+    factors = (x.unwidened for pair in products if any(x.op == "slot" for x in pair) for x in pair)
+    return {factor.detail for factor in factors if factor.op == "load"}
 
 
 def _is_count(value: Scalar) -> bool:

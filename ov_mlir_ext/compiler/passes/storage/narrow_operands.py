@@ -25,6 +25,7 @@ from ov_mlir_ext.compiler.ir.kernels import (
     Job,
     plain_map,
 )
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.ir.views import guarded_load
 from ov_mlir_ext.compiler.options import Options
@@ -63,6 +64,8 @@ class _Narrowing:
         narrow, tilings = partial(self._narrowed, job=job, only_if=only_if), self._options.target.matrix_tilings
         if isinstance(kernel, Choice):
             return dataclasses.replace(kernel, then=self.visit(kernel.then, job, only_if * kernel.condition))
+        if isinstance(kernel, Recurrence):
+            return dataclasses.replace(kernel, may_round=self._options.narrow_type is not None)
         if isinstance(kernel, Contraction) and kernel.operand_type is not DType.I8:
             dtype = self._operand_type(kernel, tilings.contraction)
             if dtype is not DType.F32:
