@@ -105,6 +105,7 @@ def save_models(folder: Path) -> None:
     resnet, image = traced("resnet_50", 1), np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
     save(folder / "resnet", resnet, {resnet.input().any_name: image})
     save(folder / "llama", skeleton.model_of("llama-1b"), language_inputs(0, PROMPT))
+    (folder / "llama" / "generation_config.json").write_text('{"eos_token_id": 1, "pad_token_id": 0}')
 
 
 def main() -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ov_mlir_ext.base import progress, settings
 from ov_mlir_ext.base.disk_cache import cached
@@ -34,6 +36,27 @@ from ov_mlir_ext.program.states import State, Update
 from ov_mlir_ext.program.symbolic import ONE, Expr
 
 Variants = dict[Launch, Callable[[int], Launch]]  # for each launch, a function that schedules it in another way
+_KERNELS_A_REPORT = 5
+
+
+class Observer(Protocol):
+    def begins(self, text: str) -> bool:
+        """Hears of a text that no cache had. Returns whether it wants to see the program grow."""
+
+    def has_grown(self, program: Program) -> None:
+        """Gets the launches so far, each time that a few more kernels are among them."""
+
+
+_observer = ContextVar[Observer | None]("observer", default=None)
+
+
+@contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 @lru_cache(maxsize=256)
@@ -52,6 +75,7 @@ def compile_text(text: str, options: Options, dump: Dump | None = None) -> Progr
 
 def compile_with_variants(text: str, options: Options, dump: Dump | None = None) -> tuple[Program, Variants]:
     progress.now("optimising the graph")
+    observer = own if (own := _observer.get()) and own.begins(text) else None
     module = simplify(text)
     if dump:
         dump.write("1-input.mlir", text)
@@ -64,7 +88,7 @@ def compile_with_variants(text: str, options: Options, dump: Dump | None = None)
             verify(function, stage)
     if dump:
         dump.write_summary(function)
-    return _assemble(function, options, dump)
+    return _assemble(function, options, dump, observer)
 
 
 def run_passes(function: Function, options: Options) -> Iterator[str]:
@@ -135,7 +159,28 @@ def _as_compiled(state: State, function: Function) -> State:
     return replace(state, update=update, stored_as=stored_as, outliers=function.outliers.get(argument, 0))
 
 
-def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[Program, Variants]:
+def _program(
+    function: Function, options: Options, numbers: dict[Tensor, int], setup: list[Launch], launches: list[Launch]
+) -> Program:
+    """The program of these launches. A result that none of them writes yet has no buffer."""
+    return Program(
+        function.interface,
+        buffers=tuple(Buffer(function.storage[tensor], tensor.elements, tensor.data) for tensor in numbers),
+        outputs=tuple(numbers.get(tensor, -1) for tensor in function.outputs),
+        constants=frozenset(numbers[tensor] for tensor in function.constants if tensor in numbers),
+        setup=tuple(setup),
+        launches=tuple(launches),
+        index_ranges=(),
+        target=options.target.name,
+        states=tuple(_as_compiled(state, function) for state in options.states),
+        drops=tuple(function.drops.values()),
+        refusals=tuple(function.refusals),
+    )
+
+
+def _assemble(
+    function: Function, options: Options, dump: Dump | None, observer: Observer | None
+) -> tuple[Program, Variants]:
     """Schedules and emits each job, and numbers the buffers."""
     interface, storage, fixed = function.interface, function.storage, function.fixed_tensors()
     unsigned = {tensor for tensor, port in zip(function.outputs, interface.outputs, strict=True) if port.unsigned}
@@ -144,6 +189,7 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
     launches: list[Launch] = []
     candidates: list[Candidate] = []
     variants, tuned, is_draft = Variants(), dict(options.variants), False
+    kernels, reported = set[Kernel](), 0
     to_watch = results_to_watch(function) if options.f16_range is F16Range.WATCHED else None
     for position, job in enumerate(function.jobs):
         # Our own launcher tests the job's condition. In the GPU plugin, the kernel has to.
@@ -159,25 +205,18 @@ def _assemble(function: Function, options: Options, dump: Dump | None) -> tuple[
             variant = tuned.get(make(0).kernel.digest, 0) if tuned else 0
             variants[launch := make(variant)] = make
             (setup if job.result in fixed else launches).append(launch)
+            kernels.add(launch.kernel)
             if len(cases) == 1 and job.result not in fixed and options.target.uses_chains and not options.inside_plugin:
                 groups_of = partial(_groups, sizes=sizes, only_if=only_if)
                 candidates.append(Candidate(launch, case, groups_of, work_of(job, function)))
             if dump:
                 module = schedule(replace(case, variant=variant), options.target, job.origins).module
                 dump.write_kernel(position, case.case, launch, mlir.to_text(module))
-    program = Program(
-        interface,
-        buffers=tuple(Buffer(storage[tensor], tensor.elements, tensor.data) for tensor in numbers),
-        outputs=tuple(numbers[tensor] for tensor in function.outputs),
-        constants=frozenset(numbers[tensor] for tensor in function.constants if tensor in numbers),
-        setup=tuple(setup),
-        launches=tuple(launches),
-        index_ranges=tuple({tensor.elements: None for tensor in [*numbers, *graph.in_order(function.outputs)]}),
-        target=options.target.name,
-        states=tuple(_as_compiled(state, function) for state in options.states),
-        drops=tuple(function.drops.values()),
-        refusals=tuple(function.refusals),
-    )
+        if observer and len(kernels) >= reported + _KERNELS_A_REPORT:
+            reported = len(kernels)
+            observer.has_grown(_program(function, options, numbers, setup, launches))
+    ranges = {tensor.elements: None for tensor in [*numbers, *graph.in_order(function.outputs)]}
+    program = replace(_program(function, options, numbers, setup, launches), index_ranges=tuple(ranges))
     if options.is_draft:
         return replace(program, is_draft=is_draft or may_have_chains(program, candidates, options.target)), variants
     progress.now("compiling chains of kernels")

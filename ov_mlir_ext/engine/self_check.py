@@ -148,11 +148,13 @@ def _require(device: Device, target: Target, used: Collection[str], others: Coll
 
 def _check(device: Device, target: Target, names: Sequence[str], others: Collection[Kernel]) -> Verdicts:
     progress.now("checking the device")
+    device.start_building(others)
     verdicts, checks = Verdicts(), dict[str, list[tuple[Probe, CompiledSpec]]]()
     for name in names:
         try:
             probes = [make() for make in checks_of(target)[name].probes]
             checks[name] = [(probe, _compiled(device, probe)) for probe in probes]
+            device.start_building(kernel for _, compiled in checks[name] for kernel in compiled.kernels)
         except MLIRError as error:
             verdicts[name] = f"a kernel failed to build ({gist(error)})"
     kernels = [kernel for own in checks.values() for _, compiled in own for kernel in compiled.kernels]

@@ -43,7 +43,7 @@ def prebuild(layers: Iterable[Layer], device: Device, floats_are_f32: bool) -> d
 
 def _binary(layer: Layer, source: str, device: Device) -> bytes:
     whole = layer.plain_port_macros + source
-    return built_by_helper(whole, layer.options) or device.binary_of(
+    return built_by_helper(device.queue.device, whole, layer.options) or device.binary_of(
         device.program(whole, layer.options, layer.kernel.kind)
     )
 

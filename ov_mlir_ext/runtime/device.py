@@ -22,8 +22,9 @@ from ov_mlir_ext.program.kernel import Kernel
 from ov_mlir_ext.program.program import WIDE_INDEX_OPTION
 from ov_mlir_ext.runtime import bundled_pocl
 from ov_mlir_ext.runtime.batches import in_batches, name_in_batch, source_of
-from ov_mlir_ext.runtime.builders import built_by_helper, in_parallel, thread_count
+from ov_mlir_ext.runtime.builders import builds_in_turn, built_by_helper, helpers_for, in_parallel, thread_count
 from ov_mlir_ext.runtime.discovery import describe_device, is_pocl, label
+from ov_mlir_ext.runtime.helpers import helpers_of
 from ov_mlir_ext.runtime.scratch import DeviceBuffer, Scratch
 from ov_mlir_ext.runtime.usm import UsmPointer
 
@@ -123,6 +124,22 @@ class Device:
             in_parallel(self.queue.device, partial(self._build, wide_index=wide_index), batches)
         return {kernel: self._kernels[kernel, wide_index] for kernel in wanted}
 
+    def expect_builds(self, count: int) -> bool:
+        """Starts the helpers that so many builds are worth, and tells whether there are any."""
+        if helpers := helpers_for(self.queue.device, count):
+            helpers_of(self.queue.device).grow_to(helpers)
+        return bool(helpers)
+
+    def start_building(self, kernels: Iterable[Kernel]) -> None:
+        """Gives the kernels to any helpers that are running, so that `build` finds them done."""
+        if not builds_in_turn(self.queue.device):
+            return
+        for kernel in kernels:
+            source, options = kernel.source, _options(kernel, wide_index=False)
+            key = self.identity, _digest(source), options
+            if (kernel, False) not in self._kernels and not disk_cache.load("binaries", key):
+                helpers_of(self.queue.device).start(source, options)
+
     def try_to_build(self, kernels: Iterable[Kernel], wide_index: bool) -> None:
         """Builds kernels up to one that fails, which raises when `build` is asked for it."""
         with suppress(BuildError):
@@ -182,7 +199,7 @@ class Device:
         try:
             if not has_binaries:
                 return self._built(source, options)
-            binary = built_by_helper(source, options)
+            binary = built_by_helper(self.queue.device, source, options)
             program = self._built(binary or source, options)
         except cl.Error as error:
             raise BuildError(f"a {kind} kernel failed to build on {self.label}:\n{error}") from None
