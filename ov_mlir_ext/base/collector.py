@@ -18,4 +18,5 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_running:
+            gc.collect(1)  # or what has survived would be scanned again during one of the first calls
             gc.enable()

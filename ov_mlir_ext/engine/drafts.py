@@ -18,6 +18,7 @@ import pyopencl as cl
 
 from ov_mlir_ext.base import disk_cache, settings
 from ov_mlir_ext.base.child import Child
+from ov_mlir_ext.base.collector import collector_paused
 from ov_mlir_ext.base.errors import gist
 from ov_mlir_ext.base.worker import Workers
 from ov_mlir_ext.compiler.targets import Target
@@ -62,7 +63,7 @@ def _complete(
         if any(model() for model in models):
             child.call(_build_into_the_cache, [replace(x, inputs=(), outputs=()) for x in specs], device.label)
             child.stop()
-        with _in_the_driver, threads_limited_to(1):
+        with _in_the_driver, threads_limited_to(1), collector_paused():
             full = self_check.with_best_target(device, partial(_built, specs, device, cache)) if models[0]() else []
             for model, compiled in zip((model() for model in models), full, strict=False):
                 if model is not None:

@@ -82,13 +82,8 @@ class Expr:
         self.order: int = hash(tuple((*(a.order for a in atoms), k, k < 0, abs(k)) for atoms, k in terms))
         self.symbols: frozenset[Symbol] = frozenset().union(*(a.symbols for atoms, _ in terms for a in atoms))
         self.constant: int | None = None if any(atoms for atoms, _ in terms) else sum(k for _, k in terms)
-
-    @property
-    def atom(self) -> Atom | None:
-        """The atom that this expression consists of, if that is all there is to it."""
-        if len(self.terms) == 1 and len(self.terms[0][0]) == 1 and self.terms[0][1] == 1:
-            return self.terms[0][0][0]
-        return None
+        is_an_atom = len(terms) == 1 and len(terms[0][0]) == 1 and terms[0][1] == 1
+        self.atom: Atom | None = terms[0][0][0] if is_an_atom else None
 
     @property
     def symbol(self) -> Symbol:
@@ -96,12 +91,12 @@ class Expr:
         assert isinstance(atom, Symbol), self
         return atom
 
-    @property
+    @cached_property
     def extent(self) -> Expr:
         """How many values an index variable takes. `variable` gives 0 for one that takes a single value."""
         return ONE if self is ZERO else self.symbol.extent or ZERO
 
-    @property
+    @cached_property
     def factor(self) -> int:
         """A number that always divides the value; 0 for zero."""
         return math.gcd(*(k for _, k in self.terms))
@@ -133,7 +128,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Expr | int) -> Expr:
-        return self + -other
+        return _difference(self, other)
 
     def __rsub__(self, other: int) -> Expr:
         return -self + other
@@ -180,6 +175,11 @@ def _sum(left: Expr, right: Expr | int) -> Expr:
 
 
 @_remembered
+def _difference(left: Expr, right: Expr | int) -> Expr:
+    return polynomial([*left.terms, *((atoms, -k) for atoms, k in expr(right).terms)])
+
+
+@_remembered
 def _product(left: Expr, right: Expr | int) -> Expr:
     return polynomial((_monomial(a + b), j * k) for a, j in left.terms for b, k in expr(right).terms)
 
@@ -197,6 +197,7 @@ def _substituted(value: Expr, replacements: tuple[Expr | None, ...]) -> Expr:
     return total(product(map(replaced, atoms)) * k for atoms, k in value.terms)
 
 
+@_remembered
 def from_atom(atom: Atom) -> Expr:
     return intern(Expr, (((atom,), 1),))
 
@@ -409,6 +410,7 @@ def proves_less(a: Expr | int, b: Expr | int) -> bool:
 # Conditions and choices
 
 
+@_remembered
 def less(a: Expr | int, b: Expr | int) -> Expr:
     if proves_less(a, b):
         return ONE
@@ -417,6 +419,7 @@ def less(a: Expr | int, b: Expr | int) -> Expr:
     return _call("nonnegative", _drop_low_digits(expr(b) - a - 1, 0)[0])
 
 
+@_remembered
 def equal(a: Expr | int, b: Expr | int) -> Expr:
     difference = expr(a) - b
     if difference is ZERO:
@@ -434,6 +437,7 @@ def _is_last_value(limit: Expr, of: Expr) -> bool:
     return isinstance(atom, Symbol) and atom.extent is not None and limit is maximum(atom.extent - 1, 0)
 
 
+@_remembered
 def minimum(a: Expr | int, b: Expr | int) -> Expr:
     a, b = expr(a), expr(b)
     if proves_less(a, b + 1) or _is_last_value(b, of=a):
@@ -443,6 +447,7 @@ def minimum(a: Expr | int, b: Expr | int) -> Expr:
     )
 
 
+@_remembered
 def maximum(a: Expr | int, b: Expr | int) -> Expr:
     a, b = expr(a), expr(b)
     if proves_less(a, b + 1):

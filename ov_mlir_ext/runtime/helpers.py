@@ -49,7 +49,7 @@ class Helpers:
         return binary
 
     def _serve(self) -> None:
-        child = Child()
+        child = Child({"OPENBLAS_NUM_THREADS": "1"})  # NumPy's idle threads would spin on the compiler's core
         self._build(child, _FIRST_SOURCE, "")
         while job := self._next_job():
             job[1].set_result(self._build(child, *job[0]))

@@ -105,8 +105,10 @@ def test_large_weights_spread_each_step_over_a_chain(route, kind, direction, uni
 def test_a_batch_multiplies_its_states_on_tensor_cores(route, kind, direction, units, options, monkeypatch):
     monkeypatch.setenv("OV_MLIR_CHAINS", "1")
     model, inputs = layer(kind, direction, units, **options)
+    given = inputs([2, 1, 2] * 6)
+    model.reshape({n: x.shape for n, x in enumerate(given) if kind == "lstm"})  # which gets two tiles of rows
     with launches() as seen:
-        check_against_stock(route, model, inputs([2, 1, 2] * 6))
+        check_against_stock(route, model, given)
     assert "chain" in {name for _, name in seen}
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from ov_mlir_ext.compiler.ir.graph import Tensor
@@ -291,12 +291,17 @@ def with_scalars(part: C, change: Callable[[Scalar], Scalar], others: Callable[[
             return others(value)
         if isinstance(value, tuple):
             return tuple(map(visit, value))
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return type(value)(*(visit(getattr(value, field.name)) for field in dataclasses.fields(value)))
+        if names := _fields_of(value.__class__):
+            return type(value)(*[visit(getattr(value, name)) for name in names])
         return value
 
     changed: C = visit(part)
     return changed
+
+
+@cache
+def _fields_of(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
 
 
 def substituted(part: C, values: Mapping[Symbol, Expr]) -> C:
@@ -319,11 +324,12 @@ def products_in(computation: Computation) -> Iterator[Contraction | Attention]:
 
 
 def scalars_of(computation: Computation) -> list[Scalar]:
-    found: list[Scalar] = []
-
-    def collect(value: Scalar) -> Scalar:
-        found.append(value)
-        return value
-
-    with_scalars(computation, collect)
+    found, waiting = [], list[Any]([computation])
+    while waiting:
+        if isinstance(part := waiting.pop(), Scalar):
+            found.append(part)
+        elif isinstance(part, tuple):
+            waiting += reversed(part)
+        elif names := _fields_of(part.__class__):
+            waiting += [getattr(part, name) for name in reversed(names)]
     return found

@@ -74,7 +74,7 @@ class Scalar:
         done = {} if done is None else done
         if self not in done:
             operands = [operand.rewrite(rule, done) for operand in self.operands]
-            done[self] = rule(self.with_parts(operands) if operands else self)
+            done[self] = rule(self if tuple(operands) == self.operands else self.with_parts(operands))
         return done[self]
 
     def replace(self, old: Scalar, new: Scalar) -> Scalar:

@@ -78,8 +78,9 @@ class PhaseArgument(NamedTuple):
 
     def set(self, place: Place) -> None:
         set_argument(self.kernel, self.buffer, place.memory)
-        self.chain.rows[self.word] = self.buffer << OFFSET_BITS | place.offset
-        self.chain.edition += 1
+        if self.chain.rows.item(self.word) != (word := self.buffer << OFFSET_BITS | place.offset):
+            self.chain.edition += 1
+            self.chain.rows[self.word] = word
 
 
 class LoadedChain:

@@ -283,8 +283,9 @@ class Runner:
     def point(self, number: int, memory: DeviceMemory, offset: int = 0) -> None:
         """Sets a buffer as its kernels' argument. The runner doesn't keep it alive."""
         self._lasting.pop(number, None)
+        place = Place(memory, offset)
         for argument in self._uses[number]:
-            argument.set(Place(memory, offset))
+            argument.set(place)
 
     def keep_pointing(self, number: int, memory: DeviceBuffer, offset: int = 0) -> None:
         """Sets a buffer as its kernels' argument, unless it is the same as in the last call."""

@@ -108,8 +108,12 @@ class StateUpdates:
             shapes[n] = plan.shapes[result]
         for n, drop in zip(self._windows, plan.drops, strict=True):
             dropped[n] = dropped[n] + drop if all(shapes[n]) else 0
-        if not (during.has_fresh or self._replaced or (self._windows and during.has_shared_rows)):
+        is_steady = not (during.has_fresh or (self._windows and during.has_shared_rows))
+        if is_steady and not self._replaced:
             return during.grown_to(shapes, dropped)
+        is_steady = is_steady and all(shapes[n] == plan.shapes[result] for n, result in self._replaced.items())
+        if is_steady and during.turns:
+            return during.swapped(shapes, dropped)
         values = [x._replace(shape=shape, is_fresh=False) for x, shape in zip(during.values, shapes, strict=True)]
         for n in self._windows:
             values[n] = values[n].cut_to(shapes[n], dropped[n])
@@ -117,4 +121,7 @@ class StateUpdates:
             value, spare = values[n], values[n].spare
             assert spare is not None
             values[n] = value.in_buffer(spare)._replace(shape=plan.shapes[result], spare=value.buffer, common=None)
-        return Snapshot(values)
+        after = Snapshot(values)
+        if is_steady and all(during.values[n].common is None for n in self._replaced):
+            after.turns = Snapshot(values).filled(), Snapshot(during.values).filled()
+        return after

@@ -90,11 +90,13 @@ class Snapshot:
 
     A decoding step changes only the shapes, and both sides of it are so quick that a loop over the caches would show.
     So the lists that a call reads are kept, and `values` is brought up to date only when it is asked for.
+    States that are replaced also swap their buffers in each step, so `turns` may have this arrangement and the next.
     """
 
     def __init__(self, values: Sequence[StateValue], origin: object = None) -> None:
         self._values, self._is_behind = values, False
         self.origin = origin or object()  # the same for snapshots that no call can tell apart
+        self.turns: tuple[Snapshot, Snapshot] | None = None
         self.shapes, self.dropped = [value.shape for value in values], [value.dropped for value in values]
 
     @property
@@ -139,6 +141,18 @@ class Snapshot:
         changed = {"shapes": shapes, "dropped": dropped, "_is_behind": True, "origin": grown.origin}
         grown.__dict__ |= self.__dict__ | changed
         return grown
+
+    def swapped(self, shapes: list[Dims], dropped: list[int]) -> Snapshot:
+        """As `grown_to`, in the next of the `turns`."""
+        assert self.turns is not None
+        now, following = self.turns
+        (swapped := following.grown_to(shapes, dropped)).turns = following, now
+        return swapped
+
+    def filled(self) -> Snapshot:
+        """Computes the lists that a call reads, so that the snapshots which grow from this one share them."""
+        _ = self.has_fresh, self.has_shared_rows, self.rooms, self.spares, self.buffers, self.rows
+        return self
 
 
 class States:

@@ -100,11 +100,14 @@ class OpBuilder(Translator[Val]):
     def __init__(self) -> None:
         super().__init__()
         self._block: Any = None
+        self._types: dict[tuple[DType, int], Any] = {}
         self._symbols: dict[Symbol, Val] = {}
         self._ages: dict[Symbol, int] = {}  # higher for a variable of a deeper loop
 
     def _type(self, dtype: DType, width: int = 1) -> Any:
-        return ir.Type.parse(dtype.value if width == 1 else f"vector<{width}x{dtype.value}>")
+        if (key := (dtype, width)) not in self._types:
+            self._types[key] = ir.Type.parse(dtype.value if width == 1 else f"vector<{width}x{dtype.value}>")
+        return self._types[key]
 
     def statement(
         self, name: str, operands: Sequence[Operand], results: Sequence[Any] = (), regions: int = 0, **attributes: Any

@@ -35,6 +35,8 @@ class SizeNames:
         self._done: dict[Expr, Expr] = {}
 
     def __call__(self, value: Expr) -> Expr:
+        if not value.symbols:
+            return value
         if value not in self._done:
             atoms = dict.fromkeys(atom for atoms, _ in value.terms for atom in atoms)
             new = {a: self._atom(a) for a in sorted(atoms, key=lambda a: self._rank.get(a, len(self._rank)))}

@@ -70,9 +70,12 @@ def bind_arguments(
     names = SizeNames([extent for tensor in (*job.results, *positions) for extent in tensor.shape])
     if job.depends_on_sizes:
         computation = with_scalars(computation, lambda value: value, names)
-        computation = with_scalars(
-            computation, lambda value: value.rewrite(lambda s: s.with_parts(s.operands, list(map(names, s.indices))))
-        )
+        named: dict[Scalar, Scalar] = {}
+
+        def rename(scalar: Scalar) -> Scalar:
+            return scalar.with_parts(scalar.operands, [*map(names, scalar.indices)]) if scalar.indices else scalar
+
+        computation = with_scalars(computation, lambda value: value.rewrite(rename, named))
     inputs, output = tuple(_addressable(storage[tensor]) for tensor in positions), _addressable(storage[job.result])
     only_if, more = names(job.only_if), tuple(_addressable(storage[tensor]) for tensor in job.more_results)
     return (

@@ -34,8 +34,8 @@ def grid_of(kernel: Contraction, tiling: Tiling) -> list[Expr]:
 def _time(b: KernelBuilder, parts: Sequence[Contraction], tiling: Tiling, sample: Sample) -> float:
     groups = 0
     for part in parts:
-        batch = sample.get(part.batch.extent, typical(part.batch.extent, _TYPICAL_BATCH))
-        rows, columns = (sample.get(extent, typical(extent)) for extent in (part.row.extent, part.column.extent))
+        batch = sample.get(part.batch.extent) or typical(part.batch.extent, _TYPICAL_BATCH)
+        rows, columns = (sample.get(extent) or typical(extent) for extent in (part.row.extent, part.column.extent))
         groups += batch * tiles_over(rows, tiling.rows) * tiles_over(columns, columns_of(part, tiling))
     return time_of(b, tiling, max(groups, 1), tiling.rows * tiling.columns)
 

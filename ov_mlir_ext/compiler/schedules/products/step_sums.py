@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 
 from ov_mlir_ext.compiler.ir.recurrences import Recurrence, WideStep
 from ov_mlir_ext.compiler.ir.runs import lane_of, run_width
 from ov_mlir_ext.compiler.ir.scalar import Scalar, choose, identity_of
+from ov_mlir_ext.compiler.schedules.building.builder import Registers
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, free_loads
 from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_and_deal
@@ -19,7 +21,7 @@ from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, expr, less, mi
 _MOST_SUMS, _MOST_HELD_WEIGHTS = 32, 96  # in a thread
 _TYPICAL_BATCH = 4  # up to so many lines, FMAs keep up with the loads
 _ROWS, _COLUMNS, _DEPTH = 16, 8, 16  # of one mma
-_MOST_LINES, _MOST_HELD_STEPS = 32, 8
+_MOST_LINES, _MOST_HELD_STEPS = 16, 8
 
 LineOf = Callable[[Expr], Expr]  # gives the line for each of the work-group's rows
 InStep = Callable[[Scalar, Expr], Scalar]  # gives a formula of the old states for one line
@@ -94,11 +96,12 @@ class _OnTensorCores:
         self, b: KernelBuilder, kernel: Recurrence, wide: WideStep, batch: Expr, depth: Expr, factors: list[Scalar]
     ) -> None:
         self._b, self._kernel, self._wide, self._depth, (self._state, *self._weights) = b, kernel, wide, depth, factors
-        self.positions, self._warps = _ROWS // power_of_two_above(len(wide.sums)), b.group_size // 32
-        wanted = max(power_of_two_above(typical(batch, _MOST_LINES // 2)), _COLUMNS)
-        self.lines = min(wanted, _MOST_LINES, b.group_size // self.positions)
-        self._steps = wide.depth // _DEPTH
-        self._rows, self._held = list[Scalar](), list[list[Val]]()
+        wanted, a_tile = typical(batch, _MOST_LINES), _ROWS // power_of_two_above(len(wide.sums))
+        self.lines = min(max(power_of_two_above(wanted), _COLUMNS), _MOST_LINES, b.group_size // a_tile)
+        # All work-groups read the states, which bounds a step. With a second tile of rows, half as many do.
+        self._tiles = 1 + (wanted > self.lines and 2 * a_tile * self.lines <= b.group_size)
+        self.positions, self._warps, self._steps = self._tiles * a_tile, b.group_size // 32, wide.depth // _DEPTH
+        self._rows, self._held = list[Scalar](), list[list[Callable[[], list[Val]]]]()
         b.features.add(features.products("MatMul", DType.BF16.value, None))
 
     def result_of_thread(self) -> tuple[Expr, Expr, Expr]:
@@ -107,41 +110,59 @@ class _OnTensorCores:
 
     def load_weights(self, first: Expr, line: Expr) -> None:
         b, length, self._rows = self._b, self._wide.position.extent, []
-        for row in (b.thread % 32 // 4 + half for half in (0, _ROWS // 2)):
+        for row in (b.thread % 32 // 4 + start for start in range(0, self._tiles * _ROWS, _ROWS // 2)):
             position = b.pin(minimum(first + row % self.positions, length - 1), length)
             *others, value = (at(x, [self._kernel.line, self._wide.position], [line, position]) for x in self._weights)
             for n, other in reversed([*enumerate(others)]):
                 value = choose(less(row, (n + 1) * self.positions), other, value)
             self._rows.append(value)
         rounds = min(tiles_over(typical(self._steps), self._warps), _MOST_HELD_STEPS) * b.are_settled(self._weights)
-        loaded = [self._loaded(self._rows, expr(n)) for n in range(rounds)]
-        self._held = [self._left(runs, expr(n)) for n, runs in enumerate(loaded)]
+        self._held = [[] for _ in range(rounds)]
+        for tile in reversed(range(self._tiles)):
+            loaded = [self._loaded(self._rows[2 * tile : 2 * tile + 2], expr(n)) for n in range(rounds)]
+            for n, runs in enumerate(loaded):
+                (left,) = self._left(runs, expr(n))
+                self._held[n].insert(0, self._put_aside(left) if tile else left.copy)
+
+    def _put_aside(self, left: list[Val]) -> Callable[[], list[Val]]:
+        """Registers hold one tile's weights. The other's wait in shared memory, each thread's in a place of its own."""
+        b = self._b
+        shared, places = b.local(DType.I32, 8 * b.group_size), [4 * (n * b.group_size + b.thread) for n in range(2)]
+        for place, part in zip(places, left, strict=True):
+            shared.store(place, part)
+        return lambda: [shared.load(place, 4) for place in places]
 
     def totals(self, line_of: LineOf, in_step: InStep) -> list[Val]:
         b, lane, blocks = self._b, self._b.thread % 32, range(0, self.lines, _COLUMNS)
         states = [in_step(self._state, line_of(first + lane // 4)) for first in blocks]
-        sums = b.registers(len(blocks), width=4).fill(0)
+        sums = b.registers(self._tiles, len(blocks), width=4).fill(0)
 
-        def multiply(left: list[Val], runs: list[Val]) -> None:
+        def multiply(lefts: list[list[Val]], runs: list[Val]) -> None:
             for n, run in enumerate(runs):
                 high, low = zip(*map(self._halves, run.split(2)), strict=True)
-                for weights, state in ((left[1], high), (left[0], low), (left[0], high)):
-                    sums[n] = b.primitive("mma_bf16", [weights, *state, sums[n]], DType.F32, 4)
+                for tile, left in enumerate(lefts):
+                    for weights, state in ((left[1], high), (left[0], low), (left[0], high)):
+                        sums[tile, n] = b.primitive("mma_bf16", [weights, *state, sums[tile, n]], DType.F32, 4)
 
-        for left, runs in zip(self._held, [self._loaded(states, expr(n)) for n in range(len(self._held))], strict=True):
-            multiply(left, runs)
+        for held, runs in zip(self._held, [self._loaded(states, expr(n)) for n in range(len(self._held))], strict=True):
+            multiply([left() for left in held], runs)
         for later in b.loop(ceil_divide(self._steps, self._warps) - len(self._held), unroll=2):
             round_ = later + len(self._held)
             multiply(self._left(self._loaded(self._rows, round_), round_), self._loaded(states, round_))
-        shared, pitch = b.local(DType.F32, self._warps * _ROWS * (self.lines + _COLUMNS)), self.lines + _COLUMNS
+        return self._added_up(sums)
+
+    def _added_up(self, sums: Registers) -> list[Val]:
+        b, lane, pitch = self._b, self._b.thread % 32, self.lines + _COLUMNS
+        shared = b.local(DType.F32, self._warps * (a_warp := self._tiles * _ROWS * pitch))
         b.barrier()
-        for n, first in enumerate(blocks):
-            for half, pair in zip((0, _ROWS // 2), sums[n].split(2), strict=True):
-                shared.store((b.thread // 32 * _ROWS + half + lane // 4) * pitch + first + lane % 4 * 2, pair)
+        for tile, block in itertools.product(*map(range, sums.shape)):
+            for half, pair in enumerate(sums[tile, block].split(2)):
+                place = (tile * _ROWS + half * _ROWS // 2 + lane // 4) * pitch + block * _COLUMNS + lane % 4 * 2
+                shared.store(b.thread // 32 * a_warp + place, pair)
         b.barrier()
         position, row, _ = self.result_of_thread()
         places = ((n * self.positions + position) * pitch + row for n in range(len(self._weights)))
-        return [reduce(Val.__add__, (shared.load(w * _ROWS * pitch + x) for w in range(self._warps))) for x in places]
+        return [reduce(Val.__add__, (shared.load(w * a_warp + x) for w in range(self._warps))) for x in places]
 
     def _loaded(self, operands: list[Scalar], round_: Expr) -> list[Val]:
         """This lane's quarter of the warp's step. Terms may come in any order, so it is one vector on both sides."""
@@ -149,12 +170,13 @@ class _OnTensorCores:
         step = b.pin(minimum(round_ * self._warps + b.thread // 32, self._steps - 1), self._steps)
         return [b.evaluate(at(x, [self._depth], [step * _DEPTH + b.thread % 4 * 4 + lane_of(4)]), 4) for x in operands]
 
-    def _left(self, rows: list[Val], round_: Expr) -> list[Val]:
-        """The weights' two parts as mma takes them. A warp that has no step in this round gets zeros."""
+    def _left(self, rows: list[Val], round_: Expr) -> list[list[Val]]:
+        """For each tile, the weights' two parts as mma takes them. A warp with no step in this round gets zeros."""
         b = self._b
         is_inside = less(round_ * self._warps + b.thread // 32, self._steps)
-        upper, lower = (b.select(is_inside, run, 0).split(2) for run in rows)
-        return [*map(b.vector, zip(*map(self._halves, (upper[0], lower[0], upper[1], lower[1])), strict=True))]
+        pairs = [b.select(is_inside, run, 0).split(2) for run in rows]
+        tiles = ((upper[0], lower[0], upper[1], lower[1]) for upper, lower in zip(pairs[::2], pairs[1::2], strict=True))
+        return [[*map(b.vector, zip(*map(self._halves, tile), strict=True))] for tile in tiles]
 
     def _halves(self, pair: Val) -> tuple[Val, Val]:
         """Two floats as a word of bf16, and the word of what that rounding has lost."""
