@@ -8,7 +8,7 @@ from ov_mlir_ext.program.kernel import Kernel
 from ov_mlir_ext.program.program import Program
 from ov_mlir_ext.runtime.device import Device
 
-_LINES_A_KERNEL, _MOST_EXPECTED = 25, 36  # a guess from the text. Six helpers keep up with the compiler.
+_LINES_A_KERNEL, _MOST_EXPECTED = 25, 48  # a guess from the text. Eight helpers keep up with the compiler.
 
 
 class EarlyBuilds:

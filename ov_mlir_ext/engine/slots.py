@@ -72,9 +72,10 @@ class Input(Slot):
     """An input's slot, which can also hold a plain array of the caller's.
 
     An array that `is_borrowed` may change once the call has started. One that `is_shared` is read anew by each call.
+    One that `is_pinned` comes from an earlier step, and stays as it is during the call.
     """
 
-    is_borrowed = is_shared = False
+    is_borrowed = is_shared = is_pinned = False
 
     def give(self, array: np.ndarray, is_shared: bool) -> None:
         """Takes an array of any type. As in OpenVINO, it is shared only if it needs no conversion."""
@@ -83,11 +84,14 @@ class Input(Slot):
             is_shared and array.dtype == self.dtype and (flags := array.flags).c_contiguous and flags.writeable
         )
         self.array, self.is_borrowed = np.asarray(array), not self.is_shared
-        self.tensor, self.memory = None, None
+        self.tensor, self.memory, self.is_pinned = None, None, False
 
     def set(self, tensor: CallerTensor) -> None:
         super().set(tensor)
-        self.is_borrowed = self.is_shared = False
+        self.is_borrowed = self.is_shared = self.is_pinned = False
+
+    def in_place(self) -> np.ndarray | None:
+        return self.array if self.is_pinned and self._has_own_memory else super().in_place()
 
     def current_shape(self) -> Dims:
         """The shape at the start of a call. The caller may have changed the tensor after setting it."""

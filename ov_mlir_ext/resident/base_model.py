@@ -19,6 +19,7 @@ Evaluate = Callable[[Sequence[ov.Tensor], Sequence[ov.Tensor]], None]
 
 _STOCK_COMPILE, _STOCK_IMPORT = ov.Core.compile_model, ov.Core.import_model
 _CONFIG = {"INFERENCE_PRECISION_HINT": "f32", "CACHE_DIR": "", "NUM_STREAMS": "1", "PERF_COUNT": False}
+_CONFIG["ENABLE_CPU_PINNING"] = False  # each call would move the caller's thread to the plugin's core
 
 
 def compile_base(core: ov.Core, outline: Outline, evaluate: Evaluate) -> ov.CompiledModel:

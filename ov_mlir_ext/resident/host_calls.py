@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import openvino as ov
@@ -19,13 +19,22 @@ class NativeCall:
         self._inputs: list[ov.Tensor] = []  # the request doesn't keep their arrays alive
         self._input_types = [port.get_element_type() for port in compiled.inputs]
         self._output_types = [element_of(port.get_element_type()).numpy_type for port in compiled.outputs]
+        self._is_static = [x.partial_shape.is_static and x.element_type == ov.Type.f32 for x in compiled.outputs]
+        self._given: dict[int, np.ndarray] = {}
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def __call__(self, arrays: Sequence[np.ndarray], rooms: Mapping[int, np.ndarray]) -> list[np.ndarray]:
         request, self._inputs = self._request, [*map(_tensor_of, arrays, self._input_types)]
         for n, tensor in enumerate(self._inputs):
             request.set_input_tensor(n, tensor)
+        for n, room in rooms.items():
+            if self._is_static[n] and self._given.get(n) is not room:
+                self._given[n] = room
+                request.set_output_tensor(n, ov.Tensor(room, shared_memory=True))
         request.infer(share_outputs=True)
-        return [HostTensor(request.get_output_tensor(n), type_).read() for n, type_ in enumerate(self._output_types)]
+        return [
+            self._given[n] if n in self._given else HostTensor(request.get_output_tensor(n), type_).read()
+            for n, type_ in enumerate(self._output_types)
+        ]
 
 
 def _tensor_of(array: np.ndarray, type_: ov.Type) -> ov.Tensor:

@@ -6,7 +6,7 @@ The call is still one transaction: each part keeps its new states back, and all 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,10 +16,11 @@ from ov_mlir_ext.engine.loaded import LoadedModel
 from ov_mlir_ext.engine.slots import Input, Output, Slot
 from ov_mlir_ext.engine.states.values import Snapshot
 from ov_mlir_ext.engine.steps.control import Control
-from ov_mlir_ext.engine.steps.handover import hand_over, keep_on_device
+from ov_mlir_ext.engine.steps.handover import hand_over, keep_on_device, rooms_for
 from ov_mlir_ext.engine.steps.outline import DeviceStep, HostStep, Outline
 
-HostCall = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]  # its results last until its next call
+# It takes its inputs, and arrays in which it may put results. Other results last until its next call.
+HostCall = Callable[[Sequence[np.ndarray], Mapping[int, np.ndarray]], Sequence[np.ndarray]]
 
 
 @dataclass
@@ -108,11 +109,11 @@ class SteppedInstance:
 
     def _host_call(self, step: HostStep, results: Sequence[Output]) -> Callable[[], None]:
         native, seconds = self.models.new_host_call(step.model), self.models.host_seconds
-        reads = [self._tensors[n] for n in step.reads]
+        reads, rooms = [self._tensors[n] for n in step.reads], rooms_for(results)
 
         def call() -> None:
             started = time.perf_counter()
-            for slot, array in zip(results, native([source.on_host() for source in reads]), strict=True):
+            for slot, array in zip(results, native([source.on_host() for source in reads], rooms), strict=True):
                 slot.fill(array)
             seconds[step.name] = time.perf_counter() - started
 

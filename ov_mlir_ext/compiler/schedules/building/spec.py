@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ov_mlir_ext.compiler.ir.graph import Tensor
-from ov_mlir_ext.compiler.ir.kernels import Argument, Computation, Job, with_scalars
+from ov_mlir_ext.compiler.ir.kernels import Argument, Attention, Computation, Job, substituted, with_scalars
 from ov_mlir_ext.compiler.ir.scalar import Scalar, node, resize
 from ov_mlir_ext.compiler.schedules.building.algebra import cheaper
 from ov_mlir_ext.compiler.schedules.building.size_names import SizeNames
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.shapes import flatten
+from ov_mlir_ext.program.shapes import binding, flatten
 from ov_mlir_ext.program.symbolic import Expr, variable
 
 
@@ -66,7 +66,7 @@ def bind_arguments(
         return load if tensor.dtype.is_float or tensor.dtype is DType.I4 else resize(load, tensor.dtype)
 
     done: dict[Scalar, Scalar] = {}
-    computation = with_scalars(job.computation, lambda value: value.rewrite(bind, done))
+    computation = with_scalars(_with_plain_lookups(job.computation), lambda value: value.rewrite(bind, done))
     names = SizeNames([extent for tensor in (*job.results, *positions) for extent in tensor.shape])
     if job.depends_on_sizes:
         computation = with_scalars(computation, lambda value: value, names)
@@ -83,6 +83,14 @@ def bind_arguments(
         list(positions),
         (*names.sizes,),
     )
+
+
+def _with_plain_lookups(kernel: Computation) -> Computation:
+    """Names the variables of paged attention alike in every layer."""
+    if not isinstance(kernel, Attention) or kernel.sequences is None:
+        return kernel
+    old = kernel.sequences.variables
+    return substituted(kernel, binding(old, [variable(f"looked_up{n}", x.extent) for n, x in enumerate(old)]))
 
 
 def _addressable(dtype: DType) -> DType:
