@@ -12,8 +12,8 @@ from ov_mlir_ext.runtime import builders
 T = TypeVar("T")
 
 
-def _serve(prepare: Callable[[Any], Callable[[], Any]], case: Any, pipe: Connection) -> None:
-    helpers, builders._MOST_HELPERS = builders._MOST_HELPERS, 0  # the other cases keep the cores busy
+def _serve(prepare: Callable[[Any], Callable[[], Any]], case: Any, cores: int, pipe: Connection) -> None:
+    helpers, builders._MOST_HELPERS = builders._MOST_HELPERS, cores  # the other cases need theirs
     measure = prepare(case)
     builders._MOST_HELPERS = helpers
     pipe.send("ready")
@@ -30,7 +30,9 @@ def measure_in_turn(prepare: Callable[[Any], Callable[[], T]], cases: Sequence[A
     try:
         for case in cases:
             ours, theirs = context.Pipe()
-            processes.append(context.Process(target=_serve, args=(prepare, case, theirs)))
+            processes.append(
+                context.Process(target=_serve, args=(prepare, case, builders.thread_count() // len(cases), theirs))
+            )
             processes[-1].start()
             theirs.close()
             pipes.append(ours)

@@ -15,7 +15,6 @@ from ov_mlir_ext.converters.refusal import Refusal
 from ov_mlir_ext.converters.registry import FLOAT, attribute, converts, mode_of
 from ov_mlir_ext.converters.writing.linalg import (
     contract,
-    elementwise,
     generate,
     loop_names,
     reduce_generated,
@@ -29,6 +28,7 @@ from ov_mlir_ext.program.shapes import Indices
 from ov_mlir_ext.program.symbolic import Expr, expr
 
 _Tap = tuple[Number, Number, Number]  # an index, its weight, and whether it counts
+HAS_ITS_SAMPLES = "ov_mlir_ext.has_its_samples"  # marks a ROIAlign whose regions have a spare column for each sample
 _SHIFTS = {"half_pixel": (0.5, 0.5), "half_pixel_for_nn": (0, 0.5)}  # of a region, before and after it is scaled
 
 
@@ -51,31 +51,43 @@ def _sample(x: Value, image: Expr | Number, channel: Expr, rows: Sequence[_Tap],
     return reduce(operator.add, terms)
 
 
-@converts(
-    "ROIAlign", types=FLOAT, limits="The sampling ratio is above 0. With 0, it would depend on each region's size."
-)
+@converts("ROIAlign", types=FLOAT, limits="A sampling ratio of 0 needs a resident model, whose host reads one integer.")
 def roi_align(node: Node, x: Value, regions: Value, images: Value) -> Value:
+    """With a ratio of 0, each region has its own number of samples, and all loop up to the most that any needs."""
     ratio, scale = attribute(node, "sampling_ratio"), attribute(node, "spatial_scale")
-    if not ratio:
+    if not ratio and HAS_ITS_SAMPLES not in node.get_rt_info():
         raise Refusal("its number of samples depends on the data in a tensor")
-    regions = require_shape(regions, [images.shape[0], expr(4)], "a ROIAlign needs an image for each region")
+    most, columns = (expr(ratio), expr(4)) if ratio else (regions.shape[1] - 4, regions.shape[1])
+    regions = require_shape(regions, [images.shape[0], columns], "a ROIAlign needs an image for each region")
     bins = [attribute(node, "pooled_h"), attribute(node, "pooled_w")]
     number = partial(Number.of_size, x.writer, element=F32)
     before, after = _SHIFTS.get(mode_of(node, "aligned_mode"), (0, 0))
 
-    def taps(region: Expr, axis: int, bin_: Expr, sample: Expr) -> list[_Tap]:
+    def bins_of(region: Expr, axis: int) -> tuple[Number, Number, Number]:
+        """Where the first bin starts, the size of each, and its number of samples."""
         start, end = ((regions.at(region, expr(n - axis)).to(F32) + before) * scale - after for n in (1, 3))
-        step, size = ((end - start) if after else (end - start).maximum(1)) / bins[axis], number(x.shape[2 + axis])
-        place = start + number(bin_) * step + step / ratio * (number(sample) + 0.5)
-        return _taps(place.maximum(0), size, place.compare("ge", -1) & place.compare("le", size))
+        step = ((end - start) if after else (end - start).maximum(1)) / bins[axis]
+        return start, step, step.like(ratio) if ratio else step.apply("math.ceil").maximum(0)
+
+    def taps(region: Expr, axis: int, bin_: Expr, sample: Expr) -> list[_Tap]:
+        (start, step, count), size, own = bins_of(region, axis), number(x.shape[2 + axis]), number(sample)
+        start = start + number(bin_) * step
+        if not ratio:  # the loop skips the samples before the image, so that the image's size bounds it
+            own = own + (((-start - 1) / (step / count)).apply("math.floor") - 1).maximum(0)
+        place = start + step / count * (own + 0.5)
+        counts = place.compare("ge", -1) & place.compare("le", size)
+        return _taps(place.maximum(0), size, counts if ratio else counts & own.compare("lt", count))
 
     def term(at: Indices, sample: Indices) -> Number:
         return _sample(x, images.at(at[0]), at[1], *(taps(at[0], n, at[2 + n], sample[n]) for n in range(2)))
 
+    def mean(at: Indices) -> Number:
+        return pooled.at(*at) / (bins_of(at[0], 0)[2] * bins_of(at[0], 1)[2]).maximum(1)
+
     takes_largest, shape = mode_of(node, "mode") == "max", [images.shape[0], x.shape[1], *map(expr, bins)]
     combine = Number.maximum if takes_largest else operator.add
-    pooled = reduce_generated([x, regions, images], shape, [expr(ratio)] * 2, F32, term, combine, 0)
-    return retyped(pooled if takes_largest else elementwise(lambda v: v / ratio**2, pooled), x.element)
+    pooled = reduce_generated([x, regions, images], shape, [most] * 2, F32, term, combine, 0)
+    return retyped(pooled if takes_largest else generate([pooled, regions], shape, F32, mean), x.element)
 
 
 @converts("DeformableConvolution", types=FLOAT, limits="The weights' shape is static.")

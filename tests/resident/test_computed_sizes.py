@@ -127,3 +127,23 @@ def test_a_size_that_doesnt_fit_is_refused(route):
     with pytest.raises(RuntimeError, match="Reshape"):
         session(X, integers(5))
     route.check(session(X, integers(3))[0], X.reshape(3, 2, 4) @ WEIGHTS)
+
+
+@on_the_gpu
+@pytest.mark.parametrize(
+    ("mode", "aligned"), [("avg", "half_pixel_for_nn"), slow("max", "asymmetric"), slow("avg", "half_pixel")]
+)
+def test_a_roi_align_whose_regions_choose_their_samples(route, mode, aligned, tmp_path):
+    def build(x, regions, images):
+        return ops.roi_align(x, regions, images, 2, 3, 0, 0.5, mode, aligned)
+
+    x, small = abs(normal(2, 3, 9, 12)), np.float32([[1, 2, 5, 6.5], [0.5, 0, 12.5, 8]])
+    large = np.float32([[3, 1, 23, 17.5], [-400, -90, 31, 200], [2, 2, 3, 3]])
+    model = model_of(build, x, small, np.int32([1, 0]), dynamic=[0])
+    session, stock = route.open(model), ov.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    route.check(session(x, small, np.int32([1, 0]))[0], stock([x, small, np.int32([1, 0])])[0])
+    with builds(tmp_path) as built:
+        (actual,) = session(x, large, np.int32([0, 1, 1]))
+    route.check(actual, stock([x, large, np.int32([0, 1, 1])])[0])
+    assert not built
+    assert session(x, large[:0], np.int32([]))[0].shape == (0, 3, 2, 3)

@@ -15,18 +15,18 @@ from ov_mlir_ext.compiler.ir.kernels import Store
 from ov_mlir_ext.compiler.ir.recurrences import Part, Recurrence
 from ov_mlir_ext.compiler.ir.runs import lane_of
 from ov_mlir_ext.compiler.ir.scalar import Scalar, arithmetic, node
-from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, free_loads, held, store_at
-from ov_mlir_ext.compiler.schedules.building.ops import Memory, Val
+from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at, free_loads, held
+from ov_mlir_ext.compiler.schedules.building.ops import Val
 from ov_mlir_ext.compiler.schedules.building.shuffle import combine_across
 from ov_mlir_ext.compiler.schedules.building.sizing import group_size_for
 from ov_mlir_ext.compiler.schedules.operands.step_inputs import StepInputs
 from ov_mlir_ext.program.dtypes import DType
 from ov_mlir_ext.program.shapes import binding
-from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, product, variable
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, expr, less, minimum, variable
 
 _GROUP_SIZE, _WIDEST = 128, 4
 _RUNS_EACH, _MOST_RUNS = 4, 32  # of one slot, in a thread
-_UNROLLED_STEPS = 4  # so that a step's loads from shared memory start during the one before
+_UNROLLED_STEPS = 4  # so that one step's shuffles overlap the next one's arithmetic
 
 
 def held_length(b: KernelBuilder, kernel: Recurrence) -> int | None:
@@ -67,17 +67,6 @@ def build(b: KernelBuilder, kernel: Recurrence, length: int) -> None:
         _Team(b, kernel, length, lanes, group).run()
 
 
-def _only_output(kernel: Recurrence) -> list[int]:
-    """The slots that the outputs read, if those are all reductions on which no later step depends."""
-    read = {x.detail for part in kernel.outputs for x in part.value.find("slot")}
-    needed = {x.detail for part in kernel.stages for x in part.value.find("slot")}
-    needed.update(range(len(kernel.stages), len(kernel.slots)))
-    are_sums = all(kernel.slots[n].value.op == "reduce" and n >= len(kernel.states) for n in read)
-    return (
-        sorted(read) if are_sums and read.isdisjoint(needed) and all(x.position is ZERO for x in kernel.outputs) else []
-    )
-
-
 def _fused(value: Scalar) -> Scalar:
     """A sum whose second term is a product becomes an FMA. In a decayed state, the first is shared with other parts."""
     if value.op == "arith.addf" and value.dtype is DType.F32 and value.operands[1].op == "arith.mulf":
@@ -102,11 +91,6 @@ class _Team:
         self._places = [run * self._width + lane_of(self._width) for run in runs]
         loads = [load for part in (*kernel.stages, *kernel.outputs) for load in free_loads(self._term(part))]
         self._inputs = StepInputs(b, kernel, self._position, self._width, group, together, loads)
-        self._first_line, self._pitch = group * together, together + self._apart
-        may_defer = lanes > 1 and self._inputs.has_blocks and not b.is_phase
-        self._deferred = {
-            n: b.local(DType.F32, self._inputs.block * lanes * self._pitch) for n in _only_output(kernel) * may_defer
-        }
 
     def _shape_along(self, variable: Expr) -> tuple[Sequence[Expr], int]:
         return ([ZERO], 1) if variable is ZERO else (self._places, self._width)
@@ -128,13 +112,11 @@ class _Team:
             for n, place in enumerate(places):
                 own[n] = b.evaluate(self._at(self._term(part), ZERO, place), width)
         b.wait()
-        for step in self._inputs.steps(
-            unroll=1 if b.is_phase or b.target.is_serial else _UNROLLED_STEPS, after_a_block=self._store_deferred
-        ):
+        for step in self._inputs.steps(unroll=1 if b.is_phase or b.target.is_serial else _UNROLLED_STEPS):
             slots = [[own[n] for n in range(own.shape[0])] for own in states]
             for part in kernel.stages:
-                slots.append(self._computed(part, step, slots, self._deferred.get(len(slots))))
-            for part in () if self._deferred else kernel.outputs:
+                slots.append(self._computed(part, step, slots))
+            for part in kernel.outputs:
                 self._store(part, step, self._computed(part, step, slots))
             for own, values in zip(states, slots[-len(states) :], strict=True):
                 for n, value in enumerate(values):
@@ -142,7 +124,7 @@ class _Team:
         for part, own in zip(kernel.states, states, strict=True):
             self._store(part, ZERO, [own[n] for n in range(own.shape[0])])
 
-    def _computed(self, part: Part, step: Expr, slots: list[list[Val]], deferred: Memory | None = None) -> list[Val]:
+    def _computed(self, part: Part, step: Expr, slots: list[list[Val]]) -> list[Val]:
         def from_nearby(n: int, scalar: Scalar) -> Scalar:
             if scalar.op != "slot":
                 return _fused(self._inputs.staged(scalar, self._within))
@@ -152,32 +134,12 @@ class _Team:
         terms = (self._at(term.rewrite(partial(from_nearby, n)), step, place) for n, place in enumerate(places))
         if part.value.op != "reduce":
             return [b.evaluate(own, width) for own in terms]
-        combiner, total = part.value.detail, b.registers(1)
+        combiner = part.value.detail
         lanes = b.evaluate(reduce(lambda x, y: _fused(arithmetic(combiner, x, y)), terms), width).split(1)
-        total[0] = reduce(partial(b.arithmetic, combiner), lanes)
-        if deferred:
-            deferred.store((self._inputs.row * self._lanes + self._member) * self._pitch + self._within, total[0])
-        else:
-            combine_across(b, total, combiner, self._lanes, self._apart)
+        while len(lanes) > 1:
+            lanes = [b.arithmetic(combiner, *pair) for pair in zip(lanes[::2], lanes[1::2], strict=True)]
+        combine_across(b, total := b.registers(1).fill(lanes[0]), combiner, self._lanes, self._apart)
         return [total[0]]
-
-    def _store_deferred(self, first_step: Expr) -> None:
-        """Finishes a block's outputs from each thread's partial sums, which spares each step those shuffles."""
-        if not self._deferred:
-            return
-        b, kernel, together = self._b, self._kernel, self._b.group_size // self._lanes
-        b.barrier()
-        for item in b.loop(self._inputs.block * together, b.thread, expr(b.group_size), unroll=1):
-            row, within, totals = item // together, item % together, {}
-            for n, memory in self._deferred.items():
-                parts = (memory.load((row * self._lanes + k) * self._pitch + within) for k in range(self._lanes))
-                totals[n] = held(reduce(partial(b.arithmetic, kernel.slots[n].value.detail), parts))
-            variables, wanted = [kernel.step, kernel.line], [first_step + row, self._first_line + within]
-            pairs = [*zip(wanted, (x.extent for x in variables), strict=True)]
-            for _ in b.when(product(less(n, end) for n, end in pairs)):
-                for part in kernel.outputs:
-                    value = part.value.rewrite(lambda x: x, {x: totals[x.detail] for x in part.value.find("slot")})
-                    b.write(store_at(Store(value, part.offset), variables, [b.pin(*x) for x in pairs]), 1, ONE)
 
     def _store(self, part: Part, step: Expr, values: Sequence[Val]) -> None:
         b, kernel, (places, width) = self._b, self._kernel, self._shape_along(part.position)

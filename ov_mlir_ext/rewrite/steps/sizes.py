@@ -17,6 +17,7 @@ import openvino.opset13 as ops
 from openvino.utils.node_factory import NodeFactory
 from openvino.utils.types import as_nodes
 
+from ov_mlir_ext.converters.images.bilinear import HAS_ITS_SAMPLES
 from ov_mlir_ext.converters.images.interpolate import HAS_ITS_SIZES, SCALE_SLACK
 from ov_mlir_ext.converters.indexing.padding import given_padding
 from ov_mlir_ext.converters.registry import mode_of
@@ -34,6 +35,7 @@ _SIZES = _COUNTS | _SIGNED | dict.fromkeys(["Slice", "StridedSlice", "Pad"], (1,
 _RESHAPES = ("Unsqueeze", "Squeeze", "Reshape")
 _SUFFIX = "/as sizes"
 _MOST_INTEGERS, _LARGEST = 8, 2**31 - 1
+_SLACK = 0.01  # of a bin's size, since the kernel may round that otherwise
 
 
 def is_carrier(node: ov.Node) -> bool:
@@ -63,6 +65,8 @@ def carry_sizes(found: Survey) -> dict[int, Side]:
         carriers.serve(position)
     for position in sorted(nonzeros - on_host):
         carriers.compact(found.nodes[position])
+    for position in (n for n in sorted(refused) if types[n] == "ROIAlign"):
+        carriers.count_samples(position)
     return carriers.sides
 
 
@@ -130,6 +134,30 @@ class _Carriers:
         made.set_friendly_name(node.get_friendly_name())
         replace_output(node.output(0), made.output(0))
         self.sides[made.get_instance_id()] = Side.DEVICE
+
+    def count_samples(self, position: int) -> None:
+        """Tells a ROIAlign with a sampling ratio of 0 how many samples along an axis of a bin may lie in the image."""
+        node = self._found.nodes[position]
+        given, (x, regions, images) = node.get_attributes(), node.input_values()
+        if given["sampling_ratio"] or not self._found.values.keys() >= set(self._found.sources[position]):
+            return
+        factors = np.array([given["spatial_scale"] / given[name] for name in ("pooled_w", "pooled_h")], np.float32)
+        first, last = ops.split(ops.convert(regions, "f32"), 1, 2).outputs()
+        steps, zero = (
+            ops.reshape(ops.multiply(ops.subtract(last, first), factors), [-1], False),
+            np.zeros(1, np.float32),
+        )
+        steps = ops.concat([ops.select(ops.is_finite(steps), steps, zero), zero], 0)
+        side = ops.convert(ops.reduce_max(ops.gather(ops.shape_of(x), [2, 3], 0), [0], True), "f32")
+        inside = ops.add(side + side, zero + 6)  # samples lie over half a pixel apart
+        most = ops.minimum(ops.add(ops.reduce_max(steps, [0], True), zero + _SLACK), inside)
+        spare = self._carried(ops.convert(ops.ceiling(most), "i64").output(0))
+        padded = ops.pad(regions, np.zeros(2, np.int64), ops.concat([np.zeros(1, np.int64), spare], 0), "constant")
+        made = NodeFactory(node.get_type_info().version_id).create("ROIAlign", as_nodes(x, padded, images), given)
+        made.get_rt_info()[HAS_ITS_SAMPLES] = True
+        made.set_friendly_name(node.get_friendly_name())
+        replace_output(node.output(0), made.output(0))
+        self.sides |= {own.get_instance_id(): Side.DEVICE for own in (padded, made)}
 
     def compact(self, nonzero: ov.Node) -> None:
         coordinates, count = compacted_nonzeros(nonzero.input_value(0))

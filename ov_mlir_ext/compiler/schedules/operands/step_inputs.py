@@ -6,7 +6,7 @@ the present one, and only then put the next in its place.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ov_mlir_ext.compiler.ir.kernels import Argument
@@ -49,34 +49,30 @@ class StepInputs:
     ) -> None:
         self._b, self._kernel, self._position, self._first_line = b, kernel, position, group * together
         room, wanted = min(_MOST_HELD * b.group_size, b.target.local_memory // 8), dict[Scalar, tuple[int, int, bool]]()
-        left, self.row = room, ZERO
+        left, self._row = room, ZERO
         for load in dict.fromkeys(x for x in loads if x.dtype.is_float and x.depends_on(kernel.step)):
             is_by_line, is_long = shared_by(kernel.line, [load]) % together != 0, load.depends_on(position)
             length = together if is_by_line else position.extent.factor if is_long else 1
             if length <= left and not (is_by_line and is_long) and not b.target.is_serial:
                 wanted[load], left = (length, width if is_long else 1, is_by_line), left - length
         most = min(room // max(room - left, 1), _MOST_STEPS, max(kernel.step.extent.bounds[1], 1))
-        self.block, self._tiles = 1 << int(most).bit_length() - 1, dict[Scalar, _Tile]()
+        self._block, self._tiles = 1 << int(most).bit_length() - 1, dict[Scalar, _Tile]()
         for load, shape in wanted.items():
             self._tiles[load] = _Tile(*shape, Argument(len(b.inputs), DType.F32))
-            b.inputs.append(b.local(DType.F32, self.block * shape[0]))
-
-    @property
-    def has_blocks(self) -> bool:
-        return bool(self._tiles)
+            b.inputs.append(b.local(DType.F32, self._block * shape[0]))
 
     def staged(self, scalar: Scalar, line: Expr) -> Scalar:
         """A load of the present step from shared memory, for one of the work-group's lines. Others stay as they are."""
         if (tile := self._tiles.get(scalar)) is None:
             return scalar
         place = line if tile.is_by_line else self._position if tile.length > 1 else ZERO
-        value = node("load", DType.F32, [], [self.row * tile.length + place], tile.memory)
+        value = node("load", DType.F32, [], [self._row * tile.length + place], tile.memory)
         return value if scalar.dtype is DType.F32 else node("retype", scalar.dtype, [value])
 
-    def steps(self, unroll: int, after_a_block: Callable[[Expr], None]) -> Iterator[Expr]:
-        """The loop over all steps, in which `row` counts those of a block. The function gets a block's first step."""
-        b, steps, block = self._b, self._kernel.step.extent, self.block
-        if not self.has_blocks:
+    def steps(self, unroll: int) -> Iterator[Expr]:
+        """The loop over all steps."""
+        b, steps, block = self._b, self._kernel.step.extent, self._block
+        if not self._tiles:
             yield from b.loop(steps, unroll=1)
             return
         shares = [(load, tile, run) for load, tile in self._tiles.items() for run in self._runs(tile)]
@@ -96,14 +92,13 @@ class StepInputs:
             b.barrier()
             load_ahead((number + 1) * block)
             for row in b.loop(minimum(steps - number * block, block), unroll=unroll):
-                self.row = row
+                self._row = row
                 yield b.pin(number * block + row, steps)
-            after_a_block(number * block)
 
     def _runs(self, tile: _Tile) -> list[Expr]:
         """The vectors of a block that this thread copies."""
         b = self._b
-        rounds = tiles_over(self.block * tile.length // tile.width, b.group_size)
+        rounds = tiles_over(self._block * tile.length // tile.width, b.group_size)
         return [n * b.group_size + b.thread for n in range(rounds)]
 
     def _in_global_memory(self, load: Scalar, tile: _Tile, run: Expr, first_step: Expr) -> Scalar:
