@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -18,10 +19,14 @@ import psutil
 
 import ov_mlir_ext
 
-PROMPT, TOLERANCE = 32, 1e-2
+PROMPT, TOLERANCE, STOCKS_SECONDS = 32, 1e-2, 45
 MOST_SHORTFALL = 0.05  # of the chosen token's logit below the best, in standard deviations of the logits
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
-ROWS = [("ResNet-50, batch 1", "resnet", "direct"), ("Llama 1.2B", "llama", "direct"), ("by genai", "llama", "genai")]
+ROWS = [
+    ("ResNet-50, batch 1", "resnet", "direct"),
+    ("Llama 1.2B", "llama", "direct"),
+    ("Llama 1.2B through genai", "llama", "genai"),
+]
 Call = Callable[[], bool]  # tells whether its result is right
 
 
@@ -76,10 +81,10 @@ def measure(folder: str, way: str, side: str) -> None:
     call = start()
     milliseconds()
     first, times = time.perf_counter() - began, []
-    while psutil.Process().children() or len(times) < 3:
-        times += (milliseconds() for _ in range(3))
+    while psutil.Process().children() or not times:
+        times.append(milliseconds())
     last = time.perf_counter()
-    while side == "ours" and time.perf_counter() < last + 1.5:  # the swap follows the child's end
+    while len(times) > 1 and time.perf_counter() < last + 2:  # the swap follows the child's end
         times.append(milliseconds())
     print(json.dumps([first, last - began, statistics.median(times), max(times)]))
 
@@ -89,7 +94,15 @@ def in_a_child(folder: Path, way: str, side: str) -> list[float]:
     caches = folder / f"{way}-{side}"
     variables = {"OV_MLIR_CACHE_DIR": str(caches), "CUDA_CACHE_PATH": str(caches / "driver"), "OV_MLIR_BACKGROUND": "1"}
     command = [sys.executable, __file__, folder, way, side]
-    return json.loads(subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, check=True).stdout)
+    try:
+        limit = STOCKS_SECONDS if side == "stock" else None
+        done = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, check=True, timeout=limit)
+    except subprocess.SubprocessError:
+        if side == "ours":
+            raise
+        return [math.nan]
+    print(way, side, done.stdout.decode().strip(), file=sys.stderr)
+    return json.loads(done.stdout)
 
 
 def save(folder: Path, model: ov.Model, inputs: dict[str, np.ndarray]) -> None:
@@ -110,15 +123,17 @@ def save_models(folder: Path) -> None:
 
 def main() -> None:
     from harness import print_table
-    from peers import over
 
     with tempfile.TemporaryDirectory() as name:
         save_models(folder := Path(name))
         rows = []
         for title, model, way in ROWS:
-            runs = (in_a_child(folder / model, way, side) for side in ("stock", "stock", "ours", "ours"))
-            (stock, *_), (warm_stock, *_), (first, built, usual, longest), (warm, *_) = runs
-            starts = [f"{stock:.1f}", over(first, stock), f"{warm_stock:.1f}", over(warm, warm_stock)]
+            (stock, *_), (first, built, usual, longest) = (
+                in_a_child(folder / model, way, x) for x in ("stock", "ours")
+            )
+            warm_stock = stock if math.isnan(stock) else in_a_child(folder / model, way, "stock")[0]
+            times = [stock, first, warm_stock, in_a_child(folder / model, way, "ours")[0]]
+            starts = ["no result" if math.isnan(seconds) else f"{seconds:.1f}" for seconds in times]
             rows.append([title, *starts, f"{built:.0f}", f"{usual:.1f}", f"{longest:.0f}"])
     later = ["until our children end", "a call meanwhile, ms", "the longest"]
     print_table(["", "stock, cold", "ours", "stock, warm", "ours", *later], rows)

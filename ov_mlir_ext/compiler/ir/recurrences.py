@@ -11,7 +11,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 from ov_mlir_ext.compiler.ir.scalar import Scalar, node
 from ov_mlir_ext.program.dtypes import DType
@@ -96,14 +95,6 @@ def wide_step(kernel: Recurrence) -> WideStep | None:
     if is_guarded or not 0 < len(sums) <= _MOST_WIDE_SUMS:
         return None
     return WideStep(position, (*values[:count],), (*values[count:],), sums, sums[0].indices[0].extent)
-
-
-def decays(kernel: Recurrence) -> set[Any]:
-    """The tensors that a state is multiplied by in each step, so that their rounding would build up."""
-    new = kernel.stages[-len(kernel.states) :]
-    products = (x.operands for part in new for x in part.value.find("arith.mulf"))
-    factors = (x.unwidened for pair in products if any(x.op == "slot" for x in pair) for x in pair)
-    return {factor.detail for factor in factors if factor.op == "load"}
 
 
 def _reductions(parts: Sequence[Part]) -> list[Part]:

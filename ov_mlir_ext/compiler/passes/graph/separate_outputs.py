@@ -6,10 +6,14 @@ return %0, %1, %1    becomes    return copy(%0), %1, copy(%1)
 from __future__ import annotations
 
 from ov_mlir_ext.compiler.ir.function import Function
+from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.options import Options
 
 
 def separate_outputs(function: Function, options: Options) -> None:
     for n, tensor in enumerate(function.outputs):
         if tensor.body is None or tensor in function.outputs[:n]:
-            function.outputs[n] = tensor.copy()
+            is_a_fill = tensor.body is not None and tensor.body.op == "constant"  # as most states start
+            function.outputs[n] = (
+                Tensor(tensor.shape, tensor.dtype, tensor.body, tensor.origin) if is_a_fill else tensor.copy()
+            )

@@ -15,7 +15,7 @@ from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.inline import with_views_inlined
 from ov_mlir_ext.compiler.ir.kernels import ColumnRange, Contraction, Job, Store, plain_map
-from ov_mlir_ext.compiler.ir.recurrences import Recurrence, decays
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence
 from ov_mlir_ext.compiler.ir.runs import WIDEST_RUN
 from ov_mlir_ext.compiler.ir.scalar import Scalar, choose, constant
 from ov_mlir_ext.compiler.ir.views import as_bytes
@@ -32,18 +32,18 @@ def merge_projections(function: Function, options: Options) -> None:
     families: dict[Hashable, list[list[Job]]] = defaultdict(list)
     made_at = {job.result: n for n, job in enumerate(jobs)}
     siblings = Counter(job.computation.left for job in jobs if isinstance(job.computation, Contraction))
-    exact = {x for job in jobs if isinstance(job.computation, Recurrence) for x in decays(job.computation)}
+    # What a recurrence reads may have to stay f32, and would keep the others from being narrowed.
+    gates = {source for job in jobs if isinstance(job.computation, Recurrence) for source in job.sources}
     for job in jobs:
         if not isinstance(gemm := job.computation, Contraction) or job.result in fixed or siblings[gemm.left] < 2:
             continue
         if gemm.is_gemv and not options.inside_plugin:
             continue  # `launch_together` joins these, and spares each reader a kernel of its own for its offset
-        obstacle = "its result is an output or a cache" if job.result in outputs else _obstacle(gemm, fixed)
-        if obstacle := "its result is a state's decay, which stays f32" if job.result in exact else obstacle:
+        if obstacle := "its result is an output or a cache" if job.result in outputs else _obstacle(gemm, fixed):
             function.refuse("merge_projections", job.origins, obstacle)
             continue
         conversion = gemm.rights[0].replace(_stored_weights(gemm), constant(0, _stored_weights(gemm).dtype))
-        key = gemm.left, gemm.row, gemm.depth, conversion, job.result.dtype
+        key = gemm.left, gemm.row, gemm.depth, conversion, job.result.dtype, job.result in gates
         # The merged kernel runs where the first projection did, so all that the others read must be ready by then.
         ready_at = max(made_at.get(source, -1) for source in job.sources)
         open_family = families[key][-1] if families[key] else []

@@ -100,7 +100,7 @@ class _Launches:
             rows = []
         else:
             return False
-        may_be_small = result.elements.factor <= _MOST_SHORT_ELEMENTS and not job.is_repeated
+        may_be_small = (result.elements.factor <= _MOST_SHORT_ELEMENTS or not job.sources) and not job.is_repeated
         has_short_rows = all(row.extent.bounds[1] <= _LONGEST_SHORT_ROW for row in rows)
         return may_be_small and has_short_rows and (result.dtype.is_float or result not in self._function.outputs)
 

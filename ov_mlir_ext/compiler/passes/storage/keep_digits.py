@@ -19,7 +19,7 @@ from ov_mlir_ext.compiler.ir.flow import floats_in, matrix_operands, other_formu
 from ov_mlir_ext.compiler.ir.function import Function
 from ov_mlir_ext.compiler.ir.graph import Tensor
 from ov_mlir_ext.compiler.ir.kernels import Contraction, Job, Lines, Map
-from ov_mlir_ext.compiler.ir.recurrences import Recurrence, decays
+from ov_mlir_ext.compiler.ir.recurrences import Recurrence
 from ov_mlir_ext.compiler.ir.scalar import Scalar
 from ov_mlir_ext.compiler.options import Options
 
@@ -37,7 +37,7 @@ def keep_digits(function: Function, options: Options) -> None:
         if _holds_positions(job, fixed, exact):
             exact.add(job.result)
         if isinstance(job.computation, Recurrence):
-            exact.update(decays(job.computation) - fixed)
+            exact.update(_decays(job.computation) - fixed)
     amplified: set[Tensor] = set()
     for job in reversed(function.jobs):
         formulas = other_formulas(job)
@@ -99,6 +99,14 @@ def _holds_positions(job: Job, fixed: Container[Tensor], exact: Container[Tensor
         return any(_is_count(x) or (x.op == "load" and x.detail in exact) for x in _terms(kernel.store.value))
     is_a_sum = isinstance(kernel, Lines) and kernel.op == "scan" and job.result.dtype.is_float
     return is_a_sum or isinstance(kernel, Recurrence)
+
+
+def _decays(kernel: Recurrence) -> set[Tensor]:
+    """The tensors that a state is multiplied by in each step, so that their rounding would build up."""
+    new = kernel.stages[-len(kernel.states) :]
+    products = (x.operands for part in new for x in part.value.find("arith.mulf"))
+    factors = (x.unwidened for pair in products if any(x.op == "slot" for x in pair) for x in pair)
+    return {factor.detail for factor in factors if factor.op == "load"}
 
 
 def _is_count(value: Scalar) -> bool:
