@@ -7,10 +7,12 @@ fills the disk cache: compiling in this process would hold the GIL against the u
 from __future__ import annotations
 
 import atexit
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -29,6 +31,7 @@ from ov_mlir_ext.runtime import discovery
 from ov_mlir_ext.runtime.builders import threads_limited_to
 from ov_mlir_ext.runtime.device import Device
 
+_SECONDS_WITH_THE_GIL = 1e-4
 _one_at_a_time: list[Workers] = []
 _in_the_driver = threading.Lock()
 atexit.register(_in_the_driver.acquire, timeout=30)  # a driver that is unloaded during a build may crash
@@ -63,7 +66,7 @@ def _complete(
         if any(model() for model in models):
             child.call(_build_into_the_cache, [replace(x, inputs=(), outputs=()) for x in specs], device.label)
             child.stop()
-        with _in_the_driver, threads_limited_to(1), collector_paused():
+        with _in_the_driver, threads_limited_to(1), collector_paused(), _yielding_the_gil():
             full = self_check.with_best_target(device, partial(_built, specs, device, cache)) if models[0]() else []
             for model, compiled in zip((model() for model in models), full, strict=False):
                 if model is not None:
@@ -72,6 +75,17 @@ def _complete(
         settings.log.warning("%r keeps its first, slower kernels, since %s", specs[0].name, gist(error))
     finally:
         child.stop()
+
+
+@contextmanager
+def _yielding_the_gil() -> Iterator[None]:
+    """A call lets go of the GIL a dozen times, and would wait Python's usual 5 ms each time to get it back."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SECONDS_WITH_THE_GIL))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _built(

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ov_mlir_ext.compiler.options import Options
-from ov_mlir_ext.compiler.pipeline import observed_by
 from ov_mlir_ext.compiler.targets import Target
-from ov_mlir_ext.engine.early_builds import EarlyBuilds
 from ov_mlir_ext.engine.spec import BoundFunction, ModelSpec
 from ov_mlir_ext.engine.stored_function import StoredFunction
 from ov_mlir_ext.engine.tuning_records import tuned_program
@@ -60,5 +58,4 @@ def tuned_programs(spec: ModelSpec, device: Device, target: Target, is_draft: bo
     def compile_(function: StoredFunction, options: Options) -> Program:
         return tuned_program(device, function, replace(options, is_draft=is_draft))
 
-    with observed_by(EarlyBuilds(spec, device)):
-        return compile_programs(spec, target, compile_)
+    return compile_programs(spec, target, compile_)

@@ -64,7 +64,7 @@ def target_for(device: Device) -> Target:
     """The best target whose features have all passed, for callers that don't know their kernels yet."""
 
     def checked(target: Target, _: Vouch) -> Target:
-        _require(device, target, [name for name in checks_of(target) if target.uses_chains or name not in _CHAINS])
+        require(device, target, [name for name in checks_of(target) if target.uses_chains or name not in _CHAINS])
         return target
 
     return with_best_target(device, checked)
@@ -72,12 +72,12 @@ def target_for(device: Device) -> Target:
 
 def check_basics(device: Device) -> None:
     """Raises `UnusableDeviceError` if even the plainest target fails."""
-    with_best_target(device, lambda target, _: _require(device, target, [features.BASICS]))
+    with_best_target(device, lambda target, _: require(device, target, [features.BASICS]))
 
 
 def runs_chains(device: Device, target: Target) -> bool:
     try:
-        _require(device, target, _CHAINS)
+        require(device, target, _CHAINS)
     except _LostFeatureError:
         return False
     return True
@@ -126,17 +126,22 @@ def _known(device: Device, target: Target) -> Verdicts:
 
 def _vouch(device: Device, target: Target, kernels: Collection[Kernel], builds_them: bool) -> None:
     used = {features.BASICS}.union(*(kernel.features for kernel in kernels))
-    _require(device, target, used, kernels if builds_them else ())
+    require(device, target, used, kernels if builds_them else ())
 
 
-def _require(device: Device, target: Target, used: Collection[str], others: Collection[Kernel] = ()) -> None:
+def unchecked(device: Device, target: Target, used: Collection[str]) -> list[str]:
+    return [name for name in checks_of(target) if name in used and name not in _known(device, target)]
+
+
+def require(device: Device, target: Target, used: Collection[str], others: Collection[Kernel] = ()) -> None:
     """Checks those of the features that have no verdict yet. The `others` are built beside their probes."""
     known, wanted = _known(device, target), [name for name in checks_of(target) if name in used]
-    if not known.keys() >= set(wanted):
+    if unchecked(device, target, used):
+        device.start_building(others)
         with device.lock:  # a lock of our own would be taken in the other order by a model that widens
             key = device.identity, target.with_chains(False)
             known |= (disk_cache.load("verdicts", key) or {}) | known  # another process may have found more
-            known |= _check(device, target, [name for name in wanted if name not in known], others)
+            known |= _check(device, target, unchecked(device, target, used), others)
             # A full disk can fail a build, and that mustn't rule the whole device out for later processes.
             if target.fallback or not known.get(features.BASICS):
                 disk_cache.store("verdicts", key, known)
@@ -148,7 +153,6 @@ def _require(device: Device, target: Target, used: Collection[str], others: Coll
 
 def _check(device: Device, target: Target, names: Sequence[str], others: Collection[Kernel]) -> Verdicts:
     progress.now("checking the device")
-    device.start_building(others)
     verdicts, checks = Verdicts(), dict[str, list[tuple[Probe, CompiledSpec]]]()
     for name in names:
         try:

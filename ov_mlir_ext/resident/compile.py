@@ -12,6 +12,7 @@ import openvino as ov
 
 from ov_mlir_ext.compiler.targets import Target
 from ov_mlir_ext.engine import drafts
+from ov_mlir_ext.engine.head_start import head_start
 from ov_mlir_ext.engine.launching.weights import WeightOutOfRangeError
 from ov_mlir_ext.engine.loaded import (
     CompiledSpec,
@@ -57,8 +58,10 @@ def compile_resident(core: ov.Core, outline: Outline, description: Description, 
 
     def load(target: Target, vouch: Vouch) -> tuple[list[LoadedModel], bool]:
         is_draft = gpu.builds_in_background and drafts.may_draft(specs, device, target)
-        compiled = [CompiledSpec(x, device, target, tuned_programs(x, device, target, is_draft), vouch) for x in specs]
-        is_from_cache = build_together(compiled, _cache_for(specs, gpu))
+        with head_start(specs, device, target):
+            programs = [tuned_programs(spec, device, target, is_draft) for spec in specs]
+            compiled = [CompiledSpec(x, device, target, own, vouch) for x, own in zip(specs, programs, strict=True)]
+            is_from_cache = build_together(compiled, _cache_for(specs, gpu))
         return [_loaded(*pair, gpu) for pair in zip(compiled, description.weights, strict=True)], is_from_cache
 
     parts, is_from_cache = with_best_target(device, load)

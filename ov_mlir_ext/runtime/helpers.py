@@ -12,6 +12,7 @@ import pyopencl as cl
 from ov_mlir_ext.base.child import Child, ChildError
 from ov_mlir_ext.runtime.build_helper import build_binary
 
+WITHOUT_IDLE_THREADS = {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's would spin on the compiler's core
 _SECONDS_OF_REST = 5  # a compilation builds in several rounds
 _FIRST_SOURCE = "__kernel void first() {}"  # with it, a helper makes its context and loads the driver's compiler
 
@@ -49,7 +50,7 @@ class Helpers:
         return binary
 
     def _serve(self) -> None:
-        child = Child({"OPENBLAS_NUM_THREADS": "1"})  # NumPy's idle threads would spin on the compiler's core
+        child = Child(WITHOUT_IDLE_THREADS)
         self._build(child, _FIRST_SOURCE, "")
         while job := self._next_job():
             job[1].set_result(self._build(child, *job[0]))
