@@ -292,7 +292,7 @@ def test_2d_block_loads_never_get_a_pointer_within_a_cache_line(plugins, launche
     )
     monkeypatch.setattr(device, "info", replace(device.info, extensions=frozenset(["cl_intel_subgroup_2d_block_io"])))
     monkeypatch.setattr(self_check, "choose_target", lambda *_: xe2)
-    monkeypatch.setattr(self_check, "_require", lambda *_: None)
+    monkeypatch.setattr(self_check, "require", lambda *_: None)
     x, half = normal(64, 64, dtype=np.float16), ov.Type.f16
     owner = remote.create_tensor(half, ov.Shape([8 + x.size]), {"SHARED_MEM_TYPE": "USM_DEVICE_BUFFER"})
     owner.copy_from(ov.Tensor(np.concatenate([x[0, :8], x.ravel()])))

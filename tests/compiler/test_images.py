@@ -66,7 +66,7 @@ def test_each_tiling_for_few_channels(route, tiling, monkeypatch):
     own = self_check.target_for(default_device())
     target = dataclasses.replace(own, matrix_tilings=dataclasses.replace(own.matrix_tilings, contraction=(tiling,)))
     monkeypatch.setitem(TARGETS, "hopper", dataclasses.replace(TARGETS["hopper"], describe=lambda _: target))
-    monkeypatch.setattr(self_check, "_require", lambda *_: None)  # the probes are too wide for it
+    monkeypatch.setattr(self_check, "require", lambda *_: None)  # the probes are too wide for it
     assert self_check.target_for(default_device()).matrix_tilings is target.matrix_tilings
     x, weights = normal(2, 40, 13, 15), normal(tiling.columns - 8, 40, 3, 3) / 19
     model = model_of(lambda p: ops.transpose(ops.convolution(p, weights, *ONES), [0, 2, 3, 1]), x)

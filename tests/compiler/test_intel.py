@@ -41,7 +41,7 @@ def calls(model, primitive):
 @pytest.fixture(autouse=True)
 def _no_self_check(monkeypatch):
     """It takes a minute on these twins, and test_targets.py has it."""
-    monkeypatch.setattr(self_check, "_require", lambda *_: None)
+    monkeypatch.setattr(self_check, "require", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -149,7 +149,7 @@ def impatient(monkeypatch):
 
 
 def test_a_call_whose_chain_gives_up_is_repeated_singly(impatient, monkeypatch, caplog):
-    monkeypatch.setattr(self_check, "_require", lambda *_: None)
+    monkeypatch.setattr(self_check, "require", lambda *_: None)
     monkeypatch.setattr(self_check, "_known", lambda *_: {})
     session = EVALUATE.open(model_of(layers, X), "*")
     with caplog.at_level(logging.WARNING):
@@ -183,7 +183,7 @@ def test_a_phase_watches_the_range_of_f16(monkeypatch):
 
 
 def test_a_chain_that_does_not_build_costs_only_itself(monkeypatch, caplog):
-    monkeypatch.setattr(self_check, "_require", lambda *_: None)
+    monkeypatch.setattr(self_check, "require", lambda *_: None)
     monkeypatch.setattr(self_check, "_known", lambda *_: {})
     monkeypatch.setattr(ChainKernel, "source", "this is no OpenCL C")
     session = EVALUATE.open(model_of(lambda x: ops.negative(layers(x)), X), "*")

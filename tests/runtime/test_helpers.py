@@ -24,6 +24,7 @@ def own(monkeypatch):
     return helpers.Helpers(default_device().queue.device)
 
 
+@pytest.mark.gpu
 def test_a_source_that_fails_or_finds_no_helper_is_left_to_the_caller(own):
     assert own.binary("__kernel void right() {}", "", most=0) == b""
     assert own.binary("wrong", "", most=4) == b""

@@ -41,7 +41,7 @@ def self_check_of_each_fallback():
     device, names = default_device(), []
     target = self_check.target_for(device)
     while target:
-        self_check._require(device, target, self_check.checks_of(target))
+        self_check.require(device, target, self_check.checks_of(target))
         names.append(target.name)
         target = target.fallback and choose_target(device.info, target.fallback)
     return names, self_check.setbacks_of(device)
