@@ -91,7 +91,7 @@ def measure(folder: str, way: str, side: str) -> None:
 
 def in_a_child(folder: Path, way: str, side: str) -> list[float]:
     """Our cache and the driver's lie in one folder for each way and side, so its first use is cold."""
-    caches = folder / f"{way}-{side}"
+    (caches := folder / f"{way}-{side}").mkdir(exist_ok=True)
     variables = {"OV_MLIR_CACHE_DIR": str(caches), "CUDA_CACHE_PATH": str(caches / "driver"), "OV_MLIR_BACKGROUND": "1"}
     command = [sys.executable, __file__, folder, way, side]
     try:

@@ -175,6 +175,7 @@ def test_dynamic_layers_bypass_cache_dir_and_refuse_an_export(tmp_path, caplog):
 
 
 @processes.needs_posix
+@pytest.mark.slow
 def test_an_edit_anywhere_in_the_package_changes_the_key(tmp_path, monkeypatch):
     package = tmp_path / "ov_mlir_ext"
     shutil.copytree(Path(ov_mlir_ext.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))

@@ -40,6 +40,7 @@ def stateful(after=ops.negative, **kept):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_the_dump_and_the_page_have_the_kernels_of_the_resident_model(tmp_path, monkeypatch):
     monkeypatch.setenv("OV_MLIR_TARGET", "portable")
     path, flags = saved(tiny_llama()[0], tmp_path / "llama.xml"), [*ALL, "--precision", "f32"]

@@ -95,7 +95,7 @@ def test_every_variant(route, name, monkeypatch, tmp_path):
 
 
 @on_hopper
-@pytest.mark.parametrize("name", ["product", "attention in blocks of 32"])
+@pytest.mark.parametrize("name", [pytest.param("product", marks=pytest.mark.slow), "attention in blocks of 32"])
 def test_wgmma(route, name, monkeypatch, tmp_path):
     check_variants(route, name, monkeypatch, tmp_path, only_the_first_with="wgmma")
 

@@ -8,6 +8,7 @@ import numpy as np
 import openvino.opset13 as ops
 import pytest
 
+from ov_mlir_ext.base.errors import DeviceError
 from ov_mlir_ext.compiler.targets import TARGETS, offline_target
 from ov_mlir_ext.compiler.targets.description import read_source
 from ov_mlir_ext.engine import self_check
@@ -182,3 +183,15 @@ def test_choosing_skips_a_device_that_fails(tmp_path):
     printed = processes.run(pocl_first + BROKEN_DRIVER, *arguments, OV_MLIR_CACHE_DIR=tmp_path, OV_MLIR_DEVICE="")
     assert "MLIR kernels: 1 attention" in printed
     assert "Portable" not in printed.splitlines()[-1]
+
+
+def test_a_probe_that_found_the_memory_full_is_run_again_by_the_next_process(monkeypatch, tmp_path):
+    monkeypatch.setenv("OV_MLIR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    device, target = default_device(), TARGETS["nvidia"].describe(default_device().info)
+    verdicts = {"f16 MatMul": "a kernel failed to run (OUT_OF_HOST_MEMORY)", "bf16 MatMul": "its product differs"}
+    monkeypatch.setattr(self_check, "_check", lambda *_: verdicts)
+    with pytest.raises(DeviceError, match="OUT_OF_HOST_MEMORY"):
+        self_check.require(device, target, verdicts)
+    self_check._verdicts.clear()
+    assert self_check.unchecked(device, target, verdicts) == ["f16 MatMul"]

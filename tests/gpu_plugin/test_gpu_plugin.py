@@ -136,7 +136,7 @@ def test_a_users_config_file_works_beside_ours(tmp_path, by_property):
     )
 
 
-@pytest.mark.parametrize("dynamic", [(), (2,)])
+@pytest.mark.parametrize("dynamic", [(), pytest.param((2,), marks=pytest.mark.slow)])
 def test_cache_dir_gives_the_right_result_the_second_time(tmp_path, dynamic):
     for scale in (0.5, 0.5, 0.125):
         arrays = [normal(1, 2, 8, 16, seed=n) for n in range(3)]

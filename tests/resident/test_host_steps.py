@@ -12,6 +12,7 @@ import ov_mlir_ext
 from ov_mlir_ext.converters.registry import REGISTRY
 from ov_mlir_ext.converters.survey import Role, survey
 from ov_mlir_ext.rewrite.steps.work import fixed_nodes
+from ov_mlir_ext.runtime.pinned import Pinned
 from support.custom_op import Twice, with_twice_after
 from support.fuzzing import first_difference
 from support.language import Conversation, tiny_llama
@@ -121,6 +122,16 @@ def test_a_users_own_op_between_two_layers(route):
     request.set_output_tensor(0, tensor := ov.Tensor(x.copy()))
     request.infer([tensor])
     route.check(tensor.data, two_layers_reference(x)[0])
+
+
+@on_the_gpu
+def test_a_large_static_result_of_the_host_goes_to_the_device_from_where_it_was_written(route):
+    session = route.open(model_of(two_layers, normal(2000, 8)))
+    for seed in range(3):
+        x = normal(2000, 8, seed=seed)
+        with mock.patch.object(Pinned, "send", side_effect=Pinned.send, autospec=True) as sent:
+            route.check(session(x)[0], two_layers_reference(x)[0])
+        assert all(np.array_equal(call.args[1], x) for call in sent.call_args_list)
 
 
 @on_the_gpu

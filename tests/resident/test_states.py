@@ -209,7 +209,7 @@ def test_a_running_sum(start):
     compiled = compile_resident(ov.Model([ops.result(before), ops.result(after)], [ops.assign(after, total)], [x]))
     for _ in range(2):
         expected = np.zeros((2, 3)) if start is None else start
-        for seed in range(3):
+        for seed in range(6):  # from the third on, the buffers only swap
             old, new = compiled(normal(2, 3, seed=seed)).values()
             check(old, expected)
             check(new, expected := expected + normal(2, 3, seed=seed))

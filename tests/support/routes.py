@@ -210,7 +210,9 @@ class Route:
 EVALUATE = Route("evaluate", None, "f32")
 PLUGIN = Route("plugin", None, "f32")
 RESIDENT = Route("resident", None, "f32")
-QUICK_RESIDENT = Route("resident", "cpu", "f32")  # the target that builds quickest, on any device
+# It builds quickest on the stand-in. On a real card, its private arrays would take gigabytes.
+QUICK_TARGET = "cpu" if "OPENCL_LAYERS" in os.environ else None
+QUICK_RESIDENT = Route("resident", QUICK_TARGET, "f32")
 ROUTES = [
     EVALUATE,
     Route("evaluate", "portable", "f32"),

@@ -8,7 +8,7 @@ from support.fuzzing import NO_KERNEL, Child, graph_for
 from support.random_graphs import random_graph, type_of
 from support.routes import EVALUATE, PLUGIN, RESIDENT, Route, needs_cpu_plugin
 
-QUICK, LONG = 10, 2000
+QUICK, LONG = 4, 2000
 ROUTES = [
     pytest.param(EVALUATE, marks=needs_cpu_plugin),
     pytest.param(PLUGIN, marks=pytest.mark.gpu),

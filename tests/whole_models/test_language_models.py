@@ -22,6 +22,7 @@ from support.routes import (
     EVALUATE,
     PLUGIN,
     QUICK_RESIDENT,
+    QUICK_TARGET,
     RESIDENT,
     Route,
     builds,
@@ -31,7 +32,7 @@ from support.routes import (
 )
 
 ATTENTION = "sdpa=ScaledDotProductAttention"
-QUICK_PLUGIN = Route("plugin", "cpu", "f32")  # the target that builds quickest, on any device
+QUICK_PLUGIN = Route("plugin", QUICK_TARGET, "f32")
 
 
 def case(route, patterns, kind="f16", group=None, is_slow=True):
