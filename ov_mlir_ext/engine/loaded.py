@@ -139,14 +139,15 @@ class LoadedModel:
     def complete(self, full: CompiledSpec) -> None:
         """Takes the built, full programs in place of its drafts, between two calls. A widened model has its own."""
         draft = self._form
-        if draft.compiled.spec == full.spec and [*map(_layout, draft.compiled.programs)] == [
-            *map(_layout, full.programs)
-        ]:
-            runners = [*map(Runner, full.placements, (runner.weights for runner in draft.runners))]
-            with self.device.lock:
-                if self._form is draft:
-                    # A call in flight may still read the pinned memory that goes with the draft's runners.
-                    self._form, self._draft = _Form(full, runners, has_its_weights=True), draft
+        if draft.compiled.spec != full.spec:
+            return
+        if [*map(_layout, draft.compiled.programs)] != [*map(_layout, full.programs)]:
+            raise BuildError("its full programs want their weights or states in another form")
+        runners = [*map(Runner, full.placements, (runner.weights for runner in draft.runners))]
+        with self.device.lock:
+            if self._form is draft:
+                # A call in flight may still read the pinned memory that goes with the draft's runners.
+                self._form, self._draft = _Form(full, runners, has_its_weights=True), draft
 
     def new_states(self) -> States:
         return States(self.device, self.compiled.states)

@@ -30,9 +30,8 @@ from ov_mlir_ext.runtime.device import Device
 T = TypeVar("T")
 Verdicts = dict[str, str]  # by the feature: why it failed, or nothing if it passed
 _CHAINS = features.CHAINS, features.CHAINS_OF_TILES
-_LACKED_MEMORY = re.compile(
-    "OUT_OF_HOST_MEMORY|MEM_OBJECT_ALLOCATION_FAILURE"
-)  # other programs may have filled the card
+# Other programs may have filled the card, so a later process tries again.
+_LACKED_MEMORY = re.compile("OUT_OF_HOST_MEMORY|MEM_OBJECT_ALLOCATION_FAILURE")
 
 _verdicts: dict[tuple[str, Target], Verdicts] = {}
 _reported: set[str] = set()
@@ -148,9 +147,8 @@ def require(device: Device, target: Target, used: Collection[str], others: Colle
             known |= _check(device, target, unchecked(device, target, used), others)
             # A full disk can fail a build, and that mustn't rule the whole device out for later processes.
             if target.fallback or not known.get(features.BASICS):
-                disk_cache.store(
-                    "verdicts", key, {x: why for x, why in known.items() if not _LACKED_MEMORY.search(why)}
-                )
+                lasting = {name: why for name, why in known.items() if not _LACKED_MEMORY.search(why)}
+                disk_cache.store("verdicts", key, lasting)
     for name in filter(known.get, wanted):
         raise _LostFeatureError(
             f"{name} failed the self-check on {device.label}: {known[name]}. Compile the model again"

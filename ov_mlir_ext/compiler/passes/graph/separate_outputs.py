@@ -13,7 +13,10 @@ from ov_mlir_ext.compiler.options import Options
 def separate_outputs(function: Function, options: Options) -> None:
     for n, tensor in enumerate(function.outputs):
         if tensor.body is None or tensor in function.outputs[:n]:
-            is_a_fill = tensor.body is not None and tensor.body.op == "constant"  # as most states start
-            function.outputs[n] = (
-                Tensor(tensor.shape, tensor.dtype, tensor.body, tensor.origin) if is_a_fill else tensor.copy()
-            )
+            function.outputs[n] = _duplicate(tensor)
+
+
+def _duplicate(tensor: Tensor) -> Tensor:
+    """A constant is filled in again, so that the zeros of a model's states don't wait for one another."""
+    is_constant = tensor.body is not None and tensor.body.op == "constant"
+    return Tensor(tensor.shape, tensor.dtype, tensor.body, tensor.origin) if is_constant else tensor.copy()
