@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -101,7 +102,6 @@ def in_a_child(folder: Path, way: str, side: str) -> list[float]:
         if side == "ours":
             raise
         return [math.nan]
-    print(way, side, done.stdout.decode().strip(), file=sys.stderr)
     return json.loads(done.stdout)
 
 
@@ -128,11 +128,9 @@ def main() -> None:
         save_models(folder := Path(name))
         rows = []
         for title, model, way in ROWS:
-            (stock, *_), (first, built, usual, longest) = (
-                in_a_child(folder / model, way, x) for x in ("stock", "ours")
-            )
-            warm_stock = stock if math.isnan(stock) else in_a_child(folder / model, way, "stock")[0]
-            times = [stock, first, warm_stock, in_a_child(folder / model, way, "ours")[0]]
+            run = partial(in_a_child, folder / model, way)
+            (stock, *_), (first, built, usual, longest) = run("stock"), run("ours")
+            times = [stock, first, stock if math.isnan(stock) else run("stock")[0], run("ours")[0]]
             starts = ["no result" if math.isnan(seconds) else f"{seconds:.1f}" for seconds in times]
             rows.append([title, *starts, f"{built:.0f}", f"{usual:.1f}", f"{longest:.0f}"])
     later = ["until our children end", "a call meanwhile, ms", "the longest"]
