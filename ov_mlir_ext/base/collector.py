@@ -11,12 +11,23 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def collector_held() -> Iterator[None]:
     was_running = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if was_running:
-            gc.collect(1)  # or what has survived would be scanned again during one of the first calls
             gc.enable()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Collects once at the end, or what has survived would be scanned again during one of the first calls."""
+    was_running = gc.isenabled()
+    with collector_held():
+        try:
+            yield
+        finally:
+            if was_running:
+                gc.collect(1)

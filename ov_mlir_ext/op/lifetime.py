@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 import openvino as ov
 
+from ov_mlir_ext.base.collector import collector_held
 from ov_mlir_ext.op.openvino_patches import keep_plugins_loaded, patch_for_python_ops
 
 _unreleased: dict[int, ReleasableOp] = {}
@@ -87,12 +88,16 @@ def _release(op: ReleasableOp) -> None:
 
 @contextmanager
 def editing_graphs() -> Iterator[None]:
-    """Holds off sweeps while we change a graph, and sweeps before and after."""
+    """Holds off sweeps while we change a graph, and sweeps before and after.
+
+    The collector waits too, since it could free a node that only a port of ours points to.
+    """
     sweep()
     with _lock:
         _editors.append(None)
     try:
-        yield
+        with collector_held():
+            yield
     finally:
         _editors.pop()
         sweep()

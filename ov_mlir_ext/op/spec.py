@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import openvino as ov
 
+from ov_mlir_ext.base.collector import collector_held
 from ov_mlir_ext.base.errors import CompileError
 from ov_mlir_ext.converters.elements import element_of, raw_bytes
 from ov_mlir_ext.engine.loaded import Constants
@@ -32,7 +33,8 @@ def weights_of(node: ov.Node, interface: Interface) -> dict[int, ov.op.Constant]
 
 
 def _is_shared(constant: ov.op.Constant, node: ov.Node) -> bool:
-    readers = (port.get_node() for port in constant.output(0).get_target_inputs())
+    with collector_held():  # a port doesn't keep its node alive, and a dead model may read the same constant
+        readers = [port.get_node() for port in constant.output(0).get_target_inputs()]
     return any(r.get_type_name() == "MLIROp" and r.get_instance_id() != node.get_instance_id() for r in readers)
 
 

@@ -82,7 +82,7 @@ def test_a_full_size_export(name, counts):
 @pytest.mark.slow
 def test_a_full_size_hybrid():
     """Three layers of the gated delta rule lie between two of attention."""
-    assert max(kernels_a_layer(skeleton.model_of("qwen3.5-0.8b", has_weights=False), 1, 8)) <= 6 + 3 * 10
+    assert max(kernels_a_layer(skeleton.model_of("qwen3.5-0.8b", has_weights=False), 1, 8)) <= 6 + 3 * 9
 
 
 @pytest.mark.slow

@@ -80,7 +80,8 @@ def _ends_a_norm(tensor: Tensor, places: Collection[Tensor], users: Mapping[Tens
         source, distance = waiting.pop()
         if source.body is None or len(users[source]) > 1 or distance > _LONGEST_NORM:
             continue
-        if source.body.op == "reduce" and source.elements * source.body.indices[0].extent is tensor.elements:
+        is_a_statistic = source.body.op == "reduce" and len(source.sources) == 1
+        if is_a_statistic and source.elements * source.body.indices[0].extent is tensor.elements:
             return True
         waiting += ((earlier, distance + 1) for earlier in source.sources if source.body.op not in ANCHORS)
     return False
