@@ -25,6 +25,10 @@ def pages() -> list[Path]:
     return sorted(RESULTS.glob("*.md"))
 
 
+def script_of(command: str) -> Path:
+    return ROOT / next(word for word in command.split() if word.startswith("benchmarks/"))
+
+
 def _part_of(script: str) -> re.Match[str]:
     parts = (part for page in pages() for part in _PART.finditer(page.read_text("utf-8")))
     (found,) = (part for part in parts if part[1].endswith(f"/{script}"))
@@ -66,7 +70,7 @@ def main() -> None:
     scripts, failed = parser.parse_args().scripts, []
     commands = [(page, part[1]) for page in pages() for part in _PART.finditer(page.read_text("utf-8"))]
     for page, command in commands:
-        if scripts and command.rpartition("/")[2] not in scripts:
+        if scripts and script_of(command).name not in scripts:
             continue
         start = time.monotonic()
         try:

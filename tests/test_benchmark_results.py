@@ -42,7 +42,7 @@ def test_too_few_tables():
 def test_every_table_is_under_a_command(page):
     text = page.read_text("utf-8")
     parts = list(record._PART.finditer(text))
-    assert all(record.TABLE.search(part[3]) and (record.ROOT / part[1].split()[-1]).is_file() for part in parts)
+    assert all(record.TABLE.search(part[3]) and record.script_of(part[1]).is_file() for part in parts)
     assert not record.TABLE.search(text[: parts[0].start()])
 
 
