@@ -165,6 +165,16 @@ def test_the_selective_scan(route):
     assert session.kernels.count("recurrence") == 1
 
 
+@pytest.mark.parametrize("route", [Route("evaluate", x, "f32") for x in ("portable", "nvidia")], ids=str, indirect=True)
+@pytest.mark.parametrize("dynamic", [(), slow([0])])
+def test_a_running_sum_whose_last_block_of_steps_is_short(route, dynamic):
+    def build(x):
+        return loop_over([x], 0, [ops.constant(start)], lambda row, state: ([state + row], [state + row]))
+
+    x, start = normal(33, 3), normal(1, 3)
+    route.check(route.run(model_of(build, x, dynamic=dynamic), x)[0], x.astype(np.float64).cumsum(0) + start)
+
+
 @pytest.mark.parametrize("route", [EVALUATE], indirect=True)
 def test_a_loop_of_no_steps_gives_its_initial_state(route):
     def build(x, start):

@@ -112,7 +112,8 @@ class _Team:
             for n, place in enumerate(places):
                 own[n] = b.evaluate(self._at(self._term(part), ZERO, place), width)
         b.wait()
-        for step in self._inputs.steps(unroll=1 if b.is_phase or b.target.is_serial else _UNROLLED_STEPS):
+        has_shuffles = self._lanes > 1 and any(part.value.op == "reduce" for part in kernel.stages)
+        for step in self._inputs.steps(1 if b.is_phase or b.target.is_serial else _UNROLLED_STEPS, has_shuffles):
             slots = [[own[n] for n in range(own.shape[0])] for own in states]
             for part in kernel.stages:
                 slots.append(self._computed(part, step, slots))

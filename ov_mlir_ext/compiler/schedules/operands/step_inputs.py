@@ -16,7 +16,7 @@ from ov_mlir_ext.compiler.ir.scalar import Scalar, node
 from ov_mlir_ext.compiler.schedules.building.evaluate import KernelBuilder, at
 from ov_mlir_ext.compiler.schedules.building.sizing import tiles_over
 from ov_mlir_ext.program.dtypes import DType
-from ov_mlir_ext.program.symbolic import ZERO, Expr, ceil_divide, less, minimum
+from ov_mlir_ext.program.symbolic import ONE, ZERO, Expr, ceil_divide, less, minimum
 
 _MOST_STEPS = 16  # in a block
 _MOST_HELD = 48  # elements of a block, in a thread
@@ -69,7 +69,7 @@ class StepInputs:
         value = node("load", DType.F32, [], [self._row * tile.length + place], tile.memory)
         return value if scalar.dtype is DType.F32 else node("retype", scalar.dtype, [value])
 
-    def steps(self, unroll: int) -> Iterator[Expr]:
+    def steps(self, unroll: int, has_shuffles: bool) -> Iterator[Expr]:
         """The loop over all steps."""
         b, steps, block = self._b, self._kernel.step.extent, self._block
         if not self._tiles:
@@ -91,9 +91,12 @@ class StepInputs:
                     b.inputs[tile.memory.position].store(run * tile.width, own[0])
             b.barrier()
             load_ahead((number + 1) * block)
-            for row in b.loop(minimum(steps - number * block, block), unroll=unroll):
+            # Intel's CPU compiler crashes on a loop of varying length here, unless shuffles lie inside it.
+            count, is_guarded = minimum(steps - number * block, block), not has_shuffles
+            for row in b.loop(block if is_guarded else count, unroll=unroll):
                 self._row = row
-                yield b.pin(number * block + row, steps)
+                for _ in b.when(less(number * block + row, steps) if is_guarded else ONE):
+                    yield b.pin(number * block + row, steps)
 
     def _runs(self, tile: _Tile) -> list[Expr]:
         """The vectors of a block that this thread copies."""
