@@ -119,6 +119,7 @@ def test_remote_tensors_are_used_in_place(dtype, is_bound):
         remote(context, arrays[0] * 0),
         ov.Tensor(arrays[0] * 0),
     )
+    op.evaluate([remote(context, arrays[0] * 0)], inputs)  # the self-check, at a feature's first use, does copy
     with mock.patch.object(cl, "enqueue_copy", side_effect=AssertionError("it copied")), launches() as seen:
         assert op.evaluate([output], inputs)
     assert seen

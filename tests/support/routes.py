@@ -14,6 +14,7 @@ import pytest
 
 import ov_mlir_ext
 from ov_mlir_ext.conformance.run import tensor_of
+from ov_mlir_ext.engine import self_check
 from ov_mlir_ext.engine.self_check import likely_target
 from ov_mlir_ext.op.devices import default_device
 from ov_mlir_ext.runtime.dispatch import Batch
@@ -65,8 +66,18 @@ def _kind_of(kernel):
 
 @contextmanager
 def launches():
-    """The queue and the kernel's name, for each kernel that we enqueue meanwhile."""
-    seen, enqueue, enqueue_batch = [], cl.enqueue_nd_range_kernel, Batch.enqueue
+    """The queue and the kernel's name, for each kernel that we enqueue meanwhile.
+
+    The self-check's probes don't count, since earlier tests decide whether they run.
+    """
+    seen, enqueue, enqueue_batch, run_probe = [], cl.enqueue_nd_range_kernel, Batch.enqueue, self_check._run
+
+    def unseen(*arguments):
+        count = len(seen)
+        try:
+            return run_probe(*arguments)
+        finally:
+            del seen[count:]
 
     def spy(queue, kernel, *arguments):
         seen.append((queue, _kind_of(kernel)))
@@ -79,6 +90,7 @@ def launches():
     with (
         mock.patch.object(cl, "enqueue_nd_range_kernel", spy),
         mock.patch.object(Batch, "enqueue", batch_spy),
+        mock.patch.object(self_check, "_run", unseen),
     ):
         yield seen
 
